@@ -1,0 +1,149 @@
+"""The public function: checks its arguments, and puts them in the operator's terms."""
+
+import functools
+import numbers
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anystride.attention import dropout
+from anystride.attention.autograd import attention
+from anystride.attention.problem import Settings, check_broadcasts, scores_shape
+from anystride.core import backends
+from anystride.core.layouts import Shape
+from anystride.core.operands import FLOATING, autocast_type, check_operands, flag, real_number, result_type
+
+_FAR = 1 << 61  # a window side beyond every length, whose sums still fit in 64 bits
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    bias: Tensor | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """softmax(scale · query keyᵀ + bias + attn_mask) value, fused, for tensors of any strides.
+
+    >>> import anystride, torch
+    >>> q, k, v = torch.randn(3, 2, 4, 128, 32)
+    >>> position = torch.randn(128, 128, 4).permute(2, 0, 1).requires_grad_()  # heads innermost, as in T5
+    >>> out = anystride.scaled_dot_product_attention(q, k, v, bias=position, is_causal=True)
+    >>> out.sum().backward()
+    >>> out.shape, position.grad.shape
+    (torch.Size([2, 4, 128, 32]), torch.Size([4, 128, 128]))
+
+    A drop-in for `torch.nn.functional.scaled_dot_product_attention`. A query that sees no key gives zeros.
+
+    Args:
+        query: (..., Hq, L, E). The leading axes of query, key and value broadcast.
+        key: (..., H, S, E).
+        value: (..., H, S, Ev).
+        attn_mask: Boolean (True attends) or additive, of any shape that broadcasts to the scores (..., Hq, L, S);
+            or one of PyTorch's `CausalBias` objects.
+        dropout_p: The probability of dropping a weight. The bits come from PyTorch's generator.
+        is_causal: Query i sees only keys j <= i. It combines with the mask, the bias and the window.
+        scale: The factor on the products. The default is E ** -0.5.
+        enable_gqa: Let H divide Hq; query head h then uses key head h // (Hq / H).
+        bias: A second additive term with its own broadcasting, so that it need not be merged with the mask.
+        window: (left, right): query i sees only keys i - left <= j <= i + right. None on a side is unbounded.
+        softcap: c, to turn each product x into c · tanh(x / c) before the bias and the mask are added.
+        backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
+
+    Returns:
+        (..., Hq, L, Ev), in the query's axis order if its last stride is 1 and it doesn't overlap itself, and
+        otherwise contiguous.
+    """
+    left, right = (None, None) if window is None else _window_sides(window)
+    if flag("is_causal", is_causal):
+        right = _narrower(right, 0)
+    causal_bias = None
+    if attn_mask is not None and _is_causal_bias(attn_mask):
+        causal_bias, attn_mask = attn_mask, None
+
+    operands = {"query": query, "key": key, "value": value}
+    if attn_mask is not None:
+        operands["attn_mask"] = attn_mask
+    if bias is not None:
+        operands["bias"] = bias
+    device = check_operands(operands)
+    device_type = "cpu" if query.is_cpu else device.type
+    check = _check if torch.compiler.is_compiling() or type(query) is not Tensor else _check_once
+    described = tuple([(name, x.shape, x.dtype) for name, x in operands.items()])
+    dtype = check(described, flag("enable_gqa", enable_gqa), autocast_type(device_type))
+    if causal_bias is not None:
+        right = _narrower(right, _causal_offset(causal_bias, query.shape[-2], key.shape[-2]))
+
+    dropout_p = real_number("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p}, but a probability from 0 to 1 is expected")
+    if scale is not None:
+        scale = real_number("scale", scale)
+    if softcap is not None:
+        softcap = real_number("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap is {softcap}, but a positive number or None is expected")
+
+    settings = Settings(scale, softcap, left, right, dropout_p, dtype, backends.choose(backend, device_type))
+    seed = dropout.draw_seed(device) if dropout_p > 0 else None
+    return attention((query, key, value, attn_mask, bias, seed), settings)[0]
+
+
+def _check(
+    operands: tuple[tuple[str, Shape, torch.dtype], ...], grouped: bool, autocast: torch.dtype | None
+) -> torch.dtype:
+    """Check the operands' shapes and types, and return the result's type."""
+    result = result_type({name: dtype for name, _, dtype in operands[:3]}, autocast)
+    query, key, value = [tuple(shape) for _, shape, _ in operands[:3]]
+    scores = scores_shape(query, key, value, grouped)
+    for name, shape, dtype in operands[3:]:
+        additive = dtype in (torch.float32, result) or (result == autocast and dtype in FLOATING[2:])
+        if not additive and not (name == "attn_mask" and dtype == torch.bool):
+            kinds = "bool, float32" if name == "attn_mask" else "float32"
+            raise TypeError(f"{name} has type {dtype}, but {kinds} or query's type, {operands[0][2]}, is expected")
+        check_broadcasts(name, tuple(shape), scores)
+    return result
+
+
+_check_once = functools.lru_cache(maxsize=256)(_check)
+
+
+def _window_sides(window: object) -> tuple[int | None, int | None]:
+    if not isinstance(window, tuple | list) or len(window) != 2 or not all(map(_is_side, window)):
+        raise TypeError(f"window is {window!r}, but a pair (left, right) of integers or None is expected")
+    left, right = [side if side is None else int(max(-_FAR, min(side, _FAR))) for side in window]
+    if left is not None and right is not None and left + right < 0:
+        raise ValueError(f"window is {window!r}, which holds no key: left + right >= 0 is expected (None is unbounded)")
+    return left, right
+
+
+def _is_side(side: object) -> bool:
+    return side is None or (isinstance(side, numbers.Integral | torch.SymInt) and not isinstance(side, bool))
+
+
+def _narrower(side: int | None, limit: int) -> int:
+    return limit if side is None else min(side, limit)
+
+
+def _is_causal_bias(mask: object) -> bool:
+    # That module imports the whole compiler. If nobody has imported it, there are none of its objects.
+    module = None if type(mask) is Tensor else sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _causal_offset(mask: Any, queries: int, keys: int) -> int:
+    """How far past its own position a query sees under a `CausalBias`."""
+    if (mask.seq_len_q, mask.seq_len_kv) != (queries, keys):
+        given = f"{mask.seq_len_q} queries and {mask.seq_len_kv} keys"
+        raise ValueError(f"attn_mask is a causal bias for {given}, but one for {queries} and {keys} is expected")
+    return keys - queries if mask.variant.name == "LOWER_RIGHT" else 0

@@ -1,0 +1,6 @@
+"""Attention on the CPU: `plan` divides the work, `launches` binds it, and `forward` and `backward` are the kernels."""
+
+from anystride.attention.cpu.launches import run_backward as backward
+from anystride.attention.cpu.launches import run_forward as forward
+
+__all__ = ["backward", "forward"]

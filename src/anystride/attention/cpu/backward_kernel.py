@@ -1,0 +1,188 @@
+"""The backward kernel."""
+
+from dataclasses import replace
+
+from anystride.attention.cpu.forward_kernel import MASS, PEAK, finite_peak
+from anystride.attention.cpu.scores import Dropout, Scores, Tile, fill, rescale
+from anystride.jit import (
+    Cell,
+    Kernel,
+    Operand,
+    Routine,
+    Value,
+    Var,
+    View,
+    cases,
+    constant,
+    exp_nonpositive,
+    loop,
+    minimum,
+    multiply,
+    sum_lanes,
+    when,
+    where,
+)
+
+SHIFT, CENTRE = PEAK, MASS  # what backward keeps in the places of a row's statistics
+
+
+@Kernel
+def attend_backward(cell: Cell) -> None:
+    """Any of the five gradients, from five products for each tile.
+
+    With E = exp(scores - peak), G = grad_result / mass, W dropout's factors, and centre = Σ G · result::
+
+        d_scores = E · (W · G Vᵀ - centre)        grad_mask = grad_bias = d_scores
+        grad_value = (W · E)ᵀ G                   grad_query = scale d_scores K        grad_key = scale d_scoresᵀ Q
+
+    A cell sums its span's query gradient over all its keys, and a block's key and value gradients over all its
+    queries, in scratch. The plan lets no other thread write where a cell does, and says whether each store adds.
+    """
+    backward = _Backward(cell)
+    scores = backward.scores
+    with when(scores.exists):
+        backward.start_span()
+        for start, count in scores.key_blocks(whole=backward.overwrites_keys):
+            packed = Var(False)
+            for tile, visible in scores.tiles(start, count):
+                with when(visible & ~packed.value):
+                    backward.start_block(start, count)
+                    packed.value = True
+                for member in loop(0, where(visible, scores.members, 0)):
+                    backward.differentiate(tile, member)
+                backward.finish_tile(tile, visible)
+            backward.finish_block(start, count, packed.value)
+        backward.finish_span()
+
+
+class _Gradient:
+    """An output, which may be absent, and the scratch in which a cell forms its part."""
+
+    def __init__(self, operand: Operand, sums: View, members: Value) -> None:
+        self.wanted, self.sums = operand.present, sums
+        self.overwritten = operand.present & ~operand.adds
+        self._operand, self._members = operand, members
+
+    def clear(self, rows: Value, columns: Value) -> None:
+        for member in loop(0, where(self.wanted, self._members, 0)):
+            fill(self.sums.part(member), rows, columns, constant(0, self.sums.dtype))
+
+    def store(self, top: Value | int, left: Value | int, rows: Value, columns: Value, formed: Value) -> None:
+        """Store the sums. If they were not `formed` they are zeros, which need storing only where nothing adds."""
+        with when(~formed & self.overwritten):
+            self.clear(rows, columns)
+        with when(formed & self.wanted | self.overwritten):
+            self._operand.at(0, top, left).store(self.sums, self._members, rows, columns)
+
+
+class _Backward:
+    """The steps of `attend_backward`."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.scores, self._dropout, self._cell = Scores(cell), Dropout(cell), cell
+        self._members, self._queries = self.scores.members, self.scores.queries
+        self._width, self._value_width = self.scores.tiling.width, self.scores.tiling.value_width
+        self._key, self._value = cell.operand("key"), cell.operand("value")
+        self._keys, self._values = cell.scratch("keys"), cell.scratch("values_transposed")
+        self._incoming, self._row_numbers = cell.scratch("mixed"), cell.scratch("row_numbers")
+        self._slopes = cell.scratch("slopes").part(0)
+
+        def gradient(name: str, sums: str) -> _Gradient:
+            return _Gradient(cell.operand(name), cell.scratch(sums), self._members)
+
+        self._d_query, self._d_key = gradient("grad_query", "d_queries"), gradient("grad_key", "d_keys")
+        self._d_value = gradient("grad_value", "d_values")
+        self._d_mask, self._d_bias = gradient("grad_mask", "d_scores"), gradient("grad_bias", "d_scores")
+        self.overwrites_keys = self._d_key.overwritten | self._d_value.overwritten
+
+    def start_span(self) -> None:
+        cell, members, queries, width = self._cell, self._members, self._queries, self._value_width
+        result, results = cell.operand("result"), cell.scratch("results")
+        self.scores.pack_queries()
+        cell.operand("grad_result").load(self._incoming, members, queries, width)
+        cell.operand("statistics").T.load(self._row_numbers, members, 2, queries)
+        for top in loop(0, queries, self.scores.tiling.tile_rows):
+            height = minimum(self.scores.tiling.tile_rows, queries - top)
+            result.at(0, top).load(results, members, height, width)
+            for member in loop(0, members):
+                incoming, numbers = self._incoming.part(member).at(top), self._row_numbers.part(member).at(0, top)
+                _prepare_rows(incoming, results.part(member), numbers, height, width)
+        self._d_query.clear(queries, self._width)
+
+    def start_block(self, start: Value, count: Value) -> None:
+        self.scores.pack_keys(start, count)
+        self._value.at(0, start).T.load(self._values, self._members, self._value_width, count)
+        with when(self._d_query.wanted):
+            self._key.at(0, start).load(self._keys, self._members, count, self._width)
+        self._d_key.clear(count, self._width)
+        self._d_value.clear(count, self._value_width)
+
+    def differentiate(self, tile: Tile, member: Value) -> None:
+        """Add one member's share of one tile to every gradient."""
+        height, count, width, value_width = tile.height, tile.width, self._width, self._value_width
+        weights, d_scores = self.scores.tile, self._d_mask.sums.part(member)
+        incoming = self._incoming.part(member).at(tile.top)
+
+        self.scores.compute(tile, member, self._slopes)
+        multiply(d_scores, incoming, self._values.part(member).at(0, tile.inset), height, count, value_width, False)
+        self._dropout.apply(d_scores, tile, member)
+        _through_softmax(weights, d_scores, self._row_numbers.part(member).at(0, tile.top), height, count)
+
+        with when(self._d_value.wanted):
+            self._dropout.apply(weights, tile, member)
+            d_values = self._d_value.sums.part(member).at(tile.inset)
+            multiply(d_values, weights.T, incoming, count, value_width, height, True)
+
+        capped = self.scores.softcap != 0
+        with when(capped):
+            _multiply_elements(self._slopes, d_scores, height, count)
+        d_products = self._slopes.or_else(capped, d_scores)
+        with when(self._d_key.wanted):
+            d_keys, queries = self._d_key.sums.part(member), self.scores.scaled_queries.part(member)
+            multiply(d_keys.at(tile.inset), d_products.T, queries.at(tile.top), count, width, height, True)
+        with when(self._d_query.wanted):
+            d_queries, keys = self._d_query.sums.part(member), self._keys.part(member)
+            multiply(d_queries.at(tile.top), d_products, keys.at(tile.inset), height, width, count, True)
+
+    def finish_tile(self, tile: Tile, visible: Value) -> None:
+        for gradient in (self._d_mask, self._d_bias):
+            gradient.store(tile.top, tile.left, tile.height, tile.width, visible)
+
+    def finish_block(self, start: Value, count: Value, packed: Value) -> None:
+        self._d_key.store(start, 0, count, self._width, packed)
+        self._d_value.store(start, 0, count, self._value_width, packed)
+
+    def finish_span(self) -> None:
+        for member in loop(0, where(self._d_query.wanted, self._members, 0)):
+            rescale(self._d_query.sums.part(member), self._queries, self._width, self.scores.scale)
+        self._d_query.store(0, 0, self._queries, self._width, self._d_query.wanted)
+
+
+@Routine
+def _prepare_rows(incoming: View, results: View, numbers: View, rows: Value, width: Value) -> None:
+    """Divide each row of the incoming gradient by its mass, and turn its statistics into its shift and centre."""
+    for r in loop(0, rows):
+        mass = numbers.get(MASS, r)
+        inverse, centre = 1 / mass, Var(constant(0, incoming.dtype, incoming.lanes))
+        for d in loop(0, width, incoming.lanes):
+            incoming[r, d] = scaled = where(mass == 0, 0, incoming[r, d] * inverse)
+            centre.value += scaled * results[r, d]
+        numbers.set((SHIFT, r), finite_peak(numbers.get(PEAK, r)))
+        numbers.set((CENTRE, r), sum_lanes(centre.value))
+
+
+@Routine
+def _through_softmax(scores: View, gradient: View, numbers: View, rows: Value, columns: Value) -> None:
+    """Turn scores into unnormalised weights, and the gradient of the weights into that of the scores."""
+    for r in loop(0, rows):
+        shift, centre = numbers.broadcast(SHIFT, r), numbers.broadcast(CENTRE, r)
+        for c in loop(0, columns, scores.lanes):
+            scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)
+            gradient[r, c] = weights * (gradient[r, c] - centre)
+
+
+@Routine
+def _multiply_elements(tile: View, factors: View, rows: Value, columns: Value) -> None:
+    for r in loop(0, rows):
+        for c in loop(0, columns, tile.lanes):
+            tile[r, c] *= factors[r, c]

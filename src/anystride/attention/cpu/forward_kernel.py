@@ -1,0 +1,122 @@
+"""The forward kernel."""
+
+import math
+
+from anystride.attention.cpu.scores import Dropout, Scores, fill
+from anystride.jit import (
+    Cell,
+    Kernel,
+    Routine,
+    Value,
+    Var,
+    View,
+    constant,
+    exp_nonpositive,
+    fold,
+    loop,
+    maximum,
+    multiply,
+    sum_lanes,
+    when,
+    where,
+)
+
+PEAK, MASS = 0, 1
+"""A row's two statistics: its greatest score, and its sum of exp(score - peak)."""
+
+
+@Kernel
+def attend(cell: Cell) -> None:
+    """result = dropout(softmax(scores)) @ value, with the softmax taken online.
+
+    A cell owns the result's rows for a span of queries. It packs those queries once, and each block of keys and
+    values once, when a tile first needs it. Keys lie across the vector lanes, so one query is as efficient as many.
+    """
+    scores, dropout = Scores(cell), Dropout(cell)
+    members, queries, width = scores.members, scores.queries, scores.tiling.value_width
+    values, mixed, statistics = cell.scratch("values"), cell.scratch("mixed"), cell.scratch("row_numbers")
+    value = cell.operand("value")
+
+    scores.pack_queries()
+    for member in loop(0, members):
+        fill(mixed.part(member), queries, width, constant(0, cell.dtype))
+        fill(statistics.part(member).at(PEAK), 1, queries, constant(-math.inf, cell.dtype))
+        fill(statistics.part(member).at(MASS), 1, queries, constant(0, cell.dtype))
+
+    for start, count in scores.key_blocks():
+        packed = Var(False)
+        for tile, visible in scores.tiles(start, count):
+            with when(visible & ~packed.value):
+                scores.pack_keys(start, count)
+                value.at(0, start).load(values, members, count, width)
+                packed.value = True
+            for member in loop(0, where(visible, members, 0)):
+                rows = mixed.part(member).at(tile.top)
+                scores.compute(tile, member)
+                _exponentiate(scores.tile, statistics.part(member).at(0, tile.top), rows, tile.height, tile.width, width)
+                dropout.apply(scores.tile, tile, member)
+                multiply(rows, scores.tile, values.part(member).at(tile.inset), tile.height, width, tile.width, True)
+
+    for member in loop(0, members):
+        _normalise(mixed.part(member), statistics.part(member), queries, width)
+    cell.operand("result").store(mixed, members, queries, width)
+    cell.operand("statistics").T.store(statistics, members, 2, queries)
+
+
+def finite_peak(peak: Value) -> Value:
+    """What to subtract from a row's scores. For a row with nothing visible it is 0, since -inf less -inf is NaN."""
+    return where(peak == -math.inf, 0, peak)
+
+
+@Routine
+def _exponentiate(scores: View, statistics: View, mixed: View, rows: Value, columns: Value, width: Value) -> None:
+    """One step of the online softmax: scores = exp(scores - peak), with what came before rescaled to the new peak."""
+    lanes = scores.lanes
+    for r in loop(0, rows):
+        old_peak = statistics.broadcast(PEAK, r)
+        highest = Var(old_peak)
+        for c in loop(0, columns, lanes):
+            highest.value = maximum(scores[r, c], highest.value)
+        peak = fold(maximum, highest.value)
+        shift = finite_peak(peak)
+
+        total = Var(constant(0, scores.dtype, lanes))
+        for c in loop(0, columns, lanes):
+            scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)
+            total.value += weights
+
+        decay = exp_nonpositive(old_peak - shift)
+        for d in loop(0, width, lanes):
+            mixed[r, d] *= decay
+        statistics.set((PEAK, r), peak)
+        statistics.set((MASS, r), statistics.get(MASS, r) * decay[0] + sum_lanes(total.value))
+
+
+@Routine
+def _normalise(mixed: View, statistics: View, rows: Value, width: Value) -> None:
+    for r in loop(0, rows):
+        mass = statistics.get(MASS, r)
+        inverse = 1 / mass
+        for d in loop(0, width, mixed.lanes):
+            mixed[r, d] = where(mass == 0, 0, mixed[r, d] * inverse)
+
+
+@Kernel
+def merge_chunks(cell: Cell) -> None:
+    """Merge the results that chunks of the keys gave for one row, in order, into the first chunk's place."""
+    chunks, width = cell.integer("chunks"), cell.integer("value_width")
+    results, statistics = (cell.operand(name).as_view(cell.dtype).part(0).dense() for name in ("result", "statistics"))
+    peak, mass = Var(constant(-math.inf, cell.dtype)), Var(constant(0, cell.dtype))
+    for chunk in loop(0, chunks):
+        peak.value = maximum(statistics.get(chunk, PEAK), peak.value)
+    for chunk in loop(0, chunks):
+        share = statistics.get(chunk, MASS) * exp_nonpositive(statistics.get(chunk, PEAK) - finite_peak(peak.value))
+        statistics.set((chunk, MASS), share)
+        mass.value += share
+    for d in loop(0, width, results.lanes):
+        total = Var(constant(0, cell.dtype, results.lanes))
+        for chunk in loop(0, chunks):
+            total.value += results.at(chunk, d).read(results.lanes, width - d) * statistics.get(chunk, MASS)
+        results.at(0, d).write(where(mass.value == 0, 0, total.value / mass.value), width - d)
+    statistics.set((0, PEAK), peak.value)
+    statistics.set((0, MASS), mass.value)

@@ -1,0 +1,297 @@
+"""How a problem is divided among cells and threads. All here is pure: no tensor is touched and no kernel built.
+
+Results repeat bit for bit because each has one owner. Along an axis over which some gradient is summed, cells are
+the steps of one task, taken in order. If that leaves too few tasks, one such axis is dealt out to a few chunks,
+each with its own copy of the sums. If those copies would be too large, the gradients get separate sweeps.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from anystride.attention.cpu.tiling import (
+    KEY_MULTIPLE,
+    MEMBERS,
+    ROW_MULTIPLE,
+    SCRATCH_BYTES,
+    Tiling,
+    ceil_div,
+    largest_tiling,
+    piece_size,
+)
+from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS
+from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Space
+from anystride.core.layouts import Shape
+from anystride.jit.scratch import LIMIT_PER_THREAD
+from anystride.jit.views import CACHE_LINE
+
+PARTIAL_BYTES = LIMIT_PER_THREAD - SCRATCH_BYTES
+_THREAD_WORK = 100_000  # multiply-adds that repay waking a thread
+_SPLIT_WORK = 3_000_000  # and that repay combining its partial results too
+_PACKING_ROWS = 8  # packing a key costs about as much as using it for this many queries
+
+
+@dataclass(frozen=True)
+class Machine:
+    dtype: torch.dtype
+    """The type computed in."""
+    threads: int
+    cell_work: int
+    """The most multiply-adds in one cell, so that an interrupt is answered soon."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """How a sweep writes one of its outputs."""
+
+    adds: bool = False
+    """Whether it is summed in memory, starting from zeros."""
+    copies: int = 0
+    """How many partial results, in the type computed in, stand in for it. 0 if it is written directly."""
+
+
+@dataclass(frozen=True)
+class Box:
+    """The part of the space that one launch covers."""
+
+    origin: Shape
+    sizes: Shape
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One pass of a kernel over the whole space. Axes are counted from the end."""
+
+    space: Space
+    tiling: Tiling[int]
+    threads: int
+    outputs: Mapping[str, Output]
+    serial: tuple[int, ...] = ()
+    chunked: int | None = None
+    chunks: int = 1
+    """Cell n of the `chunked` axis belongs to chunk n % chunks."""
+
+    @property
+    def block(self) -> Shape:
+        """The size of a cell along each axis."""
+        return (*[1] * (len(self.space.sizes) - 3), self.tiling.group, self.tiling.query_span, self.tiling.key_span)
+
+    @property
+    def cells(self) -> Shape:
+        return tuple(map(ceil_div, self.space.sizes, self.block))
+
+    @property
+    def owned(self) -> list[int]:
+        """The axes along which cells belong to different tasks."""
+        return [axis for axis in range(-len(self.space.sizes), 0) if axis not in self.serial]
+
+    @property
+    def tasks(self) -> int:
+        cells = self.cells
+        return math.prod(cells[axis] for axis in self.owned) * self.chunks
+
+    @property
+    def cell_work(self) -> int:
+        return _work(self.space, self.block)
+
+    def partial_shape(self, name: str, sizes: Shape) -> Shape:
+        """The shape, axis by axis of the space and then features, of an output's part in a box of these sizes."""
+        strides = self.space.operands[name]
+        return (*(size if stride else 1 for size, stride in zip(sizes, strides.along, strict=True)), strides.width)
+
+    def partial_elements(self, sizes: Shape) -> int:
+        return sum(out.copies * math.prod(self.partial_shape(name, sizes)) for name, out in self.outputs.items())
+
+    def smallest_box(self) -> Shape:
+        """The sizes of what one task, or one set of chunks, covers."""
+        block = self.block
+        return tuple(self.space.sizes[axis] if axis in self.serial else block[axis] for axis in range(-len(block), 0))
+
+    def boxes(self, dtype: torch.dtype) -> Iterator[Box]:
+        """The space in as few boxes as keep their partial results within the budget."""
+        whole, sizes = self.space.sizes, list(self.smallest_box())
+        for axis in reversed(self.owned):
+            needed = self.partial_elements(tuple(sizes)) * dtype.itemsize
+            times = max(1, PARTIAL_BYTES * self.threads // needed) if needed else whole[axis]
+            if sizes[axis] * times < whole[axis]:
+                sizes[axis] *= times - times % self.threads or times
+                break
+            sizes[axis] = whole[axis]
+        for origin in itertools.product(*(range(0, n, step) for n, step in zip(whole, sizes, strict=True))):
+            yield Box(origin, tuple(min(size, n - start) for size, n, start in zip(sizes, whole, origin, strict=True)))
+
+
+def plan_forward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
+    """Each task owns a span of queries. Only if those are too few are the keys dealt out as well."""
+    sweep = _first_sweep(space, dtypes, machine)
+    span = sweep.tiling.query_span
+    sweep = _with_span(sweep, QUERIES, max(1, min(span, span * machine.cell_work // sweep.cell_work)))
+    sweep = _cut_for_threads(replace(sweep, outputs=dict.fromkeys(FORWARD_RESULTS, Output())), QUERIES)
+    chunks = min(_pieces_to_fill(sweep.tasks, sweep.threads), sweep.cell_work // _SPLIT_WORK)
+    if chunks <= 1:
+        return sweep
+    split = _with_span(sweep, KEYS, piece_size(sweep.space.sizes[KEYS], chunks, KEY_MULTIPLE))
+    chunks = split.cells[KEYS]
+    outputs = dict.fromkeys(FORWARD_RESULTS, Output(copies=chunks))
+    split = replace(split, serial=(KEYS,), chunked=KEYS, chunks=chunks, outputs=outputs)
+    return split if _partials_fit(split, machine) else sweep
+
+
+def plan_backward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sequence[Sweep]:
+    """All gradients in one sweep where that fills the threads, since each further sweep computes the scores again."""
+    first = _first_sweep(space, dtypes, machine)
+    key_span = first.tiling.key_span * machine.cell_work // first.cell_work
+    first = _with_span(first, KEYS, min(first.tiling.key_span, max(first.tiling.key_block, key_span)))
+    wanted = [name for name in GRADIENTS if name in space.operands and space.operands[name].width]
+    plans = []
+    for sweep_of in ("00000", "00011", "01100", "01123", "01234"):  # the sweep of each gradient, in their order
+        groups: dict[str, list[str]] = {}
+        for name in wanted:
+            groups.setdefault(sweep_of[GRADIENTS.index(name)], []).append(name)
+        sweeps = [_gradient_sweep(first, {name: dtypes[name] for name in group}, machine) for group in groups.values()]
+        if all(len(sweep.outputs) == 1 or _partials_fit(sweep, machine) for sweep in sweeps):
+            plans.append(sweeps)
+            if len(sweeps) <= 1 and all(_occupancy(sweep.tasks, sweep.threads) > 0.7 for sweep in sweeps):
+                break
+    return min(plans, key=lambda sweeps: sum(map(_duration, sweeps)))
+
+
+def _first_sweep(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
+    space, group = _with_members(_with_heads_as_queries(space), dtypes)
+    threads = max(1, min(machine.threads, _work(space, space.sizes) // _THREAD_WORK))
+    return Sweep(space, largest_tiling(space, group, machine.dtype), threads, {})
+
+
+def _with_heads_as_queries(space: Space) -> Space:
+    """If there is one query, let the heads that share its keys take its place: they then share their packing too."""
+    if space.sizes[QUERIES] > 1 or space.banded:
+        return space
+    batch = range(len(space.sizes) - 2)
+    shared = [axis for axis in batch if not any(x.along[axis] for n, x in space.operands.items() if n in ALONG_KEYS)]
+    if "seed" in space.operands:
+        shared = [axis for axis in shared if not space.operands["seed"].along[axis]]
+    if not shared:
+        return space
+    heads = max(shared, key=space.sizes.__getitem__)
+    folded = space.reordered([*(axis for axis in batch if axis != heads), heads, KEYS])
+    return replace(folded, low=-space.sizes[heads])
+
+
+GROUP = {"max": 16, "threshold": 0.1}
+
+
+def _with_members(space: Space, dtypes: Mapping[str, torch.dtype]) -> tuple[Space, int]:
+    """Choose the axis of members, and how many of them a cell takes.
+
+    Where a batch axis is an operand's innermost, as the heads are in T5's bias, one cache line serves several of its
+    entries. Taken one by one, each would fetch that line again.
+    """
+    batch = [axis for axis in range(len(space.sizes) - 2) if space.sizes[axis] > 1]
+    members, group, heaviest = None, 1, GROUP["threshold"]
+    for name, strides in space.operands.items():
+        if name in (*ALONG_QUERIES, *ALONG_KEYS, *TERMS) and name != "statistics":
+            # The elements of this operand that are moved for each score.
+            traffic = strides.width / math.prod(space.sizes[a] for a in (QUERIES, KEYS) if not strides.along[a])
+            within = min(filter(None, (*strides.along[QUERIES:], strides.feature)), default=0)
+            for axis in batch:
+                sharing = 0 < strides.along[axis] < within and CACHE_LINE // dtypes[name].itemsize // strides.along[axis]
+                if sharing > 1 and traffic > heaviest:
+                    members, group, heaviest = axis, min(sharing, GROUP["max"]), traffic
+    space = space.reordered([*(axis for axis in batch if axis != members), members, QUERIES, KEYS])
+    return space, piece_size(space.sizes[MEMBERS], ceil_div(space.sizes[MEMBERS], group))
+
+
+def _gradient_sweep(first: Sweep, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
+    """The best single sweep for these gradients. Its partial results may not fit."""
+    axes = range(-len(first.space.sizes), 0)
+    sweep = replace(first, serial=tuple(a for a in axes if any(_is_summed(first, name, a) for name in dtypes)))
+    for axis in (QUERIES, KEYS):
+        if axis not in sweep.serial:
+            sweep = _cut_for_threads(sweep, axis)
+
+    candidates = [sweep]
+    chunks = min(_pieces_to_fill(sweep.tasks, sweep.threads), _work(sweep.space, sweep.space.sizes) // _SPLIT_WORK)
+    for axis in sweep.serial if chunks > 1 else ():
+        cut = _cut_for_threads(sweep, axis, chunks) if axis in (QUERIES, KEYS) else sweep
+        candidates.append(replace(cut, chunked=axis, chunks=min(chunks, cut.cells[axis])))
+    candidates = [_with_gradients(candidate, dtypes, machine) for candidate in candidates]
+    fitting = [candidate for candidate in candidates if _partials_fit(candidate, machine)] or candidates[:1]
+    return min(fitting, key=lambda x: (round(_duration(x), 1), x.partial_elements(x.space.sizes)))
+
+
+def _is_summed(sweep: Sweep, name: str, axis: int) -> bool:
+    return sweep.space.sizes[axis] > 1 and not sweep.space.operands[name].along[axis]
+
+
+def _with_gradients(sweep: Sweep, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
+    """Decide how each gradient is written, and shorten the spans that tasks own until partial results fit."""
+    outputs, cells = {}, sweep.cells
+    for name, dtype in dtypes.items():
+        summed = [axis for axis in sweep.serial if _is_summed(sweep, name, axis)]
+        in_scratch = KEYS if name in ALONG_QUERIES else QUERIES if name in ALONG_KEYS else None
+        adds = any(axis != in_scratch or cells[axis] > 1 for axis in summed)
+        # A narrower type would round at every addition.
+        copies = sweep.chunks if sweep.chunked in summed else int(adds and dtype != machine.dtype)
+        outputs[name] = Output(adds, copies)
+    sweep = replace(sweep, outputs=outputs)
+    while not _partials_fit(sweep, machine):
+        spans = [(sweep.block[axis], axis) for axis in (QUERIES, KEYS) if axis not in sweep.serial]
+        span, axis = max(spans, default=(0, 0))
+        if span <= KEY_MULTIPLE:
+            break
+        sweep = _with_span(sweep, axis, span // 2)
+    return sweep
+
+
+def _cut_for_threads(sweep: Sweep, axis: int, chunks: int = 0) -> Sweep:
+    """Shorten the span along `axis`, to give the threads, or so many chunks, even shares."""
+    size, cells = sweep.space.sizes[axis], sweep.cells[axis]
+    others, takers = (1, chunks) if chunks else (sweep.tasks // cells, sweep.threads)
+    if takers == 1:
+        return sweep
+    # Threads finish together if each has many pieces. That is worth short spans only if pieces differ in work.
+    many = min(ceil_div(16 * takers, others), size // 512)
+    enough = ceil_div(4 * takers, others) if sweep.space.banded else 1
+    pieces = max(cells, many, enough)
+    pieces = next(n for n in itertools.count(pieces) if _occupancy(others * n, takers) >= 0.9)
+    multiple = ROW_MULTIPLE if axis == QUERIES else KEY_MULTIPLE
+    span = piece_size(size, max(1, min(pieces, size // (2 * _PACKING_ROWS))), multiple)
+    return _with_span(sweep, axis, min(span, sweep.block[axis]))
+
+
+def _with_span(sweep: Sweep, axis: int, span: int) -> Sweep:
+    tiling = sweep.tiling
+    if axis == QUERIES:
+        return replace(sweep, tiling=replace(tiling, query_span=span, tile_rows=min(tiling.tile_rows, span)))
+    return replace(sweep, tiling=replace(tiling, key_span=span, key_block=min(tiling.key_block, span)))
+
+
+def _work(space: Space, sizes: Shape) -> int:
+    """About how many multiply-adds a box of these sizes takes. A softmax counts as 16 of them."""
+    *batch, queries, keys = sizes
+    keys = min(keys, queries + space.high - space.low)
+    per_score = space.operands["query"].width + space.operands["value"].width + 16
+    passes = 3 if "grad_result" in space.operands else 1
+    return math.prod(batch) * (queries + _PACKING_ROWS) * (keys + _PACKING_ROWS) * per_score * passes
+
+
+def _duration(sweep: Sweep) -> float:
+    """In matrix products: two give the scores and their gradient, and one more each the query, key and value."""
+    products = 2 + sum(name not in TERMS for name in sweep.outputs)
+    dealt = _occupancy(sweep.cells[sweep.chunked], sweep.chunks) if sweep.chunked else 1
+    return products / _occupancy(sweep.tasks, sweep.threads) / dealt
+
+
+def _occupancy(tasks: int, threads: int) -> float:
+    return tasks / (ceil_div(tasks, threads) * threads)
+
+
+def _pieces_to_fill(tasks: int, threads: int) -> int:
+    return next(pieces for pieces in itertools.count(1) if _occupancy(tasks * pieces, threads) >= 0.85)
+
+
+def _partials_fit(sweep: Sweep, machine: Machine) -> bool:
+    return sweep.partial_elements(sweep.smallest_box()) * machine.dtype.itemsize <= PARTIAL_BYTES * sweep.chunks

@@ -1,0 +1,219 @@
+"""The kernel code that forward and backward share: which tiles to visit, and how a tile of scores is made.
+
+Both directions run the same routines on the same numbers, so backward's scores are forward's, bit for bit. That
+matters where a large fill rounds them.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from anystride.attention import dropout
+from anystride.attention.cpu.tiling import Tiling
+from anystride.jit import (
+    Cell,
+    Index,
+    Number,
+    Operand,
+    Routine,
+    Value,
+    Var,
+    View,
+    any_lane,
+    clamp,
+    constant,
+    first_lanes,
+    lane_numbers,
+    lift,
+    loop,
+    maximum,
+    minimum,
+    multiply,
+    repeat,
+    tanh,
+    when,
+    where,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """Queries top .. top + height and keys left .. left + width, counted from the cell's corner."""
+
+    top: Value
+    height: Value
+    left: Value
+    width: Value
+    inset: Value
+    """How far `left` is into the block of keys: a whole number of vectors."""
+
+
+class Term:
+    """A mask or a bias."""
+
+    def __init__(self, cell: Cell, name: str, boolean: Value) -> None:
+        self._operand = cell.operand(name)
+        self._hiding = where(boolean, constant(0, cell.dtype), -math.inf)
+        self._weight = where(boolean, constant(0, cell.dtype), 1)
+        # Along an axis where the term is shared, it is loaded once, and stays shared in scratch.
+        self._shared = [lift(stride) == 0 for stride in self._operand.strides[:2]]
+        tiles = cell.scratch(f"{name}_tile")
+        strides = [where(shared, 0, stride) for shared, stride in zip(self._shared, tiles.strides, strict=False)]
+        self._tiles = replace(tiles, strides=(*strides, tiles.strides[-1]))
+
+    def load(self, tile: Tile, members: Value, visible: Var) -> None:
+        """Load the term's part of a tile that is still `visible`, and clear that if the term hides all of it."""
+        with when(self._operand.present & visible.value):
+            planes, rows = where(self._shared[0], 1, members), where(self._shared[1], 1, tile.height)
+            self._operand.at(0, tile.top, tile.left).load(self._tiles, planes, rows, tile.width)
+            visible.value, line = False, Var(0)
+            with repeat(lambda: ~visible.value & (line.value < planes * rows)):
+                row = self._tiles.part(line.value // rows).part(line.value % rows)
+                for c in loop(0, tile.width, row.lanes):
+                    visible.value |= any_lane((row[c] != self._hiding) & first_lanes(tile.width - c, row.lanes))
+                line.value += 1
+
+    def apply(self, scores: View, tile: Tile, member: Value) -> None:
+        with when(self._operand.present):
+            _add_term(scores, self._tiles.part(member), tile.height, tile.width, self._hiding, self._weight)
+
+
+class Scores:
+    """A cell's share of the scores."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.tiling: Tiling[Value] = cell.record(Tiling)
+        self.members = minimum(self.tiling.group, cell.counter("members_ahead"))
+        self.queries = minimum(self.tiling.query_span, cell.counter("queries_ahead"))
+        self.keys = minimum(self.tiling.key_span, cell.counter("keys_ahead"))
+        self.exists = cell.counter("chunked_ahead") > 0
+        """False where chunks have unequal numbers of cells, and this one is past the end."""
+        self.scale, self.softcap = cell.real("scale"), cell.real("softcap")
+        self.scaled_queries = cell.scratch("queries")
+        self.tile = cell.scratch("scores").part(0)
+        self._query, self._key = cell.operand("query"), cell.operand("key")
+        self._keys = cell.scratch("keys_transposed")
+        self._low, self._high = cell.counter("band_low"), cell.counter("band_high")
+        self._terms = Term(cell, "bias", lift(False)), Term(cell, "mask", cell.integer("mask_is_boolean") != 0)
+
+    def pack_queries(self) -> None:
+        self._query.load(self.scaled_queries, self.members, self.queries, self.tiling.width)
+        for member in loop(0, self.members):
+            rescale(self.scaled_queries.part(member), self.queries, self.tiling.width, self.scale)
+
+    def pack_keys(self, start: Value, count: Value) -> None:
+        self._key.at(0, start).T.load(self._keys, self.members, self.tiling.width, count)
+
+    def key_blocks(self, whole: Number = False) -> Iterator[tuple[Value, Value]]:
+        """The start and length of each block of keys that the band reaches, or of all of them."""
+        first = where(lift(whole), 0, maximum(self._low, 0))
+        stop = where(lift(whole), self.keys, minimum(self.queries + self._high, self.keys))
+        for start in loop(first, stop, self.tiling.key_block):
+            yield start, minimum(self.tiling.key_block, stop - start)
+
+    def tiles(self, start: Value, count: Value) -> Iterator[tuple[Tile, Value]]:
+        """The tiles of a block of keys, trimmed to the band, and whether the terms leave any of each visible."""
+        bottom = minimum(start + count - self._low, self.queries)
+        for top in loop(maximum(start - self._high, 0), bottom, self.tiling.tile_rows):
+            height = minimum(self.tiling.tile_rows, bottom - top)
+            inset = maximum(top + self._low - start, 0) & -self.tile.lanes
+            right = minimum(top + height + self._high, start + count)
+            tile, visible = Tile(top, height, start + inset, right - start - inset, inset), Var(True)
+            for term in reversed(self._terms):
+                term.load(tile, self.members, visible)
+            yield tile, visible.value
+
+    def compute(self, tile: Tile, member: Value, slopes: View | None = None) -> None:
+        """Fill `self.tile` with one member's scores, -inf where hidden and to the end of each row's last vector."""
+        queries, keys = self.scaled_queries.part(member).at(tile.top), self._keys.part(member).at(0, tile.inset)
+        multiply(self.tile, queries, keys, tile.height, tile.width, self.tiling.width, False)
+        with when(self.softcap != 0):
+            _cap(self.tile, slopes or self.tile, tile.height, tile.width, self.softcap)
+        for term in self._terms:
+            term.apply(self.tile, tile, member)
+        first, stop = tile.top + self._low - tile.left, tile.top + self._high + 1 - tile.left
+        with when((first + tile.height > 1) | (stop < tile.width) | (tile.width % self.tile.lanes != 0)):
+            _hide_outside(self.tile, tile.height, tile.width, first, stop)
+
+
+class Dropout:
+    def __init__(self, cell: Cell) -> None:
+        self._seed: Operand = cell.operand("seed")
+        self._first_row, self._first_key = cell.counter("first_row"), cell.counter("first_key")
+        self._per_member, self._per_query = cell.integer("rows_per_member"), cell.integer("rows_per_query")
+        self._threshold, self._gain = cell.integer("dropout_threshold").to(torch.int32), cell.real("dropout_gain")
+
+    def apply(self, weights: View, tile: Tile, member: Value) -> None:
+        with when(self._seed.present):
+            seed = self._seed.as_view(torch.int64).get(member)
+            row = self._first_row + member * self._per_member + tile.top * self._per_query
+            place = row, self._per_query, self._first_key + tile.left
+            _drop(weights, tile.height, tile.width, seed, *place, self._threshold, self._gain)
+
+
+@Routine
+def fill(tile: View, rows: Index, columns: Index, number: Value) -> None:
+    for r in loop(0, rows):
+        for c in loop(0, columns, tile.lanes):
+            tile[r, c] = number
+
+
+@Routine
+def rescale(tile: View, rows: Value, columns: Value, factor: Value) -> None:
+    for r in loop(0, rows):
+        for c in loop(0, columns, tile.lanes):
+            tile[r, c] *= factor
+
+
+@Routine
+def _cap(scores: View, slopes: View, rows: Value, columns: Value, cap: Value) -> None:
+    """scores = cap · tanh(scores / cap), with its derivative in `slopes`, unless that is the same memory."""
+    inverse = 1 / cap
+    for r in loop(0, rows):
+        for c in loop(0, columns, scores.lanes):
+            squashed = tanh(scores[r, c] * inverse)
+            # A NaN here is either hidden, and then must not spread, or reaches the gradient through its weight.
+            slopes[r, c] = maximum(1 - squashed * squashed, 0)
+            scores[r, c] = squashed * cap
+
+
+@Routine
+def _add_term(scores: View, term: View, rows: Value, columns: Value, hiding: Value, weight: Value) -> None:
+    """Where the term equals `hiding` the score is hidden, whatever it was: just as if the tile had been skipped."""
+    for r in loop(0, rows):
+        for c in loop(0, columns, scores.lanes):
+            scores[r, c] = where(term[r, c] == hiding, -math.inf, scores[r, c] + term[r, c] * weight)
+
+
+@Routine
+def _hide_outside(scores: View, rows: Value, columns: Value, first: Value, stop: Value) -> None:
+    """Hide all but columns first + r .. stop + r of each row r, and whatever follows the last column."""
+    lanes = scores.lanes
+    for r in loop(0, rows):
+        begin, end = clamp(first + r, 0, columns), clamp(stop + r, 0, columns)
+        for c in loop(0, begin, lanes):
+            scores[r, c] = where(first_lanes(begin - c, lanes), -math.inf, scores[r, c])
+        for c in loop(end & -lanes, columns, lanes):
+            scores[r, c] = where(first_lanes(end - c, lanes), scores[r, c], -math.inf)
+
+
+@Routine
+def _drop(
+    weights: View,
+    rows: Value,
+    columns: Value,
+    seed: Value,
+    first_row: Value,
+    row_step: Value,
+    first_key: Value,
+    threshold: Value,
+    gain: Value,
+) -> None:
+    for r in loop(0, rows):
+        keys = dropout.row_keys(seed, first_row + r * row_step)
+        column = Var(lane_numbers(weights.lanes) + first_key.to(torch.int32))
+        for c in loop(0, columns, weights.lanes):
+            weights[r, c] *= where(dropout.bits(keys, column.value) >= threshold, gain, 0)
+            column.value += weights.lanes

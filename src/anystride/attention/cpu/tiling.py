@@ -1,0 +1,101 @@
+"""The sizes in which the kernels take a problem, and the scratch that those need."""
+
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+import torch
+
+from anystride.attention.space import KEYS, QUERIES, Space
+from anystride.jit import Value
+from anystride.jit.scratch import Scratch
+
+MEMBERS = -3
+"""The batch axis of which a cell takes several entries side by side."""
+
+SCRATCH_BYTES = 6_000_000
+ROW_MULTIPLE, KEY_MULTIPLE = 6, 16  # whole register tiles and whole vectors, on every target
+
+_Int = TypeVar("_Int", int, Value)
+
+
+@dataclass(frozen=True)
+class Tiling(Generic[_Int]):
+    """A cell is group × query_span × key_span scores. It is worked in tiles of tile_rows × key_block."""
+
+    group: _Int
+    query_span: _Int
+    key_span: _Int
+    tile_rows: _Int
+    key_block: _Int
+    width: _Int
+    value_width: _Int
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def piece_size(size: int, pieces: int, multiple: int = 1) -> int:
+    """The length of each of about so many equal pieces."""
+    return min(size, ceil_div(ceil_div(size, pieces), multiple) * multiple)
+
+
+def scratch_shapes(tiling: Tiling[int], space: Space) -> dict[str, Scratch]:
+    group, span, rows, block = tiling.group, tiling.query_span, tiling.tile_rows, tiling.key_block
+    width, value_width = tiling.width, tiling.value_width
+    shapes = {
+        "queries": Scratch(group, span, width),
+        "mixed": Scratch(group, span, value_width),
+        "row_numbers": Scratch(group, 2, span),
+        "keys_transposed": Scratch(group, width, block),
+        "scores": Scratch(1, rows, block),
+    }
+    for term in ("mask", "bias"):
+        shapes[f"{term}_tile"] = Scratch(group if term in space.operands else 0, rows, block)
+    if "grad_result" not in space.operands:
+        return shapes | {"values": Scratch(group, block, value_width)}
+    return shapes | {
+        "results": Scratch(group, rows, value_width),
+        "keys": Scratch(group, block, width),
+        "values_transposed": Scratch(group, value_width, block),
+        "slopes": Scratch(1, rows, block),
+        "d_scores": Scratch(group, rows, block),
+        "d_queries": Scratch(group, span, width),
+        "d_keys": Scratch(group, block, width),
+        "d_values": Scratch(group, block, value_width),
+    }
+
+
+TUNE = {"f": (48, 256), "b": (96, 96), "ft": (96, 192), "bt": (96, 96)}
+
+
+def largest_tiling(space: Space, group: int, dtype: torch.dtype) -> Tiling[int]:
+    """Tiles that suit the caches, and the longest spans that fit in scratch.
+
+    Keys and values are packed once for each span of queries, so the longer that is, the less their layout matters.
+    """
+    queries, keys = space.sizes[QUERIES], space.sizes[KEYS]
+    width, value_width = space.operands["query"].width, space.operands["value"].width
+    backward = "grad_result" in space.operands
+    terms = "mask" in space.operands or "bias" in space.operands
+    rows, block = TUNE["fb"[backward] + "t" * terms]
+    # A block of keys and values should stay in the second-level cache.
+    block = max(2 * KEY_MULTIPLE, min(block, block * 1024 // ((width + value_width) * dtype.itemsize)))
+    block = piece_size(keys, ceil_div(keys, block), KEY_MULTIPLE)
+    tiling = Tiling(group, queries, keys, min(rows, queries), block, width, value_width)
+
+    while sum(shape.size(dtype) for shape in scratch_shapes(tiling, space).values()) > SCRATCH_BYTES:
+        if tiling.query_span > 2 * tiling.tile_rows:
+            pieces = ceil_div(queries, tiling.query_span)
+            span = piece_size(queries, pieces + ceil_div(pieces, 4), ROW_MULTIPLE)
+            tiling = replace(tiling, query_span=min(span, tiling.query_span - ROW_MULTIPLE))
+        elif tiling.group > 1:
+            tiling = replace(tiling, group=tiling.group // 2)
+        elif tiling.query_span > tiling.key_block or tiling.query_span > 1 == tiling.key_block:
+            span = tiling.query_span // 2
+            tiling = replace(tiling, query_span=span, tile_rows=min(span, tiling.tile_rows))
+        elif tiling.key_block > 1:
+            tiling = replace(tiling, key_block=tiling.key_block // 2)
+        else:
+            break  # A single row is wider than the budget.
+    return tiling

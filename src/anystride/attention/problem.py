@@ -1,0 +1,81 @@
+"""What every back end agrees on: the operands and settings of a call, and the shapes and layouts of its results."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from anystride.core.layouts import Layout, Shape, broadcast, dense_strides, gradient_layout, may_overlap, memory_order, padded
+from anystride.core.operands import compute_type
+
+DIFFERENTIABLE = ("query", "key", "value", "mask", "bias")
+FORWARD_OPERANDS = (*DIFFERENTIABLE, "seed")
+"""`seed` is dropout's. It has one axis for each level of `vmap`, which are the first axes of the batch."""
+FORWARD_RESULTS = ("result", "statistics")
+"""`statistics` holds each row's greatest score and its sum of exponentials. Their log-sum-exp alone would not do:
+beside a score of -1e9 it rounds the sum away."""
+BACKWARD_OPERANDS = (*FORWARD_OPERANDS, *FORWARD_RESULTS, "grad_result")
+GRADIENTS = tuple(f"grad_{name}" for name in DIFFERENTIABLE)
+
+
+class Settings(NamedTuple):
+    """Query i sees key j if i - left <= j <= i + right, where None is unbounded."""
+
+    scale: float | None
+    softcap: float | None
+    left: int | None
+    right: int | None
+    dropout_p: float
+    dtype: torch.dtype
+    """The result's."""
+    backend: str
+
+    def scale_for(self, width: int) -> float:
+        return float(max(width, 1) ** -0.5) if self.scale is None else self.scale
+
+
+def scores_shape(query: Shape, key: Shape, value: Shape, grouped: bool = True) -> Shape:
+    """The shape (..., queries, keys), after checking that the three fit together."""
+    for name, shape in (("query", query), ("key", key), ("value", value)):
+        if len(shape) < 2:
+            raise ValueError(f"{name} has shape {shape}, but at least two axes are expected: (..., length, width)")
+    if key[-1] != query[-1]:
+        raise ValueError(f"key has shape {key}, but its last size is expected to match that of query, {query}")
+    if value[-2] != key[-2]:
+        raise ValueError(f"value has shape {value}, but its length is expected to match that of key, {key}")
+
+    batch, (heads, key_heads, value_heads) = query[:-2], [padded(x, 3)[-3] for x in (query, key, value)]
+    for name, shape, own in (("key", key, key_heads), ("value", value, value_heads)):
+        divides = 1 < own < heads and heads % own == 0
+        wider = broadcast(batch, (*shape[:-3], heads) if grouped and divides else shape[:-2])
+        if wider is None:
+            hint = "; to share each of its heads among several of query's, pass enable_gqa=True" if divides else ""
+            rule = ", and whose heads are expected to divide query's" if grouped else hint
+            raise ValueError(f"{name} has shape {shape}, whose leading axes do not broadcast with {batch}{rule}")
+        batch = wider
+    if key_heads * value_heads != 0 and key_heads % value_heads != 0 and value_heads % key_heads != 0:
+        raise ValueError(f"value has {value_heads} heads, but a multiple or divisor of key's {key_heads} is expected")
+    return (*batch, query[-2], key[-2])
+
+
+def check_broadcasts(name: str, shape: Shape, scores: Shape) -> None:
+    if broadcast(shape, scores) != scores:
+        raise ValueError(f"{name} has shape {shape}, which does not broadcast to the scores' {scores}")
+
+
+def result_layouts(query: Layout, value: Layout, scores: Sequence[int], dtype: torch.dtype) -> tuple[Layout, Layout]:
+    """The result and the statistics. The result follows the query's axis order, so merging heads is a view."""
+    shape, order = (*scores[:-1], value.shape[-1]), None
+    if (query.strides[-1] == 1 or query.shape[-1] == 1) and not may_overlap(query.shape, query.strides):
+        rank = len(shape) - 1
+        order = [*memory_order(padded(query.shape[:-1], rank), padded(query.strides[:-1], rank)), rank]
+    rows = (*scores[:-1], 2)
+    return Layout(shape, dense_strides(shape, order), dtype), Layout(rows, dense_strides(rows), compute_type(dtype))
+
+
+def gradient_layouts(operands: Sequence[Layout | None], wanted: Sequence[bool]) -> tuple[Layout, ...]:
+    """One for each differentiable operand. An empty one holds the place of a gradient that isn't wanted."""
+    return tuple(
+        gradient_layout(operand) if want and operand is not None else Layout((0,), (1,), torch.float32)
+        for operand, want in zip(operands, wanted, strict=True)
+    )

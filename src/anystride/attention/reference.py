@@ -1,0 +1,168 @@
+"""Attention and its derivatives in plain PyTorch: the specification.
+
+It serves as the `reference` back end, and gives every back end its forward mode and higher derivatives. With W for
+dropout's factors, and a dot for a directional derivative::
+
+    S = cap(scale Q Kᵀ) + bias + mask        P = softmax(S)        result = (P W) V
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from anystride.attention import dropout
+from anystride.attention.problem import Settings, scores_shape
+from anystride.core.layouts import padded
+from anystride.core.operands import autocast_type, compute_type
+from anystride.core.operators import Tensors
+
+
+@contextlib.contextmanager
+def formulas(operands: Tensors, settings: Settings) -> Iterator["Formulas"]:
+    """The formulas at these operands, with autocast held off."""
+    assert operands[0] is not None
+    device_type = operands[0].device.type
+    with torch.autocast(device_type, enabled=False) if autocast_type(device_type) else contextlib.nullcontext():
+        yield Formulas(operands, settings)
+
+
+class Formulas:
+    """All is differentiable, and is computed in the accumulation type with the scores whole in memory."""
+
+    def __init__(self, operands: Tensors, settings: Settings) -> None:
+        query, key, value, mask, bias, self._seed = operands
+        assert query is not None and key is not None and value is not None
+        self._operands, self._settings = operands[:5], settings
+        self._shape = scores_shape(tuple(query.shape), tuple(key.shape), tuple(value.shape))
+        self._dtype, self._scale = compute_type(settings.dtype), settings.scale_for(query.shape[-1])
+        self.copied = 0
+        """Bytes of operands cast or repeated so far."""
+        self._q, self._k, self._v = self._cast(query), self._spread(key), self._spread(value)
+
+        scores = (self._scale * self._q @ self._k.mT).expand(self._shape)
+        self._hidden = self._outside_band(query.device)
+        self._tanh = None
+        if settings.softcap is not None:
+            self._tanh = torch.tanh(scores / settings.softcap)
+            scores = settings.softcap * self._tanh
+        for term in (bias, mask):
+            if term is not None and term.dtype == torch.bool:
+                self._hidden = self._hidden | ~term
+            elif term is not None:
+                self._hidden = self._hidden | (term == -math.inf)
+                scores = scores + self._cast(term)
+        scores = scores.masked_fill(self._hidden, -math.inf)
+
+        self._peak = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1, keepdim=True)
+        exponentials = torch.exp(scores - self._peak.masked_fill(self._peak == -math.inf, 0))
+        self._mass = exponentials.sum(-1, keepdim=True)
+        self._p = exponentials / self._mass.masked_fill(self._mass == 0, 1)
+
+    def result(self) -> Tensor:
+        return (self._drop(self._p) @ self._v).masked_fill(self._mass == 0, 0)
+
+    def statistics(self) -> Tensor:
+        return torch.cat([self._peak, self._mass], -1)
+
+    def gradients(self, grad_result: Tensor, wanted: Sequence[bool]) -> Tensors:
+        """Of query, key, value, mask and bias."""
+        g = self._cast(grad_result)
+        d_scores = self._p * self._centred(self._drop(g @ self._v.mT))
+        d_products = self._scale * self._through_cap(d_scores)
+        d_value = self._drop(self._p).mT @ g
+        return self._reduce([d_products @ self._k, d_products.mT @ self._q, d_value, d_scores, d_scores], wanted)
+
+    def result_tangent(self, tangents: Tensors) -> Tensor:
+        """The result's derivative along tangents of query, key, value, mask and bias."""
+        _, _, v_dot, _, p_dot = self._follow(tangents)
+        return (self._drop(p_dot) @ self._v + self._drop(self._p) @ v_dot).to(self._settings.dtype)
+
+    def gradient_tangents(
+        self, grad_result: Tensor, tangents: Tensors, grad_tangent: Tensor | None, wanted: Sequence[bool]
+    ) -> Tensors:
+        """The derivative of `gradients` along tangents of the five operands and of the result's gradient."""
+        q_dot, k_dot, v_dot, products_dot, p_dot = self._follow(tangents)
+        g = self._cast(grad_result)
+        g_dot = torch.zeros_like(g) if grad_tangent is None else self._cast(grad_tangent)
+        d_p, d_p_dot = self._drop(g @ self._v.mT), self._drop(g_dot @ self._v.mT + g @ v_dot.mT)
+        centred = self._centred(d_p)
+        centred_dot = self._centred(d_p_dot) - (p_dot * d_p).sum(-1, keepdim=True)
+        d_scores_dot = p_dot * centred + self._p * centred_dot
+
+        d_products = self._scale * self._through_cap(self._p * centred)
+        d_products_dot = self._scale * self._through_cap(d_scores_dot)
+        if self._tanh is not None and self._settings.softcap is not None:
+            d_products_dot = d_products_dot - 2 / self._settings.softcap * self._tanh * products_dot * d_products
+        d_query_dot = d_products_dot @ self._k + d_products @ k_dot
+        d_key_dot = d_products_dot.mT @ self._q + d_products.mT @ q_dot
+        d_value_dot = self._drop(p_dot).mT @ g + self._drop(self._p).mT @ g_dot
+        return self._reduce([d_query_dot, d_key_dot, d_value_dot, d_scores_dot, d_scores_dot], wanted)
+
+    def _follow(self, tangents: Tensors) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """The tangents of Q, K, V, scale Q Kᵀ and P."""
+        query, key, value, *terms = tangents
+        q_dot = torch.zeros_like(self._q) if query is None else self._cast(query)
+        k_dot = torch.zeros_like(self._k) if key is None else self._spread(key)
+        v_dot = torch.zeros_like(self._v) if value is None else self._spread(value)
+        products_dot = self._scale * (q_dot @ self._k.mT + self._q @ k_dot.mT)
+        scores_dot = sum((self._cast(x) for x in terms if x is not None), self._through_cap(products_dot))
+        p_dot = self._p * self._centred(torch.where(self._hidden, 0, scores_dot))
+        return q_dot, k_dot, v_dot, products_dot, p_dot
+
+    def _centred(self, x: Tensor) -> Tensor:
+        return x - (self._p * x).sum(-1, keepdim=True)
+
+    def _through_cap(self, x: Tensor) -> Tensor:
+        return x if self._tanh is None else torch.where(self._hidden, 0, x * (1 - self._tanh**2))
+
+    def _drop(self, x: Tensor) -> Tensor:
+        return x if self._seed is None else x * self._dropout_factors
+
+    @cached_property
+    def _dropout_factors(self) -> Tensor:
+        assert self._seed is not None
+        seed, probability = self._seed, self._settings.dropout_p
+        *row_shape, keys = self._shape[seed.ndim :]
+        rows = torch.arange(math.prod(row_shape), device=seed.device).view(*row_shape, 1)
+        row_keys = dropout.row_keys(seed[(..., *[None] * rows.ndim)], rows)
+        bits = dropout.bits(row_keys, torch.arange(keys, dtype=torch.int32, device=seed.device))
+        return (bits >= dropout.threshold(probability)).to(self._dtype) * dropout.gain(probability)
+
+    def _outside_band(self, device: torch.device) -> Tensor:
+        queries, keys = self._shape[-2:]
+        ahead = torch.arange(keys, device=device) - torch.arange(queries, device=device)[:, None]
+        left, right = self._settings.left, self._settings.right
+        return (ahead < -(queries if left is None else left)) | (ahead > (keys if right is None else right))
+
+    def _cast(self, x: Tensor) -> Tensor:
+        if x.dtype != self._dtype:
+            self.copied += x.numel() * self._dtype.itemsize
+        return x.to(self._dtype)
+
+    def _group_size(self, x: Tensor) -> int:
+        """How many query heads share each head of a key or value, where broadcasting doesn't cover it."""
+        heads = padded(x.shape, 3)[-3]
+        return self._shape[-3] // heads if heads > 1 else 1
+
+    def _spread(self, x: Tensor) -> Tensor:
+        """A key or value with a head for each query head."""
+        x, group = self._cast(x), self._group_size(x)
+        if group == 1:
+            return x
+        self.copied += x.numel() * group * self._dtype.itemsize
+        return x.repeat_interleave(group, -3)
+
+    def _reduce(self, gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Tensors:
+        """Sum each wanted gradient over the axes along which its operand was shared."""
+
+        def reduce(gradient: Tensor, operand: Tensor, grouped: bool) -> Tensor:
+            if grouped and (group := self._group_size(operand)) > 1:
+                gradient = gradient.unflatten(-3, (operand.shape[-3], group)).sum(-3)
+            return gradient.sum_to_size(operand.shape).to(operand.dtype)
+
+        rows = zip(gradients, self._operands, (False, True, True, False, False), wanted, strict=True)
+        return [reduce(g, x, grouped) if want and x is not None else None for g, x, grouped, want in rows]

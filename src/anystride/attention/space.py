@@ -1,0 +1,98 @@
+"""A call as one iteration space, in which broadcasting, grouped heads and layouts are all just strides."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from anystride.attention.problem import Settings, check_broadcasts, scores_shape
+from anystride.core.layouts import Layout, Shape, dense_strides, padded
+
+QUERIES, KEYS = -2, -1
+"""The last two axes of a space. Those before them are the batch."""
+
+ALONG_QUERIES = ("query", "result", "statistics", "grad_query", "grad_result")
+ALONG_KEYS = ("key", "value", "grad_key", "grad_value")
+TERMS = ("mask", "bias", "grad_mask", "grad_bias")
+
+
+@dataclass(frozen=True)
+class Strides:
+    """How an operand moves through a space."""
+
+    along: Shape
+    """Its stride along each axis: 0 where it is shared."""
+    width: int = 1
+    feature: int = 0
+    """Its stride along its own last axis, if that is not one of the space's."""
+
+
+@dataclass(frozen=True)
+class Space:
+    """One point for each score. Query i sees key j if low <= j - i <= high."""
+
+    sizes: Shape
+    operands: Mapping[str, Strides]
+    """By name. With dropout there is also "row", which numbers the rows of the scores."""
+    low: int
+    high: int
+
+    @property
+    def banded(self) -> bool:
+        return self.low > 1 - self.sizes[QUERIES] or self.high < self.sizes[KEYS] - 1
+
+    @property
+    def empty(self) -> bool:
+        """Whether results and gradients are all zeros."""
+        unseen = max(self.low, 1 - self.sizes[QUERIES]) > min(self.high, self.sizes[KEYS] - 1)
+        return unseen or 0 in self.sizes or self.operands["value"].width == 0
+
+    def reordered(self, order: Sequence[int | None]) -> "Space":
+        """The given axes in the given order. None makes a new one of size 1."""
+
+        def pick(numbers: Shape, new: int) -> Shape:
+            return tuple(new if axis is None else numbers[axis] for axis in order)
+
+        operands = {name: replace(x, along=pick(x.along, 0)) for name, x in self.operands.items()}
+        return Space(pick(self.sizes, 1), operands, self.low, self.high)
+
+
+def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
+    """The space of a call. Shapes that don't fit raise, so that no stride of it can lead outside a tensor."""
+    scores = scores_shape(*(layouts[name].shape for name in ("query", "key", "value")))
+    batch, (queries, keys) = scores[:-2], scores[-2:]
+    # The axis of heads is cut into factors, such that each operand varies along the first few of them only.
+    head_counts = sorted({1, *(padded(x, 3)[-3] for x in (scores, layouts["key"].shape, layouts["value"].shape))} - {0})
+    head_factors = [more // fewer for fewer, more in itertools.pairwise(head_counts)]
+
+    def strides_of(name: str, layout: Layout) -> Strides:
+        shape = padded(layout.shape, len(scores))
+        strides = [0 if n == 1 else s for n, s in zip(shape, padded(layout.strides, len(scores)), strict=True)]
+        heads = [strides[-3] * (shape[-3] // count) for count in head_counts[1:]]
+        along, (row, column) = (*strides[:-3], *heads), strides[-2:]
+        if name in ALONG_QUERIES:
+            return Strides((*along, row, 0), shape[-1], column)
+        if name in ALONG_KEYS:
+            return Strides((*along, 0, row), shape[-1], column)
+        return Strides((*along, row, column))
+
+    layouts = dict(layouts)
+    if seed := layouts.get("seed"):
+        trailing = len(scores) - len(seed.shape)
+        layouts["seed"] = seed._replace(shape=seed.shape + (1,) * trailing, strides=seed.strides + (0,) * trailing)
+        rows = (*scores[len(seed.shape) : -1], 1)
+        layouts["row"] = Layout(rows, dense_strides(rows), seed.dtype)
+    _check_shapes(layouts, scores)
+    sizes = (*batch[:-1], *head_factors, queries, 0 if 0 in batch else keys)
+    low = -queries if settings.left is None else max(-queries, -settings.left)
+    high = keys if settings.right is None else min(keys, settings.right)
+    return Space(sizes, {name: strides_of(name, layout) for name, layout in layouts.items()}, low, high)
+
+
+def _check_shapes(layouts: Mapping[str, Layout], scores: Shape) -> None:
+    result = (*scores[:-1], layouts["value"].shape[-1])
+    expected = {"result": result, "grad_result": result, "statistics": (*scores[:-1], 2)}
+    for name, layout in layouts.items():
+        if name in ("mask", "bias", "seed"):
+            check_broadcasts(name, layout.shape, scores)
+        elif layout.shape != expected.get(name, layout.shape):
+            raise ValueError(f"{name} has shape {layout.shape}, but {expected[name]} is expected")

@@ -1,0 +1,1 @@
+"""What every family of operators stands on: operands, back ends, tracing, allocation and registration."""

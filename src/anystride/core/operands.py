@@ -1,0 +1,74 @@
+"""Checks of the arguments that every operator takes, and the rules for their types."""
+
+import math
+import numbers
+from collections.abc import Mapping
+
+import torch
+
+FLOATING = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def check_operands(operands: Mapping[str, object]) -> torch.device:
+    """Require ordinary strided tensors on one device, and return that."""
+    device, first = None, ""
+    for name, operand in operands.items():
+        if not isinstance(operand, torch.Tensor):
+            raise TypeError(f"{name} is of type {type(operand).__name__}, but a tensor is expected")
+        if operand.is_nested:
+            raise TypeError(f"{name} is a nested tensor, but an ordinary strided one is expected")
+        if operand.layout != torch.strided:
+            raise TypeError(f"{name} has layout {operand.layout}, but torch.strided is expected: use .to_dense()")
+        if device is None:
+            device, first = operand.device, name
+        elif operand.device != device:
+            raise ValueError(f"{name} is on {operand.device}, but is expected on {device}, where {first} is")
+    assert device is not None
+    return device
+
+
+def real_number(name: str, number: object) -> float:
+    """Require a finite number. A one-element tensor will do if no gradient would be lost, as in PyTorch."""
+    if type(number) is not float:
+        constant = isinstance(number, torch.Tensor) and number.numel() == 1 and not number.requires_grad
+        if not constant and not isinstance(number, numbers.Real | torch.SymInt | torch.SymFloat):
+            raise TypeError(f"{name} is {number!r}, but a number is expected")
+        number = float(number)  # type: ignore[arg-type]
+    if not -math.inf < number < math.inf:
+        raise ValueError(f"{name} is {number}, but a finite number is expected")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if type(value) is not bool and not isinstance(value, torch.SymBool) and value not in (0, 1):
+        raise TypeError(f"{name} is {value!r}, but True or False is expected")
+    return bool(value)
+
+
+def autocast_type(device_type: str) -> torch.dtype | None:
+    """The type that autocast asks for on this kind of device, if it is on."""
+    if (device_type == "cpu" or torch.amp.is_autocast_available(device_type)) and torch.is_autocast_enabled(
+        device_type
+    ):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def result_type(dtypes: Mapping[str, torch.dtype], autocast: torch.dtype | None) -> torch.dtype:
+    """The one floating type of these operands. Autocast stands in for all but float64, though nothing is cast."""
+    result, first = None, ""
+    for name, dtype in dtypes.items():
+        if dtype not in FLOATING:
+            raise TypeError(f"{name} has type {dtype}, but float32, float64, bfloat16 or float16 is expected")
+        effective = dtype if autocast is None or dtype == torch.float64 else autocast
+        if result is None:
+            result, first = effective, name
+        elif effective != result:
+            raise TypeError(f"{name} has type {dtype}, but is expected to match {first}, which has {dtypes[first]}")
+    assert result is not None
+    return result
+
+
+def compute_type(result: torch.dtype) -> torch.dtype:
+    """Half types are computed and accumulated in float32."""
+    return torch.float64 if result == torch.float64 else torch.float32

@@ -1,0 +1,162 @@
+"""The one way in which operators are registered with PyTorch, and the one file that uses its private names.
+
+The public routes each fail somewhere: under `torch.func.jvp` a `custom_op` silently gives zeros, and an
+`autograd.Function` that has a `jvp` does not compile whole. So the derivatives are registered as the operator's own
+autograd kernel, as those of built-in operators are. Nothing here imports the compiler.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+Tensors: TypeAlias = Sequence[torch.Tensor | None]
+Results: TypeAlias = tuple[torch.Tensor, ...]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_library = torch.library.Library("anystride", "DEF")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of an operator, as its derivatives see it."""
+
+    tensors: Tensors
+    settings: Sequence[Any]
+    results: Results
+    """Empty unless the operator keeps them."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What defines an operator. Its arguments are tensors, which may be None, and then settings."""
+
+    compute: Callable[[Tensors, Sequence[Any]], Results]
+    describe: Callable[[Tensors, Sequence[Any]], Results]
+    """Uninitialised results, with the very shapes, strides and types that `compute` gives."""
+    batch: Callable[[int, Sequence[int | None], Tensors, Sequence[Any]], Results]
+    """For `vmap`: from the batch's size and each tensor's batch axis, results with that axis first."""
+    backward: Callable[[Call, Tensors, Sequence[bool]], Tensors]
+    """From the results' gradients, the gradient of each tensor that needs one. None stands for zeros."""
+    tangents: Callable[[Call, Tensors], Tensors]
+    """From the tensors' tangents, those of the results. None stands for zeros."""
+    keeps_results: bool = False
+    constant_results: tuple[int, ...] = ()
+    """The positions of results that have no derivative."""
+
+
+class Operator:
+    """`torch.ops.anystride.<name>`, known to autograd in both modes, to `torch.func` and to `torch.compile`."""
+
+    def __init__(self, name: str, tensors: str, settings: str, results: int, rules: Rules) -> None:
+        self._rules, self._count, self._single = rules, tensors.count(",") + 1, results == 1
+        returns = ", ".join(["Tensor"] * results)
+        # Results take their strides from the operands', so the compiler must pass those that it traced with.
+        _library.define(f"{name}({tensors}, {settings}) -> ({returns})", tags=[torch.Tag.needs_exact_strides])
+        self.overload = getattr(torch.ops.anystride, name).default
+        self._derivatives = _derivatives(name, self, rules)
+
+        _library.impl(name, self._adapt(rules.compute), "CompositeExplicitAutograd")
+        _library.impl(name, self._differentiable, "Autograd", with_keyset=True)
+        for lazy_bit in ("Conjugate", "Negative"):  # or the dispatcher would copy such operands first
+            _library.impl(name, torch.library.fallthrough_kernel, lazy_bit)
+        torch.library.register_fake(self.overload, self._adapt(rules.describe), lib=_library)
+        torch.library.register_vmap(self.overload, self._batched, lib=_library)
+
+    def __call__(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
+        if not torch.compiler.is_compiling() and _unobserved(tensors):
+            return self._rules.compute(tensors, settings)
+        return self.as_tuple(self.overload(*tensors, *settings))
+
+    def as_tuple(self, results: Any) -> Results:
+        return (results,) if self._single else tuple(results)
+
+    def as_returned(self, results: Tensors) -> Any:
+        return results[0] if self._single else tuple(results)
+
+    def split(self, arguments: Sequence[Any]) -> tuple[Tensors, Sequence[Any]]:
+        return arguments[: self._count], arguments[self._count :]
+
+    def _adapt(self, rule: Callable[[Tensors, Sequence[Any]], Results]) -> Callable[..., Any]:
+        return lambda *arguments: self.as_returned(rule(*self.split(arguments)))
+
+    def _batched(self, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, int]:
+        return self.as_returned(self._rules.batch(info.batch_size, axes[: self._count], *self.split(arguments))), 0
+
+    def _differentiable(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+        with enable_single_level_autograd_function():
+            return self._derivatives.apply((keys, torch.is_grad_enabled()), *arguments)
+
+
+def _derivatives(name: str, operator: Operator, rules: Rules) -> Any:
+    def forward(ctx: Any, state: tuple[torch.DispatchKeySet, bool], *arguments: Any) -> Any:
+        keys, recording = state
+        # `apply` switches both modes off, but outer levels of `torch.func` still need them.
+        with (
+            torch.set_grad_enabled(recording),
+            forward_ad._set_fwd_grad_enabled(True),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            returned = operator.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        tensors, ctx.settings = operator.split(arguments)
+        results = operator.as_tuple(returned)
+        kept = (*tensors, *(results if rules.keeps_results else ()))
+        ctx.save_for_backward(*kept)
+        ctx.save_for_forward(*kept)
+        ctx.mark_non_differentiable(*(results[position] for position in rules.constant_results))
+        ctx.set_materialize_grads(False)
+        return returned
+
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Tensors:
+        tensors, results = operator.split(ctx.saved_tensors)
+        needed = ctx.needs_input_grad[1 : 1 + len(tensors)]
+        found = rules.backward(Call(tensors, ctx.settings, tuple(results)), gradients, needed)
+        return None, *found, *[None] * len(ctx.settings)
+
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> Any:
+        with forward_ad._set_fwd_grad_enabled(True):
+            primals = [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
+            tensors, results = operator.split(primals)
+            call = Call(tensors, ctx.settings, tuple(results))
+            return operator.as_returned(rules.tangents(call, tangents[: len(tensors)]))
+
+    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    return type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
+
+
+def _keys(*names: str) -> int:
+    keys = [torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names]
+    return int(functools.reduce(torch.DispatchKeySet.__or__, keys).raw_repr())
+
+
+_UNUSUAL_FOR_THREAD = ~_keys("BackendSelect", "ADInplaceOrView")
+_UNUSUAL_FOR_TENSOR = ~_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView")
+
+
+def _unobserved(tensors: Tensors) -> bool:
+    """Whether the dispatcher would do nothing but call `compute`. Going round it halves the cost of a small call."""
+    if (
+        torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_FOR_THREAD
+        or forward_ad._current_level >= 0
+        or torch.autograd._profiler_enabled()
+        or torch.overrides.has_torch_function(tensors)
+    ):
+        return False
+    recording = torch.is_grad_enabled()
+    for x in tensors:
+        if x is not None and (
+            (recording and x.requires_grad) or torch._C._dispatch_keys(x).raw_repr() & _UNUSUAL_FOR_TENSOR
+        ):
+            return False
+    return True
+
+
+def evaluated_while_compiling(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -1,0 +1,57 @@
+"""The CPU compiler: a small kernel language on llvmlite.
+
+A kernel is a Python function that is run once, to write LLVM vector code. Python's own loops and conditions unroll
+as it runs; `loop`, `when`, `cases` and `Var` exist at run time. LLVM is spoken only inside this package.
+"""
+
+from anystride.jit.control import Var, cases, loop, repeat, when
+from anystride.jit.elementary import exp_nonpositive, tanh
+from anystride.jit.kernel import Cell, Kernel, Operand
+from anystride.jit.lanes import fold, sum_lanes
+from anystride.jit.multiply import multiply
+from anystride.jit.routine import Routine
+from anystride.jit.values import (
+    Index,
+    Number,
+    Value,
+    any_lane,
+    clamp,
+    constant,
+    first_lanes,
+    lane_numbers,
+    lift,
+    maximum,
+    minimum,
+    where,
+)
+from anystride.jit.views import View
+
+__all__ = [
+    "Cell",
+    "Index",
+    "Kernel",
+    "Number",
+    "Operand",
+    "Routine",
+    "Value",
+    "Var",
+    "View",
+    "any_lane",
+    "cases",
+    "clamp",
+    "constant",
+    "exp_nonpositive",
+    "first_lanes",
+    "fold",
+    "lane_numbers",
+    "lift",
+    "loop",
+    "maximum",
+    "minimum",
+    "multiply",
+    "repeat",
+    "sum_lanes",
+    "tanh",
+    "when",
+    "where",
+]

@@ -1,0 +1,119 @@
+"""From a Python function in the kernel language to an address that can be called.
+
+Each function is compiled, cached and linked on its own, so kernels share the routines that they have in common.
+"""
+
+import functools
+import hashlib
+import inspect
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from anystride.jit import bounds, cache
+from anystride.jit.cache import Code
+from anystride.jit.function import Function, writing
+from anystride.jit.target import Target
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def _digest_of_package() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(_PACKAGE.rglob("*.py*")):
+        if path.parent.name != "__pycache__" and path.is_file():
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+# Taken on import: if the files change under a running process, its code must not be filed under their digest.
+_SOURCE = _digest_of_package()
+
+_lock = threading.RLock()
+_compiled: dict[str, Code] = {}
+_addresses: dict[str, int] = {bounds.SYMBOL: bounds.ADDRESS}
+_libraries: list[object] = []  # code is unloaded when these are freed
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compilation
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def symbol_for(source: Callable[..., None], variant: object, target: Target) -> str:
+    """A name that changes with anything that could change the code."""
+    ours = source.__module__.startswith("anystride.")
+    text = "" if ours else inspect.getsource(inspect.getmodule(source) or source)
+    versions = llvmlite.__version__, llvm.llvm_version_info
+    identity = _SOURCE, text, source.__module__, source.__qualname__, variant, target, versions
+    return f"{source.__name__.strip('_')}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+
+
+def obtain(symbol: str, parameters: Sequence[ir.Type], write: Callable[[Function], None], target: Target) -> Code:
+    """The code for `symbol`: from memory, from disk, or by running `write` and compiling what it wrote."""
+    with _lock:
+        if not _recall(symbol):
+            function = Function(symbol, parameters, target)
+            with writing(function):
+                write(function)
+            code = Code(symbol, _compile(function.finish(), target), function.callees, function.slots)
+            cache.write(code)
+            _compiled[symbol] = code
+        return _compiled[symbol]
+
+
+def link(symbol: str) -> int:
+    """Load code that has been obtained, and return its address. A symbol that we don't provide raises."""
+    with _lock:
+        if symbol not in _addresses:
+            code = _compiled[symbol]
+            library = llvm.JITLibraryBuilder().add_object_img(code.image).export_symbol(symbol)
+            for name in (bounds.SYMBOL, *code.callees):
+                library.import_symbol(name, link(name))
+            _libraries.append(None)  # reserves a fresh name, even if an earlier attempt was interrupted
+            _libraries[-1] = loaded = library.link(_linker(), f"library{len(_libraries)}")
+            _addresses[symbol] = loaded[symbol]
+        return _addresses[symbol]
+
+
+def _recall(symbol: str) -> bool:
+    """Bring a function and all that it calls into memory, if the cache has every one of them."""
+    if symbol not in _compiled:
+        code = cache.read(symbol)
+        if code is None or not all(map(_recall, code.callees)):
+            return False
+        _compiled[symbol] = code
+    return True
+
+
+def _compile(text: str, target: Target) -> bytes:
+    machine = _machine(target.triple, target.cpu, target.features)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    # Kernels arrive vectorised and unrolled as their authors want them.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+@functools.cache
+def _machine(triple: str, cpu: str, features: str) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    if "windows" in triple:  # LLVM's run-time linker is reliable only for ELF there
+        triple += "-elf"
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(suppress_errors=True)

@@ -1,0 +1,64 @@
+"""The LLVM function that the kernel language is writing into."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from llvmlite import ir
+
+from anystride.jit.target import Target
+
+VOID, BIT, BYTE, INT32, INDEX = ir.VoidType(), ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64)
+# Typed pointers parse in every supported LLVM; opaque ones fail in LLVM 15.
+POINTER = BYTE.as_pointer()
+
+
+class Function:
+    """One function that returns nothing, alone in its module."""
+
+    def __init__(self, symbol: str, parameters: Sequence[ir.Type], target: Target) -> None:
+        self.target = target
+        self.module = ir.Module(symbol)
+        self.module.triple = target.triple
+        self.definition = ir.Function(self.module, ir.FunctionType(VOID, parameters), symbol)
+        self.definition.attributes.add("nounwind")
+        # Keeps LLVM from turning loops into calls of memset, which nothing links in. llvmlite's `add` knows no
+        # string attributes.
+        set.add(self.definition.attributes, '"no-builtins"')
+        self.prologue = ir.IRBuilder(self.definition.append_basic_block())
+        self.builder = ir.IRBuilder(self.definition.append_basic_block())
+        self.callees: list[str] = []
+        self.slots: dict[str, int] = {}
+        """For a kernel, where it expects each named argument in its table."""
+
+    def call(self, name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
+        """Call an intrinsic or another routine, declaring it at first use."""
+        if name not in self.module.globals:
+            ir.Function(self.module, ir.FunctionType(result, [argument.type for argument in arguments]), name)
+        return self.builder.call(self.module.globals[name], arguments)
+
+    def finish(self) -> str:
+        """Close the function, and return its module as text."""
+        self.builder.ret_void()
+        self.prologue.branch(self.definition.blocks[1])
+        return str(self.module)
+
+
+_current: ContextVar[Function] = ContextVar("function")
+
+
+def current() -> Function:
+    return _current.get()
+
+
+def builder() -> ir.IRBuilder:
+    return _current.get().builder
+
+
+@contextmanager
+def writing(function: Function) -> Iterator[None]:
+    token = _current.set(function)
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,42 @@
+"""Operations that move data between the lanes of vectors."""
+
+from collections.abc import Callable, Sequence
+
+from anystride.jit.values import Value, shuffle
+
+
+def fold(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+    """Combine all lanes into one scalar, always in the same order."""
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = combine(shuffle(vector, vector, range(half)), shuffle(vector, vector, range(half, 2 * half)))
+    return vector[0]
+
+
+def sum_lanes(vector: Value) -> Value:
+    return fold(Value.__add__, vector)
+
+
+def transpose(vectors: Sequence[Value]) -> list[Value]:
+    """Transpose a square of as many vectors as they have lanes.
+
+    Interleaving first transposes the squares that fit in 128 bits, then whole 128-bit pieces change places. Each
+    shuffle is one instruction on every target.
+    """
+    lanes, piece = len(vectors), 16 // vectors[0].dtype.itemsize
+    rows, half = list(vectors), piece // 2
+    low = [lane // piece * piece + lane % piece // 2 + lane % 2 * lanes for lane in range(lanes)]
+    high = [pick + half for pick in low]
+    for _ in range(piece.bit_length() - 1):
+        rows = [
+            shuffle(rows[top + row], rows[top + row + half], picks)
+            for top in range(0, lanes, piece)
+            for row in range(half)
+            for picks in (low, high)
+        ]
+    while piece < lanes:
+        low = [lanes + lane - piece if lane & piece else lane for lane in range(lanes)]
+        high = [pick + piece for pick in low]
+        rows = [shuffle(rows[row & ~piece], rows[row | piece], high if row & piece else low) for row in range(lanes)]
+        piece *= 2
+    return rows

@@ -1,0 +1,63 @@
+"""The register-tile multiply: the one matrix product of the CPU back end."""
+
+from anystride.jit.control import Var, loop, when
+from anystride.jit.function import current
+from anystride.jit.routine import Routine
+from anystride.jit.values import Index, Number, Value, constant, lift
+from anystride.jit.views import View
+
+# For each number of registers, the heights of a register tile, and for each height its widths in vectors. The first
+# does nearly all the work. The others finish edges and serve thin products, with enough independent sums to hide
+# the latency of a multiply-add.
+_TILES = {
+    16: {6: (2, 1), 4: (3, 2, 1), 2: (4, 1), 1: (8, 2, 1)},
+    32: {6: (4, 3, 2, 1), 4: (4, 2, 1), 2: (4, 1), 1: (8, 4, 1)},
+}
+
+
+@Routine
+def multiply(out: View, left: View, right: View, rows: Index, columns: Index, depth: Index, add: Number) -> None:
+    """out[:rows, :columns] = left[:rows, :depth] @ right[:depth, :columns], plus what `out` held if `add`.
+
+    ::
+
+                        right
+                      ┌──┬──┬──┐     A panel of `right`, a few vectors wide, stays in the first-level cache while
+                      │  │▒▒│  │     the rows of `left` pass by it. The tile where they cross is summed in
+            left      └──┴──┴──┘     registers.
+        ┌──────────┐  ┌──┬──┬──┐
+        │▒▒▒▒▒▒▒▒▒▒│  │  │██│  │     `left` is read one element at a time, so it may be transposed. `right` and
+        │          │  │  │  │  │     `out` are read in whole vectors, so their rows must be padded to those.
+        └──────────┘  └──┴──┴──┘
+
+    Every element is summed in order of depth, so its bits don't depend on where in a tile it falls.
+    """
+    vectors = (lift(columns) + out.lanes - 1) // out.lanes
+    top = lift(0)
+    for height, widths in _TILES[current().target.registers].items():
+        bottom = rows - (rows - top) % height
+        first = lift(0)
+        for width in widths:
+            last = vectors - (vectors - first) % width
+            for vector in loop(first, last, width):
+                column = vector * out.lanes
+                for row in loop(top, bottom, height):
+                    _tile(out.at(row, column), left.at(row), right.at(0, column), height, width, depth, lift(add))
+            first = last
+        top = bottom
+
+
+def _tile(out: View, left: View, right: View, height: int, width: int, depth: Index, add: Value) -> None:
+    columns = range(0, width * out.lanes, out.lanes)
+    sums = {(i, c): Var(constant(0, out.dtype, out.lanes)) for i in range(height) for c in columns}
+    for p in loop(0, depth):
+        panel = {c: right[p, c] for c in columns}
+        for i in range(height):
+            factor = left.broadcast(i, p)
+            for c in columns:
+                sums[i, c].value += factor * panel[c]
+    with when(add):
+        for place, total in sums.items():
+            total.value += out[place]
+    for place, total in sums.items():
+        out[place] = total.value

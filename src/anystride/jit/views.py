@@ -1,0 +1,154 @@
+"""Memory as a kernel sees it: a pointer and its strides, travelling as one value."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+from llvmlite import ir
+
+from anystride.jit.bounds import Bounds, guard
+from anystride.jit.function import INDEX, INT32, POINTER, VOID, builder, current
+from anystride.jit.values import (
+    TYPES,
+    Index,
+    Number,
+    Value,
+    clamp,
+    first_lanes,
+    lanes_of,
+    lift,
+    llvm_type,
+    where,
+)
+
+CACHE_LINE = 64
+
+_Self = TypeVar("_Self", bound="Region")
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Strided memory of any type. Strides are in bytes, and a Python int among them is known when compiling."""
+
+    pointer: ir.Value
+    strides: tuple[Index, ...]
+    bounds: Bounds | None
+
+    def at(self: _Self, *index: Index) -> _Self:
+        """The same axes, starting at this element."""
+        return replace(self, pointer=self._address(index))
+
+    def part(self: _Self, index: Index) -> _Self:
+        """One entry of the first axis, without that axis."""
+        return replace(self, pointer=self._address((index,)), strides=self.strides[1:])
+
+    @property
+    def T(self: _Self) -> _Self:
+        """The last two axes exchanged."""
+        return replace(self, strides=(*self.strides[:-2], self.strides[-1], self.strides[-2]))
+
+    def prefetch(self, *index: Index) -> None:
+        """Start fetching this element's cache line. Any address is allowed."""
+        reading, second_level, data = INT32(0), INT32(2), INT32(1)
+        current().call("llvm.prefetch.p0i8", VOID, [self._address(index), reading, second_level, data])
+
+    def _address(self, index: tuple[Index, ...]) -> ir.Value:
+        pointer = self.pointer
+        for i, stride in zip(index, self.strides, strict=False):
+            if isinstance(i, Value) or i:
+                pointer = builder().gep(pointer, [lift(i * stride).ir])
+        return pointer
+
+
+@dataclass(frozen=True, eq=False)
+class View(Region):
+    """Strided memory of a known type. `view[i, j]` is the vector of neighbours that starts at that element."""
+
+    dtype: torch.dtype
+
+    @property
+    def lanes(self) -> int:
+        return lanes_of(self.dtype)
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Value:
+        return self.at(*_as_tuple(index)).read(self.lanes)
+
+    def __setitem__(self, index: Index | tuple[Index, ...], vector: Number) -> None:
+        self.at(*_as_tuple(index)).write(lift(vector, self.dtype, self.lanes))
+
+    def get(self, *index: Index) -> Value:
+        """One element, through any strides."""
+        return self.at(*index).read(0)
+
+    def set(self, index: Index | tuple[Index, ...], element: Number) -> None:
+        self.at(*_as_tuple(index)).write(lift(element, self.dtype))
+
+    def broadcast(self, *index: Index) -> Value:
+        """One element in every lane."""
+        return self.get(*index).splat(self.lanes)
+
+    def read(self, lanes: int, count: Index | None = None) -> Value:
+        """The vector that starts here. Lanes from `count` on are zero, and their memory is not touched."""
+        pointer = self._typed_pointer(lanes, count)
+        if count is None:
+            return Value(builder().load(pointer, align=1))
+        kind = llvm_type(self.dtype, lanes)
+        arguments = [pointer, INT32(1), first_lanes(count, lanes).ir, kind(None)]
+        return Value(current().call(self._masked("load", lanes), kind, arguments))
+
+    def write(self, value: Value, count: Index | None = None) -> None:
+        """Store `value` here, or only its first `count` lanes."""
+        pointer = self._typed_pointer(value.lanes, count)
+        if count is None:
+            builder().store(value.ir, pointer, align=1)
+        else:
+            arguments = [value.ir, pointer, INT32(1), first_lanes(count, value.lanes).ir]
+            current().call(self._masked("store", value.lanes), VOID, arguments)
+
+    def _masked(self, access: str, lanes: int) -> str:
+        vector = f"v{lanes}{TYPES[self.dtype].intrinsic_name}"
+        return f"llvm.masked.{access}.{vector}.p0{vector}"
+
+    def _typed_pointer(self, lanes: int, count: Index | None) -> ir.Value:
+        last = self.strides[-1]
+        if lanes and (isinstance(last, Value) or last != self.dtype.itemsize):
+            raise TypeError("a vector access needs a last axis that is known to be dense")
+        pointer = self.pointer
+        if self.bounds is not None:
+            elements = max(lanes, 1) if count is None else clamp(count, 0, lanes)
+            pointer = guard(pointer, elements * self.dtype.itemsize, self.bounds)
+        return builder().bitcast(pointer, llvm_type(self.dtype, lanes).as_pointer())
+
+    def or_else(self, condition: Value, other: View) -> View:
+        """This view if the condition holds, and otherwise one with the same strides."""
+        bounds = self.bounds and other.bounds and Bounds(*map(partial(where, condition), self.bounds, other.bounds))
+        return replace(self, pointer=builder().select(condition.ir, self.pointer, other.pointer), bounds=bounds)
+
+    def dense(self) -> View:
+        """This view, in a branch that has found the elements of its last axis to be neighbours."""
+        return replace(self, strides=(*self.strides[:-1], self.dtype.itemsize))
+
+
+def _as_tuple(index: Index | tuple[Index, ...]) -> tuple[Index, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def bounds_of(pointer: ir.Value, size: Index) -> Bounds | None:
+    """The bounds of `size` bytes at `pointer`, if the target checks them."""
+    if not current().target.checked:
+        return None
+    start = Value(builder().ptrtoint(pointer, INDEX))
+    return Bounds(start, start + size)
+
+
+def local(dtype: torch.dtype, *shape: int) -> View:
+    """A small array of a fixed size on the stack."""
+    memory = current().prologue.alloca(ir.ArrayType(TYPES[dtype], math.prod(shape)))
+    memory.align = CACHE_LINE
+    pointer = builder().bitcast(memory, POINTER)
+    strides = tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+    return View(pointer, strides, bounds_of(pointer, math.prod(shape) * dtype.itemsize), dtype)
