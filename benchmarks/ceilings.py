@@ -8,10 +8,12 @@ import torch
 
 from anystride.core.allocation import allocate
 from anystride.core.layouts import Layout
+from anystride.core.operands import compute_type
 from anystride.jit import Cell, Kernel, Var, loop
 from anystride.jit.launch import Grid, Launch
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import selected
+from benchmarks.rows import Cost
 
 _SUMS, _ROUNDS = 12, 200_000
 _COPIED_BYTES = 256 << 20
@@ -57,3 +59,17 @@ def bandwidth(repeats: int = 3) -> float:
     """Bytes read plus bytes written a second, copying between buffers far larger than the caches."""
     source, target = _buffers()
     return 2 * _COPIED_BYTES / _shortest(lambda: target.copy_(source), repeats)
+
+
+def _limits(cost: Cost, dtype: torch.dtype) -> tuple[float, float]:
+    return cost.operations / peak(compute_type(dtype), repeats=3), cost.bytes / bandwidth(repeats=1)
+
+
+def floor(cost: Cost, dtype: torch.dtype) -> float:
+    """The least seconds that this work could take just now. Half types count at float32's peak, where they run."""
+    return max(_limits(cost, dtype))
+
+
+def memory_bound(cost: Cost, dtype: torch.dtype) -> bool:
+    arithmetic, memory = _limits(cost, dtype)
+    return memory > arithmetic

@@ -75,6 +75,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         operands["attn_mask"] = attn_mask
     if bias is not None:
+        if _is_causal_bias(bias):
+            raise TypeError("bias is a CausalBias, but a tensor of numbers is expected: pass it as attn_mask")
         operands["bias"] = bias
     device = check_operands(operands)
     device_type = "cpu" if query.is_cpu else device.type
@@ -91,8 +93,8 @@ def scaled_dot_product_attention(
         scale = real_number("scale", scale)
     if softcap is not None:
         softcap = real_number("softcap", softcap)
-        if softcap <= 0:
-            raise ValueError(f"softcap is {softcap}, but a positive number or None is expected")
+        if not 1e-30 <= softcap <= 1e30:  # so that it and its inverse exist in float32
+            raise ValueError(f"softcap is {softcap}, but a positive number from 1e-30 to 1e30, or None, is expected")
 
     settings = Settings(scale, softcap, left, right, dropout_p, dtype, backends.choose(backend, device_type))
     seed = dropout.draw_seed(device) if dropout_p > 0 else None

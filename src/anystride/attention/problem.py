@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 import torch
 
-from anystride.core.layouts import Layout, Shape, broadcast, dense_strides, gradient_layout, may_overlap, memory_order, padded
+from anystride.core.layouts import (
+    Layout,
+    Shape,
+    broadcast,
+    dense_strides,
+    gradient_layout,
+    may_overlap,
+    memory_order,
+    padded,
+)
 from anystride.core.operands import compute_type
 
 DIFFERENTIABLE = ("query", "key", "value", "mask", "bias")

@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from anystride.attention.problem import Settings, check_broadcasts, scores_shape
 from anystride.core.layouts import Layout, Shape, dense_strides, padded
+from anystride.core.operands import FLOATING
 
 QUERIES, KEYS = -2, -1
 """The last two axes of a space. Those before them are the batch."""
@@ -57,8 +60,8 @@ class Space:
 
 
 def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
-    """The space of a call. Shapes that don't fit raise, so that no stride of it can lead outside a tensor."""
-    scores = scores_shape(*(layouts[name].shape for name in ("query", "key", "value")))
+    """The space of a call. Operands that don't fit raise, so that no stride of it can lead outside a tensor."""
+    scores = scores_shape(layouts["query"].shape, layouts["key"].shape, layouts["value"].shape)
     batch, (queries, keys) = scores[:-2], scores[-2:]
     # The axis of heads is cut into factors, such that each operand varies along the first few of them only.
     head_counts = sorted({1, *(padded(x, 3)[-3] for x in (scores, layouts["key"].shape, layouts["value"].shape))} - {0})
@@ -81,17 +84,20 @@ def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
         layouts["seed"] = seed._replace(shape=seed.shape + (1,) * trailing, strides=seed.strides + (0,) * trailing)
         rows = (*scores[len(seed.shape) : -1], 1)
         layouts["row"] = Layout(rows, dense_strides(rows), seed.dtype)
-    _check_shapes(layouts, scores)
+    _check(layouts, scores)
     sizes = (*batch[:-1], *head_factors, queries, 0 if 0 in batch else keys)
     low = -queries if settings.left is None else max(-queries, -settings.left)
     high = keys if settings.right is None else min(keys, settings.right)
     return Space(sizes, {name: strides_of(name, layout) for name, layout in layouts.items()}, low, high)
 
 
-def _check_shapes(layouts: Mapping[str, Layout], scores: Shape) -> None:
+def _check(layouts: Mapping[str, Layout], scores: Shape) -> None:
     result = (*scores[:-1], layouts["value"].shape[-1])
     expected = {"result": result, "grad_result": result, "statistics": (*scores[:-1], 2)}
     for name, layout in layouts.items():
+        allowed = [torch.int64] if name in ("seed", "row") else [*FLOATING, torch.bool] if name == "mask" else FLOATING
+        if layout.dtype not in allowed:
+            raise TypeError(f"{name} has type {layout.dtype}, but one of {list(allowed)} is expected")
         if name in ("mask", "bias", "seed"):
             check_broadcasts(name, layout.shape, scores)
         elif layout.shape != expected.get(name, layout.shape):

@@ -2,8 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy
 import torch
 
 FLOATING = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -27,6 +28,16 @@ def check_operands(operands: Mapping[str, object]) -> torch.device:
     return device
 
 
+def check_storage(tensors: Sequence[torch.Tensor | None], reaches: Mapping[int, tuple[str, int]]) -> None:
+    """Require memory behind each named tensor, so many bytes from its start. FSDP, for one, frees it in place."""
+    for position, (name, reach) in reaches.items():
+        tensor = tensors[position]
+        assert tensor is not None
+        held = tensor.untyped_storage().nbytes()
+        if tensor.storage_offset() * tensor.itemsize + reach > held:
+            raise RuntimeError(f"{name} reaches over {reach} bytes, but its storage has {held} bytes: was it freed?")
+
+
 def real_number(name: str, number: object) -> float:
     """Require a finite number. A one-element tensor will do if no gradient would be lost, as in PyTorch."""
     if type(number) is not float:
@@ -40,7 +51,9 @@ def real_number(name: str, number: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if type(value) is not bool and not isinstance(value, torch.SymBool) and value not in (0, 1):
+    if type(value) is bool:
+        return value
+    if not isinstance(value, numbers.Integral | numpy.bool_ | torch.SymBool):
         raise TypeError(f"{name} is {value!r}, but True or False is expected")
     return bool(value)
 

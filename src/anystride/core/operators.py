@@ -59,9 +59,9 @@ class Operator:
         # Results take their strides from the operands', so the compiler must pass those that it traced with.
         _library.define(f"{name}({tensors}, {settings}) -> ({returns})", tags=[torch.Tag.needs_exact_strides])
         self.overload = getattr(torch.ops.anystride, name).default
-        self._derivatives = _derivatives(name, self, rules)
+        self._compute, self._derivatives = self._adapt(rules.compute), _derivatives(name, self, rules)
 
-        _library.impl(name, self._adapt(rules.compute), "CompositeExplicitAutograd")
+        _library.impl(name, self._compute, "CompositeExplicitAutograd")
         _library.impl(name, self._differentiable, "Autograd", with_keyset=True)
         for lazy_bit in ("Conjugate", "Negative"):  # or the dispatcher would copy such operands first
             _library.impl(name, torch.library.fallthrough_kernel, lazy_bit)
@@ -69,9 +69,11 @@ class Operator:
         torch.library.register_vmap(self.overload, self._batched, lib=_library)
 
     def __call__(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
-        if not torch.compiler.is_compiling() and _unobserved(tensors):
-            return self._rules.compute(tensors, settings)
-        return self.as_tuple(self.overload(*tensors, *settings))
+        if torch.compiler.is_compiling() or not _unobserved(tensors):
+            return self.as_tuple(self.overload(*tensors, *settings))
+        if _recorded(tensors):
+            return self.as_tuple(self._derivatives.apply(self._compute, *tensors, *settings))
+        return self._rules.compute(tensors, settings)
 
     def as_tuple(self, results: Any) -> Results:
         return (results,) if self._single else tuple(results)
@@ -89,20 +91,27 @@ class Operator:
         return self.as_returned(self._rules.batch(info.batch_size, axes[: self._count], *self.split(arguments))), 0
 
     def _differentiable(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+        recording = torch.is_grad_enabled()
+
+        def beneath_autograd(*arguments: Any) -> Any:
+            # `apply` switches both modes off, but outer levels of `torch.func` still need them.
+            with (
+                torch.set_grad_enabled(recording),
+                forward_ad._set_fwd_grad_enabled(True),
+                torch._C._AutoDispatchBelowAutograd(),
+            ):
+                return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+        tensors, settings = self.split(arguments)
+        if _unobserved(tensors) and not _recorded(tensors):  # as in the code that `torch.compile` generates
+            return self.as_returned(self._rules.compute(tensors, settings))
         with enable_single_level_autograd_function():
-            return self._derivatives.apply((keys, torch.is_grad_enabled()), *arguments)
+            return self._derivatives.apply(beneath_autograd, *arguments)
 
 
 def _derivatives(name: str, operator: Operator, rules: Rules) -> Any:
-    def forward(ctx: Any, state: tuple[torch.DispatchKeySet, bool], *arguments: Any) -> Any:
-        keys, recording = state
-        # `apply` switches both modes off, but outer levels of `torch.func` still need them.
-        with (
-            torch.set_grad_enabled(recording),
-            forward_ad._set_fwd_grad_enabled(True),
-            torch._C._AutoDispatchBelowAutograd(),
-        ):
-            returned = operator.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+    def forward(ctx: Any, compute: Callable[..., Any], *arguments: Any) -> Any:
+        returned = compute(*arguments)
         tensors, ctx.settings = operator.split(arguments)
         results = operator.as_tuple(returned)
         kept = (*tensors, *(results if rules.keeps_results else ()))
@@ -125,7 +134,7 @@ def _derivatives(name: str, operator: Operator, rules: Rules) -> Any:
             call = Call(tensors, ctx.settings, tuple(results))
             return operator.as_returned(rules.tangents(call, tangents[: len(tensors)]))
 
-    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
     return type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
 
 
@@ -136,24 +145,29 @@ def _keys(*names: str) -> int:
 
 _UNUSUAL_FOR_THREAD = ~_keys("BackendSelect", "ADInplaceOrView")
 _UNUSUAL_FOR_TENSOR = ~_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_keys_of_thread, _keys_of_tensor = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_keys
+_profiling, _in_function_mode = torch._C._autograd._profiler_enabled, torch._C._is_torch_function_mode_enabled
 
 
 def _unobserved(tensors: Tensors) -> bool:
-    """Whether the dispatcher would do nothing but call `compute`. Going round it halves the cost of a small call."""
+    """Whether nothing but plain autograd would see the call. Going round the dispatcher then saves most of the cost
+    of a small one."""
     if (
-        torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_FOR_THREAD
+        _keys_of_thread().raw_repr() & _UNUSUAL_FOR_THREAD
         or forward_ad._current_level >= 0
-        or torch.autograd._profiler_enabled()
-        or torch.overrides.has_torch_function(tensors)
+        or _profiling()
+        or _in_function_mode()
     ):
         return False
-    recording = torch.is_grad_enabled()
     for x in tensors:
-        if x is not None and (
-            (recording and x.requires_grad) or torch._C._dispatch_keys(x).raw_repr() & _UNUSUAL_FOR_TENSOR
-        ):
+        if x is not None and (type(x) not in _PLAIN or _keys_of_tensor(x).raw_repr() & _UNUSUAL_FOR_TENSOR):
             return False
     return True
+
+
+def _recorded(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
 def evaluated_while_compiling(function: _Function) -> _Function:

@@ -9,6 +9,7 @@ from anystride.jit.elementary import exp_nonpositive, tanh
 from anystride.jit.kernel import Cell, Kernel, Operand
 from anystride.jit.lanes import fold, sum_lanes
 from anystride.jit.multiply import multiply
+from anystride.jit.prefetch import Lines
 from anystride.jit.routine import Routine
 from anystride.jit.values import (
     Index,
@@ -24,12 +25,13 @@ from anystride.jit.values import (
     minimum,
     where,
 )
-from anystride.jit.views import View
+from anystride.jit.views import View, local
 
 __all__ = [
     "Cell",
     "Index",
     "Kernel",
+    "Lines",
     "Number",
     "Operand",
     "Routine",
@@ -45,6 +47,7 @@ __all__ = [
     "fold",
     "lane_numbers",
     "lift",
+    "local",
     "loop",
     "maximum",
     "minimum",

@@ -95,12 +95,30 @@ def _compile(text: str, target: Target) -> bytes:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.data_layout = str(machine.target_data)
     module.verify()
-    # Kernels arrive vectorised and unrolled as their authors want them.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
-    passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    _tidy(module, machine)
     return bytes(machine.emit_object(module))
+
+
+def _tidy(module: Any, machine: Any) -> None:
+    """Put variables in registers and loops in shape, and no more.
+
+    Kernels arrive vectorised and unrolled as their authors want them, so LLVM's standard pipeline would double the
+    time to compile and gain nothing.
+    """
+    passes = llvm.create_new_module_pass_manager()
+    if hasattr(passes, "add_sroa_pass"):
+        simplify, arguments = (
+            passes.add_simplify_cfg_pass,
+            [llvm.create_pass_builder(machine, llvm.PipelineTuningOptions())],
+        )
+    else:  # llvmlite 0.44 has these passes only in its older manager
+        passes = llvm.create_module_pass_manager()
+        simplify, arguments = passes.add_cfg_simplification_pass, []
+    passes.add_sroa_pass()
+    simplify()
+    passes.add_loop_rotate_pass()
+    simplify()
+    passes.run(module, *arguments)
 
 
 @functools.cache

@@ -58,9 +58,9 @@ def when(condition: Value) -> Iterator[None]:
 def cases() -> Iterator[Callable[..., AbstractContextManager[None]]]:
     """Run the first block whose condition holds::
 
-        with cases() as case:
-            with case(stride == 1): ...
-            with case(): ...  # otherwise
+    with cases() as case:
+        with case(stride == 1): ...
+        with case(): ...  # otherwise
     """
     b = builder()
     end = b.append_basic_block()

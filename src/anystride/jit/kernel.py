@@ -53,9 +53,9 @@ class Operand(Region):
     def present(self) -> Value:
         return self.mover != 0
 
-    def load(self, tiles: View, planes: Index, rows: Index, columns: Index) -> None:
+    def load(self, tiles: View, planes: Index, rows: Index, columns: Index, prefetched: bool = False) -> None:
         """Copy a block into scratch, and fill the rest of each row's last vector with zeros."""
-        self._move(tiles, planes, rows, columns)
+        self._move(tiles, planes, rows, columns, not prefetched)
 
     def store(self, tiles: View, planes: Index, rows: Index, columns: Index) -> None:
         self._move(tiles, planes, rows, columns, self.adds)

@@ -1,5 +1,6 @@
 """Binding a kernel to its arguments, and running it."""
 
+import ctypes
 import math
 import struct
 from array import array
@@ -83,6 +84,8 @@ class Launch:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         for first_task, stop_task, first_step, stop_step in self._only_slice or self._slices():
             memory = scratch.tiles.reserve(self._scratch_size)
+            if self._checked:  # NaN, so that a result cannot rest on what an earlier launch left behind
+                ctypes.memset(memory, 0xFF, self._scratch_size)
             header = array(
                 "q", [first_task, 0, stop_task, first_step, stop_step, memory, self._table_address, *addresses]
             )

@@ -23,6 +23,7 @@ class ViewType(NamedTuple):
     dtype: torch.dtype
     strides: tuple[int | None, ...]
     """Those known when compiling; None for the others."""
+    bounded: bool
 
 
 ArgumentType: TypeAlias = ViewType | torch.dtype
@@ -51,10 +52,10 @@ class Routine(Generic[_P]):
 
         def write(function: Function) -> None:
             words = iter(function.definition.args)
-            self._source(*(_receive(kind, words, target) for kind in types), **constants)
+            self._source(*(_receive(kind, words) for kind in types), **constants)
 
         symbol = compiler.symbol_for(self._source, (types, sorted(constants.items())), target)
-        parameters = [word for kind in types for word in _words_of(kind, target)]
+        parameters = [word for kind in types for word in _words_of(kind)]
         return compiler.obtain(symbol, parameters, write, target).symbol
 
 
@@ -72,20 +73,22 @@ def flatten(arguments: Sequence[Region | Number]) -> list[ir.Value]:
 
 def _type_of(argument: View | Number) -> ArgumentType:
     if isinstance(argument, View):
-        return ViewType(argument.dtype, tuple(None if isinstance(s, Value) else s for s in argument.strides))
+        return ViewType(
+            argument.dtype, tuple(None if isinstance(s, Value) else s for s in argument.strides), bool(argument.bounds)
+        )
     return lift(argument).dtype
 
 
-def _words_of(kind: ArgumentType, target: Target) -> list[ir.Type]:
+def _words_of(kind: ArgumentType) -> list[ir.Type]:
     if isinstance(kind, ViewType):
-        return [POINTER] + [INDEX] * (kind.strides.count(None) + 2 * target.checked)
+        return [POINTER] + [INDEX] * (kind.strides.count(None) + 2 * kind.bounded)
     return [TYPES[kind]]
 
 
-def _receive(kind: ArgumentType, words: Iterator[ir.Value], target: Target) -> View | Value:
+def _receive(kind: ArgumentType, words: Iterator[ir.Value]) -> View | Value:
     if not isinstance(kind, ViewType):
         return Value(next(words))
     pointer = next(words)
     strides = tuple(Value(next(words)) if stride is None else stride for stride in kind.strides)
-    bounds = Bounds(Value(next(words)), Value(next(words))) if target.checked else None
+    bounds = Bounds(Value(next(words)), Value(next(words))) if kind.bounded else None
     return View(pointer, strides, bounds, kind.dtype)

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 import torch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, since it is in the key of every plan
 class Target:
     """Everything, beside a routine's source, that its machine code depends on."""
 

@@ -22,11 +22,12 @@ from anystride.jit import compiler
 from anystride.jit.control import cases, loop, when
 from anystride.jit.conversion import decode, encode, raw_type
 from anystride.jit.lanes import transpose
-from anystride.jit.routine import Routine, ViewType
+from anystride.jit.routine import ArgumentType, Routine, ViewType
 from anystride.jit.target import Target
 from anystride.jit.values import Index, Value, first_lanes, join, lift, minimum, where
 from anystride.jit.views import View, local
 
+_AHEAD = 16  # rows or lines by which prefetching leads loading
 _ROWS_TOGETHER = 16  # on the element route, so that a cache line is used up whichever way it runs
 
 
@@ -56,136 +57,173 @@ class _Codec:
                 place.write(encode(value, self.stored), count)
 
 
-def _planes(operand: View, scratch: View, planes: Value, rows: Value) -> Iterator[tuple[View, View, Value]]:
-    """Loop over the block's matrices, letting planes and rows change roles if the planes lie closer in memory."""
-    plane_stride, row_stride = map(lift, operand.strides[:2])
-    swap = (planes > 1) & ((rows == 1) | (plane_stride > 0) & (plane_stride < row_stride))
+class _Block:
+    """A block on its way between an operand and scratch, ordered so that the operand is walked as it lies."""
 
-    def ordered(view: View) -> View:
-        outer, inner, last = view.strides
-        return replace(view, strides=(where(swap, inner, outer), where(swap, outer, inner), last))
+    def __init__(self, operand: View, scratch: View, planes: Value, rows: Value, columns: Value) -> None:
+        # Planes and rows change roles if the planes lie closer in memory.
+        plane_stride, row_stride = map(lift, operand.strides[:2])
+        swap = (planes > 1) & ((rows == 1) | (plane_stride > 0) & (plane_stride < row_stride))
 
-    operand, scratch, height = ordered(operand), ordered(scratch), where(swap, planes, rows)
-    for plane in loop(0, where(swap, rows, planes)):
-        yield operand.part(plane), scratch.part(plane), height
+        def ordered(view: View) -> View:
+            outer, inner, last = view.strides
+            return replace(view, strides=(where(swap, inner, outer), where(swap, outer, inner), last))
 
+        self._operand, self._scratch = ordered(operand), ordered(scratch)
+        self._planes, self.rows, self.columns = where(swap, rows, planes), where(swap, planes, rows), columns
+        self._plane_stride, row_stride, self._column_stride = map(lift, self._operand.strides)
+        self._planes_first = (self._planes > 1) & (self._plane_stride < self._column_stride)
+        self.dense_columns = (self._column_stride == operand.dtype.itemsize) | (columns == 1)
+        self.dense_rows = row_stride == operand.dtype.itemsize
+        self.repeated_columns = self._column_stride == 0
 
-def _dense_along(operand: View, axis: int, size: Value) -> Value:
-    return (lift(operand.strides[axis]) == operand.dtype.itemsize) | (size == 1)
+    def further(self, lines: View) -> View:
+        """The lines that `strips` will come to a little after these."""
+        nearer = where(self._planes_first, self._plane_stride, self._column_stride)
+        return lines.moved(nearer * _AHEAD)
+
+    def matrices(self) -> Iterator[tuple[View, View]]:
+        for plane in loop(0, self._planes):
+            yield self._operand.part(plane), self._scratch.part(plane)
+
+    def strips(self) -> Iterator[tuple[View, View, Value]]:
+        """The matrices in strips one vector wide, and the columns left from each strip's start."""
+        lanes = self._scratch.lanes
+        together = where(self._planes_first, lanes, self.columns)
+        for left in loop(0, self.columns, together):
+            for operand, scratch in self.matrices():
+                for c in loop(left, left + together, lanes):
+                    yield operand.at(0, c), scratch.at(0, c), self.columns - c
 
 
 @Routine
 def _load(
-    block: View, tiles: View, planes: Value, rows: Value, columns: Value, *, stored: torch.dtype, negated: bool
+    operand: View,
+    tiles: View,
+    planes: Value,
+    rows: Value,
+    columns: Value,
+    cold: Value,
+    *,
+    stored: torch.dtype,
+    negated: bool,
 ) -> None:
-    """tiles[:planes, :rows, :columns] = block, with zeros up to the end of each row's last vector."""
-    codec = _Codec(stored, tiles.dtype, tiles.lanes, negated)
-    for source, tile, height in _planes(block, tiles, planes, rows):
-        with cases() as case:
-            with case(_dense_along(source, 1, columns)):
-                _load_vectors(codec, source, tile, height, columns)
-            with case(lift(source.strides[1]) == 0):
-                _load_broadcast(codec, source, tile, height, columns)
-            with case(lift(source.strides[0]) == source.dtype.itemsize):
-                _load_squares(codec, source, tile, height, columns)
-            with case():
-                _load_elements(codec, source, tile, height, columns)
+    """tiles[:planes, :rows, :columns] = operand, with zeros up to the end of each row's last vector.
+
+    `cold` says that the block has not been prefetched.
+    """
+    codec, block = _Codec(stored, tiles.dtype, tiles.lanes, negated), _Block(operand, tiles, planes, rows, columns)
+    with cases() as case:
+        with case(block.dense_columns):
+            _load_vectors(codec, block, cold)
+        with case(block.repeated_columns):
+            _load_broadcast(codec, block)
+        with case(block.dense_rows):
+            _load_squares(codec, block, cold)
+        with case():
+            _load_elements(codec, block)
 
 
-def _load_vectors(codec: _Codec, source: View, tile: View, rows: Value, columns: Value) -> None:
-    source, whole = source.dense(), columns - columns % codec.lanes
-    for r in loop(0, rows):
-        for c in loop(0, whole, codec.lanes):
-            tile[r, c] = codec.read(source.at(r, c))
-        with when(whole < columns):
-            tile[r, whole] = codec.read(source.at(r, whole), columns - whole)
+def _load_vectors(codec: _Codec, block: _Block, cold: Value) -> None:
+    whole, lead = block.columns - block.columns % codec.lanes, where(cold, _AHEAD, 0)
+    for source, tile in block.matrices():
+        for r in loop(0, block.rows):
+            for c in loop(0, whole, codec.lanes):
+                source.dense().prefetch(r + lead, c)
+                tile[r, c] = codec.read(source.dense().at(r, c))
+            with when(whole < block.columns):
+                tile[r, whole] = codec.read(source.at(r, whole), block.columns - whole)
 
 
-def _load_broadcast(codec: _Codec, source: View, tile: View, rows: Value, columns: Value) -> None:
-    for r in loop(0, rows):
-        repeated = codec.decode(source.get(r).splat(codec.lanes))
-        for c in loop(0, columns, codec.lanes):
-            tile[r, c] = where(first_lanes(columns - c, codec.lanes), repeated, 0)
+def _load_broadcast(codec: _Codec, block: _Block) -> None:
+    for source, tile in block.matrices():
+        for r in loop(0, block.rows):
+            repeated = codec.decode(source.get(r).splat(codec.lanes))
+            for c in loop(0, block.columns, codec.lanes):
+                tile[r, c] = where(first_lanes(block.columns - c, codec.lanes), repeated, 0)
 
 
-def _load_squares(codec: _Codec, source: View, tile: View, rows: Value, columns: Value) -> None:
-    lanes, lines = codec.lanes, source.T.dense()
-    edge = local(codec.dtype, lanes, lanes)
-    for c in loop(0, columns, lanes):
-        for r in loop(0, rows, lanes):
-            square, target = lines.at(c, r), tile.at(r, c)
+def _load_squares(codec: _Codec, block: _Block, cold: Value) -> None:
+    lanes, edge = codec.lanes, local(codec.dtype, codec.lanes, codec.lanes)
+    for source, tile, columns in block.strips():
+        for r in loop(0, block.rows, lanes):
+            lines, target = source.T.dense().at(0, r), tile.at(r)
             with cases() as case:
-                with case((r + lanes <= rows) & (c + lanes <= columns)):
-                    for i, vector in enumerate(transpose([codec.read(square.at(j)) for j in range(lanes)])):
+                with case((r + lanes <= block.rows) & (lanes <= columns)):
+                    with when(cold):
+                        for j in range(lanes):
+                            block.further(lines).prefetch(j)
+                    for i, vector in enumerate(transpose([codec.read(lines.at(j)) for j in range(lanes)])):
                         target[i, 0] = vector
                 with case():
-                    height, width = minimum(lanes, rows - r), minimum(lanes, columns - c)
-                    for j in loop(0, width):
-                        edge[j, 0] = codec.read(square.at(j), height)
-                    for j in loop(width, lanes):
-                        edge[j, 0] = 0
+                    height, width = minimum(lanes, block.rows - r), minimum(lanes, columns)
+                    for line in loop(0, width):
+                        edge[line, 0] = codec.read(lines.at(line), height)
+                    for line in loop(width, lanes):
+                        edge[line, 0] = 0
                     _transpose_in_place(edge)
                     for row in loop(0, height):
                         target[row, 0] = edge[row, 0]
 
 
-def _load_elements(codec: _Codec, source: View, tile: View, rows: Value, columns: Value) -> None:
-    for top in loop(0, rows, _ROWS_TOGETHER):
-        for c in loop(0, columns, codec.lanes):
-            inside = first_lanes(columns - c, codec.lanes)
-            picks = [minimum(c + lane, columns - 1) for lane in range(codec.lanes)]
-            for r in loop(top, minimum(top + _ROWS_TOGETHER, rows)):
-                tile[r, c] = where(inside, codec.decode(join([source.get(r, pick) for pick in picks])), 0)
+def _load_elements(codec: _Codec, block: _Block) -> None:
+    for source, tile in block.matrices():
+        for top in loop(0, block.rows, _ROWS_TOGETHER):
+            for c in loop(0, block.columns, codec.lanes):
+                inside = first_lanes(block.columns - c, codec.lanes)
+                picks = [minimum(c + lane, block.columns - 1) for lane in range(codec.lanes)]
+                for r in loop(top, minimum(top + _ROWS_TOGETHER, block.rows)):
+                    tile[r, c] = where(inside, codec.decode(join([source.get(r, pick) for pick in picks])), 0)
 
 
 @Routine
 def _store(
-    block: View, tiles: View, planes: Value, rows: Value, columns: Value, add: Value, *, stored: torch.dtype
+    operand: View, tiles: View, planes: Value, rows: Value, columns: Value, add: Value, *, stored: torch.dtype
 ) -> None:
-    """block = tiles[:planes, :rows, :columns], or += if `add`. Adding along a stride of 0 sums over that axis."""
-    codec = _Codec(stored, tiles.dtype, tiles.lanes)
-    for target, tile, height in _planes(block, tiles, planes, rows):
-        with cases() as case:
-            with case(_dense_along(target, 1, columns)):
-                _store_vectors(codec, target, tile, height, columns, add)
-            with case(lift(target.strides[0]) == target.dtype.itemsize):
-                _store_squares(codec, target, tile, height, columns, add)
-            with case():
-                _store_elements(codec, target, tile, height, columns, add)
+    """operand = tiles[:planes, :rows, :columns], or += if `add`. Adding along a stride of 0 sums over that axis."""
+    codec, block = _Codec(stored, tiles.dtype, tiles.lanes), _Block(operand, tiles, planes, rows, columns)
+    with cases() as case:
+        with case(block.dense_columns):
+            _store_vectors(codec, block, add)
+        with case(block.dense_rows):
+            _store_squares(codec, block, add)
+        with case():
+            _store_elements(codec, block, add)
 
 
-def _store_vectors(codec: _Codec, target: View, tile: View, rows: Value, columns: Value, add: Value) -> None:
-    target, whole = target.dense(), columns - columns % codec.lanes
-    for r in loop(0, rows):
-        for c in loop(0, whole, codec.lanes):
-            codec.write(target.at(r, c), tile[r, c], add)
-        with when(whole < columns):
-            codec.write(target.at(r, whole), tile[r, whole], add, columns - whole)
+def _store_vectors(codec: _Codec, block: _Block, add: Value) -> None:
+    whole = block.columns - block.columns % codec.lanes
+    for target, tile in block.matrices():
+        for r in loop(0, block.rows):
+            for c in loop(0, whole, codec.lanes):
+                codec.write(target.dense().at(r, c), tile[r, c], add)
+            with when(whole < block.columns):
+                codec.write(target.at(r, whole), tile[r, whole], add, block.columns - whole)
 
 
-def _store_squares(codec: _Codec, target: View, tile: View, rows: Value, columns: Value, add: Value) -> None:
-    lanes, lines = codec.lanes, target.T.dense()
-    square = local(codec.dtype, lanes, lanes)
-    for c in loop(0, columns, lanes):
-        for r in loop(0, rows, lanes):
-            for j, vector in enumerate(transpose([tile[minimum(r + i, rows - 1), c] for i in range(lanes)])):
+def _store_squares(codec: _Codec, block: _Block, add: Value) -> None:
+    lanes, square = codec.lanes, local(codec.dtype, codec.lanes, codec.lanes)
+    for target, tile, columns in block.strips():
+        for r in loop(0, block.rows, lanes):
+            for j, vector in enumerate(transpose([tile[minimum(r + i, block.rows - 1), 0] for i in range(lanes)])):
                 square[j, 0] = vector
-            width = minimum(lanes, columns - c)
+            lines, width = target.T.dense().at(0, r), minimum(lanes, columns)
             with cases() as case:
-                with case(r + lanes <= rows):
+                with case(r + lanes <= block.rows):
                     for line in loop(0, width):
-                        codec.write(lines.at(c + line, r), square[line, 0], add)
+                        codec.write(lines.at(line), square[line, 0], add)
                 with case():
                     for line in loop(0, width):
-                        codec.write(lines.at(c + line, r), square[line, 0], add, rows - r)
+                        codec.write(lines.at(line), square[line, 0], add, block.rows - r)
 
 
-def _store_elements(codec: _Codec, target: View, tile: View, rows: Value, columns: Value, add: Value) -> None:
-    for top in loop(0, rows, _ROWS_TOGETHER):
-        for left in loop(0, columns, codec.lanes):
-            for r in loop(top, minimum(top + _ROWS_TOGETHER, rows)):
-                for c in loop(left, minimum(left + codec.lanes, columns)):
-                    codec.write(target.at(r, c), tile.get(r, c), add)
+def _store_elements(codec: _Codec, block: _Block, add: Value) -> None:
+    for target, tile in block.matrices():
+        for top in loop(0, block.rows, _ROWS_TOGETHER):
+            for left in loop(0, block.columns, codec.lanes):
+                for r in loop(top, minimum(top + _ROWS_TOGETHER, block.rows)):
+                    for c in loop(left, minimum(left + codec.lanes, block.columns)):
+                        codec.write(target.at(r, c), tile.get(r, c), add)
 
 
 def _transpose_in_place(square: View) -> None:
@@ -193,17 +231,18 @@ def _transpose_in_place(square: View) -> None:
         square[i, 0] = vector
 
 
-def _block_types(stored: torch.dtype, dtype: torch.dtype) -> tuple[ViewType | torch.dtype, ...]:
-    block, tiles = ViewType(raw_type(stored), (None, None, None)), ViewType(dtype, (None, None, dtype.itemsize))
-    return block, tiles, torch.int64, torch.int64, torch.int64
+def _block_types(stored: torch.dtype, dtype: torch.dtype, target: Target) -> tuple[ArgumentType, ...]:
+    block = ViewType(raw_type(stored), (None, None, None), target.checked)
+    tiles = ViewType(dtype, (None, None, dtype.itemsize), target.checked)
+    return block, tiles, torch.int64, torch.int64, torch.int64, torch.bool
 
 
 def compile_loader(stored: torch.dtype, negated: bool, dtype: torch.dtype, target: Target) -> str:
-    return _load.compile(_block_types(stored, dtype), target, stored=stored, negated=negated)
+    return _load.compile(_block_types(stored, dtype, target), target, stored=stored, negated=negated)
 
 
 def compile_storer(stored: torch.dtype, dtype: torch.dtype, target: Target) -> str:
-    return _store.compile((*_block_types(stored, dtype), torch.bool), target, stored=stored)
+    return _store.compile(_block_types(stored, dtype, target), target, stored=stored)
 
 
 @functools.cache

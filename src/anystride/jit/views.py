@@ -42,6 +42,10 @@ class Region:
         """The same axes, starting at this element."""
         return replace(self, pointer=self._address(index))
 
+    def moved(self: _Self, distance: Index) -> _Self:
+        """The same axes, starting so many bytes further on."""
+        return replace(self, pointer=builder().gep(self.pointer, [lift(distance).ir]))
+
     def part(self: _Self, index: Index) -> _Self:
         """One entry of the first axis, without that axis."""
         return replace(self, pointer=self._address((index,)), strides=self.strides[1:])
@@ -50,6 +54,11 @@ class Region:
     def T(self: _Self) -> _Self:
         """The last two axes exchanged."""
         return replace(self, strides=(*self.strides[:-2], self.strides[-1], self.strides[-2]))
+
+    def pinned(self: _Self) -> _Self:
+        """The same memory, with the pointer in a register of its own: LLVM cannot see how it was computed."""
+        pointer = builder().asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [self.pointer], side_effect=False)
+        return replace(self, pointer=pointer)
 
     def prefetch(self, *index: Index) -> None:
         """Start fetching this element's cache line. Any address is allowed."""

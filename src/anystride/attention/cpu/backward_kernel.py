@@ -1,18 +1,16 @@
 """The backward kernel."""
 
-from dataclasses import replace
-
 from anystride.attention.cpu.forward_kernel import MASS, PEAK, finite_peak
 from anystride.attention.cpu.scores import Dropout, Scores, Tile, fill, rescale
 from anystride.jit import (
     Cell,
     Kernel,
+    Lines,
     Operand,
     Routine,
     Value,
     Var,
     View,
-    cases,
     constant,
     exp_nonpositive,
     loop,
@@ -62,6 +60,10 @@ class _Gradient:
         self.wanted, self.sums = operand.present, sums
         self.overwritten = operand.present & ~operand.adds
         self._operand, self._members = operand, members
+
+    def lines(self, tile: Tile, member: Value) -> Lines:
+        """A member's share of the lines of a term's gradient that this tile will be stored to."""
+        return Lines.of(self._operand.at(0, tile.top, tile.left), member, self._members, tile.height, tile.width)
 
     def clear(self, rows: Value, columns: Value) -> None:
         for member in loop(0, where(self.wanted, self._members, 0)):
@@ -124,14 +126,22 @@ class _Backward:
         incoming = self._incoming.part(member).at(tile.top)
 
         self.scores.compute(tile, member, self._slopes)
-        multiply(d_scores, incoming, self._values.part(member).at(0, tile.inset), height, count, value_width, False)
+        multiply(
+            d_scores,
+            incoming,
+            self._values.part(member).at(0, tile.inset),
+            height,
+            count,
+            value_width,
+            prefetch=self.scores.next_lines(self.scores.bias.operand, tile, member),
+        )
         self._dropout.apply(d_scores, tile, member)
         _through_softmax(weights, d_scores, self._row_numbers.part(member).at(0, tile.top), height, count)
 
         with when(self._d_value.wanted):
             self._dropout.apply(weights, tile, member)
             d_values = self._d_value.sums.part(member).at(tile.inset)
-            multiply(d_values, weights.T, incoming, count, value_width, height, True)
+            multiply(d_values, weights.T, incoming, count, value_width, height, add=True)
 
         capped = self.scores.softcap != 0
         with when(capped):
@@ -139,10 +149,28 @@ class _Backward:
         d_products = self._slopes.or_else(capped, d_scores)
         with when(self._d_key.wanted):
             d_keys, queries = self._d_key.sums.part(member), self.scores.scaled_queries.part(member)
-            multiply(d_keys.at(tile.inset), d_products.T, queries.at(tile.top), count, width, height, True)
+            multiply(
+                d_keys.at(tile.inset),
+                d_products.T,
+                queries.at(tile.top),
+                count,
+                width,
+                height,
+                add=True,
+                prefetch=self._d_bias.lines(tile, member),
+            )
         with when(self._d_query.wanted):
             d_queries, keys = self._d_query.sums.part(member), self._keys.part(member)
-            multiply(d_queries.at(tile.top), d_products, keys.at(tile.inset), height, width, count, True)
+            multiply(
+                d_queries.at(tile.top),
+                d_products,
+                keys.at(tile.inset),
+                height,
+                width,
+                count,
+                add=True,
+                prefetch=self._d_mask.lines(tile, member),
+            )
 
     def finish_tile(self, tile: Tile, visible: Value) -> None:
         for gradient in (self._d_mask, self._d_bias):

@@ -13,8 +13,10 @@ from anystride.jit import (
     constant,
     exp_nonpositive,
     fold,
+    local,
     loop,
     maximum,
+    minimum,
     multiply,
     sum_lanes,
     when,
@@ -23,6 +25,7 @@ from anystride.jit import (
 
 PEAK, MASS = 0, 1
 """A row's two statistics: its greatest score, and its sum of exp(score - peak)."""
+_STRIP = 12  # rows whose peaks are found together, so that no exponential waits for its row's
 
 
 @Kernel
@@ -53,9 +56,21 @@ def attend(cell: Cell) -> None:
             for member in loop(0, where(visible, members, 0)):
                 rows = mixed.part(member).at(tile.top)
                 scores.compute(tile, member)
-                _exponentiate(scores.tile, statistics.part(member).at(0, tile.top), rows, tile.height, tile.width, width)
+                _exponentiate(
+                    scores.tile, statistics.part(member).at(0, tile.top), rows, tile.height, tile.width, width
+                )
                 dropout.apply(scores.tile, tile, member)
-                multiply(rows, scores.tile, values.part(member).at(tile.inset), tile.height, width, tile.width, True)
+                upcoming = scores.next_lines(scores.bias.operand, tile, member)
+                multiply(
+                    rows,
+                    scores.tile,
+                    values.part(member).at(tile.inset),
+                    tile.height,
+                    width,
+                    tile.width,
+                    add=True,
+                    prefetch=upcoming,
+                )
 
     for member in loop(0, members):
         _normalise(mixed.part(member), statistics.part(member), queries, width)
@@ -71,25 +86,26 @@ def finite_peak(peak: Value) -> Value:
 @Routine
 def _exponentiate(scores: View, statistics: View, mixed: View, rows: Value, columns: Value, width: Value) -> None:
     """One step of the online softmax: scores = exp(scores - peak), with what came before rescaled to the new peak."""
-    lanes = scores.lanes
-    for r in loop(0, rows):
-        old_peak = statistics.broadcast(PEAK, r)
-        highest = Var(old_peak)
-        for c in loop(0, columns, lanes):
-            highest.value = maximum(scores[r, c], highest.value)
-        peak = fold(maximum, highest.value)
-        shift = finite_peak(peak)
+    lanes, peaks = scores.lanes, local(scores.dtype, _STRIP)
+    for top in loop(0, rows, _STRIP):
+        bottom = minimum(top + _STRIP, rows)
+        for r in loop(top, bottom):
+            highest = Var(statistics.broadcast(PEAK, r))
+            for c in loop(0, columns, lanes):
+                highest.value = maximum(scores[r, c], highest.value)
+            peaks.set(r - top, fold(maximum, highest.value))
 
-        total = Var(constant(0, scores.dtype, lanes))
-        for c in loop(0, columns, lanes):
-            scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)
-            total.value += weights
-
-        decay = exp_nonpositive(old_peak - shift)
-        for d in loop(0, width, lanes):
-            mixed[r, d] *= decay
-        statistics.set((PEAK, r), peak)
-        statistics.set((MASS, r), statistics.get(MASS, r) * decay[0] + sum_lanes(total.value))
+        for r in loop(top, bottom):
+            peak = peaks.broadcast(r - top)
+            shift, total = finite_peak(peak), Var(constant(0, scores.dtype, lanes))
+            decay = exp_nonpositive(statistics.broadcast(PEAK, r) - shift)
+            for c in loop(0, columns, lanes):
+                scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)
+                total.value += weights
+            for d in loop(0, width, lanes):
+                mixed[r, d] *= decay
+            statistics.set((PEAK, r), peak[0])
+            statistics.set((MASS, r), statistics.get(MASS, r) * decay[0] + sum_lanes(total.value))
 
 
 @Routine

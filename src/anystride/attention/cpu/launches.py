@@ -27,11 +27,10 @@ from anystride.attention.problem import (
 from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Strides, space_of
 from anystride.core.allocation import allocate
 from anystride.core.layouts import Layout, Shape, dense_strides, signature
-from anystride.core.operands import compute_type
+from anystride.core.operands import check_storage, compute_type
 from anystride.core.operators import Results, Tensors
 from anystride.jit import scratch
 from anystride.jit.launch import Argument, Counter, Grid, Launch, Placement, slice_work
-from anystride.jit.scratch import Scratch
 from anystride.jit.target import Target, selected
 
 _FORWARD_TENSORS = (*FORWARD_OPERANDS, *FORWARD_RESULTS)
@@ -50,12 +49,15 @@ def run_backward(operands: Tensors, settings: Settings, wanted: tuple[bool, ...]
 class _Program:
     """All that a call does, decided from its layouts."""
 
+    inputs: Mapping[int, tuple[str, int]]
+    """The name of the operand at each position, and the bytes that it reaches over."""
     outputs: Sequence[Layout]
     cleared: Sequence[int]
     """The outputs that start as zeros."""
     stages: Sequence["_Stage"]
 
     def run(self, operands: Tensors) -> Results:
+        check_storage(operands, self.inputs)
         outputs = tuple(map(allocate, self.outputs))
         for position in self.cleared:
             outputs[position].zero_()
@@ -68,14 +70,15 @@ class _Program:
 @functools.lru_cache(maxsize=256)
 def _prepare_forward(operands: Any, settings: Settings, threads: int, target: Target) -> _Program:
     layouts = _by_name(FORWARD_OPERANDS, operands)
+    inputs = _reaches(FORWARD_OPERANDS, layouts)
     query, key, value = layouts["query"], layouts["key"], layouts["value"]
     results = result_layouts(query, value, scores_shape(query.shape, key.shape, value.shape), settings.dtype)
     layouts.update(zip(FORWARD_RESULTS, results, strict=True))
     space = space_of(layouts, settings)
     if space.empty:
-        return _Program(results, range(len(results)), [])
+        return _Program(inputs, results, range(len(results)), [])
     sweep = plan_forward(space, _dtypes(layouts), _machine(settings, threads, target))
-    return _Program(results, [], _stages([sweep], layouts, settings, target))
+    return _Program(inputs, results, [], _stages([sweep], layouts, settings, target))
 
 
 @functools.lru_cache(maxsize=256)
@@ -83,12 +86,15 @@ def _prepare_backward(
     operands: Any, settings: Settings, wanted: tuple[bool, ...], threads: int, target: Target
 ) -> _Program:
     layouts = _by_name(BACKWARD_OPERANDS, operands)
+    inputs = _reaches(BACKWARD_OPERANDS, layouts)
     differentiable = [layouts.get(name.removeprefix("grad_")) for name in GRADIENTS]
     gradients = gradient_layouts(differentiable, wanted)
-    layouts.update((name, x) for name, x, want, of in zip(GRADIENTS, gradients, wanted, differentiable, strict=True) if want and of)
+    layouts.update(
+        (name, x) for name, x, want, of in zip(GRADIENTS, gradients, wanted, differentiable, strict=True) if want and of
+    )
     space = space_of(layouts, settings)
     if space.empty:
-        return _Program(gradients, range(len(gradients)), [])
+        return _Program(inputs, gradients, range(len(gradients)), [])
     sweeps = plan_backward(space, _dtypes(layouts), _machine(settings, threads, target))
     cleared = [
         GRADIENTS.index(name)
@@ -96,11 +102,15 @@ def _prepare_backward(
         for name, output in sweep.outputs.items()
         if not output.copies and (output.adds or (name in TERMS and space.banded))
     ]
-    return _Program(gradients, cleared, _stages(sweeps, layouts, settings, target))
+    return _Program(inputs, gradients, cleared, _stages(sweeps, layouts, settings, target))
 
 
 def _by_name(names: Sequence[str], operands: Any) -> dict[str, Layout]:
     return {name: Layout(tuple(x[0]), *x[1:]) for name, x in zip(names, operands, strict=True) if x is not None}
+
+
+def _reaches(names: Sequence[str], layouts: Mapping[str, Layout]) -> dict[int, tuple[str, int]]:
+    return {names.index(name): (name, x.extent * x.dtype.itemsize) for name, x in layouts.items() if 0 not in x.shape}
 
 
 def _dtypes(layouts: Mapping[str, Layout]) -> dict[str, torch.dtype]:
@@ -226,7 +236,9 @@ class _Stage:
         along = tuple(step if stride else 0 for step, stride in zip(dense, strides.along, strict=True))
         origin = self._box.origin
         start, self._partial_elements = self._partial_elements, self._partial_elements + math.prod(shape)
-        self._partials.append(_Partial(tensor, start, shape, (*strides.along, strides.feature), _dot(origin, strides.along)))
+        self._partials.append(
+            _Partial(tensor, start, shape, (*strides.along, strides.feature), _dot(origin, strides.along))
+        )
         offset = self._counter(start - _dot(origin, along), along, per_copy if output.copies > 1 else 0)
         block = _block_strides(name, dataclasses.replace(strides, along=along, feature=1))
         return Placement(len(self._names), self._dtype, self._partial_elements, offset, block, False, True, output.adds)

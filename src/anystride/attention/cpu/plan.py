@@ -23,7 +23,7 @@ from anystride.attention.cpu.tiling import (
     piece_size,
 )
 from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS
-from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Space
+from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Space, Strides
 from anystride.core.layouts import Shape
 from anystride.jit.scratch import LIMIT_PER_THREAD
 from anystride.jit.views import CACHE_LINE
@@ -31,6 +31,8 @@ from anystride.jit.views import CACHE_LINE
 PARTIAL_BYTES = LIMIT_PER_THREAD - SCRATCH_BYTES
 _THREAD_WORK = 100_000  # multiply-adds that repay waking a thread
 _SPLIT_WORK = 3_000_000  # and that repay combining its partial results too
+_MOST_MEMBERS, _PAGE = 16, 4096
+_STREAMED = 4  # elements moved for each score, from which memory bounds the speed
 _PACKING_ROWS = 8  # packing a key costs about as much as using it for this many queries
 
 
@@ -126,7 +128,7 @@ class Sweep:
 
 def plan_forward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
     """Each task owns a span of queries. Only if those are too few are the keys dealt out as well."""
-    sweep = _first_sweep(space, dtypes, machine)
+    sweep = _first_sweep(space, dtypes, machine, _MOST_MEMBERS)
     span = sweep.tiling.query_span
     sweep = _with_span(sweep, QUERIES, max(1, min(span, span * machine.cell_work // sweep.cell_work)))
     sweep = _cut_for_threads(replace(sweep, outputs=dict.fromkeys(FORWARD_RESULTS, Output())), QUERIES)
@@ -142,25 +144,26 @@ def plan_forward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machi
 
 def plan_backward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sequence[Sweep]:
     """All gradients in one sweep where that fills the threads, since each further sweep computes the scores again."""
-    first = _first_sweep(space, dtypes, machine)
-    key_span = first.tiling.key_span * machine.cell_work // first.cell_work
-    first = _with_span(first, KEYS, min(first.tiling.key_span, max(first.tiling.key_block, key_span)))
     wanted = [name for name in GRADIENTS if name in space.operands and space.operands[name].width]
     plans = []
     for sweep_of in ("00000", "00011", "01100", "01123", "01234"):  # the sweep of each gradient, in their order
-        groups: dict[str, list[str]] = {}
+        sets: dict[str, dict[str, torch.dtype]] = {}
         for name in wanted:
-            groups.setdefault(sweep_of[GRADIENTS.index(name)], []).append(name)
-        sweeps = [_gradient_sweep(first, {name: dtypes[name] for name in group}, machine) for group in groups.values()]
-        if all(len(sweep.outputs) == 1 or _partials_fit(sweep, machine) for sweep in sweeps):
-            plans.append(sweeps)
-            if len(sweeps) <= 1 and all(_occupancy(sweep.tasks, sweep.threads) > 0.7 for sweep in sweeps):
-                break
+            sets.setdefault(sweep_of[GRADIENTS.index(name)], {})[name] = dtypes[name]
+        members = _MOST_MEMBERS
+        while members:  # Fewer members make more tasks, and smaller partial results.
+            first = _first_sweep(space, dtypes, machine, members)
+            sweeps = [_gradient_sweep(first, gradients, machine) for gradients in sets.values()]
+            if all(len(sweep.outputs) == 1 or _partials_fit(sweep, machine) for sweep in sweeps):
+                if len(sweeps) <= 1 and all(_occupancy(sweep.tasks, sweep.threads) > 0.7 for sweep in sweeps):
+                    return sweeps
+                plans.append(sweeps)
+            members = first.tiling.group // 2
     return min(plans, key=lambda sweeps: sum(map(_duration, sweeps)))
 
 
-def _first_sweep(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
-    space, group = _with_members(_with_heads_as_queries(space), dtypes)
+def _first_sweep(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine, members: int) -> Sweep:
+    space, group = _with_members(_with_heads_as_queries(space), dtypes, members)
     threads = max(1, min(machine.threads, _work(space, space.sizes) // _THREAD_WORK))
     return Sweep(space, largest_tiling(space, group, machine.dtype), threads, {})
 
@@ -180,32 +183,41 @@ def _with_heads_as_queries(space: Space) -> Space:
     return replace(folded, low=-space.sizes[heads])
 
 
-GROUP = {"max": 16, "threshold": 0.1}
-
-
-def _with_members(space: Space, dtypes: Mapping[str, torch.dtype]) -> tuple[Space, int]:
-    """Choose the axis of members, and how many of them a cell takes.
-
-    Where a batch axis is an operand's innermost, as the heads are in T5's bias, one cache line serves several of its
-    entries. Taken one by one, each would fetch that line again.
-    """
+def _with_members(space: Space, dtypes: Mapping[str, torch.dtype], limit: int) -> tuple[Space, int]:
+    """Choose the axis of members, and how many of them a cell takes: for the sake of the operand moved most."""
     batch = [axis for axis in range(len(space.sizes) - 2) if space.sizes[axis] > 1]
-    members, group, heaviest = None, 1, GROUP["threshold"]
-    for name, strides in space.operands.items():
-        if name in (*ALONG_QUERIES, *ALONG_KEYS, *TERMS) and name != "statistics":
+    members, group, heaviest = None, 1, 0.0
+    for name in (*ALONG_QUERIES, *ALONG_KEYS, *TERMS):
+        if strides := space.operands.get(name):
             # The elements of this operand that are moved for each score.
             traffic = strides.width / math.prod(space.sizes[a] for a in (QUERIES, KEYS) if not strides.along[a])
-            within = min(filter(None, (*strides.along[QUERIES:], strides.feature)), default=0)
-            for axis in batch:
-                sharing = 0 < strides.along[axis] < within and CACHE_LINE // dtypes[name].itemsize // strides.along[axis]
-                if sharing > 1 and traffic > heaviest:
-                    members, group, heaviest = axis, min(sharing, GROUP["max"]), traffic
+            for axis in batch if traffic > heaviest else ():
+                neighbours = _neighbours(strides, axis, dtypes[name], streamed=traffic >= _STREAMED)
+                if neighbours > 1:
+                    members, group, heaviest = axis, min(neighbours, limit), traffic
     space = space.reordered([*(axis for axis in batch if axis != members), members, QUERIES, KEYS])
     return space, piece_size(space.sizes[MEMBERS], ceil_div(space.sizes[MEMBERS], group))
 
 
+def _neighbours(strides: Strides, axis: int, dtype: torch.dtype, streamed: bool) -> int:
+    """How many entries of a batch axis are better loaded together.
+
+    Where it is the operand's innermost, as the heads are in T5's bias, one cache line serves several entries, and
+    taken one by one each would fetch it again. Where the operand is `streamed`, as keys are past a single query,
+    it pays to read whole pages too.
+    """
+    stride, within = strides.along[axis], [x for x in (*strides.along[QUERIES:], strides.feature) if x]
+    if not stride or not within:
+        return 1
+    if streamed and stride < max(within):
+        return _PAGE // dtype.itemsize // stride
+    return CACHE_LINE // dtype.itemsize // stride if stride < min(within) else 1
+
+
 def _gradient_sweep(first: Sweep, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
     """The best single sweep for these gradients. Its partial results may not fit."""
+    key_span = max(first.tiling.key_block, first.tiling.key_span * machine.cell_work // first.cell_work)
+    first = _with_span(first, KEYS, min(first.tiling.key_span, key_span))
     axes = range(-len(first.space.sizes), 0)
     sweep = replace(first, serial=tuple(a for a in axes if any(_is_summed(first, name, a) for name in dtypes)))
     for axis in (QUERIES, KEYS):
@@ -290,7 +302,7 @@ def _occupancy(tasks: int, threads: int) -> float:
 
 
 def _pieces_to_fill(tasks: int, threads: int) -> int:
-    return next(pieces for pieces in itertools.count(1) if _occupancy(tasks * pieces, threads) >= 0.85)
+    return next(pieces for pieces in itertools.count(1) if _occupancy(tasks * pieces, threads) >= 0.9)
 
 
 def _partials_fit(sweep: Sweep, machine: Machine) -> bool:

@@ -15,6 +15,7 @@ from anystride.attention.cpu.tiling import Tiling
 from anystride.jit import (
     Cell,
     Index,
+    Lines,
     Number,
     Operand,
     Routine,
@@ -54,20 +55,20 @@ class Term:
     """A mask or a bias."""
 
     def __init__(self, cell: Cell, name: str, boolean: Value) -> None:
-        self._operand = cell.operand(name)
+        self.operand = cell.operand(name)
         self._hiding = where(boolean, constant(0, cell.dtype), -math.inf)
         self._weight = where(boolean, constant(0, cell.dtype), 1)
         # Along an axis where the term is shared, it is loaded once, and stays shared in scratch.
-        self._shared = [lift(stride) == 0 for stride in self._operand.strides[:2]]
+        self._shared = [lift(stride) == 0 for stride in self.operand.strides[:2]]
         tiles = cell.scratch(f"{name}_tile")
         strides = [where(shared, 0, stride) for shared, stride in zip(self._shared, tiles.strides, strict=False)]
         self._tiles = replace(tiles, strides=(*strides, tiles.strides[-1]))
 
     def load(self, tile: Tile, members: Value, visible: Var) -> None:
         """Load the term's part of a tile that is still `visible`, and clear that if the term hides all of it."""
-        with when(self._operand.present & visible.value):
+        with when(self.operand.present & visible.value):
             planes, rows = where(self._shared[0], 1, members), where(self._shared[1], 1, tile.height)
-            self._operand.at(0, tile.top, tile.left).load(self._tiles, planes, rows, tile.width)
+            self.operand.at(0, tile.top, tile.left).load(self._tiles, planes, rows, tile.width, prefetched=True)
             visible.value, line = False, Var(0)
             with repeat(lambda: ~visible.value & (line.value < planes * rows)):
                 row = self._tiles.part(line.value // rows).part(line.value % rows)
@@ -76,7 +77,7 @@ class Term:
                 line.value += 1
 
     def apply(self, scores: View, tile: Tile, member: Value) -> None:
-        with when(self._operand.present):
+        with when(self.operand.present):
             _add_term(scores, self._tiles.part(member), tile.height, tile.width, self._hiding, self._weight)
 
 
@@ -96,7 +97,7 @@ class Scores:
         self._query, self._key = cell.operand("query"), cell.operand("key")
         self._keys = cell.scratch("keys_transposed")
         self._low, self._high = cell.counter("band_low"), cell.counter("band_high")
-        self._terms = Term(cell, "bias", lift(False)), Term(cell, "mask", cell.integer("mask_is_boolean") != 0)
+        self.bias, self.mask = Term(cell, "bias", lift(False)), Term(cell, "mask", cell.integer("mask_is_boolean") != 0)
 
     def pack_queries(self) -> None:
         self._query.load(self.scaled_queries, self.members, self.queries, self.tiling.width)
@@ -121,21 +122,28 @@ class Scores:
             inset = maximum(top + self._low - start, 0) & -self.tile.lanes
             right = minimum(top + height + self._high, start + count)
             tile, visible = Tile(top, height, start + inset, right - start - inset, inset), Var(True)
-            for term in reversed(self._terms):
+            for term in (self.mask, self.bias):
                 term.load(tile, self.members, visible)
             yield tile, visible.value
 
     def compute(self, tile: Tile, member: Value, slopes: View | None = None) -> None:
         """Fill `self.tile` with one member's scores, -inf where hidden and to the end of each row's last vector."""
         queries, keys = self.scaled_queries.part(member).at(tile.top), self._keys.part(member).at(0, tile.inset)
-        multiply(self.tile, queries, keys, tile.height, tile.width, self.tiling.width, False)
+        upcoming = self.next_lines(self.mask.operand, tile, member)
+        multiply(self.tile, queries, keys, tile.height, tile.width, self.tiling.width, prefetch=upcoming)
         with when(self.softcap != 0):
             _cap(self.tile, slopes or self.tile, tile.height, tile.width, self.softcap)
-        for term in self._terms:
+        for term in (self.bias, self.mask):
             term.apply(self.tile, tile, member)
         first, stop = tile.top + self._low - tile.left, tile.top + self._high + 1 - tile.left
         with when((first + tile.height > 1) | (stop < tile.width) | (tile.width % self.tile.lanes != 0)):
             _hide_outside(self.tile, tile.height, tile.width, first, stop)
+
+    def next_lines(self, term: Operand, tile: Tile, member: Value) -> Lines:
+        """A member's share of the lines of a term that the tile below this one will load."""
+        top = tile.top + tile.height
+        rows = minimum(tile.height, self.queries - top)
+        return Lines.of(term.at(0, top, tile.left), member, self.members, rows, tile.width)
 
 
 class Dropout:

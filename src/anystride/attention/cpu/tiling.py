@@ -14,6 +14,8 @@ MEMBERS = -3
 
 SCRATCH_BYTES = 6_000_000
 ROW_MULTIPLE, KEY_MULTIPLE = 6, 16  # whole register tiles and whole vectors, on every target
+_TILE_ROWS, _KEY_BLOCK = 48, 256
+_KEY_BYTES = 1536  # a key and its value, in a full block; wider ones get shorter blocks
 
 _Int = TypeVar("_Int", int, Value)
 
@@ -66,9 +68,6 @@ def scratch_shapes(tiling: Tiling[int], space: Space) -> dict[str, Scratch]:
     }
 
 
-TUNE = {"f": (48, 256), "b": (96, 96), "ft": (96, 192), "bt": (96, 96)}
-
-
 def largest_tiling(space: Space, group: int, dtype: torch.dtype) -> Tiling[int]:
     """Tiles that suit the caches, and the longest spans that fit in scratch.
 
@@ -76,11 +75,11 @@ def largest_tiling(space: Space, group: int, dtype: torch.dtype) -> Tiling[int]:
     """
     queries, keys = space.sizes[QUERIES], space.sizes[KEYS]
     width, value_width = space.operands["query"].width, space.operands["value"].width
-    backward = "grad_result" in space.operands
-    terms = "mask" in space.operands or "bias" in space.operands
-    rows, block = TUNE["fb"[backward] + "t" * terms]
-    # A block of keys and values should stay in the second-level cache.
-    block = max(2 * KEY_MULTIPLE, min(block, block * 1024 // ((width + value_width) * dtype.itemsize)))
+    # A block of keys and values should stay in the second-level cache. With many queries it is reused for each
+    # member in turn; with few, it is used once, and all the members' blocks should stay.
+    rows, block = _TILE_ROWS, _KEY_BLOCK // 2 if "grad_result" in space.operands or group > 1 else _KEY_BLOCK
+    key_bytes = (width + value_width) * dtype.itemsize * (group if queries < rows else 1)
+    block = max(2 * KEY_MULTIPLE, min(block, block * _KEY_BYTES // key_bytes))
     block = piece_size(keys, ceil_div(keys, block), KEY_MULTIPLE)
     tiling = Tiling(group, queries, keys, min(rows, queries), block, width, value_width)
 

@@ -1,0 +1,65 @@
+"""Time anystride against its peers, and against the machine's ceilings."""
+
+import argparse
+import importlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+from rich.console import Console
+from rich.markdown import Markdown
+from rich.progress import track
+
+from anystride.jit.target import selected
+from benchmarks import ceilings, report
+from benchmarks.measure import measure_first_call, measure_row
+
+FAMILIES = ["attention"]
+
+
+def _run(name: str, part: str, rounds: int) -> dict[str, Any]:
+    family = importlib.import_module(f"benchmarks.{name}").FAMILY
+    chosen = [row for row in family.rows if part.lower() in row.name.lower()]
+    machine = {
+        "processor": llvm.get_host_cpu_name(),
+        "threads": torch.get_num_threads(),
+        "target": selected().name,
+        "torch": torch.__version__,
+        "peak": ceilings.peak(torch.float32),
+        "bandwidth": ceilings.bandwidth(),
+    }
+    # The bar is redrawn between rows only: a thread that drew it would compete for the cores.
+    rows = [figures for row in track(chosen, name, auto_refresh=False) for figures in measure_row(row, rounds)]
+    return {"machine": machine, "first_call": measure_first_call(family), "rows": rows}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("family", nargs="?", choices=FAMILIES, help="the default is all of them")
+    parser.add_argument("--rows", default="", metavar="TEXT", help="only the rows whose names contain this")
+    parser.add_argument("--rounds", type=int, default=15, help="how often the contestants alternate")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks.json"))
+    parser.add_argument("--record", action="store_true", help="also replace these families' figures in the docs")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1 or (arguments.record and arguments.rows):
+        parser.error("--rounds must be at least 1, and --record needs all rows")
+    if selected().checked:
+        parser.error("ANYSTRIDE_DEBUG is set, which makes kernels slow")
+
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory is talkative
+    names = [arguments.family] if arguments.family else FAMILIES
+    results = {name: _run(name, arguments.rows, arguments.rounds) for name in names}
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+    Console().print(Markdown(report.markdown(results)))
+    if arguments.record:
+        recorded = report.DOCS / "benchmarks.json"
+        results = (json.loads(recorded.read_text()) if recorded.exists() else {}) | results
+        recorded.write_text(json.dumps(results, indent=1) + "\n")
+        report.record(results)
+
+
+main()

@@ -1,0 +1,128 @@
+"""Attention: batch 1, 16 heads, length 2048 and width 64, unless a row says otherwise."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention as pytorch
+
+from anystride import scaled_dot_product_attention as ours
+from benchmarks.rows import Cost, Family, Limit, Operands, Operator, Row
+
+HEADS, LENGTH, WIDTH = 16, 2048, 64
+
+
+def _operands(dtype: torch.dtype = torch.float32, heads: int = HEADS, length: int = LENGTH) -> Operands:
+    return {
+        name: torch.randn(1, heads, length, WIDTH, dtype=dtype).requires_grad_() for name in ("query", "key", "value")
+    }
+
+
+def _transposed() -> Operands:
+    return {name: torch.randn(1, HEADS, WIDTH, LENGTH).mT.requires_grad_() for name in ("query", "key", "value")}
+
+
+def _masked(arrange: Callable[[torch.Tensor], torch.Tensor]) -> Operands:
+    return _operands() | {"attn_mask": arrange(torch.randn(1, HEADS, LENGTH, LENGTH))}
+
+
+def _one_query() -> Operands:
+    return _operands(heads=8, length=8192) | {"query": torch.randn(1, 32, 1, WIDTH)}
+
+
+def _costs(share: float = 1, itemsize: int = 4, mask_moves: tuple[int, int] = (0, 0)) -> list[Cost]:
+    """Two products forward and five backward, over the share of the scores that is visible."""
+    product, tensor, mask = (
+        2 * HEADS * LENGTH**2 * WIDTH * share,
+        HEADS * LENGTH * WIDTH * itemsize,
+        HEADS * LENGTH**2 * 4,
+    )
+    return [Cost(2 * product, 4 * tensor + mask_moves[0] * mask), Cost(7 * product, 12 * tensor + mask_moves[1] * mask)]
+
+
+def _copy_first(**arguments: Any) -> torch.Tensor:
+    return pytorch(**{name: x.contiguous() if torch.is_tensor(x) else x for name, x in arguments.items()})
+
+
+def _in_float32(**operands: torch.Tensor) -> torch.Tensor:
+    return pytorch(**{name: x.float() for name, x in operands.items()}).to(operands["query"].dtype)
+
+
+def _heads_as_queries(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> torch.Tensor:
+    return pytorch(query.view(*key.shape[:2], -1, WIDTH), key, value).view(query.shape)
+
+
+def _row(
+    name: str,
+    operands: Callable[[], Operands],
+    costs: list[Cost],
+    options: dict[str, Any],
+    peers: dict[str, Operator],
+    **targets: Any,
+) -> Row:
+    @cache
+    def compiled() -> Operator:
+        torch.compiler.reset()
+        return torch.compile(lambda **arguments: pytorch(**arguments), dynamic=False)
+
+    peers = {"as passed": pytorch, "compiled": lambda **arguments: compiled()(**arguments), **peers}
+    bound: dict[str, Operator] = {how: partial(peer, **options) for how, peer in peers.items()}
+    return Row(name, operands, partial(ours, **options), bound, costs, **targets)
+
+
+_COPY = {"copied first": _copy_first}
+_PLAIN = _row("Plain", _operands, _costs(), {}, {}, speedup=2)
+
+FAMILY = Family(
+    rows=[
+        _PLAIN,
+        _row("Causal", _operands, _costs(share=0.5), {"is_causal": True}, {}, speedup=2),
+        _row("Transposed mask", partial(_masked, lambda x: x.mT), _costs(mask_moves=(1, 2)), {}, _COPY, speedup=4),
+        _row(
+            "Mask with gradient",
+            partial(_masked, torch.Tensor.requires_grad_),
+            _costs(mask_moves=(1, 3)),
+            {},
+            {},
+            speedup=5,
+        ),
+        _row(
+            "Dropout 0.1",
+            _operands,
+            _costs(),
+            {"dropout_p": 0.1},
+            {},
+            speedup=8,
+            limit=Limit(_PLAIN, 1.5),
+            oracle=partial(ours, dropout_p=0.1, backend="reference"),
+        ),
+        _row("Transposed q, k, v", _transposed, _costs(), {}, _COPY, speedup=2, peer_speedups={"as passed": 6}),
+        _row(
+            "bfloat16",
+            partial(_operands, torch.bfloat16),
+            _costs(itemsize=2),
+            {},
+            {"in float32": _in_float32},
+            speedup=1.5,
+            limit=Limit(_PLAIN, 1),
+        ),
+        _row(
+            "One query, 8192 keys, 32 heads on 8",
+            _one_query,
+            [Cost(4 * 32 * 8192 * WIDTH, 2 * 8 * 8192 * WIDTH * 4)],
+            {"enable_gqa": True},
+            {"heads as queries": _heads_as_queries},
+            speedup=1.2,
+        ),
+        _row(
+            "4 heads of length 32",
+            partial(_operands, heads=4, length=32),
+            [Cost(4 * 4 * 32 * 32 * WIDTH, 4 * 4 * 32 * WIDTH * 4)],
+            {},
+            {},
+            overhead=30e-6,
+        ),
+    ],
+    first_call="result = anystride.scaled_dot_product_attention(x, x, x)",
+)

@@ -1,0 +1,189 @@
+"""Timing a row. Contestants alternate in one process, and every ratio is the median of the ratios round by round."""
+
+import functools
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import median
+from typing import Any
+
+import torch
+
+from anystride.testing.memory import allocations
+from anystride.testing.verify import assert_close
+from benchmarks import ceilings
+from benchmarks.rows import GOOD_EFFICIENCY, Family, Operands, Operator, Row
+
+Run = Callable[[], Sequence[torch.Tensor]]
+
+_SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated
+_LARGE = 1 << 20  # bytes, from which an operand's layout is varied
+
+
+def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
+    """The figures of forward, and of forward with backward."""
+    operands = row.operands()
+    with torch.no_grad():
+        gradient = torch.randn_like(row.ours(**operands), memory_format=torch.contiguous_format)
+    for cost, incoming in zip(row.costs, (None, gradient), strict=False):
+        ours = _runner(row.ours, operands, incoming)
+        peers = _working({how: _runner(peer, operands, incoming) for how, peer in row.peers.items()})
+        _check(ours, [_runner(row.oracle, operands, incoming)] if row.oracle else list(peers.values()))
+        trial = _alternate(peers, 3)
+        fastest = min(peers, key=lambda how: min(trial[how]))
+
+        runs = {"ours": ours, **{how: peers[how] for how in (fastest, *row.peer_speedups)}}
+        if row.limit:
+            other = row.limit.row.operands()
+            runs["limit"] = _runner(
+                row.limit.row.ours, other, None if incoming is None else incoming.to(other["query"])
+            )
+        floors: list[float] = []
+        times = _alternate(runs, rounds, lambda: floors.append(ceilings.floor(cost, gradient.dtype)))  # noqa: B023
+        memory_bound = ceilings.memory_bound(cost, gradient.dtype)
+        figures = {
+            "row": row.name,
+            "backward": incoming is not None,
+            "seconds": median(times["ours"]),
+            "peer": fastest,
+            "peer_seconds": median(times[fastest]),
+            "speedup": _ratio(times[fastest], times["ours"]),
+            "peer_speedups": {how: _ratio(times[how], times["ours"]) for how in row.peer_speedups},
+            "overhead": median(a - b for a, b in zip(times["ours"], times[fastest], strict=True)),
+            "against_limit": _ratio(times["ours"], times["limit"]) if row.limit else None,
+            "efficiency": _ratio(floors, times["ours"]),
+            "layout_tax": _layout_tax(row, operands, incoming, rounds),
+            "peak_bytes": _peak_bytes(ours),
+            "peer_peak_bytes": _peak_bytes(peers[fastest]),
+        }
+        yield figures | {"missed": list(_missed(row, figures, 1.5 if memory_bound else 1.25))}
+
+
+def _missed(row: Row, figures: Mapping[str, Any], tax: float) -> Iterator[str]:
+    if figures["efficiency"] < GOOD_EFFICIENCY:
+        if row.speedup and figures["speedup"] < row.speedup:
+            yield f"{row.speedup}×"
+        yield from (f"{x}× {how}" for how, x in row.peer_speedups.items() if figures["peer_speedups"][how] < x)
+    if row.overhead and figures["overhead"] > row.overhead:
+        yield f"+{row.overhead * 1e6:.0f} µs"
+    if row.limit and figures["against_limit"] > row.limit.ratio:
+        yield f"{row.limit.ratio}× our {row.limit.row.name.lower()}"
+    if (figures["layout_tax"] or 0) > tax:
+        yield f"layout tax {tax}"
+
+
+def _runner(operator: Operator, operands: Operands, gradient: torch.Tensor | None) -> Run:
+    if gradient is None:
+        return functools.partial(_forward, operator, {name: x.detach() for name, x in operands.items()})
+    return functools.partial(_with_backward, operator, operands, gradient)
+
+
+def _forward(operator: Operator, operands: Operands) -> Sequence[torch.Tensor]:
+    return [operator(**operands)]
+
+
+def _with_backward(operator: Operator, operands: Operands, gradient: torch.Tensor) -> Sequence[torch.Tensor]:
+    result = operator(**operands)
+    return result, *torch.autograd.grad(result, [x for x in operands.values() if x.requires_grad], gradient)
+
+
+def _working(peers: Mapping[str, Run]) -> dict[str, Run]:
+    """Those that run here. `torch.compile`, for one, needs a C++ compiler."""
+    working = {}
+    for how, run in peers.items():
+        try:
+            run()
+            working[how] = run
+        except RuntimeError as error:
+            print(f"The peer '{how}' is left out: {str(error).splitlines()[0]}", file=sys.stderr)
+    return working
+
+
+def _check(ours: Run, others: Sequence[Run]) -> None:
+    torch.manual_seed(0)
+    found = ours()
+    for other in others:
+        torch.manual_seed(0)
+        for a, b in zip(found, other(), strict=True):
+            assert_close(a, b, max(1e-4, 4 * torch.finfo(a.dtype).eps))
+
+
+def _seconds(run: Run, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    return (time.perf_counter() - start) / repeats
+
+
+def _alternate(
+    runs: Mapping[Any, Run], rounds: int, each_round: Callable[[], None] = lambda: None
+) -> dict[Any, list[float]]:
+    repeats = {
+        name: max(1, int(_SHORTEST_SAMPLE / min(_seconds(run, 1), _seconds(run, 1)))) for name, run in runs.items()
+    }
+    times: dict[Any, list[float]] = {name: [] for name in runs}
+    for number in range(rounds):
+        each_round()
+        for name in list(runs)[:: -1 if number % 2 else 1]:
+            times[name].append(_seconds(runs[name], repeats[name]))
+    return times
+
+
+def _ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
+    return median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def _layout_tax(row: Row, operands: Operands, gradient: torch.Tensor | None, rounds: int) -> float | None:
+    """The time in the worst dense permutation of the large operands and the gradient, over the time in the best."""
+    largest = max(operands.values(), key=lambda x: x.nbytes)
+    if largest.nbytes < _LARGE:
+        return None
+
+    def arranged(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+        if x.nbytes < _LARGE:
+            return x
+        return torch.empty_permuted(x.shape, order, dtype=x.dtype).copy_(x.detach()).requires_grad_(x.requires_grad)
+
+    units = [axis for axis, size in enumerate(largest.shape) if size == 1]
+    runs = {}
+    for others in itertools.permutations(axis for axis in range(largest.ndim) if axis not in units):
+        order = [*units, *others]
+        moved = {name: arranged(x, order) for name, x in operands.items()}
+        runs[others] = _runner(row.ours, moved, None if gradient is None else arranged(gradient, order))
+    times = list(_alternate(runs, rounds).values())
+    return max(_ratio(a, b) for a in times for b in times)
+
+
+def _peak_bytes(run: Run) -> int:
+    with allocations() as measured:
+        run()
+    return measured.peak
+
+
+_FIRST_CALL = """
+import json, time, torch, anystride
+x = torch.randn(2, 64, 64, requires_grad=True)
+start = time.perf_counter()
+{statement}
+forward = time.perf_counter()
+result.sum().backward()
+print(json.dumps([forward - start, time.perf_counter() - start]))
+"""
+
+
+def measure_first_call(family: Family, trials: int = 3) -> dict[str, list[float]]:
+    """Seconds of a new process's first forward, and with its backward: with an empty cache, and with that filled."""
+    times: dict[str, list[list[float]]] = {"empty": [], "warm": []}
+    for _ in range(trials):
+        with tempfile.TemporaryDirectory() as folder:
+            for samples in times.values():
+                command = [sys.executable, "-c", _FIRST_CALL.format(statement=family.first_call)]
+                samples.append(
+                    json.loads(subprocess.check_output(command, env=os.environ | {"ANYSTRIDE_CACHE_DIR": folder}))
+                )
+    return {cache: [median(column) for column in zip(*samples, strict=True)] for cache, samples in times.items()}

@@ -1,0 +1,94 @@
+"""The table and the chart, made from a run's JSON."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).parent.parent / "docs"
+_COLUMNS = [
+    "Row",
+    "Pass",
+    "Ours",
+    "Fastest peer",
+    "Speed-up",
+    "Efficiency",
+    "Layout tax",
+    "Peak MB, ours / peer's",
+    "Also",
+]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} µs"
+    return f"{seconds * 1e3:.{2 if seconds < 0.01 else 0}f} ms"
+
+
+def _cells(figures: dict[str, Any]) -> list[str]:
+    notes = [f"{ratio:.1f}× {how}" for how, ratio in figures["peer_speedups"].items()]
+    if figures["against_limit"]:
+        notes.append(f"{figures['against_limit']:.2f} of our plain time")
+    if figures["speedup"] < 1:
+        notes.append(f"{_duration(figures['overhead'])} more")
+    notes += [f"**misses {target}**" for target in figures["missed"]]
+    return [
+        figures["row"],
+        "with backward" if figures["backward"] else "forward",
+        _duration(figures["seconds"]),
+        f"{_duration(figures['peer_seconds'])}, {figures['peer']}",
+        f"{figures['speedup']:.2f}×",
+        f"{figures['efficiency']:.2f}",
+        f"{figures['layout_tax']:.2f}" if figures["layout_tax"] else "",
+        f"{figures['peak_bytes'] / 1e6:.0f} / {figures['peer_peak_bytes'] / 1e6:.0f}",
+        "; ".join(notes),
+    ]
+
+
+def markdown(results: dict[str, Any]) -> str:
+    """One section for each family."""
+    lines = []
+    for family, run in results.items():
+        machine, first = run["machine"], run["first_call"]
+        lines += [
+            f"## {family.capitalize()}",
+            "",
+            f"{machine['processor']}, {machine['threads']} threads, `{machine['target']}`, PyTorch {machine['torch']}.",
+            f"Ceilings: {machine['peak'] / 1e9:.0f} GFLOP/s in float32, and {machine['bandwidth'] / 1e9:.0f} GB/s.",
+            "",
+            *(f"| {' | '.join(cells)} |" for cells in (_COLUMNS, ["---"] * len(_COLUMNS), *map(_cells, run["rows"]))),
+            "",
+            "A new process's first call, forward and with backward, takes {} and {} with an empty cache,".format(
+                *map(_duration, first["empty"])
+            ),
+            "and {} and {} with a warm one.".format(*map(_duration, first["warm"])),
+            "",
+        ]
+    return "\n".join(lines)
+
+
+def record(results: dict[str, Any]) -> None:
+    """Put the table and the chart in the docs."""
+    page = DOCS / "benchmarks.md"
+    measured = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- end -->)", re.DOTALL)
+    page.write_text(measured.sub(lambda _: markdown(results), page.read_text("utf-8")), "utf-8")
+    _chart([figures for run in results.values() for figures in run["rows"]], DOCS / "speedups.svg")
+
+
+def _chart(rows: list[dict[str, Any]], path: Path) -> None:
+    import matplotlib.figure
+
+    names = list(dict.fromkeys(figures["row"] for figures in rows))
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "anystride"}):
+        figure = matplotlib.figure.Figure(figsize=(8, 1 + 0.42 * len(names)), layout="constrained")
+        axes = figure.subplots()
+        for backward, label, shift in ((False, "forward", -0.2), (True, "with backward", 0.2)):
+            chosen = [figures for figures in rows if figures["backward"] == backward]
+            places = [names.index(figures["row"]) + shift for figures in chosen]
+            axes.bar_label(axes.barh(places, [x["speedup"] for x in chosen], 0.4, label=label), fmt="%.1f×", padding=3)
+        axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+        axes.set_yticks(range(len(names)), names)
+        axes.invert_yaxis()
+        axes.set_xlabel("Speed-up over the fastest PyTorch route")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, loc="lower right")
+        figure.savefig(path, metadata={"Date": None})

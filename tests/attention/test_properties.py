@@ -1,0 +1,96 @@
+"""Seeded random shapes, strides and options."""
+
+import os
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from anystride.core.layouts import dense_strides
+from anystride.core.operands import FLOATING
+from anystride.testing.layouts import strided
+from tests.attention.cases import subject
+from tests.attention.test_plan import small_budgets
+
+EXAMPLES = int(os.environ.get("EXAMPLES", 250))
+
+lengths = st.integers(1, 20) | st.integers(40, 70) | st.integers(120, 300)
+widths = st.integers(1, 40)
+sides = st.none() | st.integers(0, 100)
+
+
+@st.composite
+def tensors(draw, shape, dtype):
+    """Any order of axes, with gaps, steps, an offset, and some strides of 0."""
+    values = torch.rand(shape) > 0.4 if dtype == torch.bool else torch.randn(shape).to(dtype)
+    room = tuple(size + draw(st.sampled_from([0, 0, 1, 5])) for size in shape)
+    step = draw(st.sampled_from([1, 1, 1, 3]))
+    dense = dense_strides(room, draw(st.permutations(range(len(shape)))))
+    strides = [stride * draw(st.sampled_from([step] * 9 + [0])) for stride in dense]
+    tensor = strided(values, strides, draw(st.integers(0, 3)))
+    return tensor.requires_grad_(dtype != torch.bool and draw(st.sampled_from([True, True, False])))
+
+
+@st.composite
+def narrowed(draw, shape):
+    """A shape that broadcasts to this one."""
+    sizes = [draw(st.sampled_from([size, size, 1])) for size in shape]
+    return tuple(sizes[draw(st.sampled_from([0, 0, *range(len(shape) + 1)])) :])
+
+
+@st.composite
+def calls(draw):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    batch = tuple(draw(st.lists(st.integers(1, 3), max_size=2)))
+    heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 3))
+    queries, keys, width, value_width = draw(lengths), draw(lengths), draw(widths), draw(widths)
+    dtype = draw(st.sampled_from(FLOATING))
+    shapes = {
+        "query": (*draw(narrowed(batch)), heads * group, queries, width),
+        "key": (*draw(narrowed(batch)), heads, keys, width),
+        "value": (*draw(narrowed(batch)), draw(st.sampled_from([heads, 1])), keys, value_width),
+    }
+    operands = {name: draw(tensors(shape, dtype)) for name, shape in shapes.items()}
+    rows = (*torch.broadcast_shapes(*(shape[:-3] for shape in shapes.values())), heads * group, queries)
+    for name, dtypes in (("attn_mask", [torch.bool, dtype, torch.float32]), ("bias", [dtype, torch.float32])):
+        if draw(st.booleans()):
+            operands[name] = draw(tensors(draw(narrowed((*rows, keys))), draw(st.sampled_from(dtypes))))
+    options = {
+        "enable_gqa": True,
+        "is_causal": draw(st.booleans()),
+        "window": draw(st.none() | st.tuples(sides, sides)),
+        "scale": draw(st.sampled_from([None, None, 0.3, -0.2, 0.0])),
+        "softcap": draw(st.sampled_from([None, None, 2.0])),
+        "dropout_p": draw(st.sampled_from([0.0, 0.0, 0.3])),
+    }
+    return operands, draw(tensors((*rows, value_width), dtype)).detach(), options
+
+
+def verify(call, backend):
+    operands, gradient, options = call
+    # A term that is the same for all keys has a gradient of zero, as a sum of up to a million parts that cancel.
+    # Expanded operands do much the same.
+    cancels = any(name in ("attn_mask", "bias") and x.shape[-1:] in ((), (1,)) for name, x in operands.items())
+    slack = 30 if cancels or any(0 in x.stride() for x in (*operands.values(), gradient)) else 1
+    subject(operands, backend, **options).verify(operands, gradient, slack=slack)
+
+
+@settings(max_examples=EXAMPLES)
+@given(calls(), st.sampled_from([1, 2, 3, 8]))
+def test_cpu(call, threads):
+    torch.set_num_threads(threads)
+    verify(call, "cpu")
+
+
+@settings(max_examples=EXAMPLES)
+@given(calls(), st.sampled_from([1, 2, 3, 8]), st.sampled_from([2_000, 30_000, 300_000]))
+def test_cpu_as_if_the_problem_were_large(call, threads, budget):
+    torch.set_num_threads(threads)
+    with small_budgets(budget):
+        verify(call, "cpu")
+
+
+@settings(max_examples=EXAMPLES // 4)
+@given(calls())
+def test_reference(call):
+    verify(call, "reference")

@@ -1,0 +1,72 @@
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+from anystride.jit import target as targets
+
+os.environ.setdefault("ANYSTRIDE_DEBUG", "1")  # every access of every kernel is checked against its bounds
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    phases=[Phase.generate],
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def _targets():
+    """All that this processor runs, with checks; the one it would choose, without; and the others' register shapes.
+
+    LLVM splits a vector that is too long for the processor, so a shape that it lacks still runs our code for it.
+    """
+    widest = next(iter(targets.runnable().values()))
+    found = {name: dataclasses.replace(target, checked=True) for name, target in targets.runnable().items()}
+    for name, target in targets.TARGETS.items():
+        if name not in found:
+            shape = {"vector_bytes": target.vector_bytes, "registers": target.registers}
+            found[f"{name}-shaped"] = dataclasses.replace(widest, checked=True, **shape)
+    return {**found, "unchecked": widest}
+
+
+TARGETS = _targets()
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    with targets.select(TARGETS[request.param]):
+        yield TARGETS[request.param]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache(tmp_path_factory):
+    os.environ.setdefault("ANYSTRIDE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def python():
+    """Run a script in a new process, with these environment variables, and return what it printed."""
+
+    def run(script, **environment):
+        command = [sys.executable, "-c", textwrap.dedent(script)]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run

@@ -1,0 +1,61 @@
+import concurrent.futures
+
+import pytest
+import torch
+
+import anystride
+from anystride.core import backends
+
+
+def attend(**options):
+    x = torch.randn(5, 4, requires_grad=True)
+    return anystride.scaled_dot_product_attention(x, x, x, **options).sum()
+
+
+@pytest.mark.parametrize(("first", "later"), [("cpu", "reference"), ("reference", "cpu")])
+def test_backward_runs_where_forward_ran(first, later):
+    with anystride.trace() as launches:
+        with anystride.use_backend(first):
+            loss = attend()
+        with anystride.use_backend(later):
+            loss.backward()
+    assert [launch.backend for launch in launches] == [first, first]
+
+
+def test_the_argument_beats_the_default_which_nests_and_belongs_to_its_thread():
+    with anystride.trace() as launches:
+        with anystride.use_backend("reference"), concurrent.futures.ThreadPoolExecutor(1) as pool:
+            attend(backend="cpu")
+            pool.submit(attend).result()
+            with pytest.raises(KeyError), anystride.use_backend(None):
+                attend()
+                raise KeyError
+            attend()
+        attend()
+    assert [launch.backend for launch in launches] == ["cpu", "cpu", "cpu", "reference", "cpu"]
+
+
+def test_an_unknown_default():
+    with pytest.raises(ValueError, match="backend is 'fast'"), anystride.use_backend("fast"):
+        pass
+
+
+def test_a_fallback_warns_once(monkeypatch, recwarn):
+    monkeypatch.setattr(backends, "_warned", set())
+    assert [backends.choose(None, device) for device in ("cuda", "cuda", "mps")] == ["reference"] * 3
+    assert ["no Triton kernels" in str(warning.message) for warning in recwarn] == [True]
+
+
+def test_a_named_back_end_does_not_fall_back():
+    with pytest.raises(RuntimeError, match="the operands are on cuda"):
+        backends.choose("cpu", "cuda")
+
+
+def test_traces_nest_and_count_the_references_copies():
+    x = torch.randn(5, 4).bfloat16()
+    with anystride.trace() as outer:
+        attend()
+        with anystride.trace() as inner:
+            anystride.scaled_dot_product_attention(x, x, x, backend="reference")
+    attend()
+    assert [launch.copied for launch in outer] == [0, 3 * 20 * 4] and inner == outer[1:]

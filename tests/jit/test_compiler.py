@@ -1,0 +1,115 @@
+"""Targets, linking and the cache."""
+
+import dataclasses
+import io
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from elftools.elf.elffile import ELFFile
+
+import anystride
+from anystride.attention.cpu.backward_kernel import attend_backward
+from anystride.attention.cpu.forward_kernel import attend, merge_chunks
+from anystride.core.operands import FLOATING
+from anystride.jit import Kernel, cache, compiler, transfer
+from anystride.jit.function import VOID, current
+from anystride.jit.target import TARGETS, runnable, selected
+from tests.jit.running import run
+
+SCRIPT = """
+    import torch, anystride
+    from anystride.jit import compiler, target
+    built, build = [], compiler._compile
+    compiler._compile = lambda *arguments: built.append(1) or build(*arguments)
+    for x in (torch.randn(3, 40, 8), torch.randn(2, 5, 33, 77).mT):
+        arguments = x, x, x, None, 0.0, x.ndim == 4
+        found = anystride.scaled_dot_product_attention(*arguments)
+        torch.testing.assert_close(found, torch.nn.functional.scaled_dot_product_attention(*arguments))
+        print(len(built))
+    print(target.selected().name)
+"""
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_everything_compiles_for_every_target_and_needs_no_library(name):
+    target = TARGETS[name]
+    symbols = [transfer.compile_loader(torch.bool, False, torch.float32, target)]
+    for stored, dtype in [(x, torch.float32) for x in FLOATING if x != torch.float64] + [
+        (torch.float32, torch.float64),
+        (torch.float64,) * 2,
+    ]:
+        symbols += [
+            transfer.compile_loader(stored, False, dtype, target),
+            transfer.compile_storer(stored, dtype, target),
+        ]
+    for kernel in (attend, merge_chunks, attend_backward):
+        codes = [kernel.compile(dtype, target) for dtype in (torch.float32, torch.float64)]
+        symbols += [symbol for code in codes for symbol in (code.symbol, *code.callees)]
+    for symbol in symbols:
+        code = compiler._compiled[symbol]
+        image = ELFFile(io.BytesIO(code.image))
+        assert image.get_machine_arch() == ("AArch64" if name == "neon" else "x64")
+        table = image.get_section_by_name(".symtab").iter_symbols()
+        assert {x.name for x in table if x.name and x["st_shndx"] == "SHN_UNDEF"} == set(code.callees), symbol
+
+
+def test_an_unresolved_symbol_is_refused():
+    @Kernel
+    def needy(cell):
+        current().call("__a_helper_that_nothing_provides", VOID, [])
+
+    with pytest.raises(RuntimeError, match=r"not found|materialize"):
+        run(needy, torch.float32, {}, {})
+
+
+@pytest.mark.parametrize("name", runnable())
+def test_the_environment_narrows_the_target(python, name):
+    assert python(SCRIPT, ANYSTRIDE_CPU=name).split()[-1] == name
+
+
+def test_a_target_that_the_processor_lacks(python):
+    with pytest.raises(AssertionError, match="ANYSTRIDE_CPU is 'altivec', but this processor runs only"):
+        python(SCRIPT, ANYSTRIDE_CPU="altivec")
+
+
+def test_the_life_of_a_cache(python, tmp_path):
+    def compilations(folder=tmp_path / "cache", **environment):
+        first, second, _ = python(SCRIPT, ANYSTRIDE_CACHE_DIR=str(folder), **environment).split()
+        assert first == second, "new sizes, layouts and options compile nothing"
+        return int(first)
+
+    everything = compilations()
+    entries = sorted((tmp_path / "cache").iterdir())
+    assert len(entries) == everything > 0 and compilations() == 0
+
+    entries[0].write_bytes(entries[0].read_bytes()[:-9])
+    entries[1].write_bytes(entries[1].read_bytes()[:-200] + bytes(range(200)))
+    entries[2].write_bytes(entries[3].read_bytes())
+    entries[4].unlink()
+    assert compilations() == 4 and compilations() == 0
+
+    assert compilations(entries[0] / "beneath a file") == everything
+
+    edited = shutil.copytree(Path(anystride.__file__).parent, tmp_path / "edited" / "anystride")
+    with (edited / "jit" / "lanes.py").open("a") as file:
+        file.write("# an edit to a helper\n")
+    assert compilations(PYTHONPATH=str(edited.parent)) == everything
+
+
+def test_symbols_tell_targets_and_variants_apart():
+    target = selected()
+    others = [
+        dataclasses.replace(target, **change)
+        for change in ({"cpu": "x"}, {"features": "+x"}, {"checked": not target.checked})
+    ]
+    symbols = [compiler.symbol_for(run, variant, x) for variant in (1, 2) for x in (target, *others)]
+    assert len(set(symbols)) == len(symbols)
+
+
+def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYSTRIDE_CACHE_DIR", str(tmp_path))
+    (tmp_path / "taken").mkdir()
+    cache.write(cache.Code("taken", b"code", [], {}))
+    assert [x.name for x in tmp_path.iterdir()] == ["taken"] and cache.read("taken") is None
