@@ -150,7 +150,7 @@ def plan_backward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Mach
         sets: dict[str, dict[str, torch.dtype]] = {}
         for name in wanted:
             sets.setdefault(sweep_of[GRADIENTS.index(name)], {})[name] = dtypes[name]
-        members = _MOST_MEMBERS
+        members = _MOST_MEMBERS // 2  # each has twice the scratch here, and short spans are costly
         while members:  # Fewer members make more tasks, and smaller partial results.
             first = _first_sweep(space, dtypes, machine, members)
             sweeps = [_gradient_sweep(first, gradients, machine) for gradients in sets.values()]
