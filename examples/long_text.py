@@ -30,7 +30,9 @@ def load(text: str, length: int) -> tuple[torch.nn.Module, dict[str, torch.Tenso
         tokenizer = transformers.ByT5Tokenizer()
         shape = {"d_model": 512, "d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu"}
         model = transformers.T5ForConditionalGeneration(transformers.T5Config(**shape, decoder_start_token_id=0))
-    batch = tokenizer(f"Summarize: {text}", text_target=SUMMARY, truncation=True, max_length=length, return_tensors="pt")
+    batch = tokenizer(
+        f"Summarize: {text}", text_target=SUMMARY, truncation=True, max_length=length, return_tensors="pt"
+    )
     return model.eval(), dict(batch)  # no dropout, so that the two can be compared
 
 
@@ -80,7 +82,9 @@ def main() -> None:
     pairs = list(zip(results["anystride"], results["sdpa"], strict=True))[1:]
     difference = max((ours - theirs).norm() / theirs.norm() for ours, theirs in pairs)
     print(f"\nAll {len(pairs)} gradients agree to {difference:.0e} of their size.")
-    print(f"{seconds['sdpa'] / seconds['anystride']:.1f}× as fast, in {peaks['anystride'] / peaks['sdpa']:.0%} of the memory.")
+    print(
+        f"{seconds['sdpa'] / seconds['anystride']:.1f}× as fast, in {peaks['anystride'] / peaks['sdpa']:.0%} of the memory."
+    )
     backends, copied = ", ".join({launch.backend for launch in launches}), sum(launch.copied for launch in launches)
     print(f"{len(launches)} launches on {backends}, {copied} bytes copied. The first:\n  {launches[0]}")
 

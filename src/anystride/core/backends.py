@@ -1,5 +1,6 @@
 """The choice of back end."""
 
+import platform
 import threading
 import warnings
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ _warned: set[str] = set()
 
 unavailable: dict[str, str] = {"triton": "this release has no Triton kernels"}
 """For each back end that cannot run in this process, the reason."""
+if platform.machine().lower() not in ("x86_64", "amd64", "aarch64", "arm64"):
+    unavailable["cpu"] = f"there are no kernels for {platform.machine()} processors"
 
 
 @contextmanager

@@ -52,8 +52,6 @@ def runnable() -> dict[str, Target]:
     triple = llvm.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
         return {"neon": replace(TARGETS["neon"], triple=triple)}
-    if not triple.startswith("x86_64"):
-        return {}
     features = llvm.get_host_cpu_features()
     needs = {"avx512": _AVX512_FEATURES, "avx2": _AVX2_FEATURES, "baseline": ()}
     names = [name for name, needed in needs.items() if all(map(features.get, needed))]

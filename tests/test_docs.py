@@ -1,0 +1,32 @@
+"""The code in the docs runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BLOCKS = {
+    f"{page.name}-{number}": code
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_block(name, tmp_path):
+    script = tmp_path / "block.py"
+    script.write_text(BLOCKS[name], "utf-8")
+    assert "torch" in runpy.run_path(str(script))
+
+
+def test_the_demo_without_a_network(python, tmp_path):
+    script = f"""
+        import runpy, sys
+        sys.argv[1:] = ["--tokens", "96"]
+        runpy.run_path({str(ROOT / "examples" / "long_text.py")!r}, run_name="__main__")
+    """
+    printed = python(script, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert "random weights" in printed and "48 launches on cpu, 0 bytes copied" in printed
+    assert float(re.search(r"agree to (\S+)", printed)[1]) < 1e-3
