@@ -82,9 +82,8 @@ def main() -> None:
     pairs = list(zip(results["anystride"], results["sdpa"], strict=True))[1:]
     difference = max((ours - theirs).norm() / theirs.norm() for ours, theirs in pairs)
     print(f"\nAll {len(pairs)} gradients agree to {difference:.0e} of their size.")
-    print(
-        f"{seconds['sdpa'] / seconds['anystride']:.1f}× as fast, in {peaks['anystride'] / peaks['sdpa']:.0%} of the memory."
-    )
+    speedup, share = seconds["sdpa"] / seconds["anystride"], peaks["anystride"] / peaks["sdpa"]
+    print(f"{speedup:.1f}× as fast, in {share:.0%} of the memory.")
     backends, copied = ", ".join({launch.backend for launch in launches}), sum(launch.copied for launch in launches)
     print(f"{len(launches)} launches on {backends}, {copied} bytes copied. The first:\n  {launches[0]}")
 

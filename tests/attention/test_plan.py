@@ -38,7 +38,7 @@ def small_budgets(size):
             forget()
 
 
-def sweeps(query, key, bias=None, order=None, dtype=torch.float32, threads=2):
+def sweeps(query, key, bias=None, order=None, dtype=torch.float32, threads=2, right=None):
     """The forward sweep and the backward ones."""
     layouts = {name: Layout(x, dense_strides(x), dtype) for name, x in (("query", query), ("key", key), ("value", key))}
     if bias:
@@ -48,7 +48,7 @@ def sweeps(query, key, bias=None, order=None, dtype=torch.float32, threads=2):
     forward = layouts | {"result": result, "statistics": statistics}
     backward = forward | gradients | {"grad_result": result}
     settings, machine = (
-        Settings(None, None, None, None, 0.0, dtype, "cpu"),
+        Settings(None, None, None, right, 0.0, dtype, "cpu"),
         plan.Machine(torch.float32, threads, CELL_WORK),
     )
     dtypes = {name: layout.dtype for name, layout in backward.items()}
@@ -82,7 +82,7 @@ def test_plans_fill_the_threads_within_budget(problem, dtype, threads):
         name for name in backward[0].space.operands if name.startswith("grad_") and name != "grad_result"
     )
     for sweep in (forward, *backward):
-        assert sweep.tasks >= 0.7 * threads and sweep.cell_work <= 1.2 * CELL_WORK
+        assert sweep.tasks >= 0.7 * threads and sweep.cell_work <= CELL_WORK
         tiles = sum(shape.size(torch.float32) for shape in tiling.scratch_shapes(sweep.tiling, sweep.space).values())
         boxes = list(sweep.boxes(torch.float32))
         assert sum(math.prod(box.sizes) for box in boxes) == math.prod(sweep.space.sizes)
@@ -92,6 +92,11 @@ def test_plans_fill_the_threads_within_budget(problem, dtype, threads):
 @pytest.mark.parametrize("problem", ["many heads", "one head", "few keys", "bias shared by rows", "heads innermost"])
 def test_common_problems_take_one_backward_sweep(problem):
     assert len(sweeps(*PROBLEMS[problem])[1]) == 1
+
+
+def test_cells_stay_short_under_causality():
+    forward, backward = sweeps((2, 65_536, 64), (2, 1_000_000, 64), right=0)
+    assert all(sweep.cell_work <= CELL_WORK for sweep in (forward, *backward))
 
 
 def test_heads_that_share_cache_lines_are_taken_together():

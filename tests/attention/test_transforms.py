@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.func import grad, jacfwd, jacrev, jvp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right
 
 import anystride
@@ -200,6 +201,12 @@ def test_compiled_causal_bias():
     operands, mask = qkv(), causal_lower_right(21, 43)
     compiled = torch.compile(lambda **x: attention(**x, attn_mask=mask), fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(**operands), attention(**operands, attn_mask=mask))
+
+
+def test_symbolic_tracing_of_a_gradient():
+    gradient = grad(lambda x: attention(x, x, x, is_causal=True).sum())
+    traced, x = make_fx(gradient, tracing_mode="symbolic")(torch.randn(2, 9, 8)), torch.randn(3, 11, 8)
+    torch.testing.assert_close(traced(x), gradient(x))
 
 
 def test_export():

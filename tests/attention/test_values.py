@@ -126,7 +126,8 @@ def test_empty_rows_are_exactly_zero(backend):
     operands, mask = qkv(), torch.ones(21, 43, dtype=torch.bool)
     mask[4] = False
     result = attention(**operands, attn_mask=mask, backend=backend)
-    result.backward(torch.randn_like(result))
+    result.square().sum(-1).sqrt().sum().backward()  # which sends NaN back to the empty row
+    assert all(x.grad.isfinite().all() for x in operands.values())
     assert not result[..., 4, :].any() and not operands["query"].grad[..., 4, :].any()
 
 

@@ -120,6 +120,12 @@ def test_what_would_change_the_output_is_refused():
         attend(torch.nn.Module(), x, x, x, None, s_aux=torch.zeros(2))
 
 
+@pytest.mark.parametrize("name", ["bloom", "mpnet", "pegasus_x", "gpt_neo"])
+def test_a_model_that_would_misread_our_masks_is_refused(name):
+    with pytest.raises(ValueError, match="supports no fused attention"), torch.device("meta"):
+        transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name), attn_implementation="anystride")
+
+
 def test_an_unknown_library():
     with pytest.raises(ValueError, match="name is 'jax', but one of 'transformers' is expected"):
         anystride.compat.install("jax")

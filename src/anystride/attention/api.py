@@ -1,6 +1,5 @@
 """The public function: checks its arguments, and puts them in the operator's terms."""
 
-import functools
 import numbers
 import sys
 from typing import Any
@@ -13,6 +12,7 @@ from anystride.attention.autograd import attention
 from anystride.attention.problem import Settings, check_broadcasts, scores_shape
 from anystride.core import backends
 from anystride.core.layouts import Shape
+from anystride.core.memo import recall
 from anystride.core.operands import FLOATING, autocast_type, check_operands, flag, real_number, result_type
 
 _FAR = 1 << 61  # a window side beyond every length, whose sums still fit in 64 bits
@@ -80,9 +80,8 @@ def scaled_dot_product_attention(
         operands["bias"] = bias
     device = check_operands(operands)
     device_type = "cpu" if query.is_cpu else device.type
-    check = _check if torch.compiler.is_compiling() or type(query) is not Tensor else _check_once
     described = tuple([(name, x.shape, x.dtype) for name, x in operands.items()])
-    dtype = check(described, flag("enable_gqa", enable_gqa), autocast_type(device_type))
+    dtype = recall(_check, described, flag("enable_gqa", enable_gqa), autocast_type(device_type))
     if causal_bias is not None:
         right = _narrower(right, _causal_offset(causal_bias, query.shape[-2], key.shape[-2]))
 
@@ -115,9 +114,6 @@ def _check(
             raise TypeError(f"{name} has type {dtype}, but {kinds} or query's type, {operands[0][2]}, is expected")
         check_broadcasts(name, tuple(shape), scores)
     return result
-
-
-_check_once = functools.lru_cache(maxsize=256)(_check)
 
 
 def _window_sides(window: object) -> tuple[int | None, int | None]:

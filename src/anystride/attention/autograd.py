@@ -1,5 +1,6 @@
 """The two operators, attention and its backward, and their rules for derivatives and batching."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from anystride.attention.problem import (
     BACKWARD_OPERANDS,
     DIFFERENTIABLE,
     FORWARD_OPERANDS,
+    FORWARD_RESULTS,
     Settings,
     gradient_layouts,
     result_layouts,
@@ -78,7 +80,7 @@ def _tangents(call: Call, tangents: Tensors) -> Tensors:
 
 
 def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, settings: Sequence[Any]) -> Results:
-    return attention(_batch_first(size, axes, tensors, expanded=[True]), settings)
+    return attention(_batch_first(size, axes, tensors, expanded={"query"}), settings)
 
 
 # Backward
@@ -129,7 +131,8 @@ def _gradient_tangents(call: Call, tangents: Tensors) -> Tensors:
 def _batch_gradients(size: int, axes: Sequence[int | None], tensors: Tensors, settings: Sequence[Any]) -> Results:
     wanted = settings[-1]
     # Each sample has gradients of its own, even of an operand that the samples share.
-    batched = _batch_first(size, axes, tensors, expanded=[True, *wanted[1:], False, True, True, True])
+    expanded = {"query", *FORWARD_RESULTS, "grad_result", *itertools.compress(DIFFERENTIABLE, wanted)}
+    batched = _batch_first(size, axes, tensors, expanded)
     gradients = list(attention_backward(batched, settings))
     for position, (operand, axis, want) in enumerate(zip(tensors, axes, wanted, strict=False)):
         if want:
@@ -143,7 +146,7 @@ def _batch_gradients(size: int, axes: Sequence[int | None], tensors: Tensors, se
 # Shared
 
 
-def _batch_first(size: int, axes: Sequence[int | None], tensors: Tensors, expanded: Sequence[bool]) -> Tensors:
+def _batch_first(size: int, axes: Sequence[int | None], tensors: Tensors, expanded: set[str]) -> Tensors:
     """Views whose first axis is the batch, of size 1 where it is shared and not `expanded`, all of one rank."""
     views = [
         None if x is None else x[None] if axis is None else x.movedim(axis, 0)
@@ -153,7 +156,7 @@ def _batch_first(size: int, axes: Sequence[int | None], tensors: Tensors, expand
     for position, x in enumerate(views):
         if x is not None and position != _SEED:
             x = x[(slice(None), *[None] * (rank - x.ndim))]
-            views[position] = x.expand(size, *x.shape[1:]) if position < len(expanded) and expanded[position] else x
+            views[position] = x.expand(size, *x.shape[1:]) if BACKWARD_OPERANDS[position] in expanded else x
     return views
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from anystride.attention import dropout
 from anystride.attention.problem import Settings, scores_shape
 from anystride.core.layouts import padded
-from anystride.core.operands import autocast_type, compute_type
+from anystride.core.operands import compute_type, without_autocast
 from anystride.core.operators import Tensors
 
 
@@ -25,8 +25,7 @@ from anystride.core.operators import Tensors
 def formulas(operands: Tensors, settings: Settings) -> Iterator["Formulas"]:
     """The formulas at these operands, with autocast held off."""
     assert operands[0] is not None
-    device_type = operands[0].device.type
-    with torch.autocast(device_type, enabled=False) if autocast_type(device_type) else contextlib.nullcontext():
+    with without_autocast(operands[0].device.type):
         yield Formulas(operands, settings)
 
 
@@ -70,7 +69,7 @@ class Formulas:
 
     def gradients(self, grad_result: Tensor, wanted: Sequence[bool]) -> Tensors:
         """Of query, key, value, mask and bias."""
-        g = self._cast(grad_result)
+        g = self._incoming(grad_result)
         d_scores = self._p * self._centred(self._drop(g @ self._v.mT))
         d_products = self._scale * self._through_cap(d_scores)
         d_value = self._drop(self._p).mT @ g
@@ -86,8 +85,8 @@ class Formulas:
     ) -> Tensors:
         """The derivative of `gradients` along tangents of the five operands and of the result's gradient."""
         q_dot, k_dot, v_dot, products_dot, p_dot = self._follow(tangents)
-        g = self._cast(grad_result)
-        g_dot = torch.zeros_like(g) if grad_tangent is None else self._cast(grad_tangent)
+        g = self._incoming(grad_result)
+        g_dot = torch.zeros_like(g) if grad_tangent is None else self._incoming(grad_tangent)
         d_p, d_p_dot = self._drop(g @ self._v.mT), self._drop(g_dot @ self._v.mT + g @ v_dot.mT)
         centred = self._centred(d_p)
         centred_dot = self._centred(d_p_dot) - (p_dot * d_p).sum(-1, keepdim=True)
@@ -112,6 +111,10 @@ class Formulas:
         scores_dot = sum((self._cast(x) for x in terms if x is not None), self._through_cap(products_dot))
         p_dot = self._p * self._centred(torch.where(self._hidden, 0, scores_dot))
         return q_dot, k_dot, v_dot, products_dot, p_dot
+
+    def _incoming(self, gradient: Tensor) -> Tensor:
+        """An empty row takes no gradient, not even the NaN that a norm sends back to its zeros."""
+        return torch.where(self._mass == 0, 0, self._cast(gradient))
 
     def _centred(self, x: Tensor) -> Tensor:
         return x - (self._p * x).sum(-1, keepdim=True)

@@ -1,10 +1,11 @@
 """`attn_implementation="anystride"` for Hugging Face transformers."""
 
+import functools
 import warnings
 from typing import Any
 
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
 from anystride.attention.api import scaled_dot_product_attention
@@ -19,9 +20,31 @@ _UNSUPPORTED = {
 }
 
 
+@functools.cache
 def install() -> None:
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, sdpa_mask)  # a name with no mask function gets no padding mask at all
+    _refuse_unfit_models()
+
+
+def _refuse_unfit_models() -> None:
+    """transformers checks that a model supports its own implementations, but takes a registered one on trust.
+
+    A model that was written for eager attention alone would misread our masks, which are boolean or absent, and
+    silently attend to padding or to the future.
+    """
+    check = PreTrainedModel.get_correct_attn_implementation
+
+    @functools.wraps(check)
+    def check_ours_too(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> str:
+        chosen = check(model, *arguments, **keywords)
+        if chosen == NAME and not (model._supports_sdpa or model._supports_attention_backend):
+            raise ValueError(
+                f"attn_implementation is {NAME!r}, but {type(model).__name__} supports no fused attention: use 'eager'"
+            )
+        return chosen
+
+    PreTrainedModel.get_correct_attn_implementation = check_ours_too  # type: ignore[method-assign,assignment]
 
 
 def _attend(

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy
 import torch
@@ -65,6 +66,10 @@ def autocast_type(device_type: str) -> torch.dtype | None:
     ):
         return torch.get_autocast_dtype(device_type)
     return None
+
+
+def without_autocast(device_type: str) -> AbstractContextManager[object]:
+    return torch.autocast(device_type, enabled=False) if autocast_type(device_type) else nullcontext()
 
 
 def result_type(dtypes: Mapping[str, torch.dtype], autocast: torch.dtype | None) -> torch.dtype:

@@ -86,8 +86,8 @@ class _Backward:
         self._width, self._value_width = self.scores.tiling.width, self.scores.tiling.value_width
         self._key, self._value = cell.operand("key"), cell.operand("value")
         self._keys, self._values = cell.scratch("keys"), cell.scratch("values_transposed")
-        self._incoming, self._row_numbers = cell.scratch("mixed"), cell.scratch("row_numbers")
-        self._slopes = cell.scratch("slopes").part(0)
+        self._incoming, self._row_numbers = cell.scratch("incoming"), cell.scratch("row_numbers")
+        self._slopes, self._d_scores = cell.scratch("slopes").part(0), cell.scratch("d_scores")
 
         def gradient(name: str, sums: str) -> _Gradient:
             return _Gradient(cell.operand(name), cell.scratch(sums), self._members)
@@ -122,7 +122,7 @@ class _Backward:
     def differentiate(self, tile: Tile, member: Value) -> None:
         """Add one member's share of one tile to every gradient."""
         height, count, width, value_width = tile.height, tile.width, self._width, self._value_width
-        weights, d_scores = self.scores.tile, self._d_mask.sums.part(member)
+        weights, d_scores = self.scores.tile, self._d_scores.part(member)
         incoming = self._incoming.part(member).at(tile.top)
 
         self.scores.compute(tile, member, self._slopes)

@@ -157,7 +157,7 @@ class _Stage:
         self._partial_elements = 0
         self._block = sweep.block
         self._cells = list(map(ceil_div, box.sizes, self._block))
-        if sweep.chunked:
+        if sweep.chunked is not None:
             self._cells[sweep.chunked] = ceil_div(self._cells[sweep.chunked], sweep.chunks)
 
         tasks = (*(self._cells[axis] for axis in sweep.owned), sweep.chunks)
@@ -168,7 +168,7 @@ class _Stage:
             **scratch_shapes(sweep.tiling, sweep.space),
             **_options(settings, layouts),
             **self._positions(),
-            **{name: self._operand(name, layouts.get(name)) for name in self._names},
+            **{name: self._place(name, layouts.get(name)) for name in self._names},
         }
         self._launch = Launch(attend_backward if backward else attend, self._dtype, target, grid, arguments)
         self._merge = self._merging(target) if self._partials and not backward else None
@@ -194,7 +194,7 @@ class _Stage:
         sweep = self._sweep
         start += sum(map(math.prod, zip(self._box.origin, along, strict=True)))
         steps = [stride * size for stride, size in zip(along, self._block, strict=True)]
-        if sweep.chunked:
+        if sweep.chunked is not None:
             per_chunk += steps[sweep.chunked]
             steps[sweep.chunked] *= sweep.chunks
         if QUERIES not in sweep.serial:  # Later queries see more keys under causality, and long tasks should go first.
@@ -221,7 +221,8 @@ class _Stage:
             "rows_per_query": row[QUERIES],
         }
 
-    def _operand(self, name: str, layout: Layout | None) -> Placement | None:
+    def _place(self, name: str, layout: Layout | None) -> Placement | None:
+        """Where the kernel finds a tensor. An output that needs partial results is allotted them here, in order."""
         output = self._sweep.outputs.get(name)
         if layout is None or (name in GRADIENTS and output is None):
             return None

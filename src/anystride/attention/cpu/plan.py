@@ -35,6 +35,16 @@ _MOST_MEMBERS, _PAGE = 16, 4096
 _STREAMED = 4  # elements moved for each score, from which memory bounds the speed
 _PACKING_ROWS = 8  # packing a key costs about as much as using it for this many queries
 
+_QUERY, _KEY, _VALUE, _MASK, _BIAS = GRADIENTS
+_DIVISIONS: list[list[tuple[str, ...]]] = [
+    [GRADIENTS],
+    [(_QUERY, _KEY, _VALUE), (_MASK, _BIAS)],
+    [(_QUERY, _MASK, _BIAS), (_KEY, _VALUE)],
+    [(_QUERY,), (_KEY, _VALUE), (_MASK,), (_BIAS,)],
+    [(name,) for name in GRADIENTS],
+]
+"""Ways to divide the gradients among sweeps. The last always fits."""
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -119,7 +129,8 @@ class Sweep:
             needed = self.partial_elements(tuple(sizes)) * dtype.itemsize
             times = max(1, PARTIAL_BYTES * self.threads // needed) if needed else whole[axis]
             if sizes[axis] * times < whole[axis]:
-                sizes[axis] *= times - times % self.threads or times
+                whole_rounds = times // self.threads * self.threads  # so that no thread is left waiting
+                sizes[axis] *= whole_rounds or times
                 break
             sizes[axis] = whole[axis]
         for origin in itertools.product(*(range(0, n, step) for n, step in zip(whole, sizes, strict=True))):
@@ -129,8 +140,7 @@ class Sweep:
 def plan_forward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
     """Each task owns a span of queries. Only if those are too few are the keys dealt out as well."""
     sweep = _first_sweep(space, dtypes, machine, _MOST_MEMBERS)
-    span = sweep.tiling.query_span
-    sweep = _with_span(sweep, QUERIES, max(1, min(span, span * machine.cell_work // sweep.cell_work)))
+    sweep = _cut_for_interrupts(sweep, QUERIES, machine)
     sweep = _cut_for_threads(replace(sweep, outputs=dict.fromkeys(FORWARD_RESULTS, Output())), QUERIES)
     chunks = min(_pieces_to_fill(sweep.tasks, sweep.threads), sweep.cell_work // _SPLIT_WORK)
     if chunks <= 1:
@@ -146,14 +156,12 @@ def plan_backward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Mach
     """All gradients in one sweep where that fills the threads, since each further sweep computes the scores again."""
     wanted = [name for name in GRADIENTS if name in space.operands and space.operands[name].width]
     plans = []
-    for sweep_of in ("00000", "00011", "01100", "01123", "01234"):  # the sweep of each gradient, in their order
-        sets: dict[str, dict[str, torch.dtype]] = {}
-        for name in wanted:
-            sets.setdefault(sweep_of[GRADIENTS.index(name)], {})[name] = dtypes[name]
+    for division in _DIVISIONS:
+        sets = [chosen for names in division if (chosen := {x: dtypes[x] for x in names if x in wanted})]
         members = _MOST_MEMBERS // 2  # each has twice the scratch here, and short spans are costly
         while members:  # Fewer members make more tasks, and smaller partial results.
             first = _first_sweep(space, dtypes, machine, members)
-            sweeps = [_gradient_sweep(first, gradients, machine) for gradients in sets.values()]
+            sweeps = [_gradient_sweep(first, gradients, machine) for gradients in sets]
             if all(len(sweep.outputs) == 1 or _partials_fit(sweep, machine) for sweep in sweeps):
                 if len(sweeps) <= 1 and all(_occupancy(sweep.tasks, sweep.threads) > 0.7 for sweep in sweeps):
                     return sweeps
@@ -216,8 +224,7 @@ def _neighbours(strides: Strides, axis: int, dtype: torch.dtype, streamed: bool)
 
 def _gradient_sweep(first: Sweep, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
     """The best single sweep for these gradients. Its partial results may not fit."""
-    key_span = max(first.tiling.key_block, first.tiling.key_span * machine.cell_work // first.cell_work)
-    first = _with_span(first, KEYS, min(first.tiling.key_span, key_span))
+    first = _cut_for_interrupts(first, KEYS, machine)
     axes = range(-len(first.space.sizes), 0)
     sweep = replace(first, serial=tuple(a for a in axes if any(_is_summed(first, name, a) for name in dtypes)))
     for axis in (QUERIES, KEYS):
@@ -258,6 +265,12 @@ def _with_gradients(sweep: Sweep, dtypes: Mapping[str, torch.dtype], machine: Ma
     return sweep
 
 
+def _cut_for_interrupts(sweep: Sweep, axis: int, machine: Machine) -> Sweep:
+    while sweep.cell_work > machine.cell_work and sweep.block[axis] > 1:
+        sweep = _with_span(sweep, axis, ceil_div(sweep.block[axis], 2))
+    return sweep
+
+
 def _cut_for_threads(sweep: Sweep, axis: int, chunks: int = 0) -> Sweep:
     """Shorten the span along `axis`, to give the threads, or so many chunks, even shares."""
     size, cells = sweep.space.sizes[axis], sweep.cells[axis]
@@ -293,7 +306,7 @@ def _work(space: Space, sizes: Shape) -> int:
 def _duration(sweep: Sweep) -> float:
     """In matrix products: two give the scores and their gradient, and one more each the query, key and value."""
     products = 2 + sum(name not in TERMS for name in sweep.outputs)
-    dealt = _occupancy(sweep.cells[sweep.chunked], sweep.chunks) if sweep.chunked else 1
+    dealt = _occupancy(sweep.cells[sweep.chunked], sweep.chunks) if sweep.chunked is not None else 1
     return products / _occupancy(sweep.tasks, sweep.threads) / dealt
 
 

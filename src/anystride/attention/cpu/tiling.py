@@ -47,7 +47,6 @@ def scratch_shapes(tiling: Tiling[int], space: Space) -> dict[str, Scratch]:
     width, value_width = tiling.width, tiling.value_width
     shapes = {
         "queries": Scratch(group, span, width),
-        "mixed": Scratch(group, span, value_width),
         "row_numbers": Scratch(group, 2, span),
         "keys_transposed": Scratch(group, width, block),
         "scores": Scratch(1, rows, block),
@@ -55,8 +54,9 @@ def scratch_shapes(tiling: Tiling[int], space: Space) -> dict[str, Scratch]:
     for term in ("mask", "bias"):
         shapes[f"{term}_tile"] = Scratch(group if term in space.operands else 0, rows, block)
     if "grad_result" not in space.operands:
-        return shapes | {"values": Scratch(group, block, value_width)}
+        return shapes | {"values": Scratch(group, block, value_width), "mixed": Scratch(group, span, value_width)}
     return shapes | {
+        "incoming": Scratch(group, span, value_width),
         "results": Scratch(group, rows, value_width),
         "keys": Scratch(group, block, width),
         "values_transposed": Scratch(group, value_width, block),
