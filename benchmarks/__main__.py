@@ -17,7 +17,7 @@ from anystride.jit.target import selected
 from benchmarks import ceilings, report
 from benchmarks.measure import measure_first_call, measure_row
 
-FAMILIES = ["attention"]
+FAMILIES = ["attention", "contraction"]
 
 
 def _run(name: str, part: str, rounds: int) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("family", nargs="?", choices=FAMILIES, help="the default is all of them")
     parser.add_argument("--rows", default="", metavar="TEXT", help="only the rows whose names contain this")
-    parser.add_argument("--rounds", type=int, default=15, help="how often the contestants alternate")
+    parser.add_argument("--rounds", type=int, default=11, help="how often the contestants alternate")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks.json"))
     parser.add_argument("--record", action="store_true", help="also replace these families' figures in the docs")
     arguments = parser.parse_args()

@@ -62,7 +62,7 @@ def bandwidth(repeats: int = 3) -> float:
 
 
 def _limits(cost: Cost, dtype: torch.dtype) -> tuple[float, float]:
-    return cost.operations / peak(compute_type(dtype), repeats=3), cost.bytes / bandwidth(repeats=1)
+    return cost.operations / peak(compute_type(dtype.to_real()), repeats=3), cost.bytes / bandwidth(repeats=1)
 
 
 def floor(cost: Cost, dtype: torch.dtype) -> float:

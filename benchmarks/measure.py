@@ -48,6 +48,7 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
         memory_bound = ceilings.memory_bound(cost, gradient.dtype)
         figures = {
             "row": row.name,
+            "averaged": row.efficiency is not None,
             "backward": incoming is not None,
             "seconds": median(times["ours"]),
             "peer": fastest,
@@ -69,6 +70,8 @@ def _missed(row: Row, figures: Mapping[str, Any], tax: float) -> Iterator[str]:
         if row.speedup and figures["speedup"] < row.speedup:
             yield f"{row.speedup}×"
         yield from (f"{x}× {how}" for how, x in row.peer_speedups.items() if figures["peer_speedups"][how] < x)
+    if row.efficiency and figures["efficiency"] < row.efficiency:
+        yield f"efficiency {row.efficiency}"
     if row.overhead and figures["overhead"] > row.overhead:
         yield f"+{row.overhead * 1e6:.0f} µs"
     if row.limit and figures["against_limit"] > row.limit.ratio:
@@ -138,23 +141,32 @@ def _ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
     return median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
+def _orders(x: torch.Tensor) -> list[list[int]]:
+    """Every order of up to three axes, not counting those of size 1; of more, every rotation and the reversal."""
+    units, others = ([axis for axis, size in enumerate(x.shape) if (size == 1) == unit] for unit in (True, False))
+    rotations = [others[n:] + others[:n] for n in range(len(others))]
+    return [
+        [*units, *order]
+        for order in (itertools.permutations(others) if len(others) <= 3 else (*rotations, others[::-1]))
+    ]
+
+
 def _layout_tax(row: Row, operands: Operands, gradient: torch.Tensor | None, rounds: int) -> float | None:
     """The time in the worst dense permutation of the large operands and the gradient, over the time in the best."""
-    largest = max(operands.values(), key=lambda x: x.nbytes)
-    if largest.nbytes < _LARGE:
+    counts = [len(_orders(x)) for x in operands.values() if x.nbytes >= _LARGE]
+    if max(counts, default=0) < 2:
         return None
 
-    def arranged(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+    def arranged(x: torch.Tensor, number: int) -> torch.Tensor:
         if x.nbytes < _LARGE:
             return x
+        order = _orders(x)[number % len(_orders(x))]
         return torch.empty_permuted(x.shape, order, dtype=x.dtype).copy_(x.detach()).requires_grad_(x.requires_grad)
 
-    units = [axis for axis, size in enumerate(largest.shape) if size == 1]
     runs = {}
-    for others in itertools.permutations(axis for axis in range(largest.ndim) if axis not in units):
-        order = [*units, *others]
-        moved = {name: arranged(x, order) for name, x in operands.items()}
-        runs[others] = _runner(row.ours, moved, None if gradient is None else arranged(gradient, order))
+    for number in range(max(counts)):
+        moved = {name: arranged(x, number) for name, x in operands.items()}
+        runs[number] = _runner(row.ours, moved, None if gradient is None else arranged(gradient, number))
     times = list(_alternate(runs, rounds).values())
     return max(_ratio(a, b) for a in times for b in times)
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from statistics import geometric_mean, mean
 from typing import Any
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -44,6 +45,16 @@ def _cells(figures: dict[str, Any]) -> list[str]:
     ]
 
 
+def _means(rows: list[dict[str, Any]]) -> list[str]:
+    if not rows:
+        return []
+    speedup, efficiency = geometric_mean(x["speedup"] for x in rows), mean(x["efficiency"] for x in rows)
+    return [
+        f"Over the first {len(rows)} rows, the speed-up's geometric mean is {speedup:.2f}×,",
+        f"and the mean efficiency {efficiency:.2f}.",
+    ]
+
+
 def markdown(results: dict[str, Any]) -> str:
     """One section for each family."""
     lines = []
@@ -57,6 +68,7 @@ def markdown(results: dict[str, Any]) -> str:
             "",
             *(f"| {' | '.join(cells)} |" for cells in (_COLUMNS, ["---"] * len(_COLUMNS), *map(_cells, run["rows"]))),
             "",
+            *_means([figures for figures in run["rows"] if figures["averaged"]]),
             "A new process's first call, forward and with backward, takes {} and {} with an empty cache,".format(
                 *map(_duration, first["empty"])
             ),
@@ -79,7 +91,7 @@ def _chart(rows: list[dict[str, Any]], path: Path) -> None:
 
     names = list(dict.fromkeys(figures["row"] for figures in rows))
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "anystride"}):
-        figure = matplotlib.figure.Figure(figsize=(8, 1 + 0.42 * len(names)), layout="constrained")
+        figure = matplotlib.figure.Figure(figsize=(8, 1 + 0.36 * len(names)), layout="constrained")
         axes = figure.subplots()
         for backward, label, shift in ((False, "forward", -0.2), (True, "with backward", 0.2)):
             chosen = [figures for figures in rows if figures["backward"] == backward]
@@ -88,7 +100,7 @@ def _chart(rows: list[dict[str, Any]], path: Path) -> None:
         axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
         axes.set_yticks(range(len(names)), names)
         axes.invert_yaxis()
-        axes.set_xlabel("Speed-up over the fastest PyTorch route")
+        axes.set_xlabel("Speed-up over the fastest peer")
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, loc="lower right")
         figure.savefig(path, metadata={"Date": None})

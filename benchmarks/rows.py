@@ -31,6 +31,8 @@ class Row:
     """Of forward, and then of forward with backward if that is timed too."""
     speedup: float | None = None
     """The target, against the fastest peer."""
+    efficiency: float | None = None
+    """And the least efficiency. Rows that have one are also reported as a group, by their means."""
     overhead: float | None = None
     """Or the most seconds by which a call may exceed that peer's."""
     limit: "Limit | None" = None

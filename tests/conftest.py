@@ -60,6 +60,13 @@ def _same_start():
 
 
 @pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+@pytest.fixture
 def python():
     """Run a script in a new process, with these environment variables, and return what it printed."""
 

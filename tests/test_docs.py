@@ -30,3 +30,8 @@ def test_the_demo_without_a_network(python, tmp_path):
     printed = python(script, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert "random weights" in printed and "48 launches on cpu, 0 bytes copied" in printed
     assert float(re.search(r"agree to (\S+)", printed)[1]) < 1e-3
+
+
+def test_the_spin_chain_finds_its_ground_state():
+    found, exact = runpy.run_path(str(ROOT / "examples" / "spin_chain.py"))["main"]()
+    assert exact == pytest.approx(-3.37493260) and exact <= found < exact + 1e-3

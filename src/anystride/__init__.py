@@ -2,8 +2,19 @@
 
 from anystride import compat
 from anystride.attention.api import scaled_dot_product_attention
+from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose
 from anystride.core.backends import use_backend
 from anystride.core.tracing import trace
 
-__all__ = ["compat", "scaled_dot_product_attention", "trace", "use_backend"]
+__all__ = [
+    "compat",
+    "contract_path",
+    "einsum",
+    "ncon",
+    "scaled_dot_product_attention",
+    "tensordot",
+    "trace",
+    "transpose",
+    "use_backend",
+]
 __version__ = "0.1.0"

@@ -18,13 +18,7 @@ from tests.attention.cases import formula, qkv, randn
 
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])
 OPTIONS = {"softcap": 1.5, "window": (2, 1), "enable_gqa": True}
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def small(dtype=torch.float64):

@@ -12,6 +12,7 @@ from elftools.elf.elffile import ELFFile
 import anystride
 from anystride.attention.cpu.backward_kernel import attend_backward
 from anystride.attention.cpu.forward_kernel import attend, merge_chunks
+from anystride.contraction.cpu.kernel import contract
 from anystride.core.operands import FLOATING
 from anystride.jit import Kernel, cache, compiler, transfer
 from anystride.jit.function import VOID, current
@@ -35,7 +36,7 @@ SCRIPT = """
 @pytest.mark.parametrize("name", TARGETS)
 def test_everything_compiles_for_every_target_and_needs_no_library(name):
     target = TARGETS[name]
-    symbols = [transfer.compile_loader(torch.bool, False, torch.float32, target)]
+    symbols = [transfer.compile_loader(x, False, torch.float32, target) for x in (torch.bool, torch.int8, torch.int64)]
     for stored, dtype in [(x, torch.float32) for x in FLOATING if x != torch.float64] + [
         (torch.float32, torch.float64),
         (torch.float64,) * 2,
@@ -44,7 +45,7 @@ def test_everything_compiles_for_every_target_and_needs_no_library(name):
             transfer.compile_loader(stored, False, dtype, target),
             transfer.compile_storer(stored, dtype, target),
         ]
-    for kernel in (attend, merge_chunks, attend_backward):
+    for kernel in (attend, merge_chunks, attend_backward, contract):
         codes = [kernel.compile(dtype, target) for dtype in (torch.float32, torch.float64)]
         symbols += [symbol for code in codes for symbol in (code.symbol, *code.callees)]
     for symbol in symbols:

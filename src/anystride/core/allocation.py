@@ -1,11 +1,13 @@
 """Allocation of results."""
 
 import ctypes
+import math
 import mmap
+import os
 
 import torch
 
-from anystride.core.layouts import Layout
+from anystride.core.layouts import Layout, Shape
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
@@ -14,6 +16,25 @@ _USE_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
 if _USE_HUGE_PAGES is not None:
     _madvise = ctypes.CDLL(None).madvise
     _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def _system_memory() -> float:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):
+        return math.inf
+
+
+_MEMORY = _system_memory()
+
+
+def check_fits(name: str, shape: Shape, dtype: torch.dtype) -> None:
+    """Refuse a CPU tensor larger than the machine's memory, which the system might promise and then kill us for."""
+    size = math.prod(shape) * dtype.itemsize
+    if size > _MEMORY:
+        raise torch.OutOfMemoryError(
+            f"{name} has shape {shape} and needs {size:,} bytes, but this machine has {_MEMORY:,} bytes of memory"
+        )
 
 
 def allocate(layout: Layout, device: torch.device = CPU) -> torch.Tensor:

@@ -46,10 +46,14 @@ def use_backend(name: str | None) -> Iterator[None]:
         _default.name = outer
 
 
+def named(name: str | None) -> str | None:
+    """The back end that a call names, or else the thread's default."""
+    return _default.name if name is None else name
+
+
 def choose(name: str | None, device_type: str) -> str:
     """The back end for a call: the one it names, or else the thread's default, or else the device's own."""
-    if name is None:
-        name = _default.name
+    name = named(name)
     tuned = "cpu" if device_type == "cpu" else "triton" if device_type == "cuda" else "reference"
     if name is None:
         if tuned not in unavailable:

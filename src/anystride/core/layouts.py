@@ -1,7 +1,7 @@
 """Shapes and strides. Everything here also accepts the symbolic sizes of `torch.compile`."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -16,6 +16,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     negated: bool = False
     """PyTorch's lazy negative bit: memory holds the values with the opposite sign."""
+    conjugated: bool = False
 
     @property
     def extent(self) -> int:
@@ -24,16 +25,23 @@ class Layout(NamedTuple):
 
     def __str__(self) -> str:
         sign = "-" if self.negated else ""
-        return f"{sign}{str(self.dtype).removeprefix('torch.')}{list(self.shape)}:{self.strides}"
+        return f"{sign}{str(self.dtype).removeprefix('torch.')}{list(self.shape)}:{self.strides}{'*' * self.conjugated}"
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.is_neg())
+    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.is_conj())
 
 
-def signature(tensors: Sequence[torch.Tensor | None]) -> tuple[tuple[Shape, Shape, torch.dtype, bool] | None, ...]:
+def signature(
+    tensors: Sequence[torch.Tensor | None],
+) -> tuple[tuple[Shape, Shape, torch.dtype, bool, bool] | None, ...]:
     """The fields of each tensor's layout, as the cheapest key to a cache of plans."""
-    return tuple([None if x is None else (x.shape, x.stride(), x.dtype, x.is_neg()) for x in tensors])
+    return tuple([None if x is None else (x.shape, x.stride(), x.dtype, x.is_neg(), x.is_conj()) for x in tensors])
+
+
+def layouts_from(names: Sequence[str], described: Sequence[Any]) -> dict[str, Layout]:
+    """The layouts in a signature, by name."""
+    return {name: Layout(tuple(x[0]), *x[1:]) for name, x in zip(names, described, strict=True) if x is not None}
 
 
 def broadcast(a: Sequence[int], b: Sequence[int]) -> Shape | None:
@@ -78,9 +86,14 @@ def may_overlap(shape: Shape, strides: Shape) -> bool:
     return False
 
 
-def gradient_layout(operand: Layout) -> Layout:
-    """The operand's own layout if that is dense, since autograd then keeps the gradient as it is; else contiguous."""
+def gradient_order(operand: Layout) -> Shape:
+    """The operand's own order of axes if it is dense, since autograd then keeps the gradient as it is."""
     shape, strides = operand.shape, operand.strides
-    dense = dense_strides(shape, memory_order(shape, strides))
+    order = memory_order(shape, strides)
+    dense = dense_strides(shape, order)
     fits = all(size == 1 or given == wanted for size, given, wanted in zip(shape, strides, dense, strict=True))
-    return Layout(shape, dense if fits else dense_strides(shape), operand.dtype)
+    return tuple(order if fits else range(len(shape)))
+
+
+def gradient_layout(operand: Layout) -> Layout:
+    return Layout(operand.shape, dense_strides(operand.shape, gradient_order(operand)), operand.dtype)

@@ -2,11 +2,16 @@
 
 import math
 import numbers
+import types
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy
 import torch
+
+from anystride.core.layouts import Layout, layout_of, may_overlap
+from anystride.core.operators import has_memory
 
 FLOATING = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -27,6 +32,40 @@ def check_operands(operands: Mapping[str, object]) -> torch.device:
             raise ValueError(f"{name} is on {operand.device}, but is expected on {device}, where {first} is")
     assert device is not None
     return device
+
+
+def check_writable(name: str, out: torch.Tensor, operands: Mapping[str, torch.Tensor]) -> None:
+    """Require that no element of `out` shares memory with another of its own, or with an operand."""
+    if may_overlap(tuple(out.shape), out.stride()):
+        raise ValueError(
+            f"{name} has layout {layout_of(out)}, which overlaps itself, but distinct elements are expected"
+        )
+    if torch.compiler.is_compiling() or not has_memory(out):
+        return
+    for other, operand in operands.items():
+        if has_memory(operand) and operand.numel() and _share_memory(out, operand):
+            raise ValueError(f"{name} overlaps {other}, but is expected to have memory of its own")
+
+
+def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Exact, so that interleaved views of one buffer pass. NumPy reasons about the addresses and reads nothing."""
+
+    def array(x: torch.Tensor) -> Any:
+        strides = tuple(stride * x.itemsize for stride in x.stride())
+        view = {"data": (x.data_ptr(), True), "shape": tuple(x.shape), "strides": strides, "typestr": f"|V{x.itemsize}"}
+        return numpy.asarray(types.SimpleNamespace(__array_interface__=view))
+
+    if any(x.data_ptr() + layout_of(x).extent * x.itemsize <= y.data_ptr() for x, y in ((a, b), (b, a))):
+        return False
+    try:
+        return numpy.shares_memory(array(a), array(b), 100_000)  # type: ignore[arg-type]
+    except (numpy.exceptions.TooHardError, ValueError):  # the latter: more axes than NumPy takes
+        return True
+
+
+def reaches_of(names: Sequence[str], layouts: Mapping[str, Layout]) -> dict[int, tuple[str, int]]:
+    """What `check_storage` needs to know of the tensors with these names."""
+    return {names.index(name): (name, x.extent * x.dtype.itemsize) for name, x in layouts.items() if 0 not in x.shape}
 
 
 def check_storage(tensors: Sequence[torch.Tensor | None], reaches: Mapping[int, tuple[str, int]]) -> None:

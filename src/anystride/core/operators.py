@@ -69,7 +69,7 @@ class Operator:
         torch.library.register_vmap(self.overload, self._batched, lib=_library)
 
     def __call__(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
-        if torch.compiler.is_compiling() or not _unobserved(tensors):
+        if torch.compiler.is_compiling() or _profiling() or not _unobserved(tensors):
             return self.as_tuple(self.overload(*tensors, *settings))
         if _recorded(tensors):
             return self.as_tuple(self._derivatives.apply(self._compute, *tensors, *settings))
@@ -144,7 +144,7 @@ def _keys(*names: str) -> int:
 
 
 _UNUSUAL_FOR_THREAD = ~_keys("BackendSelect", "ADInplaceOrView")
-_UNUSUAL_FOR_TENSOR = ~_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView")
+_UNUSUAL_FOR_TENSOR = ~_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "Conjugate", "Negative")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _keys_of_thread, _keys_of_tensor = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_keys
 _profiling, _in_function_mode = torch._C._autograd._profiler_enabled, torch._C._is_torch_function_mode_enabled
@@ -153,12 +153,7 @@ _profiling, _in_function_mode = torch._C._autograd._profiler_enabled, torch._C._
 def _unobserved(tensors: Tensors) -> bool:
     """Whether nothing but plain autograd would see the call. Going round the dispatcher then saves most of the cost
     of a small one."""
-    if (
-        _keys_of_thread().raw_repr() & _UNUSUAL_FOR_THREAD
-        or forward_ad._current_level >= 0
-        or _profiling()
-        or _in_function_mode()
-    ):
+    if _keys_of_thread().raw_repr() & _UNUSUAL_FOR_THREAD or forward_ad._current_level >= 0 or _in_function_mode():
         return False
     for x in tensors:
         if x is not None and (type(x) not in _PLAIN or _keys_of_tensor(x).raw_repr() & _UNUSUAL_FOR_TENSOR):
@@ -168,6 +163,16 @@ def _unobserved(tensors: Tensors) -> bool:
 
 def _recorded(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
+def unwatched(tensors: Tensors) -> bool:
+    """Whether these are plain CPU tensors that no part of PyTorch is following, so that a kernel may write in place."""
+    return not torch.compiler.is_compiling() and _unobserved(tensors) and not _recorded(tensors)
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for meta and fake tensors, and for the wrappers of `torch.func`."""
+    return type(tensor) in _PLAIN and not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def evaluated_while_compiling(function: _Function) -> _Function:

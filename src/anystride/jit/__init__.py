@@ -11,6 +11,7 @@ from anystride.jit.lanes import fold, sum_lanes
 from anystride.jit.multiply import multiply
 from anystride.jit.prefetch import Lines
 from anystride.jit.routine import Routine
+from anystride.jit.tiles import fill, rescale
 from anystride.jit.values import (
     Index,
     Number,
@@ -43,6 +44,7 @@ __all__ = [
     "clamp",
     "constant",
     "exp_nonpositive",
+    "fill",
     "first_lanes",
     "fold",
     "lane_numbers",
@@ -53,6 +55,7 @@ __all__ = [
     "minimum",
     "multiply",
     "repeat",
+    "rescale",
     "sum_lanes",
     "tanh",
     "when",

@@ -9,7 +9,7 @@ import torch
 from anystride.jit.function import current
 from anystride.jit.values import Value, constant, minimum, where
 
-_RAW = {torch.bool: torch.uint8, torch.bfloat16: torch.int16, torch.float16: torch.int16}
+_RAW = {torch.bool: torch.uint8, torch.int8: torch.uint8, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 _REBIAS = (127 - 15) << 23  # float32's exponent bias less float16's, in place
 
 
@@ -26,7 +26,7 @@ def decode(raw: Value, stored: torch.dtype, dtype: torch.dtype) -> Value:
         raw = (raw.to(torch.int32) << 16).bits_as(torch.float32)
     elif stored == torch.float16:
         raw = raw.bits_as(stored).to(torch.float32) if current().target.converts_float16 else _from_float16(raw)
-    return raw.to(dtype)
+    return raw.to(dtype, stored.is_signed)
 
 
 def encode(value: Value, stored: torch.dtype) -> Value:

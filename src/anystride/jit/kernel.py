@@ -13,7 +13,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -90,6 +90,10 @@ class Cell:
         """A dataclass of integers, each named after its field."""
         fields = dataclasses.fields(kind)  # type: ignore[arg-type]
         return kind(**{field.name: self.integer(field.name) for field in fields})
+
+    def table(self, name: str, columns: int) -> View:
+        """Rows of so many integers each."""
+        return replace(self._table.at(self.integer(name)), strides=(8 * columns, 8))
 
     def counter(self, name: str) -> Value:
         """An integer that moves by a fixed step along each axis of the grid."""

@@ -1,5 +1,6 @@
 """Binding a kernel to its arguments, and running it."""
 
+import copy
 import ctypes
 import math
 import struct
@@ -58,9 +59,11 @@ class Placement:
     negated: bool = False
     written: bool = False
     adds: bool = False
+    moved: bool = True
+    """False if the kernel only uses `as_view`, so that no loader need be compiled."""
 
 
-Argument: TypeAlias = int | float | Counter | Scratch | Placement | None
+Argument: TypeAlias = int | float | tuple[int, ...] | Counter | Scratch | Placement | None
 
 
 class Launch:
@@ -70,7 +73,7 @@ class Launch:
         self, kernel: Kernel, dtype: torch.dtype, target: Target, grid: Grid, arguments: Mapping[str, Argument]
     ) -> None:
         code = kernel.compile(dtype, target)
-        self._name, self._checked = kernel.name, target.checked
+        self._name, self._slots, self._checked = kernel.name, code.slots, target.checked
         self._entry = threads.Entry(compiler.link(code.symbol))
         table = _Table(grid, dtype, target)
         self._table = table.fill(code.slots, arguments)
@@ -79,6 +82,15 @@ class Launch:
         self._threads = grid.threads
         self._slicing = math.prod(grid.tasks), math.prod(grid.steps), slice_work(dtype, target) // grid.cell_work
         self._only_slice = _only(self._slices())
+
+    def with_reals(self, reals: Mapping[str, float]) -> "Launch":
+        """The same launch with other values for these arguments."""
+        launch = copy.copy(self)
+        launch._table = table = self._table[:]
+        launch._table_address = table.buffer_info()[0]
+        for name, real in reals.items():
+            table[self._slots[name]] = _bits(real)
+        return launch
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
@@ -101,6 +113,10 @@ class Launch:
         for task in range(0, tasks, some_tasks):
             for step in range(0, steps, some_steps):
                 yield task, min(task + some_tasks, tasks), step, min(step + some_steps, steps)
+
+
+def _bits(real: float) -> int:
+    return int.from_bytes(struct.pack("<d", real), "little", signed=True)
 
 
 def _only(slices: Iterator[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
@@ -141,21 +157,24 @@ class _Table:
             case int():
                 return [argument]
             case float():
-                return struct.unpack("q", struct.pack("d", argument))
+                return [_bits(argument)]
             case Counter():
                 return [argument.start, self._append(argument.steps)]
             case Scratch():
                 offset, size = self.scratch_size, argument.size(self._dtype)
                 self.scratch_size += size
                 return [offset, size, *argument.strides(self._dtype)]
+            case tuple():
+                self._words += argument
+                return [len(self._words) - len(argument)]
             case Placement():
                 unit = argument.dtype.itemsize
                 if argument.written:
                     mover = transfer.storer(argument.dtype, self._dtype, self._target)
-                elif argument.dtype.is_floating_point or argument.dtype == torch.bool:
+                elif argument.moved:
                     mover = transfer.loader(argument.dtype, argument.negated, self._dtype, self._target)
                 else:
-                    mover = -1  # present, and read through `as_view`
+                    mover = -1
                 offset, steps = argument.offset.start * unit, self._append(argument.offset.steps, unit)
                 strides = [stride * unit for stride in argument.strides]
                 return [offset, steps, argument.tensor, argument.extent * unit, mover, argument.adds, *strides]

@@ -74,7 +74,8 @@ class _Block:
         self._plane_stride, row_stride, self._column_stride = map(lift, self._operand.strides)
         self._planes_first = (self._planes > 1) & (self._plane_stride < self._column_stride)
         self.dense_columns = (self._column_stride == operand.dtype.itemsize) | (columns == 1)
-        self.dense_rows = row_stride == operand.dtype.itemsize
+        # A square that is mostly empty is slower than its few elements one by one.
+        self.dense_rows = (row_stride == operand.dtype.itemsize) & (2 * self.rows >= scratch.lanes)
         self.repeated_columns = self._column_stride == 0
 
     def further(self, lines: View) -> View:

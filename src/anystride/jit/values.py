@@ -83,7 +83,7 @@ class Value:
     def __getitem__(self, lane: Index) -> Value:
         return Value(builder().extract_element(self.ir, lift(lane).ir))
 
-    def to(self, dtype: torch.dtype) -> Value:
+    def to(self, dtype: torch.dtype, signed: bool = False) -> Value:
         """Change the width of a float or of an unsigned integer, or make a float of an integer."""
         if dtype == self.dtype:
             return self
@@ -91,7 +91,7 @@ class Value:
         if self.dtype.is_floating_point:
             cast = builder().fpext if wider else builder().fptrunc
         elif dtype.is_floating_point:
-            cast = builder().uitofp
+            cast = builder().sitofp if signed else builder().uitofp
         else:
             cast = builder().zext if wider else builder().trunc
         return Value(cast(self.ir, llvm_type(dtype, self.lanes)))

@@ -132,10 +132,10 @@ class View(Region):
             pointer = guard(pointer, elements * self.dtype.itemsize, self.bounds)
         return builder().bitcast(pointer, llvm_type(self.dtype, lanes).as_pointer())
 
-    def or_else(self, condition: Value, other: View) -> View:
-        """This view if the condition holds, and otherwise one with the same strides."""
-        bounds = self.bounds and other.bounds and Bounds(*map(partial(where, condition), self.bounds, other.bounds))
-        return replace(self, pointer=builder().select(condition.ir, self.pointer, other.pointer), bounds=bounds)
+    def unless(self, condition: Value, other: View) -> View:
+        """This view; or, if the condition holds, the other's memory with this one's strides."""
+        bounds = self.bounds and other.bounds and Bounds(*map(partial(where, condition), other.bounds, self.bounds))
+        return replace(self, pointer=builder().select(condition.ir, other.pointer, self.pointer), bounds=bounds)
 
     def dense(self) -> View:
         """This view, in a branch that has found the elements of its last axis to be neighbours."""

@@ -45,12 +45,12 @@ class Subject:
         exact = {name: _exact(x) for name, x in operands.items()}
         with _same_draws():
             expected = _differentiate(self.oracle(**exact), exact, _exact(gradient).detach())
-        coarsest = max((x.dtype for x in found.values()), key=_TOLERANCES.__getitem__)
+        coarsest = max((x.dtype.to_real() for x in found.values()), key=_TOLERANCES.__getitem__)
         # A gradient may cancel to nothing, as the key's does if there is one key. Its rounding doesn't.
         size = max(map(_magnitude, expected.values()))
         for name, tensor in found.items():
             # A float32 mask beside float64 operands coarsens only its own gradient.
-            precise = found["result"].dtype == tensor.dtype == torch.float64
+            precise = found["result"].dtype.to_real() == tensor.dtype.to_real() == torch.float64
             assert_close(
                 tensor, expected[name], slack * _TOLERANCES[torch.float64 if precise else coarsest], name, size
             )
@@ -79,19 +79,19 @@ class Subject:
         with use_backend(self.backend):
             result = self.operator(**operands)
         if gradient is None:
-            gradient = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(result)
+            gradient = torch.randn(result.shape, dtype=result.dtype, generator=torch.Generator().manual_seed(1))
         return _differentiate(result, operands, gradient), gradient
 
 
 def _magnitude(x: Tensor) -> float:
-    return max(1.0, x.detach().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0)
+    return max(1.0, x.detach().abs().nan_to_num(0, 0, 0).max().item() if x.numel() else 0)
 
 
 def assert_close(found: Tensor, expected: Tensor, tolerance: float, name: str = "result", size: float = 0) -> None:
     """Errors are measured against `size`, or else the largest expected value: rounding follows the terms of a sum."""
     bound = tolerance * (size or _magnitude(expected))
     torch.testing.assert_close(
-        found.double(), expected.double(), rtol=0, atol=bound, equal_nan=True, msg=lambda text: f"{name}: {text}"
+        _exact(found), _exact(expected), rtol=0, atol=bound, equal_nan=True, msg=lambda text: f"{name}: {text}"
     )
 
 
@@ -110,7 +110,7 @@ def _differentiate(result: Tensor, operands: Mapping[str, Tensor], gradient: Ten
 
 
 def _exact(x: Tensor) -> Tensor:
-    dtype = torch.float64 if x.is_floating_point() else x.dtype
+    dtype = torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype
     return torch.empty(x.shape, dtype=dtype, device=x.device).copy_(x.detach()).requires_grad_(x.requires_grad)
 
 

@@ -1,7 +1,7 @@
 """The backward kernel."""
 
 from anystride.attention.cpu.forward_kernel import MASS, PEAK, finite_peak
-from anystride.attention.cpu.scores import Dropout, Scores, Tile, fill, rescale
+from anystride.attention.cpu.scores import Dropout, Scores, Tile
 from anystride.jit import (
     Cell,
     Kernel,
@@ -13,9 +13,11 @@ from anystride.jit import (
     View,
     constant,
     exp_nonpositive,
+    fill,
     loop,
     minimum,
     multiply,
+    rescale,
     sum_lanes,
     when,
     where,
@@ -146,7 +148,7 @@ class _Backward:
         capped = self.scores.softcap != 0
         with when(capped):
             _multiply_elements(self._slopes, d_scores, height, count)
-        d_products = self._slopes.or_else(capped, d_scores)
+        d_products = d_scores.unless(capped, self._slopes)
         with when(self._d_key.wanted):
             d_keys, queries = self._d_key.sums.part(member), self.scores.scaled_queries.part(member)
             multiply(

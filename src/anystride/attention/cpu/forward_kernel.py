@@ -2,7 +2,7 @@
 
 import math
 
-from anystride.attention.cpu.scores import Dropout, Scores, fill
+from anystride.attention.cpu.scores import Dropout, Scores
 from anystride.jit import (
     Cell,
     Kernel,
@@ -12,6 +12,7 @@ from anystride.jit import (
     View,
     constant,
     exp_nonpositive,
+    fill,
     fold,
     local,
     loop,

@@ -13,7 +13,7 @@ from anystride.attention import dropout
 from anystride.attention.cpu.backward_kernel import attend_backward
 from anystride.attention.cpu.forward_kernel import attend, merge_chunks
 from anystride.attention.cpu.plan import Box, Machine, Sweep, plan_backward, plan_forward
-from anystride.attention.cpu.tiling import MEMBERS, ceil_div, scratch_shapes
+from anystride.attention.cpu.tiling import MEMBERS, scratch_shapes
 from anystride.attention.problem import (
     BACKWARD_OPERANDS,
     FORWARD_OPERANDS,
@@ -26,10 +26,11 @@ from anystride.attention.problem import (
 )
 from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Strides, space_of
 from anystride.core.allocation import allocate
-from anystride.core.layouts import Layout, Shape, dense_strides, signature
-from anystride.core.operands import check_storage, compute_type
+from anystride.core.layouts import Layout, Shape, dense_strides, layouts_from, signature
+from anystride.core.operands import check_storage, compute_type, reaches_of
 from anystride.core.operators import Results, Tensors
 from anystride.jit import scratch
+from anystride.jit.division import ceil_div
 from anystride.jit.launch import Argument, Counter, Grid, Launch, Placement, slice_work
 from anystride.jit.target import Target, selected
 
@@ -69,8 +70,8 @@ class _Program:
 
 @functools.lru_cache(maxsize=256)
 def _prepare_forward(operands: Any, settings: Settings, threads: int, target: Target) -> _Program:
-    layouts = _by_name(FORWARD_OPERANDS, operands)
-    inputs = _reaches(FORWARD_OPERANDS, layouts)
+    layouts = layouts_from(FORWARD_OPERANDS, operands)
+    inputs = reaches_of(FORWARD_OPERANDS, layouts)
     query, key, value = layouts["query"], layouts["key"], layouts["value"]
     results = result_layouts(query, value, scores_shape(query.shape, key.shape, value.shape), settings.dtype)
     layouts.update(zip(FORWARD_RESULTS, results, strict=True))
@@ -85,8 +86,8 @@ def _prepare_forward(operands: Any, settings: Settings, threads: int, target: Ta
 def _prepare_backward(
     operands: Any, settings: Settings, wanted: tuple[bool, ...], threads: int, target: Target
 ) -> _Program:
-    layouts = _by_name(BACKWARD_OPERANDS, operands)
-    inputs = _reaches(BACKWARD_OPERANDS, layouts)
+    layouts = layouts_from(BACKWARD_OPERANDS, operands)
+    inputs = reaches_of(BACKWARD_OPERANDS, layouts)
     differentiable = [layouts.get(name.removeprefix("grad_")) for name in GRADIENTS]
     gradients = gradient_layouts(differentiable, wanted)
     layouts.update(
@@ -103,14 +104,6 @@ def _prepare_backward(
         if not output.copies and (output.adds or (name in TERMS and space.banded))
     ]
     return _Program(inputs, gradients, cleared, _stages(sweeps, layouts, settings, target))
-
-
-def _by_name(names: Sequence[str], operands: Any) -> dict[str, Layout]:
-    return {name: Layout(tuple(x[0]), *x[1:]) for name, x in zip(names, operands, strict=True) if x is not None}
-
-
-def _reaches(names: Sequence[str], layouts: Mapping[str, Layout]) -> dict[int, tuple[str, int]]:
-    return {names.index(name): (name, x.extent * x.dtype.itemsize) for name, x in layouts.items() if 0 not in x.shape}
 
 
 def _dtypes(layouts: Mapping[str, Layout]) -> dict[str, torch.dtype]:
@@ -230,7 +223,9 @@ class _Stage:
         if output is None or not output.copies:
             offset, written, adds = self._counter(0, strides.along), output is not None, bool(output and output.adds)
             block = _block_strides(name, strides)
-            return Placement(tensor, layout.dtype, layout.extent, offset, block, layout.negated, written, adds)
+            return Placement(
+                tensor, layout.dtype, layout.extent, offset, block, layout.negated, written, adds, name != "seed"
+            )
 
         shape = (output.copies, *self._sweep.partial_shape(name, self._box.sizes))
         per_copy, *dense, _ = dense_strides(shape)

@@ -18,13 +18,12 @@ from anystride.attention.cpu.tiling import (
     ROW_MULTIPLE,
     SCRATCH_BYTES,
     Tiling,
-    ceil_div,
     largest_tiling,
-    piece_size,
 )
 from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS
 from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Space, Strides
 from anystride.core.layouts import Shape
+from anystride.jit.division import ceil_div, occupancy, piece_size, pieces_to_fill
 from anystride.jit.scratch import LIMIT_PER_THREAD
 from anystride.jit.views import CACHE_LINE
 
@@ -142,7 +141,7 @@ def plan_forward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machi
     sweep = _first_sweep(space, dtypes, machine, _MOST_MEMBERS)
     sweep = _cut_for_interrupts(sweep, QUERIES, machine)
     sweep = _cut_for_threads(replace(sweep, outputs=dict.fromkeys(FORWARD_RESULTS, Output())), QUERIES)
-    chunks = min(_pieces_to_fill(sweep.tasks, sweep.threads), sweep.cell_work // _SPLIT_WORK)
+    chunks = min(pieces_to_fill(sweep.tasks, sweep.threads), sweep.cell_work // _SPLIT_WORK)
     if chunks <= 1:
         return sweep
     split = _with_span(sweep, KEYS, piece_size(sweep.space.sizes[KEYS], chunks, KEY_MULTIPLE))
@@ -163,7 +162,7 @@ def plan_backward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Mach
             first = _first_sweep(space, dtypes, machine, members)
             sweeps = [_gradient_sweep(first, gradients, machine) for gradients in sets]
             if all(len(sweep.outputs) == 1 or _partials_fit(sweep, machine) for sweep in sweeps):
-                if len(sweeps) <= 1 and all(_occupancy(sweep.tasks, sweep.threads) > 0.7 for sweep in sweeps):
+                if len(sweeps) <= 1 and all(occupancy(sweep.tasks, sweep.threads) > 0.7 for sweep in sweeps):
                     return sweeps
                 plans.append(sweeps)
             members = first.tiling.group // 2
@@ -232,7 +231,7 @@ def _gradient_sweep(first: Sweep, dtypes: Mapping[str, torch.dtype], machine: Ma
             sweep = _cut_for_threads(sweep, axis)
 
     candidates = [sweep]
-    chunks = min(_pieces_to_fill(sweep.tasks, sweep.threads), _work(sweep.space, sweep.space.sizes) // _SPLIT_WORK)
+    chunks = min(pieces_to_fill(sweep.tasks, sweep.threads), _work(sweep.space, sweep.space.sizes) // _SPLIT_WORK)
     for axis in sweep.serial if chunks > 1 else ():
         cut = _cut_for_threads(sweep, axis, chunks) if axis in (QUERIES, KEYS) else sweep
         candidates.append(replace(cut, chunked=axis, chunks=min(chunks, cut.cells[axis])))
@@ -281,7 +280,7 @@ def _cut_for_threads(sweep: Sweep, axis: int, chunks: int = 0) -> Sweep:
     many = min(ceil_div(16 * takers, others), size // 512)
     enough = ceil_div(4 * takers, others) if sweep.space.banded else 1
     pieces = max(cells, many, enough)
-    pieces = next(n for n in itertools.count(pieces) if _occupancy(others * n, takers) >= 0.9)
+    pieces = pieces_to_fill(others, takers, least=pieces)
     multiple = ROW_MULTIPLE if axis == QUERIES else KEY_MULTIPLE
     span = piece_size(size, max(1, min(pieces, size // (2 * _PACKING_ROWS))), multiple)
     return _with_span(sweep, axis, min(span, sweep.block[axis]))
@@ -306,16 +305,8 @@ def _work(space: Space, sizes: Shape) -> int:
 def _duration(sweep: Sweep) -> float:
     """In matrix products: two give the scores and their gradient, and one more each the query, key and value."""
     products = 2 + sum(name not in TERMS for name in sweep.outputs)
-    dealt = _occupancy(sweep.cells[sweep.chunked], sweep.chunks) if sweep.chunked is not None else 1
-    return products / _occupancy(sweep.tasks, sweep.threads) / dealt
-
-
-def _occupancy(tasks: int, threads: int) -> float:
-    return tasks / (ceil_div(tasks, threads) * threads)
-
-
-def _pieces_to_fill(tasks: int, threads: int) -> int:
-    return next(pieces for pieces in itertools.count(1) if _occupancy(tasks * pieces, threads) >= 0.9)
+    dealt = occupancy(sweep.cells[sweep.chunked], sweep.chunks) if sweep.chunked is not None else 1
+    return products / occupancy(sweep.tasks, sweep.threads) / dealt
 
 
 def _partials_fit(sweep: Sweep, machine: Machine) -> bool:

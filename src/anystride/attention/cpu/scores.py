@@ -14,7 +14,6 @@ from anystride.attention import dropout
 from anystride.attention.cpu.tiling import Tiling
 from anystride.jit import (
     Cell,
-    Index,
     Lines,
     Number,
     Operand,
@@ -33,6 +32,7 @@ from anystride.jit import (
     minimum,
     multiply,
     repeat,
+    rescale,
     tanh,
     when,
     where,
@@ -159,20 +159,6 @@ class Dropout:
             row = self._first_row + member * self._per_member + tile.top * self._per_query
             place = row, self._per_query, self._first_key + tile.left
             _drop(weights, tile.height, tile.width, seed, *place, self._threshold, self._gain)
-
-
-@Routine
-def fill(tile: View, rows: Index, columns: Index, number: Value) -> None:
-    for r in loop(0, rows):
-        for c in loop(0, columns, tile.lanes):
-            tile[r, c] = number
-
-
-@Routine
-def rescale(tile: View, rows: Value, columns: Value, factor: Value) -> None:
-    for r in loop(0, rows):
-        for c in loop(0, columns, tile.lanes):
-            tile[r, c] *= factor
 
 
 @Routine

@@ -7,6 +7,7 @@ import torch
 
 from anystride.attention.space import KEYS, QUERIES, Space
 from anystride.jit import Value
+from anystride.jit.division import ceil_div, piece_size
 from anystride.jit.scratch import Scratch
 
 MEMBERS = -3
@@ -31,15 +32,6 @@ class Tiling(Generic[_Int]):
     key_block: _Int
     width: _Int
     value_width: _Int
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def piece_size(size: int, pieces: int, multiple: int = 1) -> int:
-    """The length of each of about so many equal pieces."""
-    return min(size, ceil_div(ceil_div(size, pieces), multiple) * multiple)
 
 
 def scratch_shapes(tiling: Tiling[int], space: Space) -> dict[str, Scratch]:

@@ -1,0 +1,1 @@
+"""Tensor contractions: einsum and its relatives."""

@@ -1,0 +1,239 @@
+"""The public functions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from anystride.contraction import notation
+from anystride.contraction.evaluation import (
+    Context,
+    Described,
+    Schedule,
+    evaluate,
+    evaluate_scaled,
+    scalar_type,
+    schedule,
+)
+from anystride.contraction.explanation import ExplainedPath, explain
+from anystride.contraction.network import find_path, path_by_labels
+from anystride.core import backends
+from anystride.core.layouts import Layout, dense_strides, layout_of
+from anystride.core.memo import recall
+from anystride.core.operands import autocast_type, check_operands, flag
+
+
+def einsum(
+    equation: Any,
+    *operands: Any,
+    out: Tensor | None = None,
+    alpha: complex | Tensor = 1,
+    beta: complex | Tensor = 0,
+    optimize: Any = "auto",
+    backend: str | None = None,
+) -> Tensor:
+    """Sum products of tensors over labelled axes, reading and writing each where it lies.
+
+    >>> import anystride, torch
+    >>> a, b = torch.ones(5, 3, 4), torch.ones(2, 3)
+    >>> anystride.einsum("adb,cd->cba", a, b).shape
+    torch.Size([2, 4, 5])
+    >>> anystride.einsum("ii", torch.eye(3), out=torch.tensor(10.0), alpha=2, beta=1)
+    tensor(16.)
+
+    It takes all that `torch.einsum` takes, and also any Unicode letter, any hashable label in a sublist, and any
+    number of labels. Types are promoted as in elementwise operators.
+
+    Args:
+        equation: Such as "ij,jk->ik". Or the first operand, if each operand is followed by a list of its labels.
+        operands: The tensors, or one list of them.
+        out: Becomes `beta * out + alpha * result`, and is returned. It may not overlap itself or an operand.
+        alpha: A number, or a 0-dimensional tensor, which may need a gradient.
+        beta: Likewise. If it is 0, `out` is not read.
+        optimize: How to order three or more operands: the name of one of opt_einsum's strategies, a path finder, a
+            path such as [(1, 2), (0, 1)], or False for left to right.
+        backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
+
+    Returns:
+        A new contiguous tensor, or `out`.
+    """
+    spelling, tensors = _split(equation, operands)
+    plain = out is None and type(alpha) is int and type(beta) is int and alpha == 1 and beta == 0
+    if plain:
+        return evaluate(_schedule(_for_einsum, (spelling, optimize), tensors, backend), tensors)
+    device = check_operands(_by_name(tensors) if out is None else {**_by_name(tensors), "out": out})
+    scalars = [scalar_type("alpha", alpha, device), scalar_type("beta", beta, device)]
+    if out is not None and out.is_complex():  # real operands may be added to a complex `out`
+        scalars.append(out.dtype)
+    # As in PyTorch, autocast leaves a call with `out` alone.
+    steps = _schedule(_for_einsum, (spelling, optimize), tensors, backend, tuple(scalars), autocast=out is None)
+    return evaluate_scaled(steps, tensors, out, alpha, beta)
+
+
+def tensordot(a: Tensor, b: Tensor, axes: Any = 2, *, dims: Any = None, backend: str | None = None) -> Tensor:
+    """Sum the products of `a` and `b` over pairs of axes. The result has the other axes of `a`, and then of `b`.
+
+    >>> import anystride, torch
+    >>> anystride.tensordot(torch.ones(2, 3, 4), torch.ones(4, 5, 2), axes=([0, 2], [2, 0])).shape
+    torch.Size([3, 5])
+
+    Args:
+        a: A tensor.
+        b: Another.
+        axes: A count, for the last axes of `a` and the first of `b`; or a pair of lists, one for each.
+        dims: PyTorch's name for `axes`.
+        backend: As for `einsum`.
+    """
+    if dims is not None:
+        if type(axes) is not int or axes != 2:
+            raise TypeError(f"axes is {axes!r} and dims is {dims!r}, but only one of them is expected")
+        axes = dims
+    return evaluate(_schedule(_for_tensordot, axes, (a, b), backend), (a, b))
+
+
+def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """A view with the axes in this order, by default reversed, as in NumPy.
+
+    >>> import anystride, torch
+    >>> anystride.transpose(torch.ones(2, 3, 4)).shape
+    torch.Size([4, 3, 2])
+    """
+    check_operands({"a": a})
+    order = list(range(a.ndim))[::-1] if axes is None else list(axes)
+    if sorted([axis + a.ndim if axis < 0 else axis for axis in order]) != list(range(a.ndim)):
+        raise ValueError(f"axes is {axes!r}, but a permutation of the axes of shape {tuple(a.shape)} is expected")
+    return a.permute(order)
+
+
+def ncon(
+    tensors: Sequence[Tensor],
+    labels: Sequence[Sequence[int]],
+    conj: Sequence[bool] | None = None,
+    order: Sequence[int] | None = None,
+    output: Sequence[int] | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Contract a network whose axes are labelled with integers: positive ones are summed, and negative ones remain.
+
+    >>> import anystride, torch
+    >>> anystride.ncon([torch.ones(2, 3), torch.ones(3, 4)], [[-2, 1], [1, -1]]).shape
+    torch.Size([4, 2])
+
+    Args:
+        tensors: The network's tensors.
+        labels: A list for each tensor. Each positive label appears twice, and each negative one once.
+        conj: For each tensor, whether to conjugate it. Nothing is copied for that.
+        order: The positive labels, in the order in which to sum them. The default is rising.
+        output: The negative labels, in the order of the result's axes. The default is -1, -2, ...
+        backend: As for `einsum`.
+    """
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"tensors is of type {type(tensors).__name__}, but a list of tensors is expected")
+    steps = _schedule(_for_ncon, (labels, order, output), tensors, backend)
+    if conj is not None:
+        if not isinstance(conj, list | tuple) or len(conj) != len(tensors):
+            raise ValueError(f"conj is {conj!r}, but a list of {len(tensors)} truth values is expected")
+        tensors = [x.conj() if flag("an entry of conj", chosen) else x for x, chosen in zip(tensors, conj, strict=True)]
+    return evaluate(steps, tensors)
+
+
+def contract_path(equation: Any, *operands_or_shapes: Any, optimize: Any = "auto") -> ExplainedPath:
+    """Print the order, cost and route of each step that `einsum` would take, and compute nothing.
+
+    >>> import anystride
+    >>> path = anystride.contract_path("ij,jk,k->i", (100, 200), (200, 300), (300,))
+    step  equation  multiply-adds  result  route
+    1     jk,k->j          60,000  (200,)  streaming
+    2     ij,j->i          20,000  (100,)  streaming
+    all                    80,000
+    >>> path
+    [(1, 2), (0, 1)]
+
+    A shape stands for a contiguous float32 tensor.
+
+    Returns:
+        The path, as a list that `einsum` takes for `optimize`. Its `str` is what was printed.
+    """
+    lone_shape = len(operands_or_shapes) == 1 and _is_shape(operands_or_shapes[0])
+    spelling, given = _split(equation, (operands_or_shapes,) if lone_shape else operands_or_shapes)
+    layouts = []
+    for position, x in enumerate(given):
+        if not isinstance(x, Tensor) and not _is_shape(x):
+            raise TypeError(f"operand {position} is {x!r}, but a tensor or a shape is expected")
+        layouts.append(layout_of(x) if isinstance(x, Tensor) else Layout(tuple(x), dense_strides(x), torch.float32))
+    shapes = [layout.shape for layout in layouts]
+    network = _network(spelling, shapes)
+    explained = explain(network, find_path(network, network.sizes(shapes), optimize), layouts)
+    print(explained)
+    return explained
+
+
+def _is_shape(x: object) -> bool:
+    return isinstance(x, list | tuple) and all(isinstance(size, int) and size >= 0 for size in x)
+
+
+def _split(equation: Any, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """The equation or the sublists, and the operands."""
+    if isinstance(equation, str):
+        return equation, operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+    if not operands or isinstance(operands[0], Tensor):
+        raise TypeError(
+            f"equation is of type {type(equation).__name__}, but a string, or an operand and its labels, is expected"
+        )
+    return (operands[::2], operands[-1] if len(operands) % 2 == 0 else None), (equation, *operands[1:-1:2])
+
+
+def _network(spelling: Any, shapes: Sequence[tuple[int, ...]]) -> notation.Network:
+    sublists, result = notation.parse(spelling) if isinstance(spelling, str) else spelling
+    return notation.from_sublists(sublists, result, shapes)
+
+
+def _for_einsum(arguments: Any, operands: Described, context: Context) -> Schedule:
+    (spelling, optimize), shapes = arguments, [shape for shape, _ in operands]
+    network = _network(spelling, shapes)
+    return schedule(network, find_path(network, network.sizes(shapes), optimize), operands, context)
+
+
+def _for_tensordot(axes: Any, operands: Described, context: Context) -> Schedule:
+    shapes = [shape for shape, _ in operands]
+    network = notation.from_axes(axes, *shapes)
+    network.sizes(shapes)
+    return schedule(network, ((0, 1),), operands, context)
+
+
+def _for_ncon(arguments: Any, operands: Described, context: Context) -> Schedule:
+    (labels, order, output), shapes = arguments, [shape for shape, _ in operands]
+    network, summed = notation.from_ncon(labels, order, output, shapes)
+    network.sizes(shapes)
+    return schedule(network, path_by_labels(network, summed), operands, context)
+
+
+def _by_name(tensors: Sequence[Any]) -> dict[str, Any]:
+    if not tensors:
+        raise ValueError("no operand is given, but at least one is expected")
+    return {f"operand {position}": x for position, x in enumerate(tensors)}
+
+
+def _schedule(
+    make: Callable[[Any, Described, Context], Schedule],
+    arguments: Any,
+    tensors: Sequence[Any],
+    backend: str | None,
+    scalars: tuple[torch.dtype, ...] = (),
+    autocast: bool = True,
+) -> Schedule:
+    """Check a call and order its steps, once for each set of arguments, shapes and types."""
+    device = check_operands(_by_name(tensors))
+    device_type = "cpu" if tensors[0].is_cpu else device.type
+    context = Context(device_type, backends.named(backend), autocast_type(device_type) if autocast else None, scalars)
+    operands = tuple([(tuple(x.shape), x.dtype) for x in tensors])
+    return recall(make, _frozen(arguments), operands, context)
+
+
+def _frozen(x: Any) -> Any:
+    """With tuples for lists and for arrays, which could change after they are remembered."""
+    if isinstance(x, list | tuple):
+        return tuple([y if type(y) in (str, int) else _frozen(y) for y in x])
+    return _frozen(x.tolist()) if isinstance(x, Tensor | numpy.ndarray | numpy.generic) else x

@@ -1,0 +1,81 @@
+"""The operator and its rules. Every derivative is the operator again, so all orders run on forward's back end."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from anystride.contraction import cpu, reference
+from anystride.contraction.problem import OPERANDS, Settings
+from anystride.core import tracing
+from anystride.core.allocation import allocate
+from anystride.core.layouts import gradient_order, layout_of
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors
+
+
+def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
+    assert tensors[0] is not None
+    return (allocate(Settings.of(settings).layout, tensors[0].device),)
+
+
+def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
+    settings = Settings.of(given)
+    if settings.backend == "cpu":
+        result, copied = cpu.contract(tensors, settings), 0
+    else:
+        result, copied = reference.contract([x for x in tensors if x is not None], settings)
+    if tracing.active:
+        tracing.record("contraction", settings.backend, OPERANDS, tensors, copied)
+    return (result,)
+
+
+def accumulate(tensors: Tensors, settings: Settings, out: Tensor, beta: complex) -> None:
+    """out = beta · out + the contraction, on the CPU, for a caller that has made sure that nothing is watching."""
+    cpu.contract_into(tensors, settings, out, beta)
+    if tracing.active:
+        tracing.record("contraction", settings.backend, (*OPERANDS, "out"), (*tensors, out), 0)
+
+
+def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
+    settings = Settings.of(call.settings)
+    labels, alpha = (settings.first, settings.second), settings.alpha.conjugate()
+
+    def gradient_of(position: int) -> Tensor | None:
+        operand, other = call.tensors[position], call.tensors[1 - position]
+        if not needed[position] or operand is None or gradients[0] is None:
+            return None
+        layout = layout_of(operand)
+        roles = settings.result, labels[1 - position], labels[position]
+        exchanged = Settings(*roles, layout.shape, gradient_order(layout), alpha, layout.dtype, settings.backend)
+        return contraction((gradients[0], None if other is None else other.conj()), exchanged)[0]
+
+    return gradient_of(0), gradient_of(1)
+
+
+def _tangents(call: Call, tangents: Tensors) -> Tensors:
+    (first, second), (first_dot, second_dot) = call.tensors, tangents
+    pairs = [(first_dot, second)] * (first_dot is not None) + [(first, second_dot)] * (second_dot is not None)
+    terms = [contraction(pair, call.settings)[0] for pair in pairs]
+    return [sum(terms[1:], terms[0])]
+
+
+def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Sequence[Any]) -> Results:
+    settings = Settings.of(given)
+    new = max((*settings.first, *settings.second, *settings.result), default=0) + 1
+    first, second = (
+        labels if axis is None else (*labels[:axis], new, *labels[axis:])
+        for labels, axis in zip((settings.first, settings.second), axes, strict=True)
+    )
+    shape, order = (size, *settings.shape), (0, *(axis + 1 for axis in settings.order))
+    batched = settings._replace(first=first, second=second, result=(new, *settings.result), shape=shape, order=order)
+    return contraction(tensors, batched)
+
+
+contraction = Operator(
+    "contraction",
+    "Tensor first, Tensor? second",
+    "int[] first_labels, int[] second_labels, int[] labels, SymInt[] shape, int[] order, Scalar alpha, "
+    "ScalarType dtype, str backend",
+    results=1,
+    rules=Rules(_compute, _describe, _batch, _backward, _tangents),
+)

@@ -1,0 +1,272 @@
+"""The contraction kernel."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from anystride.jit import (
+    Cell,
+    Index,
+    Kernel,
+    Routine,
+    Value,
+    Var,
+    View,
+    cases,
+    constant,
+    fill,
+    lift,
+    local,
+    loop,
+    minimum,
+    multiply,
+    rescale,
+    sum_lanes,
+    when,
+    where,
+)
+from anystride.jit.kernel import MAX_AXES
+
+TENSORS, PARTS = ("first", "second", "result"), ("real", "imaginary")
+_STRIP = 96  # rows of the left tile that stay in the second-level cache while the right tile passes
+
+AxisWord = enum.IntEnum("AxisWord", "SIZE BLOCK CELLS FIRST SECOND RESULT FIRST_TILE SECOND_TILE", start=0)
+"""A row of the table of axes. FIRST to RESULT are the bytes from one block to the next; the last two number each
+operand's tiles. The axes of the result come first, then the summed ones, each fastest first."""
+_MOVING = list(AxisWord)[AxisWord.FIRST :]
+LOOP_WORDS = 5
+"""A row of a nest: a row of the table of axes or -1, a factor, and three strides. Outer loops come first."""
+
+
+@Kernel
+def contract(cell: Cell) -> None:
+    """result = beta · result + alpha · Σ first · second, tile by tile.
+
+    A cell owns a few consecutive tiles of the result, or of one chunk's partial result. It sums each in scratch over
+    its chunk's steps, and stores it once. An operand's tile is packed again only when it changes. Complex numbers
+    are packed as two real planes, so one real kernel serves every mix of real and complex.
+    """
+    box = _Box(cell)
+    first, second, result = (_Tensor(cell, name, box) for name in TENSORS)
+    packed = [Var(-1), Var(-1)]
+    tile_start, step_start = cell.counter("first_tile"), cell.counter("first_step")
+    tile_stop = minimum(tile_start + cell.integer("tiles_per_cell"), cell.integer("tiles"))
+    step_stop = minimum(step_start + cell.integer("steps_per_chunk"), cell.integer("steps"))
+    product, copy = cell.integer("is_product") != 0, cell.integer("is_copy") != 0
+
+    with when(~second.parts[0].present & ~copy):
+        fill(second.tile(0), 1, 1, constant(1, cell.dtype))
+    for tile in loop(tile_start, tile_stop):
+        result.clear(cell.integer("starts_from_zero") != 0)
+        for step in loop(step_start, step_stop):
+            place, arithmetic = box.move_to(tile, step), _Nest(cell, "arithmetic", box)
+            for operand, number, word in zip((first, second), packed, _MOVING[3:], strict=True):
+                with when(number.value != place[word]):
+                    operand.clear(product & (box.depth.value != arithmetic.sizes()[1]))
+                    operand.load(place[operand.word])
+                    number.value = place[word]
+            with cases() as case:
+                with case(product):
+                    _multiply_tiles(arithmetic, (first, second, result), step != step_start)
+                with case(~copy):
+                    _stream_tiles(cell, arithmetic, (first, second, result), place)
+            with when(step + 1 == step_stop):
+                _finish(cell, result, _Tensor(cell, "old", box, like="result"), place[result.word])
+
+
+class _Box:
+    """The current tile's extent along each axis."""
+
+    def __init__(self, cell: Cell) -> None:
+        self._axes = cell.table("axes", len(AxisWord))
+        self._free, self._all = cell.integer("free_axes"), cell.integer("all_axes")
+        self._counts = local(torch.int64, MAX_AXES + 1)
+        self._counts.set(0, 1)
+        self.depth = Var(1)
+        """The product of the extents along the summed axes."""
+
+    def count(self, axis: Value) -> Value:
+        return self._counts.get(axis + 1)
+
+    def move_to(self, tile: Value, step: Value) -> dict[Any, Value]:
+        """Take the extents of this tile and step, and give its offsets and numbers."""
+        totals, rest = {word: Var(0) for word in _MOVING}, Var(tile)
+        self.depth.value = 1
+        for axis in loop(0, self._all):
+            row = self._axes.part(axis)
+            number = where(axis == self._free, step, rest.value)
+            index, rest.value = number % row.get(AxisWord.CELLS), number // row.get(AxisWord.CELLS)
+            count = minimum(row.get(AxisWord.BLOCK), row.get(AxisWord.SIZE) - index * row.get(AxisWord.BLOCK))
+            self._counts.set(axis + 1, count)
+            self.depth.value *= where(axis >= self._free, count, 1)
+            for word, total in totals.items():
+                total.value += index * row.get(word)
+        return {word: total.value for word, total in totals.items()}
+
+
+class _Nest:
+    """Loops over the box. The last three are left to a routine, and `walk` runs the others."""
+
+    def __init__(self, cell: Cell, name: str, box: _Box) -> None:
+        self._loops, self._outer, self._box = cell.table(f"{name}_nest", LOOP_WORDS), cell.integer(f"{name}_outer"), box
+
+    def _count(self, level: Value) -> Value:
+        return self._box.count(self._loops.get(level, 0)) * self._loops.get(level, 1)
+
+    def sizes(self) -> list[Value]:
+        return [self._count(self._outer + level) for level in range(3)]
+
+    def strides(self, walked: int) -> list[Value]:
+        return [self._loops.get(self._outer + level, 2 + walked) for level in range(3)]
+
+    def walk(self) -> Iterator[list[Value]]:
+        """Loop over the outer levels, giving the three offsets."""
+        rounds = Var(1)
+        for level in loop(0, self._outer):
+            rounds.value *= self._count(level)
+        for number in loop(0, rounds.value):
+            offsets, rest = [Var(0) for _ in range(3)], Var(number)
+            for inner in loop(0, self._outer):
+                level = self._outer - 1 - inner
+                index, rest.value = rest.value % self._count(level), rest.value // self._count(level)
+                for walked, offset in enumerate(offsets):
+                    offset.value += index * self._loops.get(level, 2 + walked)
+            yield [offset.value for offset in offsets]
+
+
+class _Tensor:
+    """A tensor's real and imaginary parts, either of which may be absent, and its tile."""
+
+    def __init__(self, cell: Cell, name: str, box: _Box, like: str | None = None) -> None:
+        like = like or name
+        self.word = AxisWord[like.upper()]
+        self.parts = [cell.operand(f"{name}_{part}") for part in PARTS]
+        self.in_place = cell.integer(f"{name}_in_place") != 0
+        self._memory = cell.scratch("tiles_memory").part(0).moved(cell.integer(f"{name}_offset"))
+        self._bytes, self._planes = cell.integer(f"{like}_bytes"), cell.integer("is_complex") + 1
+        self.elements = self._bytes // cell.dtype.itemsize
+        self._nest = _Nest(cell, like, box)
+
+    def tile(self, part: Index) -> View:
+        return self._memory.moved(part * self._bytes)
+
+    def clear(self, condition: Value) -> None:
+        with when(condition):
+            fill(self.tile(0), 1, self.elements * self._planes, constant(0, self._memory.dtype))
+
+    def load(self, offset: Value) -> None:
+        with when(~self.in_place):
+            for operand, tiles in self._blocks(offset):
+                operand.load(tiles, *self._nest.sizes())
+
+    def store(self, offset: Value) -> None:
+        for operand, tiles in self._blocks(offset):
+            operand.store(tiles, *self._nest.sizes())
+
+    def _blocks(self, offset: Value) -> Iterator[tuple[Any, View]]:
+        planes, rows, _ = self._nest.strides(1)
+        for stored, packed, _ in self._nest.walk():
+            for part, operand in enumerate(self.parts):
+                with when(operand.present):
+                    tiles = self.tile(part).moved(packed)
+                    yield operand.moved(offset + stored), replace(tiles, strides=(planes, rows, tiles.strides[-1]))
+
+
+def _terms(first: _Tensor, second: _Tensor) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """The real products that make up a complex one: each operand's part, the result's, and whether it is negative."""
+    for a in loop(0, first.parts[1].present.to(torch.int64) + 1):
+        for b in loop(0, second.parts[1].present.to(torch.int64) + 1):
+            yield a, b, a ^ b, (a & b) != 0
+
+
+def _multiply_tiles(nest: _Nest, tensors: Sequence[_Tensor], add: Value) -> None:
+    rows, depth, columns = nest.sizes()
+    (left_row, left_depth, _), (_, right_depth, _), (out_row, _, _) = map(nest.strides, range(3))
+    for a, b, c, negative in _terms(*tensors[:2]):
+        _negate(tensors[0], negative)
+        for offsets in nest.walk():
+            left, right, out = (t.tile(n).moved(x) for t, n, x in zip(tensors, (a, b, c), offsets, strict=True))
+            left = replace(left, strides=(left_row, left_depth))
+            right = replace(right, strides=(right_depth, right.strides[-1]))
+            out = replace(out, strides=(out_row, out.strides[-1]))
+            for top in loop(0, rows, _STRIP):
+                height = minimum(_STRIP, rows - top)
+                multiply(out.at(top), left.at(top), right, height, columns, depth, add=add | ((a | b) != 0))
+        _negate(tensors[0], negative)
+
+
+def _negate(tensor: _Tensor, condition: Value) -> None:
+    with when(condition):
+        rescale(tensor.tile(1), lift(1), tensor.elements, constant(-1, tensor.tile(1).dtype))
+
+
+def _stream_tiles(cell: Cell, nest: _Nest, tensors: Sequence[_Tensor], place: dict[Any, Value]) -> None:
+    for *parts, negative in _terms(*tensors[:2]):
+        for offsets in nest.walk():
+            views = []
+            for walked, (tensor, part, offset) in enumerate(zip(tensors, parts, offsets, strict=True)):
+                stored = tensor.parts[0].moved(place[tensor.word]).as_view(cell.dtype)
+                view = tensor.tile(part).unless(tensor.in_place, stored).moved(offset)
+                views.append(replace(view, strides=tuple(nest.strides(walked))))
+            (a, b, out), (planes, rows, columns) = views, nest.sizes()
+            _stream(a, b, out, planes, rows, columns, where(negative, constant(-1, cell.dtype), 1))
+
+
+@Routine
+def _stream(a: View, b: View, out: View, planes: Value, rows: Value, columns: Value, sign: Value) -> None:
+    """out += sign · a · b. A last stride is that of an element, or 0: for a repeated vector, or for `out` to sum."""
+    lanes = out.lanes
+    whole, summed = columns & -lanes, lift(out.strides[-1]) == 0
+    for plane in loop(0, planes):
+        for r in loop(0, rows):
+            x, y, total = (view.part(plane).part(r) for view in (a, b, out))
+
+            def product(c: Index, count: Index | None = None, x: View = x, y: View = y) -> Value:
+                return x.at(c).dense().read(lanes, count) * y.at(c).dense().read(lanes, count)
+
+            with cases() as case:
+                with case(summed):
+                    sums, fours = [Var(constant(0, out.dtype, lanes)) for _ in range(4)], columns & -(4 * lanes)
+                    for c in loop(0, fours, 4 * lanes):
+                        for n, partial in enumerate(sums):
+                            partial.value += product(c + n * lanes)
+                    for c in loop(fours, columns, lanes):
+                        sums[0].value += product(c, columns - c)
+                    pairs = (sums[0].value + sums[1].value) + (sums[2].value + sums[3].value)
+                    total.set(0, total.get(0) + sign * sum_lanes(pairs))
+                with case():
+                    for c in loop(0, whole, lanes):
+                        total.dense()[c] += sign * product(c)
+                    with when(whole < columns):
+                        total.dense()[whole] += sign * product(whole, columns - whole)
+
+
+def _finish(cell: Cell, result: _Tensor, old: _Tensor, offset: Value) -> None:
+    """Apply alpha and beta to the result's tile, and store it."""
+    alpha, beta = ([cell.real(f"{name}_{part}") for part in PARTS] for name in ("alpha", "beta"))
+    complex_, scaled = cell.integer("is_complex") != 0, (alpha[0] != 1) | (alpha[1] != 0)
+    with when(scaled):
+        _scale(result.tile(0), result.tile(1), result.elements, complex_, *alpha)
+    with when(old.parts[0].present):
+        old.load(offset)
+        _scale(old.tile(0), old.tile(1), old.elements, complex_, *beta)
+        sums, olds = result.tile(0), old.tile(0)
+        for c in loop(0, where(complex_, 2, 1) * result.elements, sums.lanes):
+            sums[0, c] += olds[0, c]
+    result.store(offset)
+
+
+@Routine
+def _scale(real: View, imaginary: View, count: Value, complex_: Value, x: Value, y: Value) -> None:
+    """Multiply a tile by x + iy."""
+    for c in loop(0, count, real.lanes):
+        with cases() as case:
+            with case(~complex_):
+                real[0, c] *= x
+            with case(y == 0):
+                real[0, c], imaginary[0, c] = real[0, c] * x, imaginary[0, c] * x
+            with case():
+                real[0, c], imaginary[0, c] = real[0, c] * x - imaginary[0, c] * y, real[0, c] * y + imaginary[0, c] * x

@@ -1,0 +1,50 @@
+"""Handing a plain, large matrix product to PyTorch's own, which is tuned for each processor and copies nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from anystride.contraction.cpu.plan import FIRST, RESULT, SECOND, Axis
+from anystride.core.layouts import Layout
+from anystride.core.operands import without_autocast
+
+NAME = "torch.mm"
+_TYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_SHORTEST = 256  # below this, along any side, the tile product is at least as fast
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """The shape and strides of the two operands and of the result."""
+
+    views: Sequence[tuple[tuple[int, int], tuple[int, int]]]
+
+    def run(self, first: Tensor | None, second: Tensor | None, result: Tensor, alpha: complex, beta: complex) -> None:
+        assert first is not None and second is not None
+        with torch.no_grad(), without_autocast("cpu"):
+            a, b, c = (
+                x.detach().as_strided(*view) for x, view in zip((first, second, result), self.views, strict=True)
+            )
+            c.addmm_(a, b, beta=beta, alpha=alpha)
+
+
+def as_matrices(tensors: Sequence[Layout | None], axes: Sequence[Axis]) -> Matrices | None:
+    """The contraction as one product of matrices that BLAS reads in place, if it is that and is large."""
+    dtypes = {x.dtype if x and not (x.negated or x.conjugated) else None for x in tensors}
+    dtype = dtypes.pop()
+    if dtypes or dtype not in _TYPES or len(axes) != 3 or min(axis.size for axis in axes) < _SHORTEST:
+        return None
+    rows, columns = ([axis for axis in axes if axis.only_in(operand)] for operand in (FIRST, SECOND))
+    depth = [axis for axis in axes if axis.summed]
+    if not (rows and columns and depth):
+        return None
+    views = []
+    for tensor, (down, across) in ((FIRST, rows + depth), (SECOND, depth + columns), (RESULT, rows + columns)):
+        strides = down.strides[tensor] // dtype.itemsize, across.strides[tensor] // dtype.itemsize
+        by_rows, by_columns = strides[1] == 1 and strides[0] >= across.size, strides[0] == 1 and strides[1] >= down.size
+        if not (by_rows or by_columns) or max(*strides, down.size, across.size) >= 2**31:
+            return None
+        views.append(((down.size, across.size), strides))
+    return Matrices(views)

@@ -1,0 +1,235 @@
+"""From sizes and strides to a route and a tile. All here is pure.
+
+A tile is a box: a block of each axis. The loader permutes an operand's part of it while packing, and the storer
+permutes the result's part back, so nothing is ever transposed in memory. Blocks are grown by a rough model of cost,
+which asks for long runs of memory in every large tensor at once.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from anystride.jit.division import ceil_div, occupancy, piece_size, pieces_to_fill
+
+FIRST, SECOND, RESULT = range(3)
+
+PARTIAL_BYTES = 8_000_000  # for each thread
+_THREAD_CYCLES, _SPLIT_CYCLES = 15_000, 200_000  # that repay waking a thread, and combining its partial sums
+_STREAMING_BYTES, _PRODUCT_BYTES, _DEEP_PRODUCT_BYTES = 200_000, 1_000_000, 2_000_000
+_TASK_CYCLES = 1e9  # Ctrl-C is answered only between tasks
+_CACHED_BYTES = 256_000
+
+
+class Route(enum.Enum):
+    PRODUCT = "tile product"
+    """Packed tiles go through the register-tile multiply. The first operand gives the rows."""
+    STREAMING = "streaming"
+    """For thin shapes. Vectors are multiplied lane by lane, and read in place where they are dense."""
+    COPY = "permutation"
+    """One operand and no sum: a tile is loaded and stored."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: int
+    strides: tuple[int, int, int]
+    """In the first operand, the second and the result, in bytes; 0 where one doesn't vary."""
+
+    @property
+    def summed(self) -> bool:
+        return not self.strides[RESULT]
+
+    def only_in(self, operand: int) -> bool:
+        """Whether it is one of the result's axes, and of the two operands only this one varies along it."""
+        return not self.summed and bool(self.strides[operand]) and not self.strides[1 - operand]
+
+
+@dataclass(frozen=True)
+class Machine:
+    lanes: int
+    itemsize: int
+    """Of an element in scratch, both parts of a complex one together."""
+    threads: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Axes are referred to by their positions in `axes`."""
+
+    route: Route
+    axes: tuple[Axis, ...]
+    itemsizes: tuple[int, int, int]
+    """Of the three tensors as they are stored; 0 for an absent second operand."""
+    swapped: bool
+    """Whether the operands have changed places."""
+    column: int
+    """The axis that lies across the vector lanes."""
+    blocks: tuple[int, ...]
+    threads: int = 1
+    chunks: int = 1
+    """Among how many partial results the sum is divided."""
+
+    @cached_property
+    def cells(self) -> list[int]:
+        return [ceil_div(axis.size, block) for axis, block in zip(self.axes, self.blocks, strict=True)]
+
+    @cached_property
+    def steps(self) -> int:
+        """How many tiles are summed into each of the result's."""
+        return math.prod(cells for axis, cells in zip(self.axes, self.cells, strict=True) if axis.summed)
+
+    @cached_property
+    def tiles(self) -> int:
+        """How many the result has."""
+        return math.prod(self.cells) // self.steps
+
+    def held_by(self, tensor: int) -> list[int]:
+        """The axes of a tensor's tile. Packing repeats an operand where the route needs it to vary."""
+        if self.route is Route.COPY:
+            return list(range(len(self.axes)))
+        packed = self.route is Route.PRODUCT and tensor != RESULT
+        return [n for n, axis in enumerate(self.axes) if axis.strides[tensor] or (packed and axis.summed)]
+
+    def run(self, tensor: int) -> int:
+        """The bytes of a tensor's tile that lie together in memory."""
+        run = self.itemsizes[tensor]
+        for stride, block in sorted((x.strides[tensor], n) for x, n in zip(self.axes, self.blocks, strict=True)):
+            if 0 < stride <= max(run, 32):
+                run += stride * (block - 1)
+        return run
+
+
+def merged(axes: Iterable[Axis]) -> list[Axis]:
+    """Join axes that step over one another alike in all three tensors."""
+    found: list[Axis] = []
+    for axis in sorted((axis for axis in axes if axis.size > 1), key=lambda axis: sum(axis.strides)):
+        inner = next((x for x in found if axis.strides == tuple(x.size * stride for stride in x.strides)), None)
+        if inner is None:
+            found.append(axis)
+        else:
+            found[found.index(inner)] = Axis(inner.size * axis.size, inner.strides)
+    return found
+
+
+def extent(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def plan_contraction(axes: Sequence[Axis], itemsizes: tuple[int, int, int], machine: Machine) -> Plan:
+    """`axes` are merged ones."""
+    plan = min(_candidates(tuple(axes) or (Axis(1, (0, 0, itemsizes[RESULT])),), itemsizes), key=_column_cost(machine))
+    whole = replace(plan, blocks=tuple(axis.size for axis in plan.axes))
+    threads = max(1, min(machine.threads, int(_cycles(whole, machine) // _THREAD_CYCLES)))
+    machine, budget = replace(machine, threads=threads), _budget(plan)
+    if threads == 1 and _tile_bytes(whole, machine) <= budget:
+        return whole
+
+    plan = _with_block(plan, plan.column, 2 * machine.lanes)
+    while True:
+        cycles, size = _duration(plan, machine), _tile_bytes(plan, machine)
+        gains = []
+        for axis, block in enumerate(plan.blocks):
+            grown = _with_block(plan, axis, 2 * block)
+            if plan.cells[axis] > 1 and (new_size := _tile_bytes(grown, machine)) <= budget:
+                gains.append(((cycles - _duration(grown, machine)) / (new_size - size + 1), axis))
+        gain, axis = max(gains, default=(0, 0))
+        if gain <= 0:
+            break
+        plan = _with_block(plan, axis, 2 * plan.blocks[axis])
+
+    even = [
+        min(block, piece_size(x.size, cells, machine.lanes))
+        for x, block, cells in zip(plan.axes, plan.blocks, plan.cells, strict=True)
+    ]
+    plan = replace(plan, blocks=tuple(even), threads=threads)
+    return replace(plan, chunks=_chunks(plan, machine, _cycles(plan, machine)))
+
+
+def _candidates(axes: tuple[Axis, ...], itemsizes: tuple[int, int, int]) -> list[Plan]:
+    """A plan with blocks of 1 for each axis that could lie across the lanes."""
+    ones, depth = (1,) * len(axes), extent(axis for axis in axes if axis.summed)
+    if not itemsizes[SECOND] and depth == 1:
+        return [Plan(Route.COPY, axes, itemsizes, False, column, ones) for column in range(len(axes))]
+    plans = [Plan(Route.STREAMING, axes, itemsizes, False, column, ones) for column in range(len(axes))]
+    if depth > 1 and all(any(axis.only_in(operand) for axis in axes) for operand in (FIRST, SECOND)):
+        exchanged = tuple(Axis(x.size, (x.strides[SECOND], x.strides[FIRST], x.strides[RESULT])) for x in axes)
+        sides = (False, axes, itemsizes), (True, exchanged, (itemsizes[SECOND], itemsizes[FIRST], itemsizes[RESULT]))
+        for swapped, view, sizes in sides:
+            plans += [
+                Plan(Route.PRODUCT, view, sizes, swapped, n, ones) for n, x in enumerate(view) if x.only_in(SECOND)
+            ]
+    return plans
+
+
+def _column_cost(machine: Machine) -> Callable[[Plan], float]:
+    return lambda plan: _cycles(replace(plan, blocks=tuple(axis.size for axis in plan.axes)), machine)
+
+
+def _budget(plan: Plan) -> int:
+    """Larger tiles give longer runs of memory and fewer repeats, until they fall out of the caches."""
+    if plan.route is not Route.PRODUCT:
+        return _STREAMING_BYTES
+    sides = [extent(axis for axis in plan.axes if axis.only_in(operand)) for operand in (FIRST, SECOND)]
+    return _DEEP_PRODUCT_BYTES if min(sides) >= 192 else _PRODUCT_BYTES
+
+
+def _with_block(plan: Plan, axis: int, block: int) -> Plan:
+    return replace(plan, blocks=(*plan.blocks[:axis], min(block, plan.axes[axis].size), *plan.blocks[axis + 1 :]))
+
+
+def _tile_bytes(plan: Plan, machine: Machine) -> int:
+    blocks = list(plan.blocks)
+    blocks[plan.column] = ceil_div(blocks[plan.column], machine.lanes) * machine.lanes
+    tensors = [RESULT] if plan.route is Route.COPY else [n for n in range(3) if plan.itemsizes[n]]
+    return sum(math.prod(blocks[axis] for axis in plan.held_by(tensor)) for tensor in tensors) * machine.itemsize
+
+
+def _cycles(plan: Plan, machine: Machine) -> float:
+    """A rough count for one thread, good only for comparing plans."""
+    axes, blocks, cells, lanes = plan.axes, plan.blocks, plan.cells, machine.lanes
+    columns = blocks[plan.column]
+    vectors = ceil_div(columns, lanes) / columns  # for each element along the column axis
+    cycles = 500.0 * math.prod(cells)
+    if plan.route is Route.PRODUCT:
+        rows, width = (
+            math.prod(block for axis, block in zip(axes, blocks, strict=True) if axis.only_in(operand))
+            for operand in (FIRST, SECOND)
+        )
+        depth = math.prod(block for axis, block in zip(axes, blocks, strict=True) if axis.summed)
+        idle = max(1, 8 / (min(rows, 6) * width * vectors))  # too few sums to hide their latency
+        cycles += extent(axes) * (vectors / 2 * (idle + 4 / depth) + 100 / (rows * width * depth))
+    elif plan.route is Route.STREAMING:
+        cycles += extent(axes) * (1.5 * vectors + (16 if axes[plan.column].summed else 4) / columns)
+
+    for tensor, itemsize in enumerate(plan.itemsizes):
+        held = plan.held_by(tensor)
+        elements = extent(axes[n] for n in held) if itemsize else 0
+        if tensor != RESULT and any(cells[n] > 1 for n in held):
+            moves = elements * math.prod(count for n, count in enumerate(cells) if n not in held)
+        else:
+            moves = elements
+        cost = 2 / lanes
+        if plan.column in held:
+            cost = (
+                vectors * (2 if axes[plan.column].strides[tensor] == itemsize else 8 if tensor == RESULT else 5)
+                + 6 / columns
+            )
+        waiting = 2 if elements * itemsize <= _CACHED_BYTES else 200  # at the start of each run
+        cycles += moves * (cost + waiting * itemsize / max(plan.run(tensor), 1))
+    return cycles
+
+
+def _chunks(plan: Plan, machine: Machine, cycles: float) -> int:
+    result_bytes = extent(axis for axis in plan.axes if not axis.summed) * machine.itemsize
+    affordable = min(PARTIAL_BYTES * machine.threads // result_bytes, cycles // (_SPLIT_CYCLES + result_bytes))
+    for_interrupts = math.ceil(cycles / plan.tiles / _TASK_CYCLES)
+    chunks = max(1, min(pieces_to_fill(plan.tiles, machine.threads, for_interrupts), plan.steps, int(affordable)))
+    return ceil_div(plan.steps, ceil_div(plan.steps, chunks))  # none is left empty
+
+
+def _duration(plan: Plan, machine: Machine) -> float:
+    cycles = _cycles(plan, machine)
+    tasks = plan.tiles * _chunks(plan, machine, cycles)
+    return cycles / (1 if tasks >= 8 * machine.threads else occupancy(tasks, machine.threads))

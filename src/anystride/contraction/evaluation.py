@@ -1,0 +1,157 @@
+"""From a network and its operands to a result: the schedule of steps, and alpha, beta and `out`."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anystride.contraction.autograd import accumulate, contraction
+from anystride.contraction.network import Path, Step, steps_of
+from anystride.contraction.notation import Network
+from anystride.contraction.problem import Settings
+from anystride.contraction.promotion import category, promoted, with_parts_of
+from anystride.core import backends
+from anystride.core.allocation import check_fits
+from anystride.core.layouts import Shape
+from anystride.core.operands import check_writable
+from anystride.core.operators import Tensors, unwatched
+
+Described = tuple[tuple[Shape, torch.dtype], ...]
+
+
+class Context(NamedTuple):
+    """What a schedule depends on, beside its network and operands."""
+
+    device_type: str
+    backend: str | None
+    """The one that the call or the thread names."""
+    autocast: torch.dtype | None
+    scalars: tuple[torch.dtype, ...]
+    """The types of alpha and beta, where they are not the integers that they default to."""
+
+
+Schedule = tuple[tuple[tuple[int, ...], Settings], ...]
+"""For each step, the numbers of its tensors and the operator's settings."""
+
+
+def schedule(network: Network, path: Path, operands: Described, context: Context) -> Schedule:
+    steps = steps_of(network, [shape for shape, _ in operands], path)
+    final = promoted(operands, context.scalars)
+    if category(final) < 2:
+        if backends.choose(context.backend or "reference", context.device_type) != "reference":
+            raise RuntimeError(f"backend is {context.backend!r}, which cannot run this call: all operands are integers")
+        backend = "reference"
+    else:
+        backend = backends.choose(context.backend, context.device_type)
+        # On the CPU, `torch.einsum` is cast only through the matrix products that it makes.
+        cast = context.device_type != "cpu" or any(map(_is_product, steps))
+        if context.autocast is not None and cast and final.is_floating_point and final != torch.float64:
+            final = context.autocast
+
+    found: list[tuple[tuple[int, ...], Settings]] = []
+    complexes = [dtype.is_complex for _, dtype in operands]
+    for step in steps:
+        complexes.append(any(complexes[number] for number in step.tensors))
+        last = len(found) == len(steps) - 1
+        dtype = final if last or category(final) < 2 else with_parts_of(final, complexes[-1])
+        if context.device_type == "cpu":
+            check_fits("the result" if last else f"the intermediate of step {len(found) + 1}", step.shape, dtype)
+        first, second = (*step.operands, ())[:2]
+        order = tuple(range(len(step.shape)))
+        found.append((step.tensors, Settings(first, second, step.result, step.shape, order, 1, dtype, backend)))
+    return tuple(found)
+
+
+def _is_product(step: Step) -> bool:
+    summed = [
+        {label for label, size in zip(labels, shape, strict=True) if size != 1 and label not in step.result}
+        for labels, shape in zip(step.operands, step.shapes, strict=True)
+    ]
+    return len(summed) == 2 and bool(summed[0] & summed[1])
+
+
+def scalar_type(name: str, scalar: Any, device: torch.device) -> torch.dtype:
+    """Check alpha or beta, and give the type with which it takes part in promotion."""
+    if isinstance(scalar, Tensor):
+        if scalar.ndim != 0 or scalar.device not in (device, torch.device("cpu")):
+            given = f"shape {tuple(scalar.shape)} on {scalar.device}"
+            raise ValueError(f"{name} has {given}, but a number or a 0-dimensional tensor on {device} is expected")
+        return scalar.dtype
+    if isinstance(scalar, numbers.Integral):
+        return torch.bool if scalar in (0, 1) else torch.int64
+    if isinstance(scalar, numbers.Complex):
+        return torch.get_default_dtype() if isinstance(scalar, numbers.Real) else torch.complex64
+    raise TypeError(f"{name} is {scalar!r}, but a number or a 0-dimensional tensor is expected")
+
+
+def evaluate(steps: Schedule, operands: Sequence[Tensor]) -> Tensor:
+    return contraction(_all_but_last(steps, operands), steps[-1][1])[0]
+
+
+def evaluate_scaled(steps: Schedule, operands: Sequence[Tensor], out: Tensor | None, alpha: Any, beta: Any) -> Tensor:
+    """beta · out + alpha · the contraction."""
+    settings = steps[-1][1]
+    scalars = [x for x in (alpha, beta) if isinstance(x, Tensor)]
+    if out is not None:
+        _check_out(out, settings, operands)
+    elif isinstance(beta, Tensor) or beta != 0:
+        raise ValueError(f"beta is {beta!r}, but with no out to multiply, 0 is expected")
+
+    if settings.backend == "cpu" and unwatched([*operands, *scalars, out]):
+        settings = settings._replace(alpha=_number(alpha))
+        if out is None:
+            return contraction(_all_but_last(steps, operands), settings)[0]
+        torch.autograd.graph.increment_version(out)
+        accumulate(_all_but_last(steps, operands), settings, out, _number(beta))
+        return out
+
+    # Autograd or the compiler has to see each part, and a tensor's value is not read on the host.
+    if out is not None and category(settings.dtype) >= 2:
+        settings = settings._replace(dtype=with_parts_of(settings.dtype, settings.dtype.is_complex))
+    if not isinstance(alpha, Tensor):
+        settings = settings._replace(alpha=_number(alpha))
+    result = contraction(_all_but_last(steps, operands), settings)[0]
+    if isinstance(alpha, Tensor):
+        result = (result * alpha).to(settings.dtype)
+    if out is None:
+        return result
+    if isinstance(beta, Tensor):  # `where` also makes the copy of the old values that beta's gradient needs
+        result = result + beta * torch.where((beta == 0) & ~out.isfinite(), 0, out)
+    elif beta != 0:
+        result = result + beta * out
+    return out.copy_(result)
+
+
+def _number(scalar: Any) -> complex:
+    if isinstance(scalar, Tensor):
+        return scalar.item()
+    if isinstance(scalar, numbers.Integral):
+        return int(scalar)
+    return float(scalar) if isinstance(scalar, numbers.Real) else complex(scalar)
+
+
+def _check_out(out: Tensor, settings: Settings, operands: Sequence[Tensor]) -> None:
+    if tuple(out.shape) != settings.shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but the result's, {settings.shape}, is expected")
+    if out.dtype != settings.dtype:
+        raise TypeError(f"out has type {out.dtype}, but the result's, {settings.dtype}, is expected")
+    if math.prod(settings.shape):
+        check_writable("out", out, {f"operand {position}": x for position, x in enumerate(operands)})
+
+
+def _all_but_last(steps: Schedule, operands: Sequence[Tensor]) -> Tensors:
+    """Run every step but the last, freeing each intermediate once it is used, and give the last step's tensors."""
+    tensors: list[Tensor | None] = list(operands)
+
+    def take(numbers: tuple[int, ...]) -> Tensors:
+        pair = tensors[numbers[0]], tensors[numbers[1]] if len(numbers) > 1 else None
+        for number in numbers:
+            tensors[number] = None
+        return pair
+
+    for numbers_, settings in steps[:-1]:
+        tensors.append(contraction(take(numbers_), settings)[0])
+    return take(steps[-1][0])

@@ -1,0 +1,146 @@
+"""Every route, on every layout, type and vector width, with nothing allocated but results."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+import anystride
+from anystride.contraction.cpu import launches, plan
+from anystride.core.operands import FLOATING
+from anystride.jit import scratch
+from anystride.testing.layouts import layouts
+from anystride.testing.memory import allocations
+from anystride.testing.verify import assert_close
+from tests.contraction.cases import formula, operands_for, randn, subject
+
+DTYPES = [*FLOATING, torch.complex64, torch.complex128]
+SIZES = {"a": 37, "b": 5, "c": 24, "d": 19, "e": 9, "i": 67, "j": 33, "k": 130, "x": 2, "y": 3, "u": 1}
+ROUTES = {
+    "adb,cd->cba": "tile product",
+    "dac,bcd->ba": "tile product",
+    "bij,bjd->bid": "tile product",
+    "aec,dec->adc": "tile product",
+    "xyk,ydx->dk": "tile product",
+    "kxy,kyb->kxb": "streaming",
+    "ij,j->i": "streaming",
+    "ij,i->j": "streaming",
+    "aud,aud->": "streaming",
+    "i,j->ji": "streaming",
+    "abd,d->bda": "streaming",
+    "ebe->b": "streaming",
+    "abd->b": "streaming",
+    ",->": "streaming",
+    "abd->dab": "permutation",
+    "ebe->be": "permutation",
+}
+
+
+@contextlib.contextmanager
+def small_tiles(size):
+    """Make a small problem take many tiles, steps and chunks."""
+    budgets = dict.fromkeys(["_STREAMING_BYTES", "_PRODUCT_BYTES", "_DEEP_PRODUCT_BYTES"], size)
+    with mock.patch.multiple(plan, _THREAD_CYCLES=1, _SPLIT_CYCLES=1, **budgets):
+        launches._program.cache_clear()
+        try:
+            yield
+        finally:
+            launches._program.cache_clear()
+
+
+def route(equation, *operands):
+    return str(anystride.contract_path(equation, *operands)).splitlines()[1].rsplit("  ", 1)[1]
+
+
+@pytest.mark.parametrize("equation", ROUTES)
+def test_every_layout(equation):
+    operands = operands_for(equation, SIZES)
+    assert route(equation, *operands.values()) == ROUTES[equation]
+    subject(equation).verify_layouts(operands)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("equation", ["adb,cd->cba", "abd,d->bda", "abd->dab"])
+def test_every_layout_in_every_type(equation, dtype):
+    subject(equation).verify_layouts(operands_for(equation, SIZES, dtype))
+
+
+def test_every_layout_on_the_reference():
+    subject("ebe,bd->de", "reference").verify_layouts(operands_for("ebe,bd", SIZES, torch.complex128))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("budget", [3000, 40_000])
+def test_every_target_in_many_tiles(target, dtype, budget):
+    torch.set_num_threads(3)
+    with small_tiles(budget):
+        for equation in ROUTES:
+            subject(equation).verify(operands_for(equation, SIZES, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("equation", ["adb,cd->cba", "dac,bcd->ba", "ij,i->j", "abd->dab"])
+def test_every_layout_of_out(equation, dtype):
+    operands = [x.detach() for x in operands_for(equation, SIZES, dtype).values()]
+    exact = formula(equation, *operands)
+    alpha, beta = (0.5 - 2j, 1j + 3) if dtype.is_complex else (-0.5, 3.0)
+    torch.set_num_threads(4)
+    for tiles in (contextlib.nullcontext(), small_tiles(6000)):
+        with tiles:
+            for name, out in layouts(randn(*exact.shape, dtype=dtype).detach()):
+                if not name.startswith(("expanded", "overlapping")):
+                    expected = alpha * exact + beta * out.to(exact.dtype)
+                    assert anystride.einsum(equation, *operands, out=out, alpha=alpha, beta=beta) is out
+                    assert_close(out, expected, 8 * torch.finfo(dtype).eps, name)
+                    anystride.einsum(equation, *operands, out=out.fill_(torch.nan))
+                    assert_close(out, exact, 8 * torch.finfo(dtype).eps, name)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+def test_a_plain_large_product_goes_to_pytorch_only_if_that_copies_nothing(dtype):
+    operands = operands_for("ij,kj", {"i": 256, "j": 270, "k": 300}, dtype)
+    assert route("ij,kj->ki", *operands.values()) == "torch.mm"
+    subject("ij,kj->ki").verify(operands)
+    for name, x in layouts(operands["x0"]):
+        if name in ("stepped", "overlapping", "expanded rows", "conjugate bit", "negative bit"):
+            assert route("ij,kj->ki", x, operands["x1"]) != "torch.mm"
+    a, b = (x.detach() for x in operands.values())
+    out = torch.full((300, 256), torch.nan, dtype=dtype)
+    anystride.einsum("ij,kj->ki", a, b, out=out, alpha=2)
+    assert_close(anystride.einsum("ij,kj->ki", a, b, out=out, beta=-1), -formula("ij,kj->ki", a, b), 1e-5)
+
+
+def test_a_large_contraction_takes_only_bounded_scratch():
+    torch.set_num_threads(2)
+    for equation, shapes in (
+        ("adb,cd->cba", [(300, 190, 180), (24, 190)]),
+        ("dac,bcd->ba", [(190, 230, 200), (210, 200, 190)]),
+    ):
+        operands = [torch.randn(shape) for shape in shapes]
+        scratch.tiles.size = scratch.partials.size = -1  # so that they are allocated afresh, and counted
+        with allocations() as measured:
+            result = anystride.einsum(equation, *operands)
+        assert measured.total - result.nbytes < 2 * scratch.LIMIT_PER_THREAD < operands[0].nbytes
+        assert_close(result, formula(equation, *operands), 1e-5)
+        with allocations() as measured:
+            anystride.einsum(equation, *operands, out=result, alpha=2, beta=torch.tensor(0.5))
+        assert measured.total == 0
+
+
+def test_a_long_sum_fills_the_threads_and_repeats():
+    torch.set_num_threads(4)
+    x = torch.rand(5_000_001)
+    axes = [plan.Axis(len(x), (4, 4, 0))]
+    assert plan.plan_contraction(axes, (4, 4, 4), plan.Machine(8, 4, 4)).chunks == 4
+    sums = {anystride.einsum("i,i", x, x).item() for _ in range(10)}
+    assert len(sums) == 1 and sums.pop() == pytest.approx(x.double().square().sum().item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("equation", ["dac,bcd->ba", "ij,i->j", "ij,j->i", "ij,i->i"])
+def test_infinities_meet_no_padding(equation):
+    first, second = (x.detach().abs() + 1 for x in operands_for(equation, SIZES).values())
+    first.view(-1)[[0, -1]] = second.view(-1)[[0, -1]] = torch.inf
+    for tiles in (contextlib.nullcontext(), small_tiles(3000)):
+        with tiles:
+            assert_close(anystride.einsum(equation, first, second), formula(equation, first, second), 1e-5)
