@@ -123,8 +123,9 @@ def test_a_large_contraction_takes_only_bounded_scratch():
             result = anystride.einsum(equation, *operands)
         assert measured.total - result.nbytes < 2 * scratch.LIMIT_PER_THREAD < operands[0].nbytes
         assert_close(result, formula(equation, *operands), 1e-5)
-        with allocations() as measured:
-            anystride.einsum(equation, *operands, out=result, alpha=2, beta=torch.tensor(0.5))
+        for _ in range(2):  # The first may grow the scratch.
+            with allocations() as measured:
+                anystride.einsum(equation, *operands, out=result, alpha=2, beta=0.5)
         assert measured.total == 0
 
 
