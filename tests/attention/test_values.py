@@ -173,6 +173,13 @@ def test_causal_bias_objects(backend, queries, keys):
         assert_close(attention(**operands, attn_mask=make(queries, keys), backend=backend), expected, 1e-5)
 
 
+def test_with_no_derivative_to_follow_the_result_is_the_same():
+    for operands in (qkv(), qkv((), 1, 20_000, 64, 64)):  # the second has its keys dealt out
+        with torch.no_grad():
+            alone = attention(**operands)
+        assert torch.equal(alone, attention(**operands))
+
+
 def test_a_window_beyond_64_bits():
     operands = qkv()
     assert torch.equal(attention(**operands, window=(10**30, 10**30)), attention(**operands))

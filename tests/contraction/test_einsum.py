@@ -110,6 +110,7 @@ def test_spellings():
     for arguments in (
         (" i j ,\r\n j\tk - > i k\n", a, b),
         ("αβ,β字->α字", a, b),
+        ("×÷,÷字", a, b),
         ("ij,jk", [a, b]),
         (a, [0, 1], b, [1, 2]),
         (a, [..., 99], b, (99, 7), [..., 7]),
@@ -187,6 +188,42 @@ def test_with_beta_0_out_is_not_read(backend, beta):
     assert einsum("ij->i", ones(2, 3), out=out, beta=beta, backend=backend).tolist() == [3, 3]
 
 
+@both
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_half_types_are_scaled_before_they_are_rounded(backend, needs_gradient):
+    x = ones(70_000, dtype=torch.float16, requires_grad=needs_gradient)
+    alpha = torch.tensor(1 / 70_000, requires_grad=needs_gradient)
+    mean = einsum("i->", x, alpha=alpha, backend=backend)
+    assert mean == 1 and mean.dtype == torch.float16
+    assert not needs_gradient or torch.autograd.grad(mean, alpha)[0] == 70_000
+    for beta in (2, torch.tensor(2.0)):
+        assert einsum("i->i", x[:1] * -60_000, out=x.detach()[:1] * 60_000, beta=beta, backend=backend) == 60_000
+
+
+@pytest.mark.parametrize("side", [255, 256])
+def test_unusual_alphas_mean_the_same_on_every_route(side):
+    x = ones(side, side)
+    assert einsum("ij,jk", x * torch.nan, x, alpha=0).isnan().all() and einsum("ij,jk", x, x, alpha=1e40).isinf().all()
+    assert (einsum("ij,jk", x, x, alpha=2**70) == side * 2.0**70).all()
+
+
+@both
+def test_a_real_alpha_keeps_an_infinite_part_to_itself(backend):
+    assert einsum("i->i", torch.tensor([complex(torch.inf, 1)]), alpha=2, backend=backend) == complex(torch.inf, 2)
+
+
+def test_a_beta_of_0_does_not_promote():
+    assert einsum("i->", torch.arange(4), beta=0.0).dtype == torch.int64
+
+
+def test_an_inference_tensor_is_not_written_outside_its_mode():
+    with torch.inference_mode():
+        out = einsum("ij->i", ones(2, 3), out=torch.zeros(2))
+    with pytest.raises(RuntimeError, match="out is an inference tensor"):
+        einsum("ij->i", ones(2, 5), out=out)
+    assert out.tolist() == [3, 3]
+
+
 def test_an_empty_sum_still_scales_out():
     assert einsum("ij->i", ones(2, 0), out=ones(2), beta=3).tolist() == [3, 3]
 
@@ -227,6 +264,7 @@ BAD = [
     (("ij->ii", A), {}, ValueError, "label 'i' is in the result 'ii' more than once"),
     (("ij->k", A), {}, ValueError, "label 'k' is in the result 'k' but in no operand"),
     ((A, B), {}, TypeError, "equation is of type Tensor"),
+    ((A, [0, 1], B), {}, TypeError, "labels after each operand"),
     ((A, 5), {}, TypeError, "operand 0 has the labels 5"),
     ((A, [0, {}]), {}, TypeError, "hashable"),
     (("ij,j", A, [1, 2, 3]), {}, TypeError, "operand 1 is of type list"),

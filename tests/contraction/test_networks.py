@@ -63,7 +63,7 @@ def test_contract_path(capsys):
     assert path == contract_path(RING, *(x.shape for x in operands))
     assert torch.equal(einsum(RING, *operands, optimize=path), einsum(RING, *operands))
     assert "1,000,000,000,000,000,000" in str(contract_path("ij,jk", (10**6, 10**6), (10**6, 10**6)))
-    assert "permutation" in str(contract_path("ij->ji", (3, 4)))
+    assert "permutation" in str(contract_path("ij->ji", (numpy.int64(3), 4)))
 
 
 @pytest.mark.parametrize(
@@ -109,6 +109,7 @@ A, B = torch.ones(2, 3), torch.ones(3, 4)
         (lambda: tensordot(A, B, ([1], [])), ValueError, "two lists of one length"),
         (lambda: tensordot(A, B, "1"), TypeError, "axes is '1'"),
         (lambda: tensordot(A, B, 1, dims=1), TypeError, "only one of them"),
+        (lambda: transpose(A, 1), TypeError, "a list of axes"),
         (lambda: transpose(A, (0, 0)), ValueError, "a permutation"),
         (lambda: ncon([A, B], [[-1, 1], [2, -2]]), ValueError, r"label 1 appears 1 times, in operands \[0\]"),
         (lambda: ncon([A, B], [[-1, 1], [1, -1]]), ValueError, "label -1 appears 2 times"),

@@ -82,7 +82,10 @@ def test_compiled(dynamic):
 
 def test_one_graph_serves_a_pair_of_all_sizes():
     compiled = torch.compile(
-        lambda a, b: anystride.einsum("ij,kj", a, b), fullgraph=True, dynamic=True, backend="aot_eager"
+        lambda a, b: anystride.einsum("ij,kj", a, b, optimize="greedy", out=a.new_empty(len(a), len(b))),
+        fullgraph=True,
+        dynamic=True,
+        backend="aot_eager",
     )
     for stance, (i, j, k) in (("default", (3, 4, 5)), ("fail_on_recompile", (9, 7, 6))):
         a, b = randn(i, j), randn(k, j)

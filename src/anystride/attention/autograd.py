@@ -1,5 +1,6 @@
 """The two operators, attention and its backward, and their rules for derivatives and batching."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -49,10 +50,10 @@ def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
     return tuple(allocate(layout, _present(tensors[0]).device) for layout in layouts)
 
 
-def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
+def _compute(tensors: Tensors, given: Sequence[Any], with_statistics: bool = True) -> Results:
     settings, copied = given if isinstance(given, Settings) else Settings(*given), 0
     if settings.backend == "cpu":
-        results = cpu.forward(tensors, settings)
+        results = cpu.forward(tensors, settings, with_statistics)
     else:
         result, statistics = _describe(tensors, settings)
         with formulas(tensors, settings) as at:
@@ -80,7 +81,7 @@ def _tangents(call: Call, tangents: Tensors) -> Tensors:
 
 
 def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, settings: Sequence[Any]) -> Results:
-    return attention(_batch_first(size, axes, tensors, expanded={"query"}), settings)
+    return tuple(attention.overload(*_batch_first(size, axes, tensors, expanded={"query"}), *settings))
 
 
 # Backward
@@ -170,7 +171,16 @@ attention = Operator(
     _OPERANDS,
     _SETTINGS,
     results=2,
-    rules=Rules(_compute, _describe, _batch, _backward, _tangents, keeps_results=True, constant_results=(1,)),
+    rules=Rules(
+        _compute,
+        _describe,
+        _batch,
+        _backward,
+        _tangents,
+        keeps_results=True,
+        alone=functools.partial(_compute, with_statistics=False),
+        constant_results=(1,),
+    ),
 )
 attention_backward = Operator(
     "attention_backward",

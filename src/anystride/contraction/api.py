@@ -101,10 +101,12 @@ def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     torch.Size([4, 3, 2])
     """
     check_operands({"a": a})
-    order = list(range(a.ndim))[::-1] if axes is None else list(axes)
+    order = tuple(range(a.ndim))[::-1] if axes is None else _frozen(axes)
+    if not isinstance(order, tuple | range) or not all(isinstance(axis, int) for axis in order):
+        raise TypeError(f"axes is {axes!r}, but a list of axes is expected")
     if sorted([axis + a.ndim if axis < 0 else axis for axis in order]) != list(range(a.ndim)):
         raise ValueError(f"axes is {axes!r}, but a permutation of the axes of shape {tuple(a.shape)} is expected")
-    return a.permute(order)
+    return a.permute(tuple(order))
 
 
 def ncon(
@@ -133,6 +135,7 @@ def ncon(
         raise TypeError(f"tensors is of type {type(tensors).__name__}, but a list of tensors is expected")
     steps = _schedule(_for_ncon, (labels, order, output), tensors, backend)
     if conj is not None:
+        conj = _frozen(conj)
         if not isinstance(conj, list | tuple) or len(conj) != len(tensors):
             raise ValueError(f"conj is {conj!r}, but a list of {len(tensors)} truth values is expected")
         tensors = [x.conj() if flag("an entry of conj", chosen) else x for x, chosen in zip(tensors, conj, strict=True)]
@@ -162,25 +165,29 @@ def contract_path(equation: Any, *operands_or_shapes: Any, optimize: Any = "auto
     for position, x in enumerate(given):
         if not isinstance(x, Tensor) and not _is_shape(x):
             raise TypeError(f"operand {position} is {x!r}, but a tensor or a shape is expected")
-        layouts.append(layout_of(x) if isinstance(x, Tensor) else Layout(tuple(x), dense_strides(x), torch.float32))
+        layouts.append(layout_of(x) if isinstance(x, Tensor) else _contiguous(tuple(map(int, x))))
     shapes = [layout.shape for layout in layouts]
-    network = _network(spelling, shapes)
+    network = _network(_frozen(spelling), shapes)
     explained = explain(network, find_path(network, network.sizes(shapes), optimize), layouts)
     print(explained)
     return explained
 
 
+def _contiguous(shape: tuple[int, ...]) -> Layout:
+    return Layout(shape, dense_strides(shape), torch.float32)
+
+
 def _is_shape(x: object) -> bool:
-    return isinstance(x, list | tuple) and all(isinstance(size, int) and size >= 0 for size in x)
+    return isinstance(x, list | tuple) and all(isinstance(size, int | numpy.integer) and size >= 0 for size in x)
 
 
 def _split(equation: Any, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
     """The equation or the sublists, and the operands."""
     if isinstance(equation, str):
         return equation, operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
-    if not operands or isinstance(operands[0], Tensor):
+    if not operands or any(isinstance(x, Tensor) for x in (*operands[::2], operands[-1])):
         raise TypeError(
-            f"equation is of type {type(equation).__name__}, but a string, or an operand and its labels, is expected"
+            f"equation is of type {type(equation).__name__}, but a string, or labels after each operand, is expected"
         )
     return (operands[::2], operands[-1] if len(operands) % 2 == 0 else None), (equation, *operands[1:-1:2])
 

@@ -80,10 +80,13 @@ def scalar_type(name: str, scalar: Any, device: torch.device) -> torch.dtype:
             given = f"shape {tuple(scalar.shape)} on {scalar.device}"
             raise ValueError(f"{name} has {given}, but a number or a 0-dimensional tensor on {device} is expected")
         return scalar.dtype
+    if name == "beta" and isinstance(scalar, numbers.Complex) and scalar == 0:
+        return torch.bool
     if isinstance(scalar, numbers.Integral):
         return torch.bool if scalar in (0, 1) else torch.int64
     if isinstance(scalar, numbers.Complex):
-        return torch.get_default_dtype() if isinstance(scalar, numbers.Real) else torch.complex64
+        default = torch.get_default_dtype()
+        return default if isinstance(scalar, numbers.Real) else with_parts_of(default, True)
     raise TypeError(f"{name} is {scalar!r}, but a number or a 0-dimensional tensor is expected")
 
 
@@ -109,19 +112,20 @@ def evaluate_scaled(steps: Schedule, operands: Sequence[Tensor], out: Tensor | N
         return out
 
     # Autograd or the compiler has to see each part, and a tensor's value is not read on the host.
-    if out is not None and category(settings.dtype) >= 2:
-        settings = settings._replace(dtype=with_parts_of(settings.dtype, settings.dtype.is_complex))
+    final = settings.dtype
+    if (out is not None or isinstance(alpha, Tensor)) and category(final) >= 2:
+        settings = settings._replace(dtype=with_parts_of(final, final.is_complex))  # half types are rounded once
     if not isinstance(alpha, Tensor):
         settings = settings._replace(alpha=_number(alpha))
     result = contraction(_all_but_last(steps, operands), settings)[0]
     if isinstance(alpha, Tensor):
-        result = (result * alpha).to(settings.dtype)
+        result = result * alpha
     if out is None:
-        return result
+        return result.to(final)
     if isinstance(beta, Tensor):  # `where` also makes the copy of the old values that beta's gradient needs
-        result = result + beta * torch.where((beta == 0) & ~out.isfinite(), 0, out)
+        result = result + beta * torch.where((beta == 0) & ~out.isfinite(), 0, out.to(settings.dtype))
     elif beta != 0:
-        result = result + beta * out
+        result = result + beta * out.to(settings.dtype)
     return out.copy_(result)
 
 

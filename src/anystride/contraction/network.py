@@ -40,7 +40,7 @@ def find_path(network: Network, sizes: Mapping[int, int], optimize: Any) -> Path
         return (tuple(range(count)),)
     if not isinstance(optimize, str | bool) and not callable(optimize):
         raise TypeError(f"optimize is {optimize!r}, but a strategy's name, a path or a path finder is expected")
-    known = tuple([(label, max(operator.index(size), 1)) for label, size in sizes.items()])
+    known = tuple([(label, max(operator.index(size), 1)) for label, size in sizes.items() if count > 2])
     return _checked(_search(network.operands, network.result, known, "auto" if optimize is True else optimize), count)
 
 

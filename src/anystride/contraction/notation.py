@@ -53,7 +53,7 @@ def parse(equation: str) -> tuple[list[list[Any]], list[Any] | None]:
     def sublist(term: str) -> list[Any]:
         pieces = term.split("...")
         for character in "".join(pieces):
-            if not character.isalpha():
+            if character.isascii() and not character.isalpha():  # opt_einsum draws labels from all of Unicode
                 raise ValueError(
                     f"equation {equation!r} has {character!r} in {term!r}, but a letter or '...' is expected there"
                 )

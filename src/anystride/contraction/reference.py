@@ -34,7 +34,11 @@ def contract(operands: list[Tensor], settings: Settings) -> tuple[Tensor, int]:
     strides = label_strides(settings.result, result.shape, result.stride())
     with without_autocast(result.device.type):
         total = torch.einsum(*arguments, [numbers[label] for label in strides if label in held])
-    total = settings.alpha * total[(*(slice(None) if label in held else None for label in strides), ...)]
+    total = total[(*(slice(None) if label in held else None for label in strides), ...)]
+    if total.is_complex() and not settings.alpha.imag:  # a complex product would make NaN of an infinite part
+        total = torch.complex(total.real * settings.alpha.real, total.imag * settings.alpha.real)
+    else:
+        total = total * settings.alpha
     diagonal = result.as_strided([sizes[label] for label in strides], list(strides.values()))
     diagonal.copy_(total if result.is_complex() else total.real)
     return result, sum(x.numel() * dtype.itemsize for x in operands if x.dtype != dtype)

@@ -35,12 +35,19 @@ def check_operands(operands: Mapping[str, object]) -> torch.device:
 
 
 def check_writable(name: str, out: torch.Tensor, operands: Mapping[str, torch.Tensor]) -> None:
-    """Require that no element of `out` shares memory with another of its own, or with an operand."""
+    """Require that no element of `out` shares memory with another of its own, or with an operand.
+
+    Nothing is checked while compiling: the result is then formed apart, and PyTorch copies it in.
+    """
+    if torch.compiler.is_compiling():
+        return
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{name} is an inference tensor, which may be written only in inference mode")
     if may_overlap(tuple(out.shape), out.stride()):
         raise ValueError(
             f"{name} has layout {layout_of(out)}, which overlaps itself, but distinct elements are expected"
         )
-    if torch.compiler.is_compiling() or not has_memory(out):
+    if not has_memory(out):
         return
     for other, operand in operands.items():
         if has_memory(operand) and operand.numel() and _share_memory(out, operand):

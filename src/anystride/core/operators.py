@@ -46,6 +46,8 @@ class Rules:
     tangents: Callable[[Call, Tensors], Tensors]
     """From the tensors' tangents, those of the results. None stands for zeros."""
     keeps_results: bool = False
+    alone: Callable[[Tensors, Sequence[Any]], Results] | None = None
+    """In place of `compute` where no derivative can follow. It may leave out the results that only those need."""
     constant_results: tuple[int, ...] = ()
     """The positions of results that have no derivative."""
 
@@ -73,7 +75,7 @@ class Operator:
             return self.as_tuple(self.overload(*tensors, *settings))
         if _recorded(tensors):
             return self.as_tuple(self._derivatives.apply(self._compute, *tensors, *settings))
-        return self._rules.compute(tensors, settings)
+        return (self._rules.alone or self._rules.compute)(tensors, settings)
 
     def as_tuple(self, results: Any) -> Results:
         return (results,) if self._single else tuple(results)

@@ -31,7 +31,7 @@ def _openmp() -> Callable[..., None] | None:
             parallel = ctypes.CDLL(str(path)).GOMP_parallel
         except (OSError, AttributeError):
             continue
-        parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+        parallel.argtypes, parallel.restype = [Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
         return parallel
     return None
 

@@ -76,7 +76,9 @@ def attend(cell: Cell) -> None:
     for member in loop(0, members):
         _normalise(mixed.part(member), statistics.part(member), queries, width)
     cell.operand("result").store(mixed, members, queries, width)
-    cell.operand("statistics").T.store(statistics, members, 2, queries)
+    kept = cell.operand("statistics")
+    with when(kept.present):
+        kept.T.store(statistics, members, 2, queries)
 
 
 def finite_peak(peak: Value) -> Value:

@@ -38,8 +38,9 @@ _FORWARD_TENSORS = (*FORWARD_OPERANDS, *FORWARD_RESULTS)
 _BACKWARD_TENSORS = (*BACKWARD_OPERANDS, *GRADIENTS)
 
 
-def run_forward(operands: Tensors, settings: Settings) -> Results:
-    return _prepare_forward(signature(operands), settings, torch.get_num_threads(), selected()).run(operands)
+def run_forward(operands: Tensors, settings: Settings, with_statistics: bool) -> Results:
+    program = _prepare_forward(signature(operands), settings, with_statistics, torch.get_num_threads(), selected())
+    return program.run(operands)
 
 
 def run_backward(operands: Tensors, settings: Settings, wanted: tuple[bool, ...]) -> Results:
@@ -69,7 +70,9 @@ class _Program:
 
 
 @functools.lru_cache(maxsize=256)
-def _prepare_forward(operands: Any, settings: Settings, threads: int, target: Target) -> _Program:
+def _prepare_forward(
+    operands: Any, settings: Settings, with_statistics: bool, threads: int, target: Target
+) -> _Program:
     layouts = layouts_from(FORWARD_OPERANDS, operands)
     inputs = reaches_of(FORWARD_OPERANDS, layouts)
     query, key, value = layouts["query"], layouts["key"], layouts["value"]
@@ -79,7 +82,10 @@ def _prepare_forward(operands: Any, settings: Settings, threads: int, target: Ta
     if space.empty:
         return _Program(inputs, results, range(len(results)), [])
     sweep = plan_forward(space, _dtypes(layouts), _machine(settings, threads, target))
-    return _Program(inputs, results, [], _stages([sweep], layouts, settings, target))
+    if not with_statistics and sweep.chunks == 1:  # chunks are merged by their statistics
+        del layouts["statistics"]
+    outputs = [layouts[name] for name in FORWARD_RESULTS if name in layouts]
+    return _Program(inputs, outputs, [], _stages([sweep], layouts, settings, target))
 
 
 @functools.lru_cache(maxsize=256)

@@ -32,7 +32,14 @@ Run = Callable[[Tensor | None, Tensor | None, Tensor, complex, complex], None]
 
 
 def contract(operands: Tensors, settings: Settings) -> Tensor:
-    program = _program(signature(operands), _unscaled(settings), False, torch.get_num_threads(), selected())
+    program = _program(
+        signature(operands),
+        _unscaled(settings),
+        False,
+        library.takes(settings.alpha, 0),
+        torch.get_num_threads(),
+        selected(),
+    )
     check_storage(operands, program.inputs)
     result = allocate(program.layout)
     if program.cleared:
@@ -43,7 +50,14 @@ def contract(operands: Tensors, settings: Settings) -> Tensor:
 
 def contract_into(operands: Tensors, settings: Settings, out: Tensor, beta: complex) -> None:
     tensors = (*operands, out)
-    program = _program(signature(tensors), _unscaled(settings), beta != 0, torch.get_num_threads(), selected())
+    program = _program(
+        signature(tensors),
+        _unscaled(settings),
+        beta != 0,
+        library.takes(settings.alpha, beta),
+        torch.get_num_threads(),
+        selected(),
+    )
     check_storage(tensors, program.inputs)
     if program.cleared:
         out.mul_(beta) if beta else out.zero_()
@@ -89,7 +103,9 @@ class _Program:
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(described: Any, settings: Settings, reads_result: bool, threads: int, target: Target) -> _Program:
+def _program(
+    described: Any, settings: Settings, reads_result: bool, blas: bool, threads: int, target: Target
+) -> _Program:
     names = (*OPERANDS, "out")[: len(described)]
     layouts = layouts_from(names, described)
     result = layouts.get("out") or settings.layout
@@ -99,7 +115,7 @@ def _program(described: Any, settings: Settings, reads_result: bool, threads: in
     if problem is None:
         return _Program({}, result, True, lambda *_: None)
     cleared = extent(axis for axis in problem.axes if not axis.summed) < math.prod(result.shape)
-    matrices = problem.matrices
+    matrices = problem.matrices if blas else None
     return _Program(
         reaches_of(names, layouts), result, cleared, matrices.run if matrices else _bind(problem, threads, target)
     )

@@ -27,7 +27,12 @@ class Matrices:
             a, b, c = (
                 x.detach().as_strided(*view) for x, view in zip((first, second, result), self.views, strict=True)
             )
-            c.addmm_(a, b, beta=beta, alpha=alpha)
+            c.addmm_(a, b, beta=beta * 1.0, alpha=alpha * 1.0)
+
+
+def takes(alpha: complex, beta: complex) -> bool:
+    """Whether BLAS treats these as the kernel does. It skips the product if alpha is 0, and refuses vast numbers."""
+    return 1e-30 < abs(alpha) < 1e30 and abs(beta) < 1e30
 
 
 def as_matrices(tensors: Sequence[Layout | None], axes: Sequence[Axis]) -> Matrices | None:
