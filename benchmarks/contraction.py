@@ -48,8 +48,8 @@ def _row(
         return anystride.einsum(equation, *x.values())
 
     def pytorch(**x: torch.Tensor) -> torch.Tensor:
-        # Ours is contiguous. PyTorch's may be a view that leaves the permutation to whoever reads it.
-        return torch.einsum(equation, *x.values()).contiguous()
+        found = torch.einsum(equation, *x.values())
+        return found if len(terms) > 1 else found.contiguous()  # a permutation alone would be only a view
 
     operations = (work or math.prod(sizes.values())) * (8 if dtype.is_complex else 2) * (len(terms) > 1)
     moved = sum(math.prod(sizes[label] for label in term) for term in (*terms, result)) * dtype.itemsize

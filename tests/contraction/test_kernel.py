@@ -80,7 +80,7 @@ def test_every_target_in_many_tiles(target, dtype, budget):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
-@pytest.mark.parametrize("equation", ["adb,cd->cba", "dac,bcd->ba", "ij,i->j", "abd->dab"])
+@pytest.mark.parametrize("equation", ["adb,cd->cba", "dac,bcd->ba", "ij,i->j", "i,j->ij", "abd->dab"])
 def test_every_layout_of_out(equation, dtype):
     operands = [x.detach() for x in operands_for(equation, SIZES, dtype).values()]
     exact = formula(equation, *operands)
@@ -93,8 +93,8 @@ def test_every_layout_of_out(equation, dtype):
                     expected = alpha * exact + beta * out.to(exact.dtype)
                     assert anystride.einsum(equation, *operands, out=out, alpha=alpha, beta=beta) is out
                     assert_close(out, expected, 8 * torch.finfo(dtype).eps, name)
-                    anystride.einsum(equation, *operands, out=out.fill_(torch.nan))
-                    assert_close(out, exact, 8 * torch.finfo(dtype).eps, name)
+                    anystride.einsum(equation, *operands, out=out.fill_(torch.nan), alpha=alpha)
+                    assert_close(out, alpha * exact, 8 * torch.finfo(dtype).eps, name)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
@@ -103,12 +103,19 @@ def test_a_plain_large_product_goes_to_pytorch_only_if_that_copies_nothing(dtype
     assert route("ij,kj->ki", *operands.values()) == "torch.mm"
     subject("ij,kj->ki").verify(operands)
     for name, x in layouts(operands["x0"]):
-        if name in ("stepped", "overlapping", "expanded rows", "conjugate bit", "negative bit"):
+        if name in ("stepped", "overlapping", "expanded rows", "negative bit"):
             assert route("ij,kj->ki", x, operands["x1"]) != "torch.mm"
     a, b = (x.detach() for x in operands.values())
     out = torch.full((300, 256), torch.nan, dtype=dtype)
     anystride.einsum("ij,kj->ki", a, b, out=out, alpha=2)
     assert_close(anystride.einsum("ij,kj->ki", a, b, out=out, beta=-1), -formula("ij,kj->ki", a, b), 1e-5)
+
+
+@pytest.mark.parametrize("equation", ["ij,jk->ik", "ij,kj->ik", "ji,jk->ki", "ji,kj->ik", "ij,kj->ki"])
+def test_conjugate_bits_are_never_resolved_by_a_copy(equation):
+    operands = operands_for(equation, dict.fromkeys("ijk", 256), torch.complex64)
+    for name, x in operands.items():
+        subject(equation).verify(operands | {name: x.detach().conj().requires_grad_()})
 
 
 def test_a_large_contraction_takes_only_bounded_scratch():

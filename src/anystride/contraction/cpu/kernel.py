@@ -73,7 +73,7 @@ def contract(cell: Cell) -> None:
                     _multiply_tiles(arithmetic, (first, second, result), step != step_start)
                 with case(~copy):
                     _stream_tiles(cell, arithmetic, (first, second, result), place)
-            with when(step + 1 == step_stop):
+            with when((step + 1 == step_stop) & ~result.in_place):
                 _finish(cell, result, _Tensor(cell, "old", box, like="result"), place[result.word])
 
 
@@ -212,12 +212,19 @@ def _stream_tiles(cell: Cell, nest: _Nest, tensors: Sequence[_Tensor], place: di
                 view = tensor.tile(part).unless(tensor.in_place, stored).moved(offset)
                 views.append(replace(view, strides=tuple(nest.strides(walked))))
             (a, b, out), (planes, rows, columns) = views, nest.sizes()
-            _stream(a, b, out, planes, rows, columns, where(negative, constant(-1, cell.dtype), 1))
+            final = tensors[2].in_place
+            factor = where(final, cell.real("alpha_real"), where(negative, constant(-1, cell.dtype), 1))
+            _stream(a, b, out, planes, rows, columns, factor, final)
 
 
 @Routine
-def _stream(a: View, b: View, out: View, planes: Value, rows: Value, columns: Value, sign: Value) -> None:
-    """out += sign · a · b. A last stride is that of an element, or 0: for a repeated vector, or for `out` to sum."""
+def _stream(
+    a: View, b: View, out: View, planes: Value, rows: Value, columns: Value, factor: Value, overwrite: Value
+) -> None:
+    """out += factor · a · b, or = if `overwrite`.
+
+    A last stride is that of an element, or 0: for a repeated vector, or for `out` to take the sum of the row.
+    """
     lanes = out.lanes
     whole, summed = columns & -lanes, lift(out.strides[-1]) == 0
     for plane in loop(0, planes):
@@ -236,12 +243,17 @@ def _stream(a: View, b: View, out: View, planes: Value, rows: Value, columns: Va
                     for c in loop(fours, columns, lanes):
                         sums[0].value += product(c, columns - c)
                     pairs = (sums[0].value + sums[1].value) + (sums[2].value + sums[3].value)
-                    total.set(0, total.get(0) + sign * sum_lanes(pairs))
+                    total.set(0, total.get(0) + factor * sum_lanes(pairs))
+                with case(overwrite):
+                    for c in loop(0, whole, lanes):
+                        total.dense()[c] = factor * product(c)
+                    with when(whole < columns):
+                        total.dense().at(whole).write(factor * product(whole, columns - whole), columns - whole)
                 with case():
                     for c in loop(0, whole, lanes):
-                        total.dense()[c] += sign * product(c)
+                        total.dense()[c] += factor * product(c)
                     with when(whole < columns):
-                        total.dense()[whole] += sign * product(whole, columns - whole)
+                        total.dense()[whole] += factor * product(whole, columns - whole)
 
 
 def _finish(cell: Cell, result: _Tensor, old: _Tensor, offset: Value) -> None:

@@ -37,7 +37,7 @@ def takes(alpha: complex, beta: complex) -> bool:
 
 def as_matrices(tensors: Sequence[Layout | None], axes: Sequence[Axis]) -> Matrices | None:
     """The contraction as one product of matrices that BLAS reads in place, if it is that and is large."""
-    dtypes = {x.dtype if x and not (x.negated or x.conjugated) else None for x in tensors}
+    dtypes = {x.dtype if x and not x.negated else None for x in tensors}
     dtype = dtypes.pop()
     if dtypes or dtype not in _TYPES or len(axes) != 3 or min(axis.size for axis in axes) < _SHORTEST:
         return None
@@ -45,11 +45,15 @@ def as_matrices(tensors: Sequence[Layout | None], axes: Sequence[Axis]) -> Matri
     depth = [axis for axis in axes if axis.summed]
     if not (rows and columns and depth):
         return None
-    views = []
+    views, row_major = [], []
     for tensor, (down, across) in ((FIRST, rows + depth), (SECOND, depth + columns), (RESULT, rows + columns)):
         strides = down.strides[tensor] // dtype.itemsize, across.strides[tensor] // dtype.itemsize
         by_rows, by_columns = strides[1] == 1 and strides[0] >= across.size, strides[0] == 1 and strides[1] >= down.size
         if not (by_rows or by_columns) or max(*strides, down.size, across.size) >= 2**31:
             return None
         views.append(((down.size, across.size), strides))
+        row_major.append(by_rows)
+    # BLAS conjugates an operand only while it transposes it. PyTorch would copy any other first.
+    if any(x and x.conjugated and order == row_major[RESULT] for x, order in zip(tensors, row_major, strict=True)):
+        return None
     return Matrices(views)

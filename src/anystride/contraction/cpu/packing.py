@@ -126,9 +126,7 @@ class Packing:
 
         def strides_along(n: int) -> tuple[int, ...]:
             stored = plan.axes[n].strides
-            return tuple(
-                stored[t] if t != RESULT and self._in_place[t] else tiles[t].strides.get(n, 0) for t in range(3)
-            )
+            return tuple(stored[t] if self._in_place[t] else tiles[t].strides.get(n, 0) for t in range(3))
 
         others = sorted((n for n in self._active if n != plan.column), key=plan.blocks.__getitem__)
         return tiles, _ending_in_three([Loop(n, 1, strides_along(n)) for n in (*others, plan.column)])

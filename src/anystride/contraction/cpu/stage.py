@@ -59,7 +59,7 @@ class Stage:
         self._positions = (SECOND, FIRST, RESULT) if plan.swapped else (FIRST, SECOND, RESULT)
         self._tensors = [problem.tensors[position] for position in self._positions]
         self._result = problem.tensors[RESULT]
-        in_place = [self._is_read_in_place(tensor) for tensor in (FIRST, SECOND)]
+        in_place = [self._is_used_in_place(tensor) for tensor in range(3)]
         self._packing = Packing(plan, target.lanes(problem.dtype), problem.dtype.itemsize, in_place)
         # The result's axes, then the summed ones. Fastest is the one along which large tensors' tiles lie closest.
         self._order = sorted(range(len(plan.axes)), key=lambda n: (plan.axes[n].summed, self._distance(n)))
@@ -79,10 +79,9 @@ class Stage:
             "steps": plan.steps,
             "is_product": plan.route is Route.PRODUCT,
             "is_copy": plan.route is Route.COPY,
-            "starts_from_zero": plan.route is Route.STREAMING or problem.complex,
+            "starts_from_zero": (plan.route is Route.STREAMING and not in_place[RESULT]) or problem.complex,
             "is_complex": problem.complex,
-            **dict(zip(("first_in_place", "second_in_place"), in_place, strict=True)),
-            "result_in_place": False,
+            **{f"{name}_in_place": used for name, used in zip(TENSORS, in_place, strict=True)},
             "old_in_place": False,
             **self._axes(),
             **self._nest("arithmetic", self._packing.arithmetic),
@@ -110,8 +109,13 @@ class Stage:
             "beta_imaginary": beta.imag,
         }
 
-    def _is_read_in_place(self, tensor: int) -> bool:
+    def _is_used_in_place(self, tensor: int) -> bool:
+        """Streaming needs no tile for what is dense and of its own type, nor for a result that it writes just once."""
         layout, plan = self._tensors[tensor], self._plan
+        if tensor == RESULT and (
+            self._problem.complex or self._problem.reads_result or any(x.summed for x in plan.axes)
+        ):
+            return False
         native = layout is not None and layout.dtype == self._problem.dtype and not layout.negated
         return (
             native
