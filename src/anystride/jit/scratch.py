@@ -40,14 +40,14 @@ class Arena(threading.local):
         if size > self.size:
             self._memory, self.size = None, -1
             with torch.inference_mode(False):
-                self._memory = allocate(Layout((-(-size // 8) * 8,), (1,), torch.uint8))
+                self._memory = allocate(Layout((size,), (1,), torch.uint8))
             self._address, self.size = self._memory.data_ptr(), size
         return self._address
 
     def array(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         self.reserve(count * dtype.itemsize)
         assert self._memory is not None
-        return self._memory.view(dtype)[:count]
+        return self._memory[: count * dtype.itemsize].view(dtype)
 
 
 tiles = Arena()
