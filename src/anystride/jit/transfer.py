@@ -10,6 +10,8 @@ columns                    vectors
 rows or planes             squares of vectors, transposed in registers
 nothing                    elements; one for a whole row if its stride is 0
 =========================  ===============================================
+
+The loader also takes the first two routes over every other element, which is how a part of a complex tensor lies.
 """
 
 import functools
@@ -24,7 +26,7 @@ from anystride.jit.conversion import decode, encode, raw_type
 from anystride.jit.lanes import transpose
 from anystride.jit.routine import ArgumentType, Routine, ViewType
 from anystride.jit.target import Target
-from anystride.jit.values import Index, Value, first_lanes, join, lift, minimum, where
+from anystride.jit.values import Index, Value, first_lanes, join, lift, minimum, shuffle, where
 from anystride.jit.views import View, local
 
 _AHEAD = 16  # rows or lines by which prefetching leads loading
@@ -39,13 +41,25 @@ class _Codec:
     dtype: torch.dtype
     lanes: int
     negated: bool = False
+    step: int = 1
+    """Elements from one lane to the next: 1, or 2 for reading."""
 
     def decode(self, raw: Value) -> Value:
         value = decode(raw, self.stored, self.dtype)
         return -value if self.negated else value
 
     def read(self, place: View, count: Index | None = None) -> Value:
-        return self.decode(place.dense().read(self.lanes, count))
+        place, lanes = place.dense(), self.lanes
+        if self.step == 1:
+            return self.decode(place.read(lanes, count))
+        # The second vector overlaps the first by a lane, so that it ends on the last element and not in the gap after.
+        counts = (None, None) if count is None else (2 * count - 1, 2 * count - lanes)
+        low, high = place.read(lanes, counts[0]), self.along(place, 1).at(lanes - 1).read(lanes, counts[1])
+        return self.decode(shuffle(low, high, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]))
+
+    def along(self, place: View, step: int | None = None) -> View:
+        """The last axis alone, with its stride known."""
+        return replace(place, strides=((step or self.step) * place.dtype.itemsize,))
 
     def write(self, place: View, value: Value, add: Value, count: Index | None = None) -> None:
         place = place.dense()
@@ -73,10 +87,16 @@ class _Block:
         self._planes, self.rows, self.columns = where(swap, rows, planes), where(swap, planes, rows), columns
         self._plane_stride, row_stride, self._column_stride = map(lift, self._operand.strides)
         self._planes_first = (self._planes > 1) & (self._plane_stride < self._column_stride)
-        self.dense_columns = (self._column_stride == operand.dtype.itemsize) | (columns == 1)
-        # A square that is mostly empty is slower than its few elements one by one.
-        self.dense_rows = (row_stride == operand.dtype.itemsize) & (2 * self.rows >= scratch.lanes)
+        self._row_stride = row_stride
         self.repeated_columns = self._column_stride == 0
+
+    def by_columns(self, step: int = 1) -> Value:
+        """Whether the columns lie so many elements apart."""
+        return (self._column_stride == step * self._operand.dtype.itemsize) | (self.columns == 1)
+
+    def by_rows(self, step: int = 1) -> Value:
+        """Whether the rows do, and are enough: a square that is mostly empty is slower than its few elements."""
+        return (self._row_stride == step * self._operand.dtype.itemsize) & (2 * self.rows >= self._scratch.lanes)
 
     def further(self, lines: View) -> View:
         """The lines that `strips` will come to a little after these."""
@@ -115,12 +135,17 @@ def _load(
     """
     codec, block = _Codec(stored, tiles.dtype, tiles.lanes, negated), _Block(operand, tiles, planes, rows, columns)
     with cases() as case:
-        with case(block.dense_columns):
+        with case(block.by_columns()):
             _load_vectors(codec, block, cold)
         with case(block.repeated_columns):
             _load_broadcast(codec, block)
-        with case(block.dense_rows):
+        with case(block.by_rows()):
             _load_squares(codec, block, cold)
+        if stored in (torch.float32, torch.float64):
+            with case(block.by_columns(2)):
+                _load_vectors(replace(codec, step=2), block, cold)
+            with case(block.by_rows(2)):
+                _load_squares(replace(codec, step=2), block, cold)
         with case():
             _load_elements(codec, block)
 
@@ -130,8 +155,8 @@ def _load_vectors(codec: _Codec, block: _Block, cold: Value) -> None:
     for source, tile in block.matrices():
         for r in loop(0, block.rows):
             for c in loop(0, whole, codec.lanes):
-                source.dense().prefetch(r + lead, c)
-                tile[r, c] = codec.read(source.dense().at(r, c))
+                codec.along(source.at(r + lead)).prefetch(c)
+                tile[r, c] = codec.read(codec.along(source.at(r)).at(c))
             with when(whole < block.columns):
                 tile[r, whole] = codec.read(source.at(r, whole), block.columns - whole)
 
@@ -148,7 +173,7 @@ def _load_squares(codec: _Codec, block: _Block, cold: Value) -> None:
     lanes, edge = codec.lanes, local(codec.dtype, codec.lanes, codec.lanes)
     for source, tile, columns in block.strips():
         for r in loop(0, block.rows, lanes):
-            lines, target = source.T.dense().at(0, r), tile.at(r)
+            lines, target = source.at(r).T, tile.at(r)
             with cases() as case:
                 with case((r + lanes <= block.rows) & (lanes <= columns)):
                     with when(cold):
@@ -184,9 +209,9 @@ def _store(
     """operand = tiles[:planes, :rows, :columns], or += if `add`. Adding along a stride of 0 sums over that axis."""
     codec, block = _Codec(stored, tiles.dtype, tiles.lanes), _Block(operand, tiles, planes, rows, columns)
     with cases() as case:
-        with case(block.dense_columns):
+        with case(block.by_columns()):
             _store_vectors(codec, block, add)
-        with case(block.dense_rows):
+        with case(block.by_rows()):
             _store_squares(codec, block, add)
         with case():
             _store_elements(codec, block, add)

@@ -20,6 +20,8 @@ class Matrices:
     """The shape and strides of the two operands and of the result."""
 
     views: Sequence[tuple[tuple[int, int], tuple[int, int]]]
+    mirrored: bool = False
+    """Whether the conjugate of the whole equation is computed, and the result then conjugated where it lies."""
 
     def run(self, first: Tensor | None, second: Tensor | None, result: Tensor, alpha: complex, beta: complex) -> None:
         assert first is not None and second is not None
@@ -27,7 +29,13 @@ class Matrices:
             a, b, c = (
                 x.detach().as_strided(*view) for x, view in zip((first, second, result), self.views, strict=True)
             )
+            if self.mirrored:
+                a, b, alpha, beta = a.conj(), b.conj(), alpha.conjugate(), beta.conjugate()
+                if beta:
+                    c.conj_physical_()
             c.addmm_(a, b, beta=beta * 1.0, alpha=alpha * 1.0)
+            if self.mirrored:
+                c.conj_physical_()
 
 
 def takes(alpha: complex, beta: complex) -> bool:
@@ -54,6 +62,8 @@ def as_matrices(tensors: Sequence[Layout | None], axes: Sequence[Axis]) -> Matri
         views.append(((down.size, across.size), strides))
         row_major.append(by_rows)
     # BLAS conjugates an operand only while it transposes it. PyTorch would copy any other first.
-    if any(x and x.conjugated and order == row_major[RESULT] for x, order in zip(tensors, row_major, strict=True)):
-        return None
-    return Matrices(views)
+    as_result = {
+        x.conjugated for x, order in zip(tensors[:2], row_major, strict=False) if x and order == row_major[RESULT]
+    }
+    result = tensors[RESULT]
+    return None if len(as_result) > 1 or result is None or result.conjugated else Matrices(views, True in as_result)
