@@ -18,4 +18,6 @@ benchmark: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+# Boltz's own requirements would replace the pinned versions, and its layers need none of them.
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python boltz==2.2.1
 	touch $@

@@ -58,7 +58,7 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
             "overhead": median(a - b for a, b in zip(times["ours"], times[fastest], strict=True)),
             "against_limit": _ratio(times["ours"], times["limit"]) if row.limit else None,
             "efficiency": _ratio(floors, times["ours"]),
-            "layout_tax": _layout_tax(row, operands, incoming, rounds),
+            "layout_tax": _layout_tax(row, operands, incoming, rounds) if row.taxed else None,
             "peak_bytes": _peak_bytes(ours),
             "peer_peak_bytes": _peak_bytes(peers[fastest]),
         }

@@ -40,6 +40,8 @@ class Row:
     """What to check against, if the peers' values differ from ours by design."""
     peer_speedups: Mapping[str, float] = field(default_factory=dict)
     """Further targets, against named peers."""
+    taxed: bool = True
+    """Whether the layout tax is measured."""
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,11 @@ from anystride.attention.api import scaled_dot_product_attention
 from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose
 from anystride.core.backends import use_backend
 from anystride.core.tracing import trace
+from anystride.pair.pair_bias import attention_pair_bias
+from anystride.pair.triangle import triangle_attention, triangle_multiplicative_update
 
 __all__ = [
+    "attention_pair_bias",
     "compat",
     "contract_path",
     "einsum",
@@ -15,6 +18,8 @@ __all__ = [
     "tensordot",
     "trace",
     "transpose",
+    "triangle_attention",
+    "triangle_multiplicative_update",
     "use_backend",
 ]
 __version__ = "0.1.0"

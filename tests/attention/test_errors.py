@@ -76,7 +76,7 @@ def test_an_operand_whose_memory_was_freed(kept):
 
 def test_the_registered_operator_checks_its_own_arguments():
     query, key, value = qkv().values()
-    settings = None, None, None, None, 0.0, torch.float32, "cpu"
+    settings = None, None, None, None, 0.0, torch.float32, "cpu", None
     with pytest.raises(ValueError, match="mask has shape"):
         torch.ops.anystride.attention(query, key, value, ones(22, 43), None, None, *settings)
     with pytest.raises(TypeError, match=r"seed has type torch\.int8"):

@@ -127,5 +127,5 @@ def test_a_model_that_would_misread_our_masks_is_refused(name):
 
 
 def test_an_unknown_library():
-    with pytest.raises(ValueError, match="name is 'jax', but one of 'transformers' is expected"):
+    with pytest.raises(ValueError, match=r"name is 'jax', but one of 'transformers', .* is expected"):
         anystride.compat.install("jax")

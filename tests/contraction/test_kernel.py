@@ -155,8 +155,9 @@ def test_infinities_meet_no_padding(equation):
 
 
 @pytest.mark.parametrize("beta", [0, 0.5 - 2j])
-def test_a_conjugate_that_blas_cannot_take_is_moved_to_the_result(beta):
+def test_a_conjugate_that_blas_cannot_take_is_moved_to_the_result(beta, capsys):
     a, b, out = torch.randn(3, 256, 256, dtype=torch.complex128)
-    assert "torch.mm" in str(anystride.contract_path("ij,kj->ik", a.conj(), b)[1])
+    anystride.contract_path("ij,kj->ik", a.conj(), b)
+    assert "torch.mm" in capsys.readouterr().out
     expected = beta * out + (1 + 3j) * a.conj() @ b.T
     assert_close(anystride.einsum("ij,kj->ik", a.conj(), b, out=out, alpha=1 + 3j, beta=beta), expected, 1e-12)

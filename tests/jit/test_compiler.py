@@ -17,6 +17,7 @@ from anystride.core.operands import FLOATING
 from anystride.jit import Kernel, cache, compiler, transfer
 from anystride.jit.function import VOID, current
 from anystride.jit.target import TARGETS, runnable, selected
+from anystride.pair.cpu.kernels import project, project_backward
 from tests.jit.running import run
 
 SCRIPT = """
@@ -45,7 +46,7 @@ def test_everything_compiles_for_every_target_and_needs_no_library(name):
             transfer.compile_loader(stored, False, dtype, target),
             transfer.compile_storer(stored, dtype, target),
         ]
-    for kernel in (attend, merge_chunks, attend_backward, contract):
+    for kernel in (attend, merge_chunks, attend_backward, contract, project, project_backward):
         codes = [kernel.compile(dtype, target) for dtype in (torch.float32, torch.float64)]
         symbols += [symbol for code in codes for symbol in (code.symbol, *code.callees)]
     for symbol in symbols:

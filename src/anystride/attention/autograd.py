@@ -15,18 +15,20 @@ from anystride.attention.problem import (
     FORWARD_OPERANDS,
     FORWARD_RESULTS,
     Settings,
-    gradient_layouts,
     result_layouts,
     scores_shape,
 )
 from anystride.attention.reference import formulas
 from anystride.core import tracing
 from anystride.core.allocation import allocate
-from anystride.core.layouts import layout_of
+from anystride.core.layouts import gradient_layouts, layout_of
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bias, Tensor? seed"
-_SETTINGS = "float? scale, float? softcap, SymInt? left, SymInt? right, float dropout_p, ScalarType dtype, str backend"
+_SETTINGS = (
+    "float? scale, float? softcap, SymInt? left, SymInt? right, float dropout_p, ScalarType dtype, str backend, "
+    "float? penalty"
+)
 _SEED = FORWARD_OPERANDS.index("seed")
 
 
@@ -177,7 +179,7 @@ attention = Operator(
         _batch,
         _backward,
         _tangents,
-        keeps_results=True,
+        kept_results=(0, 1),
         alone=functools.partial(_compute, with_statistics=False),
         constant_results=(1,),
     ),

@@ -10,7 +10,6 @@ from anystride.core.layouts import (
     Shape,
     broadcast,
     dense_strides,
-    gradient_layout,
     may_overlap,
     memory_order,
     padded,
@@ -38,6 +37,9 @@ class Settings(NamedTuple):
     dtype: torch.dtype
     """The result's."""
     backend: str
+    penalty: float | None = None
+    """If given, the mask holds 1 to keep and 0 to drop, and penalty · (mask - 1) is added to the scores. Otherwise a
+    boolean mask hides, a floating one is added, and one of integers says how many keys are seen."""
 
     def scale_for(self, width: int) -> float:
         return float(max(width, 1) ** -0.5) if self.scale is None else self.scale
@@ -80,11 +82,3 @@ def result_layouts(query: Layout, value: Layout, scores: Sequence[int], dtype: t
         order = [*memory_order(padded(query.shape[:-1], rank), padded(query.strides[:-1], rank)), rank]
     rows = (*scores[:-1], 2)
     return Layout(shape, dense_strides(shape, order), dtype), Layout(rows, dense_strides(rows), compute_type(dtype))
-
-
-def gradient_layouts(operands: Sequence[Layout | None], wanted: Sequence[bool]) -> tuple[Layout, ...]:
-    """One for each differentiable operand. An empty one holds the place of a gradient that isn't wanted."""
-    return tuple(
-        gradient_layout(operand) if want and operand is not None else Layout((0,), (1,), torch.float32)
-        for operand, want in zip(operands, wanted, strict=True)
-    )

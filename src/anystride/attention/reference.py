@@ -17,7 +17,7 @@ from torch import Tensor
 from anystride.attention import dropout
 from anystride.attention.problem import Settings, scores_shape
 from anystride.core.layouts import padded
-from anystride.core.operands import compute_type, without_autocast
+from anystride.core.operands import INTEGERS, compute_type, without_autocast
 from anystride.core.operators import Tensors
 
 
@@ -48,6 +48,10 @@ class Formulas:
         if settings.softcap is not None:
             self._tanh = torch.tanh(scores / settings.softcap)
             scores = settings.softcap * self._tanh
+        if mask is not None and settings.penalty is not None:
+            mask = (self._cast(mask) - 1) * settings.penalty
+        elif mask is not None and mask.dtype in INTEGERS:
+            mask = torch.arange(self._shape[-1], device=mask.device) < mask
         for term in (bias, mask):
             if term is not None and term.dtype == torch.bool:
                 self._hidden = self._hidden | ~term
@@ -73,7 +77,7 @@ class Formulas:
         d_scores = self._p * self._centred(self._drop(g @ self._v.mT))
         d_products = self._scale * self._through_cap(d_scores)
         d_value = self._drop(self._p).mT @ g
-        return self._reduce([d_products @ self._k, d_products.mT @ self._q, d_value, d_scores, d_scores], wanted)
+        return self._reduce([d_products @ self._k, d_products.mT @ self._q, d_value, d_scores], wanted)
 
     def result_tangent(self, tangents: Tensors) -> Tensor:
         """The result's derivative along tangents of query, key, value, mask and bias."""
@@ -99,11 +103,12 @@ class Formulas:
         d_query_dot = d_products_dot @ self._k + d_products @ k_dot
         d_key_dot = d_products_dot.mT @ self._q + d_products.mT @ q_dot
         d_value_dot = self._drop(p_dot).mT @ g + self._drop(self._p).mT @ g_dot
-        return self._reduce([d_query_dot, d_key_dot, d_value_dot, d_scores_dot, d_scores_dot], wanted)
+        return self._reduce([d_query_dot, d_key_dot, d_value_dot, d_scores_dot], wanted)
 
     def _follow(self, tangents: Tensors) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The tangents of Q, K, V, scale Q Kᵀ and P."""
-        query, key, value, *terms = tangents
+        query, key, value, mask, bias = tangents
+        terms = None if mask is None else self._through_penalty(self._cast(mask)), bias
         q_dot = torch.zeros_like(self._q) if query is None else self._cast(query)
         k_dot = torch.zeros_like(self._k) if key is None else self._spread(key)
         v_dot = torch.zeros_like(self._v) if value is None else self._spread(value)
@@ -121,6 +126,9 @@ class Formulas:
 
     def _through_cap(self, x: Tensor) -> Tensor:
         return x if self._tanh is None else torch.where(self._hidden, 0, x * (1 - self._tanh**2))
+
+    def _through_penalty(self, x: Tensor) -> Tensor:
+        return x if self._settings.penalty is None else x * self._settings.penalty
 
     def _drop(self, x: Tensor) -> Tensor:
         return x if self._seed is None else x * self._dropout_factors
@@ -160,7 +168,8 @@ class Formulas:
         return x.repeat_interleave(group, -3)
 
     def _reduce(self, gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Tensors:
-        """Sum each wanted gradient over the axes along which its operand was shared."""
+        """From those of Q, K, V and S, each wanted gradient, summed over the axes along which its operand is shared."""
+        gradients = [*gradients[:3], self._through_penalty(gradients[3]), gradients[3]]
 
         def reduce(gradient: Tensor, operand: Tensor, grouped: bool) -> Tensor:
             if grouped and (group := self._group_size(operand)) > 1:

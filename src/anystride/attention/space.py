@@ -8,7 +8,7 @@ import torch
 
 from anystride.attention.problem import Settings, check_broadcasts, scores_shape
 from anystride.core.layouts import Layout, Shape, dense_strides, padded
-from anystride.core.operands import FLOATING
+from anystride.core.operands import FLOATING, REAL
 
 QUERIES, KEYS = -2, -1
 """The last two axes of a space. Those before them are the batch."""
@@ -95,7 +95,7 @@ def _check(layouts: Mapping[str, Layout], scores: Shape) -> None:
     result = (*scores[:-1], layouts["value"].shape[-1])
     expected = {"result": result, "grad_result": result, "statistics": (*scores[:-1], 2)}
     for name, layout in layouts.items():
-        allowed = [torch.int64] if name in ("seed", "row") else [*FLOATING, torch.bool] if name == "mask" else FLOATING
+        allowed = [torch.int64] if name in ("seed", "row") else REAL if name == "mask" else FLOATING
         if layout.dtype not in allowed:
             raise TypeError(f"{name} has type {layout.dtype}, but one of {list(allowed)} is expected")
         if name in ("mask", "bias", "seed"):

@@ -4,14 +4,15 @@ import importlib
 
 __all__ = ["install"]
 
-_ADAPTERS = {"transformers": "anystride.compat._transformers"}
+_ADAPTERS = {"transformers": "_transformers", "cuequivariance_torch": "_cuequivariance"}
 
 
 def install(name: str) -> None:
     """Make the named library use anystride. Calling it again changes nothing.
 
     "transformers" makes `attn_implementation="anystride"` available to its models.
+    "cuequivariance_torch" provides that module, with its three pair operators.
     """
     if not isinstance(name, str) or name not in _ADAPTERS:
         raise ValueError(f"name is {name!r}, but one of {', '.join(map(repr, _ADAPTERS))} is expected")
-    importlib.import_module(_ADAPTERS[name]).install()
+    importlib.import_module(f"{__name__}.{_ADAPTERS[name]}").install()

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anystride.contraction import cpu, reference
-from anystride.contraction.problem import OPERANDS, Settings
+from anystride.contraction.problem import OPERANDS, Settings, label_sizes
 from anystride.core import tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order, layout_of
@@ -34,6 +35,15 @@ def accumulate(tensors: Tensors, settings: Settings, out: Tensor, beta: complex)
     cpu.contract_into(tensors, settings, out, beta)
     if tracing.active:
         tracing.record("contraction", settings.backend, (*OPERANDS, "out"), (*tensors, out), 0)
+
+
+def contract(equation: str, first: Tensor, second: Tensor | None, dtype: torch.dtype, backend: str) -> Tensor:
+    """For other families, whose equations are plain ones like "ij,jk->ik" and whose operands are checked."""
+    *terms, result = (tuple(map(ord, term)) for term in equation.replace("->", ",").split(","))
+    sizes = label_sizes([(term, x.shape) for term, x in zip(terms, (first, second), strict=False) if x is not None])
+    shape, order = tuple([sizes[label] for label in result]), tuple(range(len(result)))
+    settings = Settings(terms[0], () if second is None else terms[1], result, shape, order, 1, dtype, backend)
+    return contraction((first, second), settings)[0]
 
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:

@@ -97,3 +97,11 @@ def gradient_order(operand: Layout) -> Shape:
 
 def gradient_layout(operand: Layout) -> Layout:
     return Layout(operand.shape, dense_strides(operand.shape, gradient_order(operand)), operand.dtype)
+
+
+def gradient_layouts(operands: Sequence[Layout | None], wanted: Sequence[bool]) -> tuple[Layout, ...]:
+    """One for each differentiable operand. An empty one holds the place of a gradient that isn't wanted."""
+    return tuple(
+        gradient_layout(operand) if want and operand is not None else Layout((0,), (1,), torch.float32)
+        for operand, want in zip(operands, wanted, strict=True)
+    )

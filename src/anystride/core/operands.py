@@ -14,6 +14,8 @@ from anystride.core.layouts import Layout, layout_of, may_overlap
 from anystride.core.operators import has_memory
 
 FLOATING = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+REAL = (*FLOATING, *INTEGERS, torch.bool)
 
 
 def check_operands(operands: Mapping[str, object]) -> torch.device:
@@ -97,6 +99,12 @@ def real_number(name: str, number: object) -> float:
     return number
 
 
+def integer(name: str, number: object) -> int:
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral | torch.SymInt):
+        raise TypeError(f"{name} is {number!r}, but an integer is expected")
+    return number if isinstance(number, int | torch.SymInt) else int(number)  # type: ignore[return-value]
+
+
 def flag(name: str, value: object) -> bool:
     if type(value) is bool:
         return value
@@ -136,3 +144,8 @@ def result_type(dtypes: Mapping[str, torch.dtype], autocast: torch.dtype | None)
 def compute_type(result: torch.dtype) -> torch.dtype:
     """Half types are computed and accumulated in float32."""
     return torch.float64 if result == torch.float64 else torch.float32
+
+
+def cast_bytes(tensors: Sequence[torch.Tensor | None], dtype: torch.dtype) -> int:
+    """What it copies to bring these tensors to one type."""
+    return sum(x.numel() * dtype.itemsize for x in tensors if x is not None and x.dtype != dtype)

@@ -29,7 +29,7 @@ class Call:
     tensors: Tensors
     settings: Sequence[Any]
     results: Results
-    """Empty unless the operator keeps them."""
+    """Those that the operator keeps."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class Rules:
     """From the results' gradients, the gradient of each tensor that needs one. None stands for zeros."""
     tangents: Callable[[Call, Tensors], Tensors]
     """From the tensors' tangents, those of the results. None stands for zeros."""
-    keeps_results: bool = False
+    kept_results: tuple[int, ...] = ()
+    """The positions of results that the derivatives need."""
     alone: Callable[[Tensors, Sequence[Any]], Results] | None = None
     """In place of `compute` where no derivative can follow. It may leave out the results that only those need."""
     constant_results: tuple[int, ...] = ()
@@ -116,7 +117,7 @@ def _derivatives(name: str, operator: Operator, rules: Rules) -> Any:
         returned = compute(*arguments)
         tensors, ctx.settings = operator.split(arguments)
         results = operator.as_tuple(returned)
-        kept = (*tensors, *(results if rules.keeps_results else ()))
+        kept = (*tensors, *(results[position] for position in rules.kept_results))
         ctx.save_for_backward(*kept)
         ctx.save_for_forward(*kept)
         ctx.mark_non_differentiable(*(results[position] for position in rules.constant_results))
@@ -138,6 +139,48 @@ def _derivatives(name: str, operator: Operator, rules: Rules) -> Any:
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
     return type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
+
+
+def one_by_one(
+    operator: Operator, size: int, axes: Sequence[int | None], tensors: Tensors, settings: Sequence[Any]
+) -> Results:
+    """For a `batch` rule: a call for each sample. An empty batch makes one call on zeros, to learn the shapes."""
+
+    def sample(x: torch.Tensor | None, axis: int | None, number: int) -> torch.Tensor | None:
+        return x if x is None or axis is None else x.select(axis, number) if size else x.sum(axis, dtype=x.dtype)
+
+    calls = [[sample(*pair, number) for pair in zip(tensors, axes, strict=True)] for number in range(max(size, 1))]
+    results = [operator.as_tuple(operator.overload(*call, *settings)) for call in calls]
+    return tuple(torch.stack(parts)[:size] for parts in zip(*results, strict=True))
+
+
+def push_forward(formula: Callable[[Tensors], Tensors], tensors: Tensors, tangents: Tensors) -> Tensors:
+    """For a `tangents` rule: the derivative along these tangents of a formula in plain PyTorch."""
+    duals = [  # A dual tensor's two parts share one layout, which must not overlap.
+        x if x is None or tangent is None else forward_ad.make_dual(x.contiguous(), tangent.contiguous(), level=0)
+        for x, tangent in zip(tensors, tangents, strict=True)
+    ]
+    return [None if y is None else forward_ad.unpack_dual(y, level=0).tangent for y in formula(duals)]
+
+
+def pull_back(
+    formula: Callable[[Tensors], Tensors], tensors: Tensors, gradients: Tensors, needed: Sequence[bool]
+) -> Tensors:
+    """For a `backward` rule: the needed gradients of a formula in plain PyTorch."""
+    recording = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, so that a tensor passed twice, or made from another, gets only its own part.
+        aliases = {n: x.view_as(x) for n, x in enumerate(tensors) if x is not None and needed[n]}
+        results = formula([aliases.get(n, x) for n, x in enumerate(tensors)])
+    pairs = [
+        (y, g) for y, g in zip(results, gradients, strict=True) if g is not None and y is not None and y.requires_grad
+    ]
+    if not pairs or not aliases:
+        return [None] * len(tensors)
+    outputs, incoming = zip(*pairs, strict=True)
+    found = torch.autograd.grad(outputs, list(aliases.values()), incoming, create_graph=recording, allow_unused=True)
+    by_position = dict(zip(aliases, found, strict=True))
+    return [by_position.get(n) for n in range(len(tensors))]
 
 
 def _keys(*names: str) -> int:

@@ -5,7 +5,7 @@ as it runs; `loop`, `when`, `cases` and `Var` exist at run time. LLVM is spoken 
 """
 
 from anystride.jit.control import Var, cases, loop, repeat, when
-from anystride.jit.elementary import exp_nonpositive, tanh
+from anystride.jit.elementary import exp_nonpositive, sigmoid, sqrt, tanh
 from anystride.jit.kernel import Cell, Kernel, Operand
 from anystride.jit.lanes import fold, sum_lanes
 from anystride.jit.multiply import multiply
@@ -56,6 +56,8 @@ __all__ = [
     "multiply",
     "repeat",
     "rescale",
+    "sigmoid",
+    "sqrt",
     "sum_lanes",
     "tanh",
     "when",

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from numpy.polynomial import Chebyshev, Polynomial
 
-from anystride.jit.values import Value, maximum, where
+from anystride.jit.function import current
+from anystride.jit.values import TYPES, Value, maximum, minimum, where
 
 
 class _Format(NamedTuple):
@@ -51,6 +52,16 @@ def exp_nonpositive(x: Value) -> Value:
     """
     power, excess = _split_exp(x)
     return power * (excess + 1)
+
+
+def sqrt(x: Value) -> Value:
+    kind = f"{f'v{x.lanes}' if x.lanes else ''}{TYPES[x.dtype].intrinsic_name}"
+    return Value(current().call(f"llvm.sqrt.{kind}", x.ir.type, [x.ir]))
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp_nonpositive(minimum(-x, x))
+    return where(x < 0, small, 1) / (small + 1)
 
 
 def tanh(x: Value) -> Value:

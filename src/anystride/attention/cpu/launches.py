@@ -13,6 +13,7 @@ from anystride.attention import dropout
 from anystride.attention.cpu.backward_kernel import attend_backward
 from anystride.attention.cpu.forward_kernel import attend, merge_chunks
 from anystride.attention.cpu.plan import Box, Machine, Sweep, plan_backward, plan_forward
+from anystride.attention.cpu.scores import Rule
 from anystride.attention.cpu.tiling import MEMBERS, scratch_shapes
 from anystride.attention.problem import (
     BACKWARD_OPERANDS,
@@ -20,13 +21,12 @@ from anystride.attention.problem import (
     FORWARD_RESULTS,
     GRADIENTS,
     Settings,
-    gradient_layouts,
     result_layouts,
     scores_shape,
 )
 from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Strides, space_of
 from anystride.core.allocation import allocate
-from anystride.core.layouts import Layout, Shape, dense_strides, layouts_from, signature
+from anystride.core.layouts import Layout, Shape, dense_strides, gradient_layouts, layouts_from, signature
 from anystride.core.operands import check_storage, compute_type, reaches_of
 from anystride.core.operators import Results, Tensors
 from anystride.jit import scratch
@@ -44,7 +44,11 @@ def run_forward(operands: Tensors, settings: Settings, with_statistics: bool) ->
 
 
 def run_backward(operands: Tensors, settings: Settings, wanted: tuple[bool, ...]) -> Results:
-    return _prepare_backward(signature(operands), settings, wanted, torch.get_num_threads(), selected()).run(operands)
+    program = _prepare_backward(signature(operands), settings, wanted, torch.get_num_threads(), selected())
+    gradients = program.run(operands)
+    if settings.penalty is not None:
+        gradients[GRADIENTS.index("grad_mask")].mul_(settings.penalty)
+    return gradients
 
 
 @dataclass(frozen=True)
@@ -271,11 +275,20 @@ def _block_strides(name: str, strides: Strides) -> tuple[int, int, int]:
     return members, queries, keys
 
 
+def _mask_rule(mask: Layout | None, settings: Settings) -> Rule:
+    if settings.penalty is not None:
+        return Rule.PENALTY
+    if mask is None or mask.dtype.is_floating_point:
+        return Rule.ADDITIVE
+    return Rule.BOOLEAN if mask.dtype == torch.bool else Rule.LENGTHS
+
+
 def _options(settings: Settings, layouts: Mapping[str, Layout]) -> dict[str, Argument]:
     return {
         "scale": float(settings.scale_for(layouts["query"].shape[-1])),
         "softcap": float(settings.softcap or 0),
-        "mask_is_boolean": "mask" in layouts and layouts["mask"].dtype == torch.bool,
+        "mask_rule": _mask_rule(layouts.get("mask"), settings),
+        "penalty": float(settings.penalty or 0),
         "dropout_threshold": dropout.threshold(settings.dropout_p),
         "dropout_gain": dropout.gain(settings.dropout_p),
     }

@@ -4,6 +4,7 @@ Both directions run the same routines on the same numbers, so backward's scores 
 matters where a large fill rounds them.
 """
 
+import enum
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -51,11 +52,16 @@ class Tile:
     """How far `left` is into the block of keys: a whole number of vectors."""
 
 
+Rule = enum.IntEnum("Rule", "ADDITIVE BOOLEAN PENALTY LENGTHS", start=0)
+"""What a term's numbers mean. The last two are made additive as they are loaded."""
+
+
 class Term:
     """A mask or a bias."""
 
-    def __init__(self, cell: Cell, name: str, boolean: Value) -> None:
-        self.operand = cell.operand(name)
+    def __init__(self, cell: Cell, name: str, rule: Value) -> None:
+        self.operand, self._rule, boolean = cell.operand(name), rule, rule == Rule.BOOLEAN
+        self._penalty, self._first_key = cell.real("penalty"), cell.counter("first_key")
         self._hiding = where(boolean, constant(0, cell.dtype), -math.inf)
         self._weight = where(boolean, constant(0, cell.dtype), 1)
         # Along an axis where the term is shared, it is loaded once, and stays shared in scratch.
@@ -69,6 +75,9 @@ class Term:
         with when(self.operand.present & visible.value):
             planes, rows = where(self._shared[0], 1, members), where(self._shared[1], 1, tile.height)
             self.operand.at(0, tile.top, tile.left).load(self._tiles, planes, rows, tile.width, prefetched=True)
+            for plane in loop(0, where(self._rule >= Rule.PENALTY, planes, 0)):
+                lengths, first_key = self._rule == Rule.LENGTHS, self._first_key + tile.left
+                _make_additive(self._tiles.part(plane), rows, tile.width, lengths, first_key, self._penalty)
             visible.value, line = False, Var(0)
             with repeat(lambda: ~visible.value & (line.value < planes * rows)):
                 row = self._tiles.part(line.value // rows).part(line.value % rows)
@@ -97,7 +106,7 @@ class Scores:
         self._query, self._key = cell.operand("query"), cell.operand("key")
         self._keys = cell.scratch("keys_transposed")
         self._low, self._high = cell.counter("band_low"), cell.counter("band_high")
-        self.bias, self.mask = Term(cell, "bias", lift(False)), Term(cell, "mask", cell.integer("mask_is_boolean") != 0)
+        self.bias, self.mask = Term(cell, "bias", lift(Rule.ADDITIVE)), Term(cell, "mask", cell.integer("mask_rule"))
 
     def pack_queries(self) -> None:
         self._query.load(self.scaled_queries, self.members, self.queries, self.tiling.width)
@@ -171,6 +180,15 @@ def _cap(scores: View, slopes: View, rows: Value, columns: Value, cap: Value) ->
             # A NaN here is either hidden, and then must not spread, or reaches the gradient through its weight.
             slopes[r, c] = maximum(1 - squashed * squashed, 0)
             scores[r, c] = squashed * cap
+
+
+@Routine
+def _make_additive(term: View, rows: Value, columns: Value, lengths: Value, first_key: Value, penalty: Value) -> None:
+    for r in loop(0, rows):
+        for c in loop(0, columns, term.lanes):
+            keys = lane_numbers(term.lanes).to(term.dtype) + (first_key + c).to(term.dtype)
+            hidden = where(keys < term[r, c], constant(0, term.dtype), -math.inf)
+            term[r, c] = where(lengths, hidden, (term[r, c] - 1) * penalty)
 
 
 @Routine

@@ -1,0 +1,31 @@
+"""The three pair operators under the names of `cuequivariance_torch`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from anystride.compat._modules import provide
+from anystride.pair import pair_bias, self_attention
+from anystride.pair.triangle import triangle_attention, triangle_multiplicative_update
+
+_POSITIONAL = 18  # the arguments up to attn_scale, which the first two generations share
+_NEWEST = {"single_repr", "pair_repr", "w_ln_a", "w_proj_q", "w_proj_k", "w_proj_v"}
+
+
+def attention_pair_bias(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:
+    """Takes the calls of cuEquivariance 0.6, of 0.7 to 0.10, and of 0.11 and later."""
+    if _NEWEST & keywords.keys() or (len(arguments) > 3 and isinstance(arguments[3], int)):
+        return self_attention.self_attention_pair_bias(*arguments, **keywords)
+    last = arguments[_POSITIONAL:]
+    oldest = "multiplicity" in keywords or (len(last) > 1 and not isinstance(last[1], bool))
+    names = ("compute_pair_bias", "multiplicity") if oldest else ("return_z_proj", "is_cached_z_proj")
+    if len(last) > len(names):
+        raise TypeError(f"{len(arguments)} arguments are given by position, but at most {_POSITIONAL + 2} are expected")
+    named: dict[str, Any] = dict(zip(names, last, strict=False))
+    return pair_bias.attention_pair_bias(*arguments[:_POSITIONAL], **named, **keywords)
+
+
+def install() -> None:
+    operators = {x.__name__: x for x in (attention_pair_bias, triangle_attention, triangle_multiplicative_update)}
+    root = "cuequivariance_torch"
+    provide({root: operators, f"{root}.primitives": {}, f"{root}.primitives.triangle": operators})

@@ -1,0 +1,41 @@
+"""Modules that stand in for another library's, under its import names."""
+
+import sys
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+
+def _absence(name: str) -> str:
+    return f"{name} is not provided by anystride's stand-in for {name.partition('.')[0]}"
+
+
+class _StandIn(ModuleType):
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_absence(f"{self.__name__}.{name}"))
+
+
+class _Refusal:
+    """Python looks for a submodule before it gives up on `from package import name`, which lets us say why."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if isinstance(sys.modules.get(name.rpartition(".")[0]), _StandIn):
+            raise ImportError(_absence(name), name=name)
+
+
+def provide(modules: Mapping[str, Mapping[str, Any]]) -> None:
+    """Make these modules importable, with these contents. Each comes after its parent."""
+    for name in modules:
+        if sys.modules.get(name) is not None and not isinstance(sys.modules[name], _StandIn):
+            raise RuntimeError(f"{name} is already imported, but the stand-in is expected to be installed first")
+    if _Refusal not in sys.meta_path:
+        sys.meta_path.insert(0, _Refusal)
+    for name, contents in modules.items():
+        if sys.modules.get(name) is None:
+            sys.modules[name] = module = _StandIn(name)
+            vars(module).update(contents, __path__=[], __spec__=ModuleSpec(name, None, is_package=True))
+            parent, _, last = name.rpartition(".")
+            if parent:
+                setattr(sys.modules[parent], last, module)

@@ -1,0 +1,57 @@
+"""Checks of shapes and types that the pair operators share."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anystride.core import backends
+from anystride.core.operands import FLOATING, REAL, autocast_type, check_operands, real_number, result_type
+
+
+class Checked(NamedTuple):
+    dtype: torch.dtype
+    """The result's."""
+    backend: str
+
+
+def check_tensors(
+    leading: Mapping[str, Tensor],
+    others: Mapping[str, Tensor | None],
+    required: tuple[str, ...],
+    backend: str | None,
+) -> Checked:
+    """The `leading` tensors give the result's type. The others may be float32 instead, and a mask of any real type."""
+    for name in required:
+        if others[name] is None:
+            raise TypeError(f"{name} is None, but a tensor is expected")
+    given = {name: x for name, x in others.items() if x is not None}
+    device = check_operands({**leading, **given})
+    autocast = autocast_type(device.type)
+    dtype = result_type({name: x.dtype for name, x in leading.items()}, autocast)
+    for name, x in given.items():
+        if name == "mask":
+            if x.dtype not in REAL:
+                raise TypeError(f"mask has type {x.dtype}, but a boolean, integer or floating one is expected")
+        elif x.dtype not in (torch.float32, dtype) and not (dtype == autocast and x.dtype in FLOATING[2:]):
+            first, like = next(iter(leading.items()))
+            raise TypeError(f"{name} has type {x.dtype}, but float32 or {first}'s type, {like.dtype}, is expected")
+    return Checked(dtype, backends.choose(backend, device.type))
+
+
+def check_rank(name: str, tensor: Tensor, axes: str) -> None:
+    if tensor.ndim != axes.count(",") + 1:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {axes} is expected")
+
+
+def check_shape(name: str, tensor: Tensor | None, axes: str, *sizes: int) -> None:
+    if tensor is not None and tuple(tensor.shape) != sizes:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {axes} = {sizes} is expected")
+
+
+def checked_eps(eps: float) -> float:
+    eps = real_number("eps", eps)
+    if eps < 0:
+        raise ValueError(f"eps is {eps}, but a number that is not negative is expected")
+    return eps

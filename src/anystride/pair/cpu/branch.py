@@ -1,0 +1,235 @@
+"""Linear(LayerNorm(source)) on a tile, forward and backward.
+
+The norm's weight γ and bias β are folded into the linear layer once for each cell, and its scale is applied after the
+product. So all that is done to the source itself is to centre it::
+
+    result = scale · centred W'ᵀ + b'        W' = W diag(γ)        b' = b + W β
+"""
+
+from anystride.jit import (
+    Cell,
+    Index,
+    Lines,
+    Routine,
+    Value,
+    Var,
+    View,
+    constant,
+    fill,
+    first_lanes,
+    loop,
+    maximum,
+    multiply,
+    sqrt,
+    sum_lanes,
+    when,
+    where,
+)
+from anystride.pair.cpu.tiles import Tile
+from anystride.pair.problem import PARAMETERS
+
+ROWS_TOGETHER = 4
+"""Rows whose sums run side by side, to hide their latency. Scratch has this many to spare."""
+
+_GAMMA, _BETA, _D_GAMMA, _D_BETA = range(4)  # the rows of a branch's "norm" scratch
+_BIAS, _D_BIAS = range(2)
+
+
+class Branch:
+    """The value's side of a projection, or the gate's. A gate with no source of its own uses the value's tile."""
+
+    def __init__(self, cell: Cell, side: str) -> None:
+        self._cell, self._side = cell, side
+        self.present, self.has_source = (cell.operand(f"{side}_{name}").present for name in ("weight", "source"))
+        self.features, self._width = cell.integer(f"{side}_width"), cell.integer("width")
+        self.tile = cell.scratch(f"{side}_tile").part(0)
+        """A block of the result's features, or of its gradient."""
+        self._sources, self._scales = (
+            cell.scratch(f"{side}_{name}").unless(~self.has_source, cell.scratch(f"value_{name}"))
+            for name in ("centred", "scales")
+        )
+        self._centred, self._scales = self._sources.part(0), self._scales.part(0).part(0)
+        self._norm, self._biases = cell.scratch(f"{side}_norm"), cell.scratch(f"{side}_biases")
+        self._by_feature, self._centres = cell.scratch(f"{side}_by_feature"), cell.integer("centred") != 0
+
+    def pack(self) -> None:
+        with when(self.present):
+            self._load_vector("norm_weight", self._norm.at(0, _GAMMA), self.features, 1)
+            self._load_vector("norm_bias", self._norm.at(0, _BETA), self.features, 0)
+            self._load_vector("bias", self._biases.at(0, _BIAS), self._width, 0)
+            self._cell.operand(f"{self._side}_weight").T.load(self._by_feature, 1, self.features, self._width)
+            _fold(self._by_feature.part(0), self._biases.part(0), self._norm.part(0), self.features, self._width)
+
+    def centre(self, tile: Tile) -> None:
+        with when(self.has_source):
+            tile.load(f"{self._side}_source", self._centred, 0, self.features, prefetched=True)
+            _centre(self._centred, self._scales, tile.positions, self.features, self._centres, self._cell.real("eps"))
+
+    def project(self, tile: Tile, first: Value, count: Value, upcoming: Lines | None = None) -> None:
+        """Fill `self.tile`."""
+        weights, biases = self._by_feature.part(0).at(0, first), self._biases.part(0).part(_BIAS).at(first)
+        multiply(self.tile, self._centred, weights, tile.positions, count, self.features, prefetch=upcoming)
+        _scale_and_shift(self.tile, self._scales, biases, tile.positions, count)
+
+    def source_lines(self, tile: Tile, wanted: Value) -> Lines:
+        return tile.lines(f"{self._side}_source", 0, where(wanted, self.features, 0))
+
+    def _load_vector(self, name: str, row: View, count: Value, default: float) -> None:
+        operand = self._cell.operand(f"{self._side}_{name}")
+        fill(row.part(0), 1, count, constant(default, row.dtype))
+        with when(operand.present):
+            operand.load(row, 1, 1, count)
+
+
+class DifferentiatedBranch(Branch):
+    """With G the gradient of the result, and S = scale · G::
+
+    dW' = Sᵀ centred        db' = Σ G        E = S W'
+    d_source = E - mean(E) - centred · scale² · mean(E · centred)
+    """
+
+    def __init__(self, cell: Cell, side: str) -> None:
+        super().__init__(cell, side)
+        self._by_result = cell.scratch(f"{side}_by_result")
+        self._d_weights, self._d_source = self._by_result.at(1), self._sources.part(1)
+        self._outputs = {name: cell.operand(f"grad_{side}_{name}") for name in PARAMETERS}
+        self._weights_wanted = self._outputs["weight"].present | self._outputs["norm_weight"].present
+        own, values = (cell.operand(f"grad_{x}_source").present for x in (side, "value"))
+        self._stores_source, self._source_wanted = own, where(self.has_source, own, values)
+
+    def pack(self) -> None:
+        super().pack()
+        with when(self.present):
+            self._load_weights()
+            _scale_columns(self._by_result.part(0), self._norm.part(0).part(_GAMMA), self._width, self.features)
+            fill(self._d_weights.part(0), self._width, self.features, constant(0, self.tile.dtype))
+            fill(self._biases.part(0).at(_D_BIAS), 1, self._width, constant(0, self.tile.dtype))
+
+    def pull_back(self, tile: Tile, first: Value, count: Value, upcoming: tuple[Lines, Lines]) -> None:
+        """Add what follows from the block of G in `self.tile`. The value's side comes first."""
+        positions, features = tile.positions, self.features
+        _sum_and_scale(self.tile, self._scales, self._biases.part(0).part(_D_BIAS).at(first), positions, count)
+        with when(self._weights_wanted):
+            sums = self._d_weights.part(0).at(first)
+            multiply(sums, self.tile.T, self._centred, count, features, positions, add=True, prefetch=upcoming[0])
+        with when(self._source_wanted):
+            weights, started = self._by_result.part(0).at(first), (first > 0) | ~self.has_source
+            multiply(self._d_source, self.tile, weights, positions, features, count, add=started, prefetch=upcoming[1])
+
+    def finish_tile(self, tile: Tile) -> None:
+        with when(self._stores_source):
+            _through_norm(self._d_source, self._centred, self._scales, tile.positions, self.features, self._centres)
+            tile.store(f"grad_{self._side}_source", self._d_source, 0, self.features)
+
+    def finish(self) -> None:
+        """Turn the cell's dW' and db' into the parameters' own gradients, and add those to its chunk's."""
+        with when(self.present):
+            self._load_weights()
+            sums, norm, d_bias = self._d_weights.part(0), self._norm.part(0), self._biases.part(0).part(_D_BIAS)
+            _unfold(sums, d_bias, self._by_result.part(0), norm, self._width, self.features)
+            parts: dict[str, tuple[View, Index, Index]] = {
+                "norm_weight": (self._norm.at(0, _D_GAMMA), 1, self.features),
+                "norm_bias": (self._norm.at(0, _D_BETA), 1, self.features),
+                "weight": (self._d_weights, self._width, self.features),
+                "bias": (self._biases.at(0, _D_BIAS), 1, self._width),
+            }
+            for name, (part, rows, columns) in parts.items():
+                with when(self._outputs[name].present):
+                    self._outputs[name].store(part, 1, rows, columns)
+
+    def _load_weights(self) -> None:
+        self._cell.operand(f"{self._side}_weight").load(self._by_result, 1, self._width, self.features)
+
+
+def _zeros(like: View, count: int = ROWS_TOGETHER) -> list[Var]:
+    return [Var(constant(0, like.dtype, like.lanes)) for _ in range(count)]
+
+
+@Routine
+def _fold(weights: View, biases: View, norm: View, features: Value, width: Value) -> None:
+    for r in loop(0, features):
+        for c in loop(0, width, weights.lanes):
+            biases[_BIAS, c] += weights[r, c] * norm.broadcast(_BETA, r)
+            weights[r, c] *= norm.broadcast(_GAMMA, r)
+
+
+@Routine
+def _unfold(sums: View, d_bias: View, weights: View, norm: View, width: Value, features: Value) -> None:
+    for c in loop(0, features, sums.lanes):
+        d_gamma, d_beta = _zeros(sums, 2)
+        for r in loop(0, width):
+            d_gamma.value += sums[r, c] * weights[r, c]
+            d_beta.value += d_bias.broadcast(r) * weights[r, c]
+            sums[r, c] = sums[r, c] * norm[_GAMMA, c] + d_bias.broadcast(r) * norm[_BETA, c]
+        norm[_D_GAMMA, c], norm[_D_BETA, c] = d_gamma.value, d_beta.value
+
+
+@Routine
+def _centre(source: View, scales: View, rows: Value, features: Value, centres: Value, eps: Value) -> None:
+    """Subtract each row's mean, and note 1 / sqrt(variance + eps). Rows are padded with zeros, and stay so."""
+    lanes, share = source.lanes, 1 / maximum(features, 1).to(source.dtype)
+    whole, inside = features & -lanes, first_lanes(features % lanes, lanes)
+    for top in loop(0, rows, ROWS_TOGETHER):
+        group = [source.part(top + r).pinned() for r in range(ROWS_TOGETHER)]
+        sums, squares = _zeros(source), _zeros(source)
+        for c in loop(0, features, lanes):
+            for row, total in zip(group, sums, strict=True):
+                total.value += row[c]
+        means = [where(centres, sum_lanes(total.value) * share, 0).splat(lanes) for total in sums]
+        for c in loop(0, whole, lanes):
+            for row, mean, total in zip(group, means, squares, strict=True):
+                row[c] = centred = row[c] - mean
+                total.value += centred * centred
+        with when(whole < features):
+            for row, mean, total in zip(group, means, squares, strict=True):
+                row[whole] = centred = where(inside, row[whole] - mean, 0)
+                total.value += centred * centred
+        for r, total in enumerate(squares):
+            scales.set(top + r, sum_lanes(total.value))
+    for top in loop(0, rows, lanes):
+        scales[top] = 1 / sqrt(scales[top] * share + eps)
+
+
+@Routine
+def _through_norm(gradient: View, centred: View, scales: View, rows: Value, features: Value, centres: Value) -> None:
+    lanes, share = gradient.lanes, 1 / features.to(gradient.dtype)
+    for top in loop(0, rows, ROWS_TOGETHER):
+        group = [(gradient.part(top + r), centred.part(top + r)) for r in range(ROWS_TOGETHER)]
+        sums, products = _zeros(gradient), _zeros(gradient)
+        for c in loop(0, features, lanes):
+            for (row, source), total, product in zip(group, sums, products, strict=True):
+                total.value += row[c]
+                product.value += row[c] * source[c]
+        means = [where(centres, sum_lanes(total.value) * share, 0).splat(lanes) for total in sums]
+        slopes = [
+            sum_lanes(x.value) * share * scales.get(top + r) * scales.get(top + r) for r, x in enumerate(products)
+        ]
+        slopes = [slope.splat(lanes) for slope in slopes]
+        for c in loop(0, features, lanes):
+            for (row, source), mean, slope in zip(group, means, slopes, strict=True):
+                row[c] = row[c] - mean - source[c] * slope
+
+
+@Routine
+def _scale_and_shift(tile: View, scales: View, biases: View, rows: Value, columns: Value) -> None:
+    for c in loop(0, columns, tile.lanes):
+        bias = biases[c]
+        for r in loop(0, rows):
+            tile[r, c] = tile[r, c] * scales.broadcast(r) + bias
+
+
+@Routine
+def _sum_and_scale(tile: View, scales: View, sums: View, rows: Value, columns: Value) -> None:
+    for c in loop(0, columns, tile.lanes):
+        (total,) = _zeros(tile, 1)
+        for r in loop(0, rows):
+            total.value += tile[r, c]
+            tile[r, c] *= scales.broadcast(r)
+        sums[c] += total.value
+
+
+@Routine
+def _scale_columns(tile: View, factors: View, rows: Value, columns: Value) -> None:
+    for r in loop(0, rows):
+        for c in loop(0, columns, tile.lanes):
+            tile[r, c] *= factors[c]

@@ -1,0 +1,91 @@
+"""What every back end agrees on.
+
+All that is not attention or a contraction is one fused step, a projection of each position's features:
+
+    result = Linear(LayerNorm(source)) · sigmoid(Linear'(LayerNorm'(source'))) · mask
+
+The gate and the mask may be absent. Pair bias takes this step once, and the triangle update twice.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from anystride.core.layouts import Layout, Shape, dense_strides, memory_order
+from anystride.core.operands import compute_type
+
+_Part = TypeVar("_Part")
+
+BRANCH = ("source", "norm_weight", "norm_bias", "weight", "bias")
+PARAMETERS = BRANCH[1:]
+SIDES = ("value", "gate")
+PROJECTION = (*(f"{side}_{name}" for side in SIDES for name in BRANCH), "mask")
+"""The operands of a projection. A gate with no source of its own reads the value's."""
+
+PAIR_BIAS = ("z", "w_ln_z", "b_ln_z", "w_proj_z", "b_proj_z")
+UPDATE = (
+    "x",
+    "mask",
+    *(f"{layer}_{part}" for layer in ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out") for part in BRANCH[3:]),
+)
+
+_SKEW = 48  # elements between one channel's end and the next one's start, so that they fall in different cache sets
+
+
+class Settings(NamedTuple):
+    eps: float
+    dtype: torch.dtype
+    """The result's."""
+    backend: str
+    incoming: bool = False
+    """The direction of a triangle update."""
+    centred: bool = True
+    """False for RMS norms, which subtract no mean."""
+
+
+@dataclass(frozen=True)
+class Steps(Generic[_Part]):
+    """The operands of the triangle update's two projections."""
+
+    entering: Sequence[_Part | None]
+    leaving: Sequence[_Part | None]
+
+
+def update_steps(operands: Sequence[_Part | None], t: _Part | None) -> Steps[_Part]:
+    """Deal out the update's operands, or their gradients."""
+    x, mask, *parameters = operands
+    norm_in, p_in, g_in, norm_out, p_out, g_out = (parameters[n : n + 2] for n in range(0, len(parameters), 2))
+    return Steps((x, *norm_in, *p_in, None, *norm_in, *g_in, mask), (t, *norm_out, *p_out, x, *norm_in, *g_out, None))
+
+
+def triangle_labels(rank: int, incoming: bool) -> tuple[Shape, Shape, Shape]:
+    """Of a, b and t, which are (..., N, N, D)."""
+    *batch, i, j, channel, k = range(rank + 1)
+    a, b = ((k, i), (k, j)) if incoming else ((i, k), (j, k))
+    return (*batch, *a, channel), (*batch, *b, channel), (*batch, i, j, channel)
+
+
+def pair_bias_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
+    """The projection, (..., H, U, V)."""
+    z, weight = operands[0], operands[PAIR_BIAS.index("w_proj_z")]
+    assert z is not None and weight is not None
+    shape = (*z.shape[:-3], weight.shape[0], *z.shape[-3:-1])
+    return (Layout(shape, dense_strides(shape), settings.dtype),)
+
+
+def update_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
+    """The result; a and b side by side; and t."""
+    x, weight = operands[0], operands[UPDATE.index("p_in_weight")]
+    assert x is not None and weight is not None
+    hidden = (_by_channel(x, width, compute_type(settings.dtype)) for width in (weight.shape[0], weight.shape[0] // 2))
+    return Layout(x.shape, dense_strides(x.shape), settings.dtype), *hidden
+
+
+def _by_channel(x: Layout, width: int, dtype: torch.dtype) -> Layout:
+    """(..., N, N, width), stored as a matrix for each channel, whose two axes lie in the order of x's."""
+    *batch, tokens, _, _ = x.shape
+    pair = dense_strides((tokens, tokens), memory_order(x.shape[-3:-1], x.strides[-3:-1]))
+    *outer, channel, _ = dense_strides((*batch, width, tokens * tokens + _SKEW))
+    return Layout((*x.shape[:-1], width), (*outer, *pair, channel), dtype)

@@ -1,0 +1,101 @@
+"""The fused steps in plain PyTorch: the specification, the `reference` back end, and every back end's forward mode
+and higher derivatives. All is differentiable, and is computed in the accumulation type."""
+
+import torch
+from torch import Tensor
+
+from anystride.core.operands import compute_type
+from anystride.core.operators import Tensors
+from anystride.pair.problem import BRANCH, Settings, triangle_labels, update_steps
+
+
+def pair_bias(operands: Tensors, settings: Settings) -> Tensors:
+    return [_Branch(_widened(operands, settings), settings).result.movedim(-1, -3)]
+
+
+def pair_bias_gradients(operands: Tensors, incoming: Tensor, settings: Settings) -> Tensors:
+    return _Branch(_widened(operands, settings), settings).gradients(incoming.movedim(-3, -1))
+
+
+def update(operands: Tensors, settings: Settings) -> Tensors:
+    entering, t, leaving = _update(operands, settings)
+    return leaving.result, entering.result, t
+
+
+def update_gradients(operands: Tensors, incoming: Tensor, settings: Settings) -> Tensors:
+    entering, t, leaving = _update(operands, settings)
+    (d_t, *d_value_out), (d_x_out, *d_gate_out), _ = leaving.gradients(incoming)
+    (a, b), (of_a, of_b, of_t) = entering.result.tensor_split(2, -1), triangle_labels(t.ndim, settings.incoming)
+    d_ab = torch.cat([torch.einsum(d_t, of_t, b, of_b, of_a), torch.einsum(d_t, of_t, a, of_a, of_b)], -1)
+    d_value_in, d_gate_in, d_mask = entering.gradients(d_ab)
+    shared = zip(d_value_in[:3], d_gate_in[:3], (d_x_out, *d_gate_out[:2]), strict=True)
+    d_x, *d_norm_in = (first + second + third for first, second, third in shared)
+    return d_x, d_mask, *d_norm_in, *d_value_in[3:], *d_gate_in[3:], *d_value_out, *d_gate_out[2:]
+
+
+def _update(operands: Tensors, settings: Settings) -> tuple["_Gated", Tensor, "_Gated"]:
+    operands = _widened(operands, settings)
+    entering = _Gated(update_steps(operands, None).entering, settings)
+    a, b = entering.result.tensor_split(2, -1)
+    of_a, of_b, of_t = triangle_labels(a.ndim, settings.incoming)
+    t = torch.einsum(a, of_a, b, of_b, of_t)
+    return entering, t, _Gated(update_steps(operands, t).leaving, settings)
+
+
+def _widened(operands: Tensors, settings: Settings) -> Tensors:
+    return [None if x is None else x.to(compute_type(settings.dtype)) for x in operands]
+
+
+def _over_positions(x: Tensor) -> Tensor:
+    return x.flatten(0, -2).sum(0)
+
+
+class _Branch:
+    """Linear(LayerNorm(source))."""
+
+    def __init__(self, operands: Tensors, settings: Settings) -> None:
+        source, norm_weight, norm_bias, weight, bias = operands
+        assert source is not None and weight is not None
+        self._norm_weight, self._weight = 1 if norm_weight is None else norm_weight, weight
+        self._centres = settings.centred
+        centred = self._centred(source)
+        self._scale = torch.rsqrt(centred.square().mean(-1, keepdim=True) + settings.eps)
+        self._unit = centred * self._scale
+        self._normed = self._unit * self._norm_weight + (0 if norm_bias is None else norm_bias)
+        self.result = self._normed @ weight.T + (0 if bias is None else bias)
+
+    def gradients(self, incoming: Tensor) -> list[Tensor]:
+        incoming = incoming.to(self._unit.dtype)
+        d_normed = incoming @ self._weight
+        d_unit = d_normed * self._norm_weight
+        along_unit = self._unit * (d_unit * self._unit).mean(-1, keepdim=True)
+        return [
+            self._scale * (self._centred(d_unit) - along_unit),
+            _over_positions(d_normed * self._unit),
+            _over_positions(d_normed),
+            incoming.flatten(0, -2).T @ self._normed.flatten(0, -2),
+            _over_positions(incoming),
+        ]
+
+    def _centred(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True) if self._centres else x
+
+
+class _Gated:
+    """value · sigmoid(gate) · mask."""
+
+    def __init__(self, operands: Tensors, settings: Settings) -> None:
+        value, (source, *gate), mask = operands[: len(BRANCH)], operands[len(BRANCH) : -1], operands[-1]
+        self._value, self._gate = (
+            _Branch(x, settings) for x in (value, [value[0] if source is None else source, *gate])
+        )
+        self._open, self._mask = self._gate.result.sigmoid(), 1 if mask is None else mask[..., None]
+        self.result = self._value.result * self._open * self._mask
+
+    def gradients(self, incoming: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        """Of the value's operands, of the gate's, and of the mask."""
+        return (
+            self._value.gradients(incoming * self._open * self._mask),
+            self._gate.gradients(incoming * self.result * (1 - self._open)),
+            (incoming * self._value.result * self._open).sum(-1),
+        )

@@ -1,0 +1,112 @@
+"""The operators under PyTorch's toolchain."""
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.func import grad, jvp, vmap
+
+import anystride
+from anystride.pair.problem import PAIR_BIAS, UPDATE
+from anystride.testing.verify import assert_close
+from tests.pair import cases
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+SMALL = {
+    "bias": (
+        lambda **x: sum(y.sin().sum() for y in cases.pair_bias(**x, inf=2.0, eps=0.1)),
+        lambda **x: sum(y.sin().sum() for y in cases.pair_bias_formula(**x, inf=2.0, eps=0.1)),
+        lambda n=3: (
+            cases.pair_bias_operands(1, 2, 2, n, 2, 2, 2, 3, 2, torch.float64)
+            | {"mask": torch.rand(1, n).double().requires_grad_()}
+        ),
+    ),
+    "attention": (
+        lambda **x: anystride.triangle_attention(**x).sin().sum(),
+        lambda **x: cases.attention_formula(**x).sin().sum(),
+        lambda n=3: cases.attention_operands(1, 2, 2, 2, n, 2, torch.float64),
+    ),
+    "update": (
+        lambda **x: anystride.triangle_multiplicative_update(**x, eps=0.1).sin().sum(),
+        lambda **x: cases.update_formula(**x, eps=0.1).sin().sum(),
+        lambda n=3: cases.update_operands((), n, 3, 2, torch.float64),
+    ),
+}
+each = pytest.mark.parametrize("name", SMALL)
+
+
+def split(name):
+    """Ours and the formula as functions of a dictionary of the differentiable operands, and that dictionary."""
+    *functions, operands = SMALL[name]
+    operands = operands()
+    return *(lambda x, f=f: f(**operands | x) for f in functions), {
+        n: x for n, x in operands.items() if x.requires_grad
+    }
+
+
+def same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+
+
+@each
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_first_and_second_derivatives_in_both_modes(name, backend):
+    ours, _, leaves = split(name)
+
+    def function(*tensors):
+        with anystride.use_backend(backend):
+            return ours(dict(zip(leaves, tensors, strict=True)))
+
+    assert gradcheck(function, tuple(leaves.values()), check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(function, tuple(leaves.values()), check_fwd_over_rev=True, fast_mode=True)
+
+
+@each
+def test_torch_func(name):
+    ours, formula, leaves = split(name)
+    leaves = {n: x.detach() for n, x in leaves.items()}
+    tangents = {n: torch.randn_like(x) for n, x in leaves.items()}
+    batched = {n: torch.stack([x, x * 0.5, -x], 1) for n, x in leaves.items()}
+    with anystride.trace() as launches:
+        same(grad(ours)(leaves), grad(formula)(leaves))
+        same(vmap(grad(ours), 1)(batched), vmap(grad(formula), 1)(batched))
+    assert {launch.backend for launch in launches} == {"cpu"}
+    same(jvp(ours, (leaves,), (tangents,)), jvp(formula, (leaves,), (tangents,)))
+
+    def bent(f):
+        return grad(lambda x: sum((grad(f)(x)[n] * tangents[n]).sum() for n in x))(leaves)
+
+    same(jvp(grad(ours), (leaves,), (tangents,))[1], bent(ours))
+    same(bent(ours), jvp(grad(formula), (leaves,), (tangents,))[1])
+
+
+@each
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiling(name, dynamic):
+    ours, _, make = SMALL[name]
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    for size in (4, 5)[: 1 + dynamic]:
+        operands = make(size)
+        leaves = [x for x in operands.values() if x.requires_grad]
+        same(*(torch.autograd.grad(f(**operands), leaves) for f in (compiled, ours)))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("name", ["pair_bias", "triangle_update"])
+def test_opcheck(name, backend):
+    given, names = (cases.pair_bias_operands(), PAIR_BIAS) if name == "pair_bias" else (cases.update_operands(), UPDATE)
+    tensors, settings = [given[n] for n in names], (0.1, torch.float32, backend, True, True)
+    forward, backward = (getattr(torch.ops.anystride, name + suffix).default for suffix in ("", "_backward"))
+    assert set(torch.library.opcheck(forward, (*tensors, *settings)).values()) == {"SUCCESS"}
+    results = forward(*tensors, *settings)
+    result, *saved = (x.detach() for x in (results if isinstance(results, tuple) else [results]))
+    arguments = *tensors, *saved, torch.randn_like(result), *settings, [x.requires_grad for x in tensors]
+    assert set(torch.library.opcheck(backward, arguments).values()) == {"SUCCESS"}
+
+
+@each
+def test_meta_tensors_and_inference_mode(name):
+    ours, formula, make = SMALL[name]
+    assert ours(**{n: x.to("meta") for n, x in make().items()}).is_meta
+    with torch.inference_mode():
+        operands = make()
+        assert_close(ours(**operands), formula(**operands), 1e-10)
