@@ -25,7 +25,7 @@ from anystride.jit.control import Var, loop, repeat
 from anystride.jit.function import INDEX, POINTER, VOID, Function, builder, current
 from anystride.jit.routine import flatten
 from anystride.jit.target import Target
-from anystride.jit.values import Index, Value, minimum
+from anystride.jit.values import Index, Value, lanes_of, lift, minimum
 from anystride.jit.views import Region, View, bounds_of, local
 
 MAX_AXES = 64  # of more than one cell each, which no 64-bit count of cells can exceed
@@ -38,7 +38,7 @@ Header = enum.IntEnum("Header", "NEXT_TASK NEXT_THREAD STOP_TASK FIRST_STEP STOP
 Preamble = enum.IntEnum("Preamble", "AXES SIZES STEPS_PER_TASK TASKS_PER_CLAIM SCRATCH_PER_THREAD", start=0)
 CounterEntry = enum.IntEnum("CounterEntry", "START STEPS", start=0)
 ScratchEntry = enum.IntEnum("ScratchEntry", "OFFSET SIZE PLANE ROW", start=0)
-OperandEntry = enum.IntEnum("OperandEntry", "START STEPS TENSOR SIZE MOVER ADD PLANE ROW COLUMN", start=0)
+OperandEntry = enum.IntEnum("OperandEntry", "START STEPS TENSOR SIZE MOVER ADD NATIVE PLANE ROW COLUMN", start=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,8 @@ class Operand(Region):
     mover: Value
     adds: Value
     """Whether `store` adds to what is there."""
+    native: Value
+    """Whether it holds the type computed in, as it is."""
 
     @property
     def present(self) -> Value:
@@ -63,6 +65,10 @@ class Operand(Region):
     def as_view(self, dtype: torch.dtype) -> View:
         """Direct access, for an operand whose type is fixed."""
         return View(self.pointer, self.strides, self.bounds, dtype)
+
+    def needs_no_loading(self, dtype: torch.dtype, columns: Value) -> Value:
+        """Whether rows of so many columns lie in memory as whole vectors, which `as_view` can read."""
+        return self.native & (lift(self.strides[-1]) == dtype.itemsize) & (columns % lanes_of(dtype) == 0)
 
     def _move(self, tiles: View, *scalars: Index) -> None:
         arguments = flatten([self, tiles, *scalars])
@@ -114,7 +120,7 @@ class Cell:
         strides = tuple(map(entry.get, (OperandEntry.PLANE, OperandEntry.ROW, OperandEntry.COLUMN)))
         bounds = bounds_of(_pointer(tensor), entry.get(OperandEntry.SIZE))
         mover, adds = entry.get(OperandEntry.MOVER), entry.get(OperandEntry.ADD) != 0
-        return Operand(_pointer(tensor + offset), strides, bounds, mover, adds)
+        return Operand(_pointer(tensor + offset), strides, bounds, mover, adds, entry.get(OperandEntry.NATIVE) != 0)
 
     def _entry(self, name: str, words: int) -> View:
         slots = current().slots

@@ -177,4 +177,5 @@ class _Table:
                     mover = -1
                 offset, steps = argument.offset.start * unit, self._append(argument.offset.steps, unit)
                 strides = [stride * unit for stride in argument.strides]
-                return [offset, steps, argument.tensor, argument.extent * unit, mover, argument.adds, *strides]
+                native = argument.dtype == self._dtype and not argument.negated
+                return [offset, steps, argument.tensor, argument.extent * unit, mover, argument.adds, native, *strides]

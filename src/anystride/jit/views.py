@@ -133,9 +133,11 @@ class View(Region):
         return builder().bitcast(pointer, llvm_type(self.dtype, lanes).as_pointer())
 
     def unless(self, condition: Value, other: View) -> View:
-        """This view; or, if the condition holds, the other's memory with this one's strides."""
+        """This view; or the other, if the condition holds. A stride that is known here must be the other's too."""
         bounds = self.bounds and other.bounds and Bounds(*map(partial(where, condition), other.bounds, self.bounds))
-        return replace(self, pointer=builder().select(condition.ir, other.pointer, self.pointer), bounds=bounds)
+        pairs = zip(self.strides, other.strides, strict=True)
+        strides = tuple(where(condition, b, a) if isinstance(a, Value) else a for a, b in pairs)
+        return View(builder().select(condition.ir, other.pointer, self.pointer), strides, bounds, self.dtype)
 
     def dense(self) -> View:
         """This view, in a branch that has found the elements of its last axis to be neighbours."""

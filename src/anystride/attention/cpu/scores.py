@@ -74,20 +74,29 @@ class Term:
         """Load the term's part of a tile that is still `visible`, and clear that if the term hides all of it."""
         with when(self.operand.present & visible.value):
             planes, rows = where(self._shared[0], 1, members), where(self._shared[1], 1, tile.height)
-            self.operand.at(0, tile.top, tile.left).load(self._tiles, planes, rows, tile.width, prefetched=True)
+            with when(~self._in_place(tile)):
+                self.operand.at(0, tile.top, tile.left).load(self._tiles, planes, rows, tile.width, prefetched=True)
             for plane in loop(0, where(self._rule >= Rule.PENALTY, planes, 0)):
                 lengths, first_key = self._rule == Rule.LENGTHS, self._first_key + tile.left
                 _make_additive(self._tiles.part(plane), rows, tile.width, lengths, first_key, self._penalty)
-            visible.value, line = False, Var(0)
+            visible.value, line, numbers = False, Var(0), self._numbers(tile)
             with repeat(lambda: ~visible.value & (line.value < planes * rows)):
-                row = self._tiles.part(line.value // rows).part(line.value % rows)
+                row = numbers.part(line.value // rows).part(line.value % rows)
                 for c in loop(0, tile.width, row.lanes):
                     visible.value |= any_lane((row[c] != self._hiding) & first_lanes(tile.width - c, row.lanes))
                 line.value += 1
 
     def apply(self, scores: View, tile: Tile, member: Value) -> None:
         with when(self.operand.present):
-            _add_term(scores, self._tiles.part(member), tile.height, tile.width, self._hiding, self._weight)
+            _add_term(scores, self._numbers(tile).part(member), tile.height, tile.width, self._hiding, self._weight)
+
+    def _in_place(self, tile: Tile) -> Value:
+        return (self._rule == Rule.ADDITIVE) & self.operand.needs_no_loading(self._tiles.dtype, tile.width)
+
+    def _numbers(self, tile: Tile) -> View:
+        return self._tiles.unless(
+            self._in_place(tile), self.operand.at(0, tile.top, tile.left).as_view(self._tiles.dtype)
+        )
 
 
 class Scores:

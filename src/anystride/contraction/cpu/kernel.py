@@ -208,7 +208,7 @@ def _stream_tiles(cell: Cell, nest: _Nest, tensors: Sequence[_Tensor], place: di
         for offsets in nest.walk():
             views = []
             for walked, (tensor, part, offset) in enumerate(zip(tensors, parts, offsets, strict=True)):
-                stored = tensor.parts[0].moved(place[tensor.word]).as_view(cell.dtype)
+                stored = tensor.parts[0].moved(place[tensor.word]).as_view(cell.dtype).part(0)
                 view = tensor.tile(part).unless(tensor.in_place, stored).moved(offset)
                 views.append(replace(view, strides=tuple(nest.strides(walked))))
             (a, b, out), (planes, rows, columns) = views, nest.sizes()

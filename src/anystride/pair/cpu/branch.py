@@ -19,6 +19,7 @@ from anystride.jit import (
     first_lanes,
     loop,
     maximum,
+    minimum,
     multiply,
     sqrt,
     sum_lanes,
@@ -62,8 +63,16 @@ class Branch:
 
     def centre(self, tile: Tile) -> None:
         with when(self.has_source):
-            tile.load(f"{self._side}_source", self._centred, 0, self.features, prefetched=True)
-            _centre(self._centred, self._scales, tile.positions, self.features, self._centres, self._cell.real("eps"))
+            source = tile.read(f"{self._side}_source", self._centred, self.features)
+            _centre(
+                self._centred,
+                source,
+                self._scales,
+                tile.positions,
+                self.features,
+                self._centres,
+                self._cell.real("eps"),
+            )
 
     def project(self, tile: Tile, first: Value, count: Value, upcoming: Lines | None = None) -> None:
         """Fill `self.tile`."""
@@ -165,24 +174,24 @@ def _unfold(sums: View, d_bias: View, weights: View, norm: View, width: Value, f
 
 
 @Routine
-def _centre(source: View, scales: View, rows: Value, features: Value, centres: Value, eps: Value) -> None:
+def _centre(out: View, source: View, scales: View, rows: Value, features: Value, centres: Value, eps: Value) -> None:
     """Subtract each row's mean, and note 1 / sqrt(variance + eps). Rows are padded with zeros, and stay so."""
     lanes, share = source.lanes, 1 / maximum(features, 1).to(source.dtype)
     whole, inside = features & -lanes, first_lanes(features % lanes, lanes)
     for top in loop(0, rows, ROWS_TOGETHER):
-        group = [source.part(top + r).pinned() for r in range(ROWS_TOGETHER)]
-        sums, squares = _zeros(source), _zeros(source)
+        group = [source.part(minimum(top + r, rows - 1)).pinned() for r in range(ROWS_TOGETHER)]
+        outs, sums, squares = [out.part(top + r).pinned() for r in range(ROWS_TOGETHER)], _zeros(source), _zeros(source)
         for c in loop(0, features, lanes):
             for row, total in zip(group, sums, strict=True):
                 total.value += row[c]
         means = [where(centres, sum_lanes(total.value) * share, 0).splat(lanes) for total in sums]
         for c in loop(0, whole, lanes):
-            for row, mean, total in zip(group, means, squares, strict=True):
-                row[c] = centred = row[c] - mean
+            for row, into, mean, total in zip(group, outs, means, squares, strict=True):
+                into[c] = centred = row[c] - mean
                 total.value += centred * centred
         with when(whole < features):
-            for row, mean, total in zip(group, means, squares, strict=True):
-                row[whole] = centred = where(inside, row[whole] - mean, 0)
+            for row, into, mean, total in zip(group, outs, means, squares, strict=True):
+                into[whole] = centred = where(inside, row[whole] - mean, 0)
                 total.value += centred * centred
         for r, total in enumerate(squares):
             scales.set(top + r, sum_lanes(total.value))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from anystride.jit import Cell, Index, Lines, Operand, Value, Var, View, local, loop, minimum, where
+from anystride.jit import Cell, Index, Lines, Operand, Value, Var, View, lift, local, loop, minimum, when, where
 from anystride.pair.cpu.plan import MOVING
 
 _SIZE, _BLOCK, _CELLS, _STEPS = range(4)
@@ -28,9 +28,16 @@ class Tile:
         self._rows, self._planes = extents.get(0), extents.get(1)
         self.positions = self._rows * self._planes
 
-    def load(self, name: str, matrix: View, first: Index, features: Index, prefetched: bool = False) -> None:
-        block = self._operands[name].at(0, 0, first)
-        block.load(self._by_planes(matrix), self._planes, self._rows, features, prefetched)
+    def load(self, name: str, matrix: View, first: Index, features: Index) -> None:
+        self._operands[name].at(0, 0, first).load(self._by_planes(matrix), self._planes, self._rows, features)
+
+    def read(self, name: str, matrix: View, features: Value) -> View:
+        """All features of a prefetched tensor: where they lie if that will do, and otherwise loaded into `matrix`."""
+        operand = self._operands[name]
+        in_place = (self._planes == 1) & operand.needs_no_loading(matrix.dtype, features)
+        with when(~in_place):
+            operand.load(self._by_planes(matrix), self._planes, self._rows, features, prefetched=True)
+        return matrix.unless(in_place, operand.as_view(matrix.dtype).part(0))
 
     def store(self, name: str, matrix: View, first: Index, features: Index) -> None:
         self._operands[name].at(0, 0, first).store(self._by_planes(matrix), self._planes, self._rows, features)
@@ -39,7 +46,7 @@ class Tile:
         """The cache lines of some features, in the first plane."""
         operand = self._operands[name]
         rows = where(operand.present, self._rows, 0)
-        return Lines.of(operand.at(0, 0, first), self._planes * 0, self._planes * 0 + 1, rows, features)
+        return Lines.of(operand.at(0, 0, first), lift(0), lift(1), rows, features)
 
     def _by_planes(self, matrix: View) -> View:
         return replace(matrix, strides=(self._rows * matrix.strides[0], *matrix.strides))
