@@ -118,6 +118,14 @@ def test_a_given_projection(backend, masked, copies, option):
     assert all(x.is_contiguous() for x in pair_bias(**operands, **option))
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_results_are_contiguous_whatever_the_layouts(masked):
+    operands = {
+        name: x if (y := LAYOUTS["axes reversed"](x)) is None else y for name, x in pair_bias_operands().items()
+    }
+    assert all(x.is_contiguous() for x in pair_bias(**operands | ({} if masked else {"mask": None})))
+
+
 def test_a_large_mean_does_not_cancel():
     operands = pair_bias_operands(C=64)
     operands["z"] = (operands["z"].detach() + 300).requires_grad_()

@@ -1,6 +1,6 @@
 """The three pair operators under the names of `cuequivariance_torch`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -22,8 +22,8 @@ def attention_pair_bias(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tenso
     names = ("compute_pair_bias", "multiplicity") if oldest else ("return_z_proj", "is_cached_z_proj")
     if len(last) > len(names):
         raise TypeError(f"{len(arguments)} arguments are given by position, but at most {_POSITIONAL + 2} are expected")
-    shared: Sequence[Any] = list(arguments[:_POSITIONAL])
-    return pair_bias.attention_pair_bias(*shared, **dict(zip(names, last, strict=False)), **keywords)
+    ours: Callable[..., tuple[Tensor, Tensor | None]] = pair_bias.attention_pair_bias
+    return ours(*arguments[:_POSITIONAL], **dict(zip(names, last, strict=False)), **keywords)
 
 
 def install() -> None:

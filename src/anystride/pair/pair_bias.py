@@ -103,7 +103,7 @@ def attention_pair_bias(
     settings = problem.Settings(scale, None, None, None, 0.0, wide, backend, inf)
     mixed = attention((*samples, mask, projection[:, None], None), settings)[0]
     result = output.apply(s, mixed.flatten(0, 1), dtype, backend)
-    return result, _penalised(projection, projects, mask, copies, inf, wide, backend) if returns else None
+    return result, returned_projection(projection, projects, mask, copies, inf, wide, backend) if returns else None
 
 
 class Output(NamedTuple):
@@ -138,11 +138,11 @@ def mask_by_sample(mask: Tensor | None, structures: int, copies: int) -> Tensor 
     return torch.unflatten(mask, 0, (structures, 1 if mask.shape[0] == structures else copies))[:, :, None, None]
 
 
-def _penalised(
+def returned_projection(
     projection: Tensor, fresh: bool, mask: Tensor | None, copies: int, inf: float, dtype: torch.dtype, backend: str
 ) -> Tensor:
     """The second result: the projection for each sample, with its mask's penalty, contiguous."""
-    if not fresh or (copies != 1 and mask is None):
+    if not (fresh and projection.is_contiguous()) or (copies != 1 and mask is None):
         shared = projection[:, None].expand(-1, copies if mask is None else 1, -1, -1, -1)
         projection = contract("bmhuv->bmhuv", shared, None, dtype, backend).flatten(0, 1)
     if mask is None:

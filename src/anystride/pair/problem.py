@@ -68,11 +68,12 @@ def triangle_labels(rank: int, incoming: bool) -> tuple[Shape, Shape, Shape]:
 
 
 def pair_bias_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
-    """The projection, (..., H, U, V)."""
+    """The projection, (..., H, U, V). Its last two axes lie in the order of z's."""
     z, weight = operands[0], operands[PAIR_BIAS.index("w_proj_z")]
     assert z is not None and weight is not None
     shape = (*z.shape[:-3], weight.shape[0], *z.shape[-3:-1])
-    return (Layout(shape, dense_strides(shape), settings.dtype),)
+    pair = dense_strides(shape[-2:], memory_order(z.shape[-3:-1], z.strides[-3:-1]))
+    return (Layout(shape, (*dense_strides(shape)[:-2], *pair), settings.dtype),)
 
 
 def update_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:

@@ -9,7 +9,7 @@ from anystride.contraction.autograd import contract
 from anystride.core.operands import compute_type, flag, integer, real_number, without_autocast
 from anystride.pair.autograd import pair_bias
 from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps
-from anystride.pair.pair_bias import Output, check_pair, mask_by_sample
+from anystride.pair.pair_bias import Output, check_pair, mask_by_sample, returned_projection
 from anystride.pair.problem import Settings
 
 
@@ -102,4 +102,5 @@ def self_attention_pair_bias(
         projection = pair_bias((pair_repr, *of_z.values()), Settings(eps, wide, backend, centred=centred))[0]
     operands = *map(projected, "qkv"), mask_by_sample(mask, pair_repr.shape[0], copies), projection[:, None], None
     mixed = attention(operands, problem.Settings(scale, None, None, None, 0.0, wide, backend, inf))[0]
-    return output.apply(s, mixed.flatten(0, 1), dtype, backend), projection if returns else None
+    result = output.apply(s, mixed.flatten(0, 1), dtype, backend)
+    return result, returned_projection(projection, not cached, None, 1, inf, wide, backend) if returns else None
