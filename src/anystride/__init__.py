@@ -1,6 +1,6 @@
 """Fused, differentiable PyTorch kernels that are right and fast on any memory layout."""
 
-from anystride import compat
+from anystride import compat, ragged
 from anystride.attention.api import scaled_dot_product_attention
 from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose
 from anystride.core.backends import use_backend
@@ -14,6 +14,7 @@ __all__ = [
     "contract_path",
     "einsum",
     "ncon",
+    "ragged",
     "scaled_dot_product_attention",
     "tensordot",
     "trace",

@@ -18,6 +18,8 @@ from anystride.jit import Kernel, cache, compiler, transfer
 from anystride.jit.function import VOID, current
 from anystride.jit.target import TARGETS, runnable, selected
 from anystride.pair.cpu.kernels import project, project_backward
+from anystride.ragged.cpu.product import multiply_pieces
+from anystride.ragged.cpu.softmax import softmax_pieces
 from tests.jit.running import run
 
 SCRIPT = """
@@ -46,7 +48,16 @@ def test_everything_compiles_for_every_target_and_needs_no_library(name):
             transfer.compile_loader(stored, False, dtype, target),
             transfer.compile_storer(stored, dtype, target),
         ]
-    for kernel in (attend, merge_chunks, attend_backward, contract, project, project_backward):
+    for kernel in (
+        attend,
+        merge_chunks,
+        attend_backward,
+        contract,
+        project,
+        project_backward,
+        multiply_pieces,
+        softmax_pieces,
+    ):
         codes = [kernel.compile(dtype, target) for dtype in (torch.float32, torch.float64)]
         symbols += [symbol for code in codes for symbol in (code.symbol, *code.callees)]
     for symbol in symbols:

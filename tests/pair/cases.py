@@ -3,12 +3,19 @@
 import functools
 
 import torch
-from torch.nn.functional import layer_norm, linear
+from torch.nn.functional import linear
 
 import anystride
 from anystride.testing.verify import Subject
 
 OUTPUT = ("w_proj_g", "w_proj_o", "b_proj_g", "b_proj_o")
+
+
+def layer_norm(x, weight, bias, eps):
+    """Spelled out, since PyTorch's own has wrong second derivatives under `jacrev`."""
+    centred = x - x.mean(-1, keepdim=True)
+    unit = centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt()
+    return unit * (1 if weight is None else weight) + (0 if bias is None else bias)
 
 
 def drawn(shapes, dtype=torch.float32):
@@ -46,7 +53,7 @@ def pair_bias_formula(s, q, k, v, z, mask=None, inf=1e6, eps=1e-5, attn_scale=No
     elif not rest.get("compute_pair_bias", True):
         bias = z.movedim(-1, 1)
     else:
-        normed = layer_norm(z, z.shape[-1:], rest.get("w_ln_z"), rest.get("b_ln_z"), eps)
+        normed = layer_norm(z, rest.get("w_ln_z"), rest.get("b_ln_z"), eps)
         bias = linear(normed, rest["w_proj_z"], rest.get("b_proj_z")).movedim(-1, 1)
     bias = bias.repeat_interleave(len(s) // max(len(z), 1), 0)
     if mask is not None:
@@ -117,11 +124,11 @@ def update_formula(x, direction="outgoing", mask=None, eps=1e-5, **parameters):
     def of(layer):
         return parameters.get(f"{layer}_weight"), parameters.get(f"{layer}_bias")
 
-    h = layer_norm(x, x.shape[-1:], *of("norm_in"), eps)
+    h = layer_norm(x, *of("norm_in"), eps)
     both = linear(h, *of("p_in")) * linear(h, *of("g_in")).sigmoid()
     a, b = (both if mask is None else both * mask[..., None]).tensor_split(2, -1)
     t = torch.einsum("...ikd,...jkd->...ijd" if direction == "outgoing" else "...kid,...kjd->...ijd", a, b)
-    return linear(layer_norm(t, t.shape[-1:], *of("norm_out"), eps), *of("p_out")) * linear(h, *of("g_out")).sigmoid()
+    return linear(layer_norm(t, *of("norm_out"), eps), *of("p_out")) * linear(h, *of("g_out")).sigmoid()
 
 
 def update_subject(operands, backend="cpu", **options):

@@ -33,6 +33,7 @@ CASES = [
     ("bias", {"w_proj_g": ones(12, 6).double()}, TypeError, "w_proj_g has type torch.float64"),
     ("bias", {"z": ones(2, 7, 11, 5, device="meta")}, ValueError, "z is on meta"),
     ("bias", {"inf": float("inf")}, ValueError, "inf is inf"),
+    ("bias", {"inf": 1e39}, ValueError, "finite in float32"),
     ("bias", {"eps": -1}, ValueError, "eps is -1"),
     ("attention", {"bias": ones(2, 1, 3, 11, 7)}, ValueError, r"bias has shape .* but \(B, 1, H, Q, K\)"),
     ("attention", {"bias": None}, TypeError, "bias is None"),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
-from torch.func import grad, jvp, vmap
+from torch.func import grad, jacrev, jvp, vmap
 
 import anystride
 from anystride.pair.problem import PAIR_BIAS, UPDATE
@@ -77,6 +77,7 @@ def test_torch_func(name):
 
     same(jvp(grad(ours), (leaves,), (tangents,))[1], bent(ours))
     same(bent(ours), jvp(grad(formula), (leaves,), (tangents,))[1])
+    same(jacrev(jacrev(ours))(leaves), jacrev(jacrev(formula))(leaves))
 
 
 @each

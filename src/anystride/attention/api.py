@@ -1,6 +1,5 @@
 """The public function: checks its arguments, and puts them in the operator's terms."""
 
-import numbers
 import sys
 from typing import Any
 
@@ -9,13 +8,13 @@ from torch import Tensor
 
 from anystride.attention import dropout
 from anystride.attention.autograd import attention
+from anystride.attention.options import band, checked_numbers, narrower
+from anystride.attention.packed import Options, jagged_attention
 from anystride.attention.problem import Settings, check_broadcasts, scores_shape
 from anystride.core import backends
 from anystride.core.layouts import Shape
 from anystride.core.memo import recall
-from anystride.core.operands import FLOATING, autocast_type, check_operands, flag, real_number, result_type
-
-_FAR = 1 << 61  # a window side beyond every length, whose sums still fit in 64 bits
+from anystride.core.operands import FLOATING, autocast_type, check_operands, flag, result_type
 
 
 def scaled_dot_product_attention(
@@ -44,6 +43,7 @@ def scaled_dot_product_attention(
     (torch.Size([2, 4, 128, 32]), torch.Size([4, 128, 128]))
 
     A drop-in for `torch.nn.functional.scaled_dot_product_attention`. A query that sees no key gives zeros.
+    Query, key and value may also be jagged nested tensors, ragged in their length, with no mask or bias.
 
     Args:
         query: (..., Hq, L, E). The leading axes of query, key and value broadcast.
@@ -64,9 +64,13 @@ def scaled_dot_product_attention(
         (..., Hq, L, Ev), in the query's axis order if its last stride is 1 and it doesn't overlap itself, and
         otherwise contiguous.
     """
-    left, right = (None, None) if window is None else _window_sides(window)
-    if flag("is_causal", is_causal):
-        right = _narrower(right, 0)
+    if isinstance(query, Tensor) and query.is_nested:
+        if attn_mask is not None or bias is not None:
+            raise ValueError("attn_mask or bias is given, but neither is expected beside a nested query")
+        options = Options(is_causal, dropout_p, scale, enable_gqa, window, softcap, backend)
+        return jagged_attention(query, key, value, options)
+
+    left, right = band(window, is_causal)
     causal_bias = None
     if attn_mask is not None and _is_causal_bias(attn_mask):
         causal_bias, attn_mask = attn_mask, None
@@ -83,18 +87,9 @@ def scaled_dot_product_attention(
     described = tuple([(name, x.shape, x.dtype) for name, x in operands.items()])
     dtype = recall(_check, described, flag("enable_gqa", enable_gqa), autocast_type(device_type))
     if causal_bias is not None:
-        right = _narrower(right, _causal_offset(causal_bias, query.shape[-2], key.shape[-2]))
+        right = narrower(right, _causal_offset(causal_bias, query.shape[-2], key.shape[-2]))
 
-    dropout_p = real_number("dropout_p", dropout_p)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p is {dropout_p}, but a probability from 0 to 1 is expected")
-    if scale is not None:
-        scale = real_number("scale", scale)
-    if softcap is not None:
-        softcap = real_number("softcap", softcap)
-        if not 1e-30 <= softcap <= 1e30:  # so that it and its inverse exist in float32
-            raise ValueError(f"softcap is {softcap}, but a positive number from 1e-30 to 1e30, or None, is expected")
-
+    scale, softcap, dropout_p = checked_numbers(scale, softcap, dropout_p)
     settings = Settings(scale, softcap, left, right, dropout_p, dtype, backends.choose(backend, device_type))
     seed = dropout.draw_seed(device) if dropout_p > 0 else None
     return attention((query, key, value, attn_mask, bias, seed), settings)[0]
@@ -114,23 +109,6 @@ def _check(
             raise TypeError(f"{name} has type {dtype}, but {kinds} or query's type, {operands[0][2]}, is expected")
         check_broadcasts(name, tuple(shape), scores)
     return result
-
-
-def _window_sides(window: object) -> tuple[int | None, int | None]:
-    if not isinstance(window, tuple | list) or len(window) != 2 or not all(map(_is_side, window)):
-        raise TypeError(f"window is {window!r}, but a pair (left, right) of integers or None is expected")
-    left, right = [side if side is None else int(max(-_FAR, min(side, _FAR))) for side in window]
-    if left is not None and right is not None and left + right < 0:
-        raise ValueError(f"window is {window!r}, which holds no key: left + right >= 0 is expected (None is unbounded)")
-    return left, right
-
-
-def _is_side(side: object) -> bool:
-    return side is None or (isinstance(side, numbers.Integral | torch.SymInt) and not isinstance(side, bool))
-
-
-def _narrower(side: int | None, limit: int) -> int:
-    return limit if side is None else min(side, limit)
 
 
 def _is_causal_bias(mask: object) -> bool:

@@ -22,10 +22,10 @@ from anystride.attention.reference import formulas
 from anystride.core import tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_layouts, layout_of
-from anystride.core.operators import Call, Operator, Results, Rules, Tensors
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors, settings_from
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bias, Tensor? seed"
-_SETTINGS = (
+SETTINGS_SCHEMA = (
     "float? scale, float? softcap, SymInt? left, SymInt? right, float dropout_p, ScalarType dtype, str backend, "
     "float? penalty"
 )
@@ -53,7 +53,7 @@ def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
 
 
 def _compute(tensors: Tensors, given: Sequence[Any], with_statistics: bool = True) -> Results:
-    settings, copied = given if isinstance(given, Settings) else Settings(*given), 0
+    settings, copied = settings_from(Settings, given), 0
     if settings.backend == "cpu":
         results = cpu.forward(tensors, settings, with_statistics)
     else:
@@ -171,7 +171,7 @@ def _trace_slow_route(op: str, call: Call, copied: int) -> None:
 attention = Operator(
     "attention",
     _OPERANDS,
-    _SETTINGS,
+    SETTINGS_SCHEMA,
     results=2,
     rules=Rules(
         _compute,
@@ -187,7 +187,7 @@ attention = Operator(
 attention_backward = Operator(
     "attention_backward",
     f"{_OPERANDS}, Tensor result, Tensor statistics, Tensor grad_result",
-    f"{_SETTINGS}, bool[] wanted",
+    f"{SETTINGS_SCHEMA}, bool[] wanted",
     results=len(DIFFERENTIABLE),
     rules=Rules(_compute_gradients, _describe_gradients, _batch_gradients, _second_backward, _gradient_tangents),
 )

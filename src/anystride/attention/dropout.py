@@ -11,11 +11,17 @@ import torch
 from anystride.jit import Value
 
 _Integers = TypeVar("_Integers", torch.Tensor, Value)
+_STEP = 0x9E3779B97F4A7C15 - 2**64
 
 
 def draw_seed(device: torch.device) -> torch.Tensor:
     """Drawn outside the operator, or `torch.compile` would take two calls with equal operands for one."""
     return torch.randint(1 << 62, (), dtype=torch.int64, device=device)
+
+
+def skipping(seed: torch.Tensor | None, rows: int) -> torch.Tensor | None:
+    """The seed under which row 0 gets the bits of row `rows`."""
+    return None if seed is None else seed + ((rows * _STEP + 2**63) % 2**64 - 2**63)
 
 
 def threshold(probability: float) -> int:
@@ -30,7 +36,7 @@ def gain(probability: float) -> float:
 
 def row_keys(seed: _Integers, row: _Integers) -> tuple[_Integers, _Integers]:
     """Two 32-bit keys for a row: the halves of that entry of the SplitMix64 sequence."""
-    x = seed + row * (0x9E3779B97F4A7C15 - 2**64)
+    x = seed + row * _STEP
     x = _fold(x, 30, 64) * (0xBF58476D1CE4E5B9 - 2**64)
     x = _fold(x, 27, 64) * (0x94D049BB133111EB - 2**64)
     x = _fold(x, 31, 64)

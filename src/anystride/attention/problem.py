@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
 
 from anystride.core.layouts import (
@@ -15,6 +16,8 @@ from anystride.core.layouts import (
     padded,
 )
 from anystride.core.operands import compute_type
+from anystride.core.operators import Tensors
+from anystride.core.segments import Integers, read_segments
 
 DIFFERENTIABLE = ("query", "key", "value", "mask", "bias")
 FORWARD_OPERANDS = (*DIFFERENTIABLE, "seed")
@@ -24,6 +27,8 @@ FORWARD_RESULTS = ("result", "statistics")
 beside a score of -1e9 it rounds the sum away."""
 BACKWARD_OPERANDS = (*FORWARD_OPERANDS, *FORWARD_RESULTS, "grad_result")
 GRADIENTS = tuple(f"grad_{name}" for name in DIFFERENTIABLE)
+PACKED_OPERANDS = ("query", "key", "value", "seed", "query_segments", "key_segments")
+"""Of attention over packed sequences. Its three tensors are (tokens, heads, width)."""
 
 
 class Settings(NamedTuple):
@@ -43,6 +48,25 @@ class Settings(NamedTuple):
 
     def scale_for(self, width: int) -> float:
         return float(max(width, 1) ** -0.5) if self.scale is None else self.scale
+
+    def diagonals(self, queries: int, keys: int) -> tuple[int, int]:
+        """The least and greatest j - i that are seen."""
+        low = -queries if self.left is None else max(-queries, -self.left)
+        return low, keys if self.right is None else min(keys, self.right)
+
+
+def read_sequences(operands: Tensors) -> Integers:
+    """For each packed sequence, its first query, number of queries, first key and number of keys."""
+    query, key, value, _, queries, keys = operands
+    assert query is not None and key is not None and value is not None and queries is not None and keys is not None
+    heads_fit = query.shape[1] == 0 or (key.shape[1] > 0 and query.shape[1] % key.shape[1] == 0)
+    if query.shape[2] != key.shape[2] or key.shape[:2] != value.shape[:2] or not heads_fit or len(queries) != len(keys):
+        raise ValueError(
+            f"query, key and value have shapes {[tuple(x.shape) for x in (query, key, value)]}, which don't fit"
+        )
+    return numpy.stack(
+        [*read_segments("the queries", queries, len(query)), *read_segments("the keys", keys, len(key))], 1
+    )
 
 
 def scores_shape(query: Shape, key: Shape, value: Shape, grouped: bool = True) -> Shape:

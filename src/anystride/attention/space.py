@@ -86,8 +86,7 @@ def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
         layouts["row"] = Layout(rows, dense_strides(rows), seed.dtype)
     _check(layouts, scores)
     sizes = (*batch[:-1], *head_factors, queries, 0 if 0 in batch else keys)
-    low = -queries if settings.left is None else max(-queries, -settings.left)
-    high = keys if settings.right is None else min(keys, settings.right)
+    low, high = settings.diagonals(queries, keys)
     return Space(sizes, {name: strides_of(name, layout) for name, layout in layouts.items()}, low, high)
 
 

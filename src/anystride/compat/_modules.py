@@ -22,7 +22,7 @@ class _Refusal:
     @staticmethod
     def find_spec(name: str, *_: object) -> None:
         if isinstance(sys.modules.get(name.rpartition(".")[0]), _StandIn):
-            raise ImportError(_absence(name), name=name)
+            raise ModuleNotFoundError(_absence(name))  # with no `name`, or `from` would swallow it
 
 
 def provide(modules: Mapping[str, Mapping[str, Any]]) -> None:

@@ -11,16 +11,16 @@ from anystride.contraction.problem import OPERANDS, Settings, label_sizes
 from anystride.core import tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order, layout_of
-from anystride.core.operators import Call, Operator, Results, Rules, Tensors
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors, settings_from
 
 
 def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
     assert tensors[0] is not None
-    return (allocate(Settings.of(settings).layout, tensors[0].device),)
+    return (allocate(settings_from(Settings, settings).layout, tensors[0].device),)
 
 
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
-    settings = Settings.of(given)
+    settings = settings_from(Settings, given)
     if settings.backend == "cpu":
         result, copied = cpu.contract(tensors, settings), 0
     else:
@@ -47,7 +47,7 @@ def contract(equation: str, first: Tensor, second: Tensor | None, dtype: torch.d
 
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
-    settings = Settings.of(call.settings)
+    settings = settings_from(Settings, call.settings)
     labels, alpha = (settings.first, settings.second), settings.alpha.conjugate()
 
     def gradient_of(position: int) -> Tensor | None:
@@ -70,7 +70,7 @@ def _tangents(call: Call, tangents: Tensors) -> Tensors:
 
 
 def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Sequence[Any]) -> Results:
-    settings = Settings.of(given)
+    settings = settings_from(Settings, given)
     new = max((*settings.first, *settings.second, *settings.result), default=0) + 1
     first, second = (
         labels if axis is None else (*labels[:axis], new, *labels[axis:])

@@ -29,13 +29,6 @@ class Settings(NamedTuple):
     dtype: torch.dtype
     backend: str
 
-    @staticmethod
-    def of(given: Sequence[object]) -> "Settings":
-        """From the dispatcher's arguments, which have lists for tuples."""
-        if isinstance(given, Settings):
-            return given
-        return Settings(*[tuple(x) if isinstance(x, list) else x for x in given])  # type: ignore[arg-type]
-
     @property
     def layout(self) -> Layout:
         if sorted(self.order) != list(range(len(self.shape))):

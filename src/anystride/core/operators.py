@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
@@ -19,6 +21,7 @@ Tensors: TypeAlias = Sequence[torch.Tensor | None]
 Results: TypeAlias = tuple[torch.Tensor, ...]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Settings = TypeVar("_Settings")
 _library = torch.library.Library("anystride", "DEF")
 
 
@@ -141,6 +144,13 @@ def _derivatives(name: str, operator: Operator, rules: Rules) -> Any:
     return type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
 
 
+def settings_from(kind: Callable[..., _Settings], given: Sequence[Any]) -> _Settings:
+    """A named tuple of settings, from itself or from the dispatcher's arguments, which have lists for tuples."""
+    if type(given) is kind:
+        return given  # type: ignore[return-value]
+    return kind(*[tuple(x) if isinstance(x, list) else x for x in given])
+
+
 def one_by_one(
     operator: Operator, size: int, axes: Sequence[int | None], tensors: Tensors, settings: Sequence[Any]
 ) -> Results:
@@ -167,20 +177,17 @@ def pull_back(
     formula: Callable[[Tensors], Tensors], tensors: Tensors, gradients: Tensors, needed: Sequence[bool]
 ) -> Tensors:
     """For a `backward` rule: the needed gradients of a formula in plain PyTorch."""
-    recording = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Aliases, so that a tensor passed twice, or made from another, gets only its own part.
-        aliases = {n: x.view_as(x) for n, x in enumerate(tensors) if x is not None and needed[n]}
-        results = formula([aliases.get(n, x) for n, x in enumerate(tensors)])
-    pairs = [
-        (y, g) for y, g in zip(results, gradients, strict=True) if g is not None and y is not None and y.requires_grad
-    ]
-    if not pairs or not aliases:
+    varied = {n: x for n, x in enumerate(tensors) if x is not None and needed[n]}
+
+    def reached(given: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        results = formula([given.get(n, x) for n, x in enumerate(tensors)])
+        return {n: y for n, y in enumerate(results) if y is not None and gradients[n] is not None}
+
+    if not varied or all(gradient is None for gradient in gradients):
         return [None] * len(tensors)
-    outputs, incoming = zip(*pairs, strict=True)
-    found = torch.autograd.grad(outputs, list(aliases.values()), incoming, create_graph=recording, allow_unused=True)
-    by_position = dict(zip(aliases, found, strict=True))
-    return [by_position.get(n) for n in range(len(tensors))]
+    results, backward, *_ = torch.func.vjp(reached, varied)
+    found: dict[int, torch.Tensor] = backward({n: gradients[n] for n in results})[0] if results else {}
+    return [found.get(n) for n in range(len(tensors))]
 
 
 def _keys(*names: str) -> int:
@@ -213,6 +220,19 @@ def _recorded(tensors: Tensors) -> bool:
 def unwatched(tensors: Tensors) -> bool:
     """Whether these are plain CPU tensors that no part of PyTorch is following, so that a kernel may write in place."""
     return not torch.compiler.is_compiling() and _unobserved(tensors) and not _recorded(tensors)
+
+
+def on_host(table: torch.Tensor) -> NDArray[numpy.int64]:
+    """The integers of a small tensor, also from within `torch.func`'s derivatives."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(table):
+        if functorch.is_batchedtensor(table):
+            raise RuntimeError(
+                "offsets that vary under vmap are supported only up to first derivatives in reverse mode"
+            )
+        table = functorch.get_unwrapped(table)
+    with torch._C._DisableFuncTorch():
+        return table.numpy(force=True).astype(numpy.int64, copy=False)
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

@@ -55,6 +55,10 @@ class Region:
         """The last two axes exchanged."""
         return replace(self, strides=(*self.strides[:-2], self.strides[-1], self.strides[-2]))
 
+    @property
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.pointer, INDEX))
+
     def pinned(self: _Self) -> _Self:
         """The same memory, with the pointer in a register of its own: LLVM cannot see how it was computed."""
         pointer = builder().asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [self.pointer], side_effect=False)

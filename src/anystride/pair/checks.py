@@ -55,3 +55,10 @@ def checked_eps(eps: float) -> float:
     if eps < 0:
         raise ValueError(f"eps is {eps}, but a number that is not negative is expected")
     return eps
+
+
+def checked_inf(inf: float) -> float:
+    inf = real_number("inf", inf)
+    if abs(inf) > torch.finfo(torch.float32).max:
+        raise ValueError(f"inf is {inf}, but a number that is finite in float32 is expected")
+    return inf

@@ -12,7 +12,7 @@ from anystride.contraction.autograd import contract
 from anystride.core.layouts import Shape
 from anystride.core.operands import compute_type, flag, integer, real_number
 from anystride.pair.autograd import pair_bias
-from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps
+from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps, checked_inf
 from anystride.pair.problem import Settings
 
 
@@ -92,7 +92,7 @@ def attention_pair_bias(
         raise ValueError(
             f"multiplicity is {multiplicity}, but s has {s.shape[0]} samples for z's batch of {structures}"
         )
-    inf, eps, returns = real_number("inf", inf), checked_eps(eps), flag("return_z_proj", return_z_proj)
+    inf, eps, returns = checked_inf(inf), checked_eps(eps), flag("return_z_proj", return_z_proj)
     scale = None if attn_scale is None else real_number("attn_scale", attn_scale)
 
     if projects:

@@ -8,7 +8,7 @@ from anystride.attention.autograd import attention
 from anystride.contraction.autograd import contract
 from anystride.core.operands import compute_type, flag, integer, real_number, without_autocast
 from anystride.pair.autograd import pair_bias
-from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps
+from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps, checked_inf
 from anystride.pair.pair_bias import Output, check_pair, mask_by_sample, returned_projection
 from anystride.pair.problem import Settings
 
@@ -80,7 +80,7 @@ def self_attention_pair_bias(
             check_shape(name, x, axes, *sizes)
     output.check(inner, width)
     copies = check_pair(("pair_repr", pair_repr), of_z, mask, (samples, heads, tokens, tokens), cached)
-    inf, eps, returns = real_number("inf", inf), checked_eps(eps), flag("return_z_proj", return_z_proj)
+    inf, eps, returns = checked_inf(inf), checked_eps(eps), flag("return_z_proj", return_z_proj)
     scale, wide = None if attn_scale is None else real_number("attn_scale", attn_scale), compute_type(dtype)
 
     def normed(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

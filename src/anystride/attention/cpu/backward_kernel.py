@@ -1,7 +1,10 @@
 """The backward kernel."""
 
+from dataclasses import replace
+
 from anystride.attention.cpu.forward_kernel import MASS, PEAK, finite_peak
 from anystride.attention.cpu.scores import Dropout, Scores, Tile
+from anystride.attention.space import ALONG_KEYS
 from anystride.jit import (
     Cell,
     Kernel,
@@ -14,6 +17,7 @@ from anystride.jit import (
     constant,
     exp_nonpositive,
     fill,
+    lift,
     loop,
     minimum,
     multiply,
@@ -83,16 +87,22 @@ class _Backward:
     """The steps of `attend_backward`."""
 
     def __init__(self, cell: Cell) -> None:
-        self.scores, self._dropout, self._cell = Scores(cell), Dropout(cell), cell
+        self.scores, self._cell = Scores(cell), cell
+        self._dropout = Dropout(cell, self.scores.extent)
         self._members, self._queries = self.scores.members, self.scores.queries
         self._width, self._value_width = self.scores.tiling.width, self.scores.tiling.value_width
-        self._key, self._value = cell.operand("key"), cell.operand("value")
+        self._key, self._value = self.scores.operand("key"), self.scores.operand("value")
         self._keys, self._values = cell.scratch("keys"), cell.scratch("values_transposed")
         self._incoming, self._row_numbers = cell.scratch("incoming"), cell.scratch("row_numbers")
         self._slopes, self._d_scores = cell.scratch("slopes").part(0), cell.scratch("d_scores")
 
         def gradient(name: str, sums: str) -> _Gradient:
-            return _Gradient(cell.operand(name), cell.scratch(sums), self._members)
+            operand, tiles = self.scores.operand(name), cell.scratch(sums)
+            if name not in ALONG_KEYS:
+                return _Gradient(operand, tiles, self._members)
+            shared = lift(operand.strides[0]) == 0  # Members that share their keys add into one plane.
+            tiles = replace(tiles, strides=(where(shared, 0, tiles.strides[0]), *tiles.strides[1:]))
+            return _Gradient(operand, tiles, where(shared, 1, self._members))
 
         self._d_query, self._d_key = gradient("grad_query", "d_queries"), gradient("grad_key", "d_keys")
         self._d_value = gradient("grad_value", "d_values")
@@ -101,10 +111,10 @@ class _Backward:
 
     def start_span(self) -> None:
         cell, members, queries, width = self._cell, self._members, self._queries, self._value_width
-        result, results = cell.operand("result"), cell.scratch("results")
+        result, results = self.scores.operand("result"), cell.scratch("results")
         self.scores.pack_queries()
-        cell.operand("grad_result").load(self._incoming, members, queries, width)
-        cell.operand("statistics").T.load(self._row_numbers, members, 2, queries)
+        self.scores.operand("grad_result").load(self._incoming, members, queries, width)
+        self.scores.operand("statistics").T.load(self._row_numbers, members, 2, queries)
         for top in loop(0, queries, self.scores.tiling.tile_rows):
             height = minimum(self.scores.tiling.tile_rows, queries - top)
             result.at(0, top).load(results, members, height, width)

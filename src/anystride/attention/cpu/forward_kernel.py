@@ -36,10 +36,11 @@ def attend(cell: Cell) -> None:
     A cell owns the result's rows for a span of queries. It packs those queries once, and each block of keys and
     values once, when a tile first needs it. Keys lie across the vector lanes, so one query is as efficient as many.
     """
-    scores, dropout = Scores(cell), Dropout(cell)
+    scores = Scores(cell)
+    dropout = Dropout(cell, scores.extent)
     members, queries, width = scores.members, scores.queries, scores.tiling.value_width
     values, mixed, statistics = cell.scratch("values"), cell.scratch("mixed"), cell.scratch("row_numbers")
-    value = cell.operand("value")
+    value = scores.operand("value")
 
     scores.pack_queries()
     for member in loop(0, members):
@@ -75,8 +76,8 @@ def attend(cell: Cell) -> None:
 
     for member in loop(0, members):
         _normalise(mixed.part(member), statistics.part(member), queries, width)
-    cell.operand("result").store(mixed, members, queries, width)
-    kept = cell.operand("statistics")
+    scores.operand("result").store(mixed, members, queries, width)
+    kept = scores.operand("statistics")
     with when(kept.present):
         kept.T.store(statistics, members, 2, queries)
 

@@ -13,6 +13,7 @@ import torch
 
 from anystride.attention import dropout
 from anystride.attention.cpu.tiling import Tiling
+from anystride.attention.space import ALONG_KEYS
 from anystride.jit import (
     Cell,
     Lines,
@@ -99,20 +100,43 @@ class Term:
         )
 
 
+Listed = enum.IntEnum("Listed", "FIRST_QUERY QUERIES FIRST_KEY KEYS FIRST_ROW", start=0)
+"""A row of the table of sequences: where one lies in the packed tensors, and dropout's number for its first row."""
+
+
+class Extent:
+    """A cell's queries and keys. They are a sequence from the table if there is one, or a part of the space."""
+
+    def __init__(self, cell: Cell, tiling: Tiling[Value]) -> None:
+        self._cell, table = cell, cell.operand("sequence")
+        words = {word: Var(0) for word in Listed}
+        words[Listed.QUERIES].value = minimum(tiling.query_span, cell.counter("queries_ahead"))
+        words[Listed.KEYS].value = minimum(tiling.key_span, cell.counter("keys_ahead"))
+        with when(table.present):
+            for word, number in words.items():
+                number.value = table.as_view(torch.int64).get(0, 0, word)
+        self._first_query, self.queries, self._first_key, self.keys, self.first_row = (x.value for x in words.values())
+        self.row_factor = where(table.present, self.queries, 1)
+        """With a table, the plan counts dropout's rows in heads, each of which has so many."""
+
+    def operand(self, name: str) -> Operand:
+        return self._cell.operand(name).at(0, self._first_key if name in ALONG_KEYS else self._first_query)
+
+
 class Scores:
     """A cell's share of the scores."""
 
     def __init__(self, cell: Cell) -> None:
         self.tiling: Tiling[Value] = cell.record(Tiling)
         self.members = minimum(self.tiling.group, cell.counter("members_ahead"))
-        self.queries = minimum(self.tiling.query_span, cell.counter("queries_ahead"))
-        self.keys = minimum(self.tiling.key_span, cell.counter("keys_ahead"))
+        self.extent = Extent(cell, self.tiling)
+        self.queries, self.keys, self.operand = self.extent.queries, self.extent.keys, self.extent.operand
         self.exists = cell.counter("chunked_ahead") > 0
         """False where chunks have unequal numbers of cells, and this one is past the end."""
         self.scale, self.softcap = cell.real("scale"), cell.real("softcap")
         self.scaled_queries = cell.scratch("queries")
         self.tile = cell.scratch("scores").part(0)
-        self._query, self._key = cell.operand("query"), cell.operand("key")
+        self._query, self._key = self.operand("query"), self.operand("key")
         self._keys = cell.scratch("keys_transposed")
         self._low, self._high = cell.counter("band_low"), cell.counter("band_high")
         self.bias, self.mask = Term(cell, "bias", lift(Rule.ADDITIVE)), Term(cell, "mask", cell.integer("mask_rule"))
@@ -165,10 +189,16 @@ class Scores:
 
 
 class Dropout:
-    def __init__(self, cell: Cell) -> None:
+    def __init__(self, cell: Cell, extent: Extent) -> None:
         self._seed: Operand = cell.operand("seed")
-        self._first_row, self._first_key = cell.counter("first_row"), cell.counter("first_key")
-        self._per_member, self._per_query = cell.integer("rows_per_member"), cell.integer("rows_per_query")
+        self._first_row, self._first_key = (
+            cell.counter("first_row") * extent.row_factor + extent.first_row,
+            cell.counter("first_key"),
+        )
+        self._per_member, self._per_query = (
+            cell.integer("rows_per_member") * extent.row_factor,
+            cell.integer("rows_per_query"),
+        )
         self._threshold, self._gain = cell.integer("dropout_threshold").to(torch.int32), cell.real("dropout_gain")
 
     def apply(self, weights: View, tile: Tile, member: Value) -> None:

@@ -1,0 +1,43 @@
+"""Checks of the options that dense and packed attention share."""
+
+import numbers
+
+import torch
+
+from anystride.core.operands import flag, real_number
+
+_FAR = 1 << 61  # a window side beyond every length, whose sums still fit in 64 bits
+
+
+def band(window: object, is_causal: object) -> tuple[int | None, int | None]:
+    """How far a query sees to its left and to its right."""
+    left, right = (None, None) if window is None else _window_sides(window)
+    return left, narrower(right, 0) if flag("is_causal", is_causal) else right
+
+
+def checked_numbers(scale: object, softcap: object, dropout_p: object) -> tuple[float | None, float | None, float]:
+    probability, cap = real_number("dropout_p", dropout_p), None
+    if not 0 <= probability <= 1:
+        raise ValueError(f"dropout_p is {probability}, but a probability from 0 to 1 is expected")
+    if softcap is not None:
+        cap = real_number("softcap", softcap)
+        if not 1e-30 <= cap <= 1e30:  # so that it and its inverse exist in float32
+            raise ValueError(f"softcap is {cap}, but a positive number from 1e-30 to 1e30, or None, is expected")
+    return None if scale is None else real_number("scale", scale), cap, probability
+
+
+def _window_sides(window: object) -> tuple[int | None, int | None]:
+    if not isinstance(window, tuple | list) or len(window) != 2 or not all(map(_is_side, window)):
+        raise TypeError(f"window is {window!r}, but a pair (left, right) of integers or None is expected")
+    left, right = [side if side is None else int(max(-_FAR, min(side, _FAR))) for side in window]
+    if left is not None and right is not None and left + right < 0:
+        raise ValueError(f"window is {window!r}, which holds no key: left + right >= 0 is expected (None is unbounded)")
+    return left, right
+
+
+def _is_side(side: object) -> bool:
+    return side is None or (isinstance(side, numbers.Integral | torch.SymInt) and not isinstance(side, bool))
+
+
+def narrower(side: int | None, limit: int) -> int:
+    return limit if side is None else min(side, limit)

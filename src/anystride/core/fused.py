@@ -1,0 +1,190 @@
+"""Operators with a kernel for forward and one for backward, whose other derivatives come from plain formulas."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from anystride.core import tracing
+from anystride.core.allocation import allocate
+from anystride.core.layouts import Layout, gradient_layouts, layout_of
+from anystride.core.operands import cast_bytes, compute_type, without_autocast
+from anystride.core.operators import (
+    Call,
+    Operator,
+    Results,
+    Rules,
+    Tensors,
+    one_by_one,
+    pull_back,
+    push_forward,
+    settings_from,
+)
+
+
+class _Common(Protocol):
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def backend(self) -> str: ...
+
+
+_Settings = TypeVar("_Settings", bound=_Common)
+
+
+@dataclass(frozen=True)
+class Definition(Generic[_Settings]):
+    """A fused operator. Its first result is differentiable, and backward is handed the others."""
+
+    name: str
+    operands: Sequence[str]
+    saved: Sequence[str]
+    settings: Callable[..., _Settings]
+    schema: str
+    """The settings', for the dispatcher."""
+    layouts: Callable[[Sequence[Layout | None], _Settings], tuple[Layout, ...]]
+    formula: Callable[[Tensors, _Settings], Tensors]
+    gradient_formula: Callable[[Tensors, Tensor, _Settings], Tensors]
+    cpu: Callable[[Tensors, Results, _Settings], None]
+    """Fills the results."""
+    cpu_backward: Callable[[Tensors, Results, Tensor, Tensors, _Settings], None]
+    """From the operands, the saved results and the incoming gradient, fills the gradients that are not None."""
+    keeps_result: bool = False
+    """Whether backward is handed the first result too, before the others."""
+
+
+def register(definition: Definition[_Settings]) -> Operator:
+    return _Fused(definition).forward
+
+
+class _Fused(Generic[_Settings]):
+    """Registers a definition as two operators. Backward's tensors are the operands, the saved results and the incoming
+    gradient, and its last setting says which gradients are wanted."""
+
+    def __init__(self, definition: Definition[_Settings]) -> None:
+        self._definition, self._count = definition, len(definition.operands)
+        name, saved = definition.name, definition.saved
+        self._backward_names = (*definition.operands, *["result"] * definition.keeps_result, *saved, "grad_result")
+        self.forward = Operator(
+            name,
+            ", ".join(f"Tensor? {x}" for x in definition.operands),
+            definition.schema,
+            results=1 + len(saved),
+            rules=Rules(
+                self._compute,
+                self._describe,
+                lambda *call: one_by_one(self.forward, *call),
+                self._backward,
+                self._tangents,
+                kept_results=tuple(range(1 - definition.keeps_result, 1 + len(saved))),
+                constant_results=tuple(range(1, 1 + len(saved))),
+            ),
+        )
+        self._gradients = Operator(
+            f"{name}_backward",
+            ", ".join(f"Tensor? {x}" for x in self._backward_names),
+            f"{definition.schema}, bool[] wanted",
+            results=self._count,
+            rules=Rules(
+                self._compute_gradients,
+                self._describe_gradients,
+                lambda *call: one_by_one(self._gradients, *call),
+                self._second_backward,
+                self._gradient_tangents,
+            ),
+        )
+
+    def _settings(self, given: Sequence[Any]) -> _Settings:
+        return settings_from(self._definition.settings, given)
+
+    def _describe(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
+        return _allocated(self._definition.layouts(_layouts(tensors), self._settings(settings)), tensors)
+
+    def _compute(self, tensors: Tensors, given: Sequence[Any]) -> Results:
+        settings, results = self._settings(given), self._describe(tensors, given)
+        if settings.backend == "cpu":
+            self._definition.cpu(tensors, results, settings)
+        else:
+            _fill(results, self._formula(settings, tensors))
+        self._record("", settings.backend, tensors, settings)
+        return results
+
+    def _backward(self, call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
+        if gradients[0] is None:
+            return [None] * len(needed)
+        kept = [x.detach() for x in call.results]
+        found = self._gradients((*call.tensors, *kept, gradients[0]), (*call.settings, needed))
+        return [gradient if want else None for gradient, want in zip(found, needed, strict=True)]
+
+    def _tangents(self, call: Call, tangents: Tensors) -> Tensors:
+        settings = self._settings(call.settings)
+        self._record("_tangent", "reference", call.tensors, settings)
+        tangent = push_forward(partial(self._formula, settings), call.tensors, tangents)[0]
+        return tangent, *[None] * len(self._definition.saved)
+
+    def _describe_gradients(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
+        return _allocated(gradient_layouts(_layouts(tensors[: self._count]), settings[-1]), tensors)
+
+    def _compute_gradients(self, tensors: Tensors, given: Sequence[Any]) -> Results:
+        settings, gradients = self._settings(given[:-1]), self._describe_gradients(tensors, given)
+        if settings.backend == "cpu":
+            *saved, incoming = (x for x in tensors[self._count :] if x is not None)
+            wanted = [x if want else None for x, want in zip(gradients, given[-1], strict=True)]
+            self._definition.cpu_backward(tensors[: self._count], tuple(saved), incoming, wanted, settings)
+        else:
+            _fill(gradients, self._gradient_formula(given, tensors))
+        self._record("_backward", settings.backend, tensors, settings)
+        return gradients
+
+    def _second_backward(self, call: Call, cotangents: Tensors, needed: Sequence[bool]) -> Tensors:
+        self._record("_double_backward", "reference", call.tensors, self._settings(call.settings[:-1]))
+        return pull_back(partial(self._gradient_formula, call.settings), call.tensors, cotangents, needed)
+
+    def _gradient_tangents(self, call: Call, tangents: Tensors) -> Tensors:
+        self._record("_backward_tangent", "reference", call.tensors, self._settings(call.settings[:-1]))
+        found = push_forward(partial(self._gradient_formula, call.settings), call.tensors, tangents)
+        zeros = (x.zero_() for x in self._describe_gradients(call.tensors, call.settings))
+        return [zero if x is None else x for x, zero in zip(found, zeros, strict=True)]
+
+    def _formula(self, settings: _Settings, tensors: Tensors) -> Tensors:
+        with without_autocast(_device(tensors).type):
+            result, *saved = self._definition.formula(tensors, settings)
+        assert result is not None
+        return result.to(settings.dtype), *saved
+
+    def _gradient_formula(self, given: Sequence[Any], tensors: Tensors) -> Tensors:
+        """It works from the operands alone, so the saved results pass as constants."""
+        operands, incoming = tensors[: self._count], tensors[-1]
+        assert incoming is not None
+        with without_autocast(incoming.device.type):
+            found = self._definition.gradient_formula(operands, incoming, self._settings(given[:-1]))
+        rows = zip(found, operands, given[-1], strict=True)
+        return [g.to(x.dtype) if want and g is not None and x is not None else None for g, x, want in rows]
+
+    def _record(self, suffix: str, backend: str, tensors: Tensors, settings: _Settings) -> None:
+        if tracing.active:
+            copied = cast_bytes(tensors, compute_type(settings.dtype)) if backend == "reference" else 0
+            names = self._backward_names[: len(tensors)]
+            tracing.record(self._definition.name + suffix, backend, names, tensors, copied)
+
+
+def _layouts(tensors: Tensors) -> list[Layout | None]:
+    return [None if x is None else layout_of(x) for x in tensors]
+
+
+def _device(tensors: Tensors) -> torch.device:
+    assert tensors[0] is not None
+    return tensors[0].device
+
+
+def _allocated(layouts: Sequence[Layout], beside: Tensors) -> Results:
+    return tuple(allocate(layout, _device(beside)) for layout in layouts)
+
+
+def _fill(results: Results, values: Tensors) -> None:
+    for result, value in zip(results, values, strict=True):
+        if value is not None:
+            result.copy_(value)

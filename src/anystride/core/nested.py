@@ -1,0 +1,117 @@
+"""Taking PyTorch's nested tensors apart and putting them together. No other file uses their private interface."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anystride.core.segments import segments_of
+
+
+@dataclass(frozen=True, eq=False)
+class Jagged:
+    """What makes a jagged tensor of its values. Tensors that share the offsets have the same ragged size."""
+
+    offsets: Tensor
+    lengths: Tensor | None
+    axis: int
+    """The packed one, in the values."""
+    longest: dict[str, Any] | None = None
+    """PyTorch's note of the least and greatest length."""
+
+    @property
+    def segments(self) -> Tensor:
+        return segments_of(self.offsets, self.lengths)
+
+    def along(self, axis: int) -> "Jagged":
+        return replace(self, axis=axis)
+
+    def wrap(self, values: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.nested.nested_tensor_from_jagged(values, self.offsets, self.lengths, self.axis + 1)
+        nested: Tensor = _Wrap.apply(values, self)  # type: ignore[no-untyped-call]
+        return nested
+
+
+def open_jagged(nested: Any) -> tuple[Tensor, Jagged]:
+    """The values, differentiably."""
+    if torch.compiler.is_compiling():
+        return nested.values(), Jagged(nested.offsets(), nested.lengths(), nested._ragged_idx - 1)
+    jagged = Jagged(nested.offsets(), nested.lengths(), nested._ragged_idx - 1, nested._metadata_cache)
+    return _Unwrap.apply(nested, jagged), jagged  # type: ignore[no-untyped-call]
+
+
+# PyTorch's own wrapping and unwrapping have no second derivatives. Each of these two is the other's backward.
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, jagged: Jagged) -> Tensor:
+        from torch.nested._internal.nested_tensor import NestedTensor  # slow to import
+
+        details = {"_ragged_idx": jagged.axis + 1, "_metadata_cache": jagged.longest}
+        return NestedTensor(values.detach(), jagged.offsets, lengths=jagged.lengths, **details)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return open_jagged(gradient)[0], None
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, nested: Any, jagged: Jagged) -> Tensor:
+        ctx.jagged = jagged
+        values: Tensor = nested._values.detach()
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.jagged.wrap(gradient), None
+
+
+def _table_of(nested: Any) -> Tensor:
+    parts = (
+        nested._nested_tensor_storage_offsets()[:, None],
+        nested._nested_tensor_size(),
+        nested._nested_tensor_strides(),
+    )
+    return torch.cat(parts, 1)
+
+
+def open_strided(nested: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole buffer, differentiably, and a row for each component: its start, its sizes and its strides."""
+    buffer = nested.values()
+    if buffer.grad_fn is not None:
+        buffer.grad_fn.register_prehook(_refuse_second_derivatives)
+    return buffer, _table_of(nested)
+
+
+def wrap_strided(buffer: Tensor, table: Tensor, incoming: Tensor) -> Tensor:
+    """A strided nested tensor that fills its buffer. In backward, `incoming` is overwritten with the gradient's table.
+
+    PyTorch passes on only a gradient's buffer, without the strides that give it meaning.
+    """
+    sizes, strides = (x.contiguous() for x in table[:, 1:].tensor_split(2, 1))
+    nested: Tensor = torch._nested_view_from_buffer(buffer, sizes, strides, table[:, 0].contiguous())
+    elements = buffer.numel()
+
+    def note_layout(gradients: tuple[Tensor | None]) -> None:
+        _refuse_second_derivatives(gradients)
+        if (gradient := gradients[0]) is None:
+            return
+        if (held := gradient.values().numel()) != elements:  # Autograd would refuse it, and a hook cannot replace it.
+            raise RuntimeError(
+                f"the gradient is part of a buffer of {held} elements, but PyTorch expects one of {elements}: "
+                "rebuild it with torch.nested.as_nested_tensor(list(gradient.unbind()))"
+            )
+        incoming.numpy()[:] = _table_of(gradient).numpy()  # unseen by autograd, which has saved it
+
+    if nested.grad_fn is not None:
+        nested.grad_fn.register_prehook(note_layout)
+    return nested
+
+
+def _refuse_second_derivatives(_: object) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("strided nested tensors have first derivatives only: for create_graph=True, use jagged ones")

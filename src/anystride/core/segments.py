@@ -1,0 +1,62 @@
+"""Components that lie one after another along an axis. A table of segments has each one's start and length."""
+
+import numpy
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from anystride.core.operands import check_operands
+from anystride.core.operators import on_host
+
+Integers = NDArray[numpy.int64]
+
+
+def check_indices(name: str, indices: Tensor, beside: tuple[str, Tensor], count: int | None = None) -> None:
+    """Require a vector of int32 or int64, with `count` entries if that is given."""
+    check_operands(dict([beside, (name, indices)]))
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} has type {indices.dtype}, but int32 or int64 is expected")
+    if indices.ndim != 1 or (count is not None and indices.shape[0] != count):
+        expected = "one axis" if count is None else f"({count},)"
+        raise ValueError(f"{name} has shape {tuple(indices.shape)}, but {expected} is expected")
+
+
+def segments_of(offsets: Tensor, lengths: Tensor | None = None) -> Tensor:
+    """From B + 1 offsets, and from the lengths if there are holes."""
+    offsets = offsets.long()
+    return torch.stack([offsets[:-1], offsets.diff() if lengths is None else lengths], 1)
+
+
+def read_segments(name: str, segments: Tensor, size: int) -> tuple[Integers, Integers]:
+    """The starts and lengths, after checking that they lie in order and apart, within an axis of this size."""
+    if segments.ndim != 2 or segments.shape[1] != 2:
+        raise ValueError(f"the segments of {name} have shape {tuple(segments.shape)}, but (B, 2) is expected")
+    starts, lengths = on_host(segments).T
+    limits = numpy.append(starts[1:], size)[: len(starts)]
+    bad = (starts < 0) | (lengths < 0) | (starts > size) | (lengths > size - starts) | (starts + lengths > limits)
+    if bad.any():
+        n = int(bad.argmax())
+        start, stop = int(starts[n]), int(starts[n]) + int(lengths[n])
+        if start < 0:
+            expected = "offsets that are not negative are"
+        elif stop < start:
+            expected = "offsets that do not decrease are"
+        elif stop > size:
+            expected = f"an end no later than the packed axis's, {size}, is"
+        else:
+            expected = f"an end no later than the next component's start, {limits[n]}, is"
+        raise ValueError(f"component {n} of {name} runs from {start} to {stop}, but {expected} expected")
+    return starts, lengths
+
+
+def check_agree(sizes: Integers | int, others: Integers | int, what: str, names: tuple[str, str]) -> None:
+    """Require two tensors to have the same size in every component."""
+    if not isinstance(sizes, numpy.ndarray) and not isinstance(others, numpy.ndarray) and sizes == others:
+        return  # without NumPy, which the compiler would trace
+    differ = numpy.not_equal(sizes, others)
+    if differ.any():
+        n = int(differ.argmax())
+        first, second = (numpy.broadcast_to(x, differ.shape).flat[n] for x in (sizes, others))
+        raise ValueError(
+            f"component {n} of {names[0]} has {what} {first}, but is expected to match that of {names[1]}, {second}"
+        )

@@ -1,0 +1,165 @@
+"""The ragged product's kernel, and its launches."""
+
+import torch
+from torch import Tensor
+
+from anystride.core.operands import compute_type
+from anystride.core.operators import Tensors
+from anystride.jit import (
+    Cell,
+    Kernel,
+    Lines,
+    Operand,
+    Value,
+    Var,
+    View,
+    cases,
+    lift,
+    loop,
+    maximum,
+    minimum,
+    multiply,
+    scratch,
+    when,
+    where,
+)
+from anystride.jit.scratch import Scratch
+from anystride.ragged.cpu.pieces import entries, launch, located
+from anystride.ragged.cpu.plan import DEPTH, MOST_COLUMNS, STRIP, Listing, Word, plan_product
+from anystride.ragged.geometry import Geometry
+from anystride.ragged.problem import TENSORS
+
+_NEAR = 256  # bytes between rows, up to which a panel of a matrix stays in the first-level cache where it lies
+_FEW_ROWS = 12  # that do not repay packing the right factor
+
+
+def run(tensors: Tensors, geometry: Geometry, fill: float) -> None:
+    """Fill the last of the four tensors."""
+    first, second, addend, result = tensors
+    assert result is not None
+    dtype = compute_type(
+        torch.float64 if any(x is not None and x.dtype == torch.float64 for x in tensors) else result.dtype
+    )
+    itemsizes = {name: x.itemsize for name, x in zip(TENSORS, tensors, strict=True) if x is not None}
+    plan = plan_product(geometry, itemsizes, dtype.itemsize, torch.get_num_threads()) if result.numel() else None
+    if plan is None or plan.covered < result.numel():
+        result.fill_(fill)
+    if plan is None:
+        return
+    partials = scratch.partials.array(plan.partial_bytes // dtype.itemsize, dtype) if plan.sums else None
+    _launch(plan.products, dtype, *((second, first) if plan.swapped else (first, second)), addend, result, partials)
+    if plan.sums:
+        _launch(plan.sums, dtype, None, None, partials, result, None)
+
+
+def _launch(listing: Listing, dtype: torch.dtype, *tensors: Tensor | None) -> None:
+    rows, columns, depth = listing.table[: Word.OPENS].max(1).tolist()
+    depth = min(depth, DEPTH)
+    arguments = {
+        "left_tile": Scratch(1, STRIP, max(depth, columns)),
+        "left_transposed": Scratch(1, depth, STRIP),
+        "right_tile": Scratch(1, depth, min(columns, MOST_COLUMNS)),
+        "sums": Scratch(1, rows, columns),
+    }
+    named = dict(zip(("left", "right", "addend", "result", "partials"), tensors, strict=True))
+    opens = listing.table[Word.OPENS] != 0
+    launch(multiply_pieces, dtype, named, ("result", "partials"), listing.table, listing.costs, opens, arguments)
+
+
+@Kernel
+def multiply_pieces(cell: Cell) -> None:
+    """result = addend + Σ left @ right, for each piece in a table.
+
+    A cell owns the blocks of the result that its pieces add to. A block of the right factor stays in the second-level
+    cache while strips of the left one pass it. Whatever already lies as the register-tile multiply needs it is used
+    in place, so a component of a few rows costs little more than reading its weights.
+    """
+    operands = {word: cell.operand(word.name.lower()) for word in (Word.LEFT, Word.RIGHT, Word.ADDEND, Word.RESULT)}
+    partials, sums = cell.operand("partials"), cell.scratch("sums")
+    factors = _Factors(cell)
+    for entry, following in entries(cell):
+        rows, columns, depth = (entry.get(word) for word in (Word.ROWS, Word.COLUMNS, Word.DEPTH))
+        opens, closes, adds, partial = (entry.get(word) != 0 for word in range(Word.OPENS, Word.LEFT))
+        left, right, addend, result = (located(operand, entry, word) for word, operand in operands.items())
+        in_place = partial | result.needs_no_loading(cell.dtype, columns)
+        direct = result.as_view(cell.dtype).unless(partial, located(partials, entry, Word.RESULT).as_view(cell.dtype))
+        passing = (
+            opens & closes & (depth <= DEPTH)
+        )  # Each strip is then stored at once, and one strip of scratch serves.
+
+        for front in loop(0, maximum(depth, 1), DEPTH):
+            deep = minimum(DEPTH, depth - front)
+            panel = factors.right(right.at(0, front), deep, columns, rows)
+            for top in loop(0, rows, STRIP):
+                height = minimum(STRIP, rows - top)
+                out = sums.at(0, where(passing, 0, top)).unless(in_place, direct.at(0, top))
+                with when(adds & (front == 0)):
+                    _take_addend(addend.at(0, top), out, cell.scratch("left_tile"), height, columns, opens)
+                with when((deep > 0) | ~adds):
+                    strip = factors.left(left.at(0, top, front), height, deep)
+                    upcoming = _upcoming(left.at(0, top + STRIP, front), rows - top - STRIP, deep, operands, following)
+                    started = ~opens | adds | (front > 0)
+                    multiply(out.part(0), strip, panel, height, columns, deep, add=started, prefetch=upcoming)
+                with when(closes & ~in_place & (front + DEPTH >= depth)):
+                    result.at(0, top).store(out, 1, height, columns)
+
+
+class _Factors:
+    """Gives a block of each factor, from where it lies or from scratch."""
+
+    def __init__(self, cell: Cell) -> None:
+        self._dtype, self._right = cell.dtype, cell.scratch("right_tile")
+        self._left, self._transposed = cell.scratch("left_tile"), cell.scratch("left_transposed")
+        self._packed = [Var(-1) for _ in range(5)]
+
+    def right(self, block: Operand, depth: Value, columns: Value, rows: Value) -> View:
+        row_stride, column_stride = map(lift, block.strides[1:])
+        in_place = block.needs_no_loading(self._dtype, columns) & ((row_stride <= _NEAR) | (rows <= _FEW_ROWS))
+        identity = block.address, depth, columns, row_stride, column_stride
+        stale = lift(False)
+        for noted, number in zip(self._packed, identity, strict=True):
+            stale |= noted.value != number
+        with when(~in_place & (depth > 0) & stale):  # A shared weight is packed once.
+            block.load(self._right, 1, depth, columns)
+            for noted, number in zip(self._packed, identity, strict=True):
+                noted.value = number
+        return self._right.unless(in_place, block.as_view(self._dtype)).part(0)
+
+    def left(self, block: Operand, rows: Value, depth: Value) -> View:
+        row_stride, depth_stride = map(lift, block.strides[1:])
+        in_place, by_rows = block.native & (depth_stride <= _NEAR), (depth_stride < row_stride) | (row_stride == 0)
+        with cases() as case:
+            with case(in_place | (depth == 0)):
+                pass
+            with case(by_rows):
+                block.load(self._left, 1, rows, depth)
+            with case():
+                block.T.load(self._transposed, 1, depth, rows)
+        return (
+            block.as_view(self._dtype).unless(~in_place, _free(self._left).unless(~by_rows, self._transposed.T)).part(0)
+        )
+
+
+def _free(view: View) -> View:
+    """The same view, with no stride known when compiling."""
+    return View(view.pointer, tuple(map(lift, view.strides)), view.bounds, view.dtype)
+
+
+def _take_addend(addend: Operand, out: View, spare: View, rows: Value, columns: Value, opens: Value) -> None:
+    addend.load(spare.unless(opens, out), 1, rows, columns)
+    for r in loop(0, where(opens, 0, rows)):
+        for c in loop(0, columns, out.lanes):
+            out[0, r, c] += spare[0, r, c]
+
+
+def _upcoming(strip: Operand, rows: Value, depth: Value, operands: dict[Word, Operand], following: View) -> Lines:
+    """The next strip of the left factor; or after the last, the start of the next piece's right one."""
+    ahead = Lines.of(strip, lift(0), lift(1), minimum(rows, STRIP), depth)
+    right = located(operands[Word.RIGHT], following, Word.RIGHT)
+    beyond = Lines.of(right, lift(0), lift(1), minimum(following.get(Word.DEPTH), 64), following.get(Word.COLUMNS))
+    last = rows <= 0
+    return Lines(
+        ahead.memory.unless(last, beyond.memory),
+        where(last, beyond.runs, ahead.runs),
+        where(last, beyond.length, ahead.length),
+    )

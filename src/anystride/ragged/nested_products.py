@@ -1,0 +1,150 @@
+"""Matrix products of nested tensors."""
+
+from dataclasses import dataclass
+
+import numpy
+from torch import Tensor
+
+from anystride.core import backends
+from anystride.core.operands import autocast_type, check_operands, result_type
+from anystride.core.segments import Integers, check_agree
+from anystride.ragged.autograd import Outcome, Term, product
+from anystride.ragged.batches import Batch, Buffer, packed_first
+from anystride.ragged.geometry import COMPONENT, Role
+
+_M, _K, _N, _HEADS = 1, 2, 3, 4  # Head axes are labelled from the innermost outwards.
+
+
+def bmm(a: Tensor, b: Tensor, *, backend: str | None = None) -> Tensor:
+    """The product of each component of `a` with the same component of `b`. Both have 3 axes, and one may be dense.
+
+    >>> import anystride, torch
+    >>> rows = torch.nested.nested_tensor([torch.randn(2, 3), torch.randn(4, 3)], layout=torch.jagged)
+    >>> [x.shape for x in anystride.ragged.bmm(rows, torch.randn(2, 3, 5)).unbind()]
+    [torch.Size([2, 5]), torch.Size([4, 5])]
+    >>> anystride.ragged.bmm(rows.mT, rows).shape
+    torch.Size([2, 3, 3])
+
+    Rows, columns and the summed axis may each be ragged. The result is:
+
+    - a strided nested tensor, if two of its axes are ragged or neither operand is jagged;
+    - else jagged, if its ragged axis is a jagged operand's, whose offsets it then shares;
+    - and dense, if it has no ragged axis.
+    """
+    for name, x in (("a", a), ("b", b)):
+        if isinstance(x, Tensor) and x.ndim != 3:
+            raise ValueError(f"{name} has {x.ndim} axes, but 3 are expected: for others use matmul")
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.size(0) != b.size(0):
+        raise ValueError(f"b has {b.size(0)} components, but a's {a.size(0)} are expected")
+    return matmul(a, b, backend=backend)
+
+
+def matmul(a: Tensor, b: Tensor, *, backend: str | None = None) -> Tensor:
+    """As `bmm`, with any number of head axes before the last two. Those broadcast.
+
+    >>> import anystride, torch
+    >>> x = torch.nested.nested_tensor([torch.randn(2, 4, 3), torch.randn(5, 4, 3)], layout=torch.jagged)
+    >>> [y.shape for y in anystride.ragged.matmul(x.transpose(1, 2), torch.randn(3, 6)).unbind()]
+    [torch.Size([4, 2, 6]), torch.Size([4, 5, 6])]
+
+    A dense operand with as many axes as the nested one has an entry for each component, or one for all. One with fewer
+    axes, such as a 2-D weight, is shared.
+    """
+    rank = max([x.ndim - 1 for x in (a, b) if isinstance(x, Tensor) and x.is_nested], default=None)
+    left, right = _Side.of("a", a, (_M, _K), rank), _Side.of("b", b, (_K, _N), rank)
+    device = check_operands({"a": left.term.tensor, "b": right.term.tensor})
+    dtype = result_type({"a": a.dtype, "b": b.dtype}, autocast_type(device.type))
+    backend, count = backends.choose(backend, device.type), _count(left, right)
+    assert rank is not None
+    if not left.shares(right, _K):
+        check_agree(left.sizes(_K), right.sizes(_K), "an inner size of", ("a", "b"))
+
+    labels = (*reversed(range(_HEADS, _HEADS + rank - 2)), _M, _N)
+    owners = [_owner(left, right, label) for label in labels]
+    ragged = [n for n, (side, label) in enumerate(zip(owners, labels, strict=True)) if side.is_ragged(label)]
+    factors, jagged = (left.term, right.term), owners[ragged[0]].batch if len(ragged) == 1 else None
+    if jagged and jagged.jagged:
+        (axis,), form = ragged, jagged.jagged
+        shape = tuple([side.stored(label) for side, label in zip(owners, labels, strict=True)])
+        outcome = Outcome(Role(labels, axis, jagged.table), shape, dtype, packed_first(rank, axis))
+        return form.along(axis).wrap(product(factors, None, outcome, backend))
+    if ragged or not any(side.batch and side.batch.jagged for side in (left, right)):
+        buffer = Buffer([side.sizes(label) for side, label in zip(owners, labels, strict=True)], count)
+        outcome = Outcome(Role(labels, table=buffer.table), buffer.shape, dtype, incoming=buffer.incoming)
+        return buffer.wrap(product(factors, None, outcome, backend))
+    shape = (count, *[side.stored(label) for side, label in zip(owners, labels, strict=True)])
+    return product(factors, None, Outcome(Role((COMPONENT, *labels)), shape, dtype), backend)
+
+
+@dataclass(frozen=True, eq=False)
+class _Side:
+    term: Term
+    batch: Batch | None
+    """None for a dense operand."""
+
+    @staticmethod
+    def of(name: str, x: Tensor, matrix: tuple[int, int], rank: int | None) -> "_Side":
+        """`rank` is that of the nested operands' components."""
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} is of type {type(x).__name__}, but a tensor is expected")
+        if rank is None:
+            raise TypeError("a and b are ordinary tensors, but at least one nested tensor is expected")
+        if rank < 2 or (x.ndim != rank + 1 if x.is_nested else not 2 <= x.ndim <= rank + 1):
+            expected = "at least 3" if rank < 2 else str(rank + 1) if x.is_nested else f"2 to {rank + 1}"
+            raise ValueError(f"{name} has {x.ndim} axes, but {expected} are expected")
+        labels = (COMPONENT, *reversed(range(_HEADS, _HEADS + rank - 2)), *matrix)
+        if not x.is_nested:
+            return _Side(Term(name, x, Role(labels[-x.ndim :])), None)
+        batch = Batch.of(name, x)
+        return _Side(Term(name, batch.tensor, batch.role(labels[1:])), batch)
+
+    def is_packed(self, label: int) -> bool:
+        role = self.term.role
+        return bool(self.batch and self.batch.jagged) and role.labels[role.packed] == label
+
+    def is_ragged(self, label: int) -> bool:
+        return self.is_packed(label) or isinstance(self.sizes(label), numpy.ndarray)
+
+    def sizes(self, label: int) -> Integers | int:
+        labels, tensor = self.term.role.labels, self.term.tensor
+        assert tensor is not None
+        if label not in labels:
+            return 1
+        return self.batch.sizes(labels.index(label)) if self.batch else tensor.shape[labels.index(label)]
+
+    def stored(self, label: int) -> int:
+        """The size of a packed axis as a whole, or of a regular one."""
+        size = (
+            self.batch.tensor.shape[self.term.role.packed]
+            if self.batch and self.is_packed(label)
+            else self.sizes(label)
+        )
+        assert not isinstance(size, numpy.ndarray)
+        return size
+
+    def shares(self, other: "_Side", label: int) -> bool:
+        """Whether both are packed along a label. The operator then compares their lengths, with no wait here."""
+        return self.is_packed(label) and other.is_packed(label)
+
+
+def _count(left: _Side, right: _Side) -> int:
+    counts = [side.batch.count if side.batch else side.sizes(COMPONENT) for side in (left, right)]
+    count = counts[0] if left.batch else counts[1]
+    for side, own in zip((left, right), counts, strict=True):
+        if own != count and (side.batch or own != 1):
+            raise ValueError(f"a and b have {counts[0]} and {counts[1]} components, but equal numbers are expected")
+    assert not isinstance(count, numpy.ndarray)
+    return count
+
+
+def _owner(left: _Side, right: _Side, label: int) -> _Side:
+    """The operand that gives the result its size along a label."""
+    if label < _HEADS:
+        return left if label == _M else right
+    if left.shares(right, label):
+        return left
+    for one, other in ((right, left), (left, right)):
+        if not one.is_ragged(label) and one.sizes(label) == 1:
+            return other
+    check_agree(left.sizes(label), right.sizes(label), "a head axis of", ("a", "b"))
+    return right if right.is_packed(label) else left

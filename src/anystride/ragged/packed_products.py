@@ -1,0 +1,123 @@
+"""Products of ordinary tensors whose components are packed along an axis."""
+
+import torch
+from torch import Tensor
+
+from anystride.core import backends
+from anystride.core.layouts import broadcast
+from anystride.core.operands import FLOATING, autocast_type, check_operands, result_type
+from anystride.core.segments import check_indices, segments_of
+from anystride.ragged.autograd import Outcome, Term, product
+from anystride.ragged.geometry import COMPONENT, Role
+
+_M, _K, _N = 1, 2, 3
+
+
+def segment_matmul(
+    values: Tensor, offsets: Tensor, weights: Tensor, bias: Tensor | None = None, *, backend: str | None = None
+) -> Tensor:
+    """Multiply each segment of rows by its own matrix.
+
+    >>> import anystride, torch
+    >>> rows, experts = torch.randn(10, 4), torch.randn(3, 4, 6)
+    >>> anystride.ragged.segment_matmul(rows, torch.tensor([0, 3, 3, 10]), experts).shape
+    torch.Size([10, 6])
+
+    Args:
+        values: (T, K).
+        offsets: B + 1 integers. Segment b has the rows from entry b up to entry b + 1.
+        weights: (B, K, N).
+        bias: (B, N).
+        backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
+
+    Returns:
+        (T, N), contiguous. Rows outside every segment are zeros.
+    """
+    dtype, backend = _check({"values": values, "weights": weights}, bias, backend)
+    if values.ndim != 2:
+        raise ValueError(f"values has shape {tuple(values.shape)}, but (T, K) is expected")
+    if weights.ndim != 3 or weights.shape[1] != values.shape[1]:
+        raise ValueError(
+            f"weights has shape {tuple(weights.shape)}, but (B, K, N) with K = {values.shape[1]} is expected"
+        )
+    count, _, width = weights.shape
+    if bias is not None and tuple(bias.shape) != (count, width):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}, but (B, N) = {(count, width)} is expected")
+    check_indices("offsets", offsets, ("values", values), count + 1)
+    rows = segments_of(offsets)
+    factors = Term("values", values, Role((_M, _K), 0, rows)), Term("weights", weights, Role((COMPONENT, _K, _N)))
+    outcome = Outcome(Role((_M, _N), 0, rows), (values.shape[0], width), dtype)
+    return product(factors, Term("bias", bias, Role((COMPONENT, _N))), outcome, backend)
+
+
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`torch.nn.functional.grouped_mm`, with no limits on alignment, layout or floating type.
+
+    >>> import anystride, torch
+    >>> rows, experts = torch.randn(10, 5), torch.randn(3, 7, 5)
+    >>> anystride.ragged.grouped_mm(rows, experts.mT, offs=torch.tensor([3, 3, 10])).shape
+    torch.Size([10, 7])
+
+    `offs` holds the end of each of G groups, and cuts the axis T:
+
+    =========  =========  =========
+    a          b          Result
+    =========  =========  =========
+    (T, K)     (G, K, N)  (T, N)
+    (G, M, K)  (K, T)     (M, T)
+    (M, T)     (T, N)     (G, M, N)
+    (G, M, K)  (G, K, N)  (G, M, N), with no `offs`
+    =========  =========  =========
+
+    Args:
+        bias: It broadcasts to (G, M, N), with size 1 along an axis that `offs` cuts. Beside rows that are cut, a 2-D
+            one is (G, N).
+        out_dtype: The result's type, if it is not the operands'.
+        backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
+    """
+    dtype, backend = _check({"a": a, "b": b}, bias, backend)
+    if out_dtype is not None and out_dtype not in FLOATING:
+        raise TypeError(f"out_dtype is {out_dtype}, but float32, float64, bfloat16 or float16 is expected")
+    if a.ndim not in (2, 3) or b.ndim not in (2, 3) or a.shape[-1] != b.shape[-2]:
+        shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
+        raise ValueError(f"a and b have shapes {shapes}, but 2 or 3 axes each, and equal inner sizes, are expected")
+    cut = {(2, 3): _M, (3, 2): _N, (2, 2): _K}.get((a.ndim, b.ndim))
+    if (offs is None) != (cut is None):
+        raise ValueError(f"offs is {'None' if cut else 'given'}, but it is expected exactly when a or b has 2 axes")
+    count, segments = next((x.shape[0] for x in (a, b) if x.ndim == 3), None), None
+    if offs is not None:
+        check_indices("offs", offs, ("a", a), count)
+        count, segments = offs.shape[0], segments_of(torch.nn.functional.pad(offs, (1, 0)))
+    elif b.shape[0] != count:
+        raise ValueError(f"b has {b.shape[0]} groups, but a's {count} are expected")
+    assert count is not None
+
+    def role(*labels: int) -> Role:
+        return Role(labels, labels.index(cut), segments) if cut in labels else Role((COMPONENT, *labels))
+
+    shape = (a.shape[-2], b.shape[-1]) if cut in (_M, _N) else (count, a.shape[-2], b.shape[-1])
+    addend = None
+    if bias is not None:
+        each = count, 1 if cut == _M else a.shape[-2], 1 if cut == _N else b.shape[-1]
+        spread = bias[:, None] if cut == _M and bias.ndim == 2 else bias
+        if broadcast(tuple(spread.shape), each) != each:
+            raise ValueError(f"bias has shape {tuple(bias.shape)}, but one that broadcasts to {each} is expected")
+        addend = Term("bias", spread, Role((COMPONENT, _M, _N)[3 - spread.ndim :]))
+    factors = Term("a", a, role(_M, _K)), Term("b", b, role(_K, _N))
+    return product(factors, addend, Outcome(role(_M, _N), shape, out_dtype or dtype), backend)
+
+
+def _check(factors: dict[str, Tensor], bias: Tensor | None, backend: str | None) -> tuple[torch.dtype, str]:
+    device = check_operands(factors if bias is None else {**factors, "bias": bias})
+    dtype = result_type({name: x.dtype for name, x in factors.items()}, autocast_type(device.type))
+    if bias is not None and bias.dtype not in FLOATING:
+        raise TypeError(f"bias has type {bias.dtype}, but a floating one is expected")
+    return dtype, backends.choose(backend, device.type)

@@ -1,0 +1,96 @@
+"""Between nested tensors and padded ones."""
+
+import numbers
+from collections.abc import Sequence
+
+import numpy
+import torch
+from torch import Tensor
+
+from anystride.core import backends
+from anystride.core.allocation import check_fits
+from anystride.core.nested import Jagged
+from anystride.core.operands import FLOATING, REAL, check_operands, integer
+from anystride.core.operators import on_host
+from anystride.core.segments import check_indices, read_segments
+from anystride.ragged.autograd import Outcome, Term, product
+from anystride.ragged.batches import Batch
+from anystride.ragged.geometry import COMPONENT, Role
+
+
+def to_padded_tensor(
+    nested: Tensor, padding: float, output_size: Sequence[int] | None = None, *, backend: str | None = None
+) -> Tensor:
+    """A dense, contiguous tensor that holds each component at the start of its entry, and `padding` elsewhere.
+
+    >>> import anystride, torch
+    >>> nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(3)], layout=torch.jagged)
+    >>> anystride.ragged.to_padded_tensor(nested, -1.0).tolist()
+    [[1.0, -1.0, -1.0], [1.0, 1.0, 1.0]]
+
+    `output_size` may be larger than needed along any axis. As in PyTorch, it may also cut a jagged tensor's ragged axis
+    short. Integer and boolean tensors are padded by the `reference` back end.
+    """
+    batch = Batch.of("nested", nested)
+    backend = _backend_for("nested", batch.tensor, backend)
+    if isinstance(padding, Tensor) or not isinstance(padding, numbers.Real):
+        raise TypeError(f"padding is {padding!r}, but a number is expected")
+    labels = tuple(range(1, batch.rank + 1))
+    role, ragged = batch.role(labels), batch.jagged.axis if batch.jagged else None
+    if ragged is not None and not torch.compiler.is_compiling():
+        read_segments("nested", batch.table, batch.tensor.shape[ragged])
+
+    def needed(axis: int) -> int:
+        sizes = batch.sizes(axis)
+        return int(sizes.max(initial=0)) if isinstance(sizes, numpy.ndarray) else sizes
+
+    if output_size is None:
+        shape = (batch.count, *map(needed, range(batch.rank)))
+    else:
+        shape = tuple([integer("an entry of output_size", size) for size in output_size])
+        least = (batch.count, *[0 if axis == ragged else needed(axis) for axis in range(batch.rank)])
+        if len(shape) != len(least) or any(size < bound for size, bound in zip(shape, least, strict=True)):
+            raise ValueError(f"output_size is {shape}, but sizes of at least {least} are expected")
+    if batch.tensor.is_cpu:
+        check_fits("the result", shape, batch.tensor.dtype)
+    outcome = Outcome(Role((COMPONENT, *labels)), shape, batch.tensor.dtype, padding=float(padding))
+    return product((), Term("nested", batch.tensor, role), outcome, backend)
+
+
+def from_padded(padded: Tensor, lengths: Tensor | Sequence[int], *, backend: str | None = None) -> Tensor:
+    """A jagged tensor, with no holes, whose component b is `padded[b, :lengths[b]]`.
+
+    >>> import anystride, torch
+    >>> anystride.ragged.from_padded(torch.arange(6.0).view(2, 3), torch.tensor([1, 3])).values().tolist()
+    [0.0, 3.0, 4.0, 5.0]
+    """
+    check_operands({"padded": padded})
+    backend = _backend_for("padded", padded, backend)
+    if padded.ndim < 2:
+        raise ValueError(f"padded has shape {tuple(padded.shape)}, but (B, longest, ...) is expected")
+    if isinstance(lengths, list | tuple):
+        lengths = torch.tensor(
+            [integer("an entry of lengths", n) for n in lengths], dtype=torch.int64, device=padded.device
+        )
+    assert not isinstance(lengths, list | tuple)
+    check_indices("lengths", lengths, ("padded", padded), padded.shape[0])  # type: ignore[arg-type]
+    assert isinstance(lengths, Tensor)
+    known = on_host(lengths)
+    for n in numpy.flatnonzero((known < 0) | (known > padded.shape[1]))[:1]:
+        raise ValueError(f"component {n} has length {known[n]}, but one from 0 to {padded.shape[1]} is expected")
+
+    jagged, labels = Jagged(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), None, 0), tuple(range(1, padded.ndim))
+    outcome = Outcome(
+        Role(labels, 0, jagged.segments), (int(known.sum()), *padded.shape[2:]), padded.dtype, padding=0.0
+    )
+    return jagged.wrap(product((), Term("padded", padded, Role((COMPONENT, *labels))), outcome, backend))
+
+
+def _backend_for(name: str, tensor: Tensor, backend: str | None) -> str:
+    if tensor.dtype not in REAL:
+        raise TypeError(f"{name} has type {tensor.dtype}, but a floating, integer or boolean one is expected")
+    if tensor.dtype in FLOATING:
+        return backends.choose(backend, tensor.device.type)
+    if backends.choose(backend or "reference", tensor.device.type) != "reference":
+        raise RuntimeError(f"backend is {backend!r}, which cannot run this call: {name} has type {tensor.dtype}")
+    return "reference"

@@ -1,0 +1,34 @@
+"""The ragged product as a loop over components: the specification, and the `reference` back end."""
+
+import torch
+from torch import Tensor
+
+from anystride.core.allocation import allocate
+from anystride.core.operands import cast_bytes, compute_type, without_autocast
+from anystride.core.operators import Tensors
+from anystride.ragged.problem import OPERANDS, Settings, geometry_for
+
+
+def product(tensors: Tensors, settings: Settings, device: torch.device) -> tuple[Tensor, int]:
+    """The result, and the bytes of operands that were cast."""
+    geometry, operands = geometry_for(tensors, settings), tensors[: len(OPERANDS)]
+    dtype = compute_type(settings.dtype) if settings.dtype.is_floating_point else settings.dtype
+    total = allocate(settings.layout._replace(dtype=dtype), device).fill_(settings.padding or 0)
+    components = [n for n in range(geometry.count) if geometry.sizes[:, n].all()]
+    if "first" in geometry.tensors:  # With nothing to sum, a component still has its addend.
+        moving = geometry.tensors["result"].strides != 0
+        components = [n for n in range(geometry.count) if geometry.sizes[moving[:, n], n].all()]
+    parts = {n: geometry.view("result", total, n, own=True).zero_() for n in components if total.numel()}
+    labels = list(range(len(geometry.sizes)))
+    for n, part in parts.items():
+        first, second, addend = (
+            None if x is None else geometry.view(name, x, n, own=name == "addend").to(dtype)
+            for name, x in zip(OPERANDS, operands, strict=True)
+        )
+        if addend is not None:
+            part += addend
+        if first is not None and second is not None and geometry.sizes[:, n].all():
+            with without_autocast(device.type):
+                kept = [label for label in labels if part.shape[label] > 1]
+                part += torch.einsum(first, labels, second, labels, kept).view(part.shape)
+    return total.to(settings.dtype), cast_bytes(operands, dtype)
