@@ -46,17 +46,12 @@ def _attention_row(count: int = 64, longest: int = 1024, heads: int = 8, width: 
         sequences = zip(*(x[None].transpose(1, 2).split(lengths, 2) for x in (q, k, v)), strict=True)
         return torch.cat([scaled_dot_product_attention(*x)[0].transpose(0, 1) for x in sequences])
 
-    def jagged(**tensors: Tensor) -> Tensor:
-        known = {"min_seqlen": min(lengths), "max_seqlen": max(lengths)}
-        nested = [nested_tensor_from_jagged(x, offsets, **known).transpose(1, 2) for x in tensors.values()]
-        return scaled_dot_product_attention(*nested).transpose(1, 2).values()
-
     product, tensor = 2 * sum(n * n for n in lengths) * heads * width, 4 * sum(lengths) * heads * width
     return Row(
         f"Attention over {count} sequences",
         lambda: {name: torch.randn(sum(lengths), heads, width, requires_grad=True) for name in "qkv"},
         lambda q, k, v: ragged.varlen_attention(q, k, v, offsets, offsets),
-        {"loop": loop, "jagged": jagged},
+        {"loop": loop},  # PyTorch's attention on jagged tensors takes 50 to 80 times as long.
         [Cost(2 * product, 4 * tensor), Cost(7 * product, 12 * tensor)],
         2,
     )

@@ -35,3 +35,8 @@ def test_the_demo_without_a_network(python, tmp_path):
 def test_the_spin_chain_finds_its_ground_state():
     found, exact = runpy.run_path(str(ROOT / "examples" / "spin_chain.py"))["main"]()
     assert exact == pytest.approx(-3.37493260) and exact <= found < exact + 1e-3
+
+
+def test_the_experts_learn_though_some_are_empty():
+    history = runpy.run_path(str(ROOT / "examples" / "experts.py"))["main"]()
+    assert history[-1][0] < history[0][0] / 10 and all(empty for _, empty in history)

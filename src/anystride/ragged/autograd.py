@@ -11,9 +11,9 @@ from anystride.core.allocation import allocate
 from anystride.core.layouts import Shape, gradient_order, layout_of
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
 from anystride.ragged import reference
-from anystride.ragged.cpu import product as cpu
+from anystride.ragged.cpu import launches
 from anystride.ragged.geometry import COMPONENT, UNPACKED, Role
-from anystride.ragged.problem import OPERANDS, TABLES, Settings, geometry_for
+from anystride.ragged.problem import OPERANDS, TABLES, Settings
 
 _COUNT = len(OPERANDS)
 
@@ -69,8 +69,7 @@ def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     settings, copied = settings_from(Settings, given), 0
     if settings.backend == "cpu":
-        geometry, result = geometry_for(tensors, settings), allocate(settings.layout)
-        cpu.run((*tensors[:_COUNT], result), geometry, settings.padding or 0)
+        result = launches.product(tensors, settings)
     else:
         result, copied = reference.product(tensors, settings, _device(tensors))
     if tracing.active:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anystride.core.layouts import layout_of
+from anystride.core.layouts import Layout
 from anystride.core.operands import check_storage, reaches_of
 from anystride.core.segments import Integers
 from anystride.jit import Cell, Kernel, Operand, Value, View, lift, loop
@@ -73,43 +74,57 @@ class Pieces:
         return [x * itemsize for x in (self.starts(placed), *steps)]
 
 
+class Listing(NamedTuple):
+    table: Integers
+    """A row for each word, and a column for each piece."""
+    costs: Costs
+    opens: NDArray[numpy.bool_]
+    """The pieces at which a task may begin."""
+
+
 def share_of(total: float, threads: int) -> tuple[int, float]:
     """How many threads so much work repays, and the work for one task."""
     threads = max(1, min(threads, int(total // _THREAD_WORK)))
     return threads, min(max(total / (12 * threads) if threads > 1 else total, _THREAD_WORK), _MOST_WORK)
 
 
-def launch(
-    kernel: Kernel,
-    dtype: torch.dtype,
-    tensors: Mapping[str, Tensor | None],
-    written: Sequence[str],
-    table: Integers,
-    costs: Costs,
-    opens: NDArray[numpy.bool_] | None,
-    arguments: Mapping[str, Argument],
-) -> None:
-    """Run a kernel over a table, which has a row for each word. A task may begin only at a piece that `opens`."""
-    names, given = list(tensors), list(tensors.values())
-    layouts = {name: layout_of(x) for name, x in tensors.items() if x is not None}
-    check_storage(given, reaches_of(names, layouts))
-    before = numpy.cumsum(costs) - costs
-    threads, share = share_of(before[-1] + costs[-1], torch.get_num_threads())
-    candidates = numpy.arange(len(costs)) if opens is None else numpy.flatnonzero(opens)
-    firsts = candidates[numpy.diff(before[candidates] // share, prepend=-1) > 0]
-    # The costliest tasks go first, so that the threads finish together.
-    work, stops = numpy.add.reduceat(costs, firsts), numpy.append(firsts[1:], len(costs))
-    tasks = numpy.stack([firsts, stops], 1)[numpy.argsort(-(work // share), kind="stable")]
+class TableLaunch:
+    """A kernel bound to a list of pieces, and to the layouts of its tensors."""
 
-    origin, places = Counter(0, (0,)), dict.fromkeys(names)
-    for name, x in layouts.items():
-        places[name] = Placement(names.index(name), x.dtype, x.extent, origin, (0, 0, 0), x.negated, name in written)
-    places["tasks"] = Placement(len(names), torch.int64, tasks.size, Counter(0, (2,)), (0, 0, 1), moved=False)
-    places["pieces"] = Placement(len(names) + 1, torch.int64, table.size, origin, (0, 1, table.shape[1]), moved=False)
-    grid = Grid((len(tasks),), (), min(threads, len(tasks)), int(work.max()) + 1)
-    Launch(kernel, dtype, selected(), grid, {**arguments, **places})(
-        *given, torch.from_numpy(tasks), torch.from_numpy(table)
-    )
+    def __init__(
+        self,
+        kernel: Kernel,
+        dtype: torch.dtype,
+        layouts: Mapping[str, Layout | None],
+        written: Sequence[str],
+        listing: Listing,
+        arguments: Mapping[str, Argument],
+    ) -> None:
+        names, (table, costs, opens) = list(layouts), listing
+        before = numpy.cumsum(costs) - costs
+        threads, share = share_of(before[-1] + costs[-1], torch.get_num_threads())
+        candidates = numpy.flatnonzero(opens)
+        firsts = candidates[numpy.diff((before[candidates] / share).astype(numpy.int64), prepend=-1) > 0]
+        # The costliest tasks go first, so that the threads finish together.
+        work, stops = numpy.add.reduceat(costs, firsts), numpy.append(firsts[1:], len(costs))
+        tasks = numpy.stack([firsts, stops], 1)[numpy.argsort(-(work // (2 * share)), kind="stable")]
+
+        present = {name: x for name, x in layouts.items() if x is not None}
+        origin, places = Counter(0, (0,)), dict.fromkeys(names)
+        for name, x in present.items():
+            places[name] = Placement(
+                names.index(name), x.dtype, x.extent, origin, (0, 0, 0), x.negated, name in written
+            )
+        places["tasks"] = Placement(len(names), torch.int64, tasks.size, Counter(0, (2,)), (0, 0, 1), moved=False)
+        places["pieces"] = Placement(len(names) + 1, torch.int64, table.size, origin, (0, 1, len(costs)), moved=False)
+        grid = Grid((len(tasks),), (), min(threads, len(tasks)), int(work.max()) + 1)
+        self._launch = Launch(kernel, dtype, selected(), grid, {**arguments, **places})
+        self._reaches = reaches_of(names, present)
+        self._tables = [torch.from_numpy(numpy.ascontiguousarray(x)) for x in (tasks, table)]
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        check_storage(tensors, self._reaches)
+        self._launch(*tensors, *self._tables)
 
 
 def entries(cell: Cell) -> Iterator[tuple[View, View]]:

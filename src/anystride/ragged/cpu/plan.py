@@ -12,7 +12,7 @@ import numpy
 from numpy.typing import NDArray
 
 from anystride.core.segments import Integers
-from anystride.ragged.cpu.pieces import PLACE_WORDS, Costs, Pieces, share_of
+from anystride.ragged.cpu.pieces import PLACE_WORDS, Costs, Listing, Pieces, share_of
 from anystride.ragged.geometry import COMPONENT, Geometry, Placed
 
 MOST_ROWS, MOST_COLUMNS, DEPTH, STRIP = 768, 256, 256, 48
@@ -29,12 +29,6 @@ class Word(enum.IntEnum):
     ADDS, IS_PARTIAL = 5, 6
     """Whether it takes the addend, and whether its block is a partial result."""
     LEFT, RIGHT, ADDEND, RESULT, END = range(7, 7 + 5 * PLACE_WORDS, PLACE_WORDS)
-
-
-@dataclass(frozen=True)
-class Listing:
-    table: Integers
-    costs: Costs
 
 
 @dataclass(frozen=True)
@@ -100,8 +94,11 @@ def plan_product(geometry: Geometry, itemsizes: Mapping[str, int], itemsize: int
     opens = numpy.diff(table[Word.RESULT], prepend=-1) != 0
     _mark(table, opens)
     table[Word.ADDS] = opens & (addend is not absent)
-    covered, listing = int((table[Word.ROWS] * table[Word.COLUMNS])[opens].sum()), Listing(table, costs_of(pieces))
-    return Plan(swapped, covered, listing, *(() if opens.all() else _chunked(listing, chunk, itemsize)))
+    covered, listing = (
+        int((table[Word.ROWS] * table[Word.COLUMNS])[opens].sum()),
+        Listing(table, costs_of(pieces), opens),
+    )
+    return Plan(swapped, covered, *((listing,) if opens.all() else _chunked(listing, chunk, itemsize)))
 
 
 def _matrix_labels(
@@ -128,14 +125,14 @@ def _mark(table: Integers, opens: NDArray[numpy.bool_]) -> None:
     table[Word.OPENS], table[Word.CLOSES] = opens, numpy.append(opens[1:], True)
 
 
-def _chunked(listing: Listing, chunk: float, itemsize: int) -> tuple[Listing | None, int]:
-    """Redirect the chunks of costly blocks to partial results. Returns the list that adds those, and their bytes."""
-    table, opens = listing.table, listing.table[Word.OPENS] != 0
-    blocks, before = numpy.cumsum(opens) - 1, numpy.cumsum(listing.costs) - listing.costs
+def _chunked(listing: Listing, chunk: float, itemsize: int) -> tuple[Listing, Listing | None, int]:
+    """Redirect the chunks of costly blocks to partial results. Also gives the list that adds those, and their bytes."""
+    table, costs, opens = listing
+    blocks, before = numpy.cumsum(opens) - 1, numpy.cumsum(costs) - costs
     begins = opens | (numpy.diff((before - before[opens][blocks]) // chunk, prepend=0) != 0)
     divided = (numpy.bincount(blocks, begins) > 1)[blocks]
     if not divided.any():
-        return None, 0
+        return listing, None, 0
     sums = table[:, begins & divided].copy()
     row = -(-int(sums[Word.COLUMNS].max()) // 16) * 16 * itemsize
     slot = int(sums[Word.ROWS].max()) * row
@@ -147,4 +144,5 @@ def _chunked(listing: Listing, chunk: float, itemsize: int) -> tuple[Listing | N
     _mark(sums, sums[Word.OPENS] != 0)
     sums[Word.DEPTH], sums[Word.ADDS] = 0, True
     sums[Word.ADDEND : Word.RESULT] = table[Word.RESULT :, begins & divided]
-    return Listing(sums, 8.0 * sums[Word.ROWS] * sums[Word.COLUMNS]), sums.shape[1] * slot
+    adding = Listing(sums, 8.0 * sums[Word.ROWS] * sums[Word.COLUMNS], sums[Word.OPENS] != 0)
+    return Listing(table, costs, begins), adding, sums.shape[1] * slot

@@ -1,10 +1,5 @@
-"""The ragged product's kernel, and its launches."""
+"""The ragged product's kernel."""
 
-import torch
-from torch import Tensor
-
-from anystride.core.operands import compute_type
-from anystride.core.operators import Tensors
 from anystride.jit import (
     Cell,
     Kernel,
@@ -19,51 +14,14 @@ from anystride.jit import (
     maximum,
     minimum,
     multiply,
-    scratch,
     when,
     where,
 )
-from anystride.jit.scratch import Scratch
-from anystride.ragged.cpu.pieces import entries, launch, located
-from anystride.ragged.cpu.plan import DEPTH, MOST_COLUMNS, STRIP, Listing, Word, plan_product
-from anystride.ragged.geometry import Geometry
-from anystride.ragged.problem import TENSORS
+from anystride.ragged.cpu.pieces import entries, located
+from anystride.ragged.cpu.plan import DEPTH, STRIP, Word
 
 _NEAR = 256  # bytes between rows, up to which a panel of a matrix stays in the first-level cache where it lies
 _FEW_ROWS = 12  # that do not repay packing the right factor
-
-
-def run(tensors: Tensors, geometry: Geometry, fill: float) -> None:
-    """Fill the last of the four tensors."""
-    first, second, addend, result = tensors
-    assert result is not None
-    dtype = compute_type(
-        torch.float64 if any(x is not None and x.dtype == torch.float64 for x in tensors) else result.dtype
-    )
-    itemsizes = {name: x.itemsize for name, x in zip(TENSORS, tensors, strict=True) if x is not None}
-    plan = plan_product(geometry, itemsizes, dtype.itemsize, torch.get_num_threads()) if result.numel() else None
-    if plan is None or plan.covered < result.numel():
-        result.fill_(fill)
-    if plan is None:
-        return
-    partials = scratch.partials.array(plan.partial_bytes // dtype.itemsize, dtype) if plan.sums else None
-    _launch(plan.products, dtype, *((second, first) if plan.swapped else (first, second)), addend, result, partials)
-    if plan.sums:
-        _launch(plan.sums, dtype, None, None, partials, result, None)
-
-
-def _launch(listing: Listing, dtype: torch.dtype, *tensors: Tensor | None) -> None:
-    rows, columns, depth = listing.table[: Word.OPENS].max(1).tolist()
-    depth = min(depth, DEPTH)
-    arguments = {
-        "left_tile": Scratch(1, STRIP, max(depth, columns)),
-        "left_transposed": Scratch(1, depth, STRIP),
-        "right_tile": Scratch(1, depth, min(columns, MOST_COLUMNS)),
-        "sums": Scratch(1, rows, columns),
-    }
-    named = dict(zip(("left", "right", "addend", "result", "partials"), tensors, strict=True))
-    opens = listing.table[Word.OPENS] != 0
-    launch(multiply_pieces, dtype, named, ("result", "partials"), listing.table, listing.costs, opens, arguments)
 
 
 @Kernel

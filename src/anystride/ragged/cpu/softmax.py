@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy
 from torch import Tensor
 
+from anystride.core.layouts import layout_of
 from anystride.core.operands import compute_type
 from anystride.jit import (
     Cell,
@@ -30,8 +31,9 @@ from anystride.jit import (
     when,
     where,
 )
+from anystride.jit.launch import Argument
 from anystride.jit.scratch import Scratch
-from anystride.ragged.cpu.pieces import PLACE_WORDS, Pieces, entries, launch, located
+from anystride.ragged.cpu.pieces import PLACE_WORDS, Listing, Pieces, TableLaunch, entries, located
 from anystride.ragged.geometry import COMPONENT, Geometry
 
 _LENGTH, _LINES, _PLACES = range(3)
@@ -62,9 +64,16 @@ def run(tensors: Mapping[str, Tensor], geometry: Geometry, label: int) -> None:
         words += pieces.place(geometry.tensors[key], *((lines, label) if across else (label, lines)), x.itemsize)
     named = {"first": sources[0][1], "second": sources[1][1] if len(sources) > 1 else None, "target": target}
     shape = (count, block) if across else (block, count)
-    arguments = {"across": across, "block": block, "tiles": Scratch(2, *shape), "numbers": Scratch(1, 2, count)}
+    arguments: dict[str, Argument] = {
+        "across": across,
+        "block": block,
+        "tiles": Scratch(2, *shape),
+        "numbers": Scratch(1, 2, count),
+    }
     costs = (words[_LENGTH] + 8.0) * (words[_LINES] + 4.0) * _ELEMENT_WORK
-    launch(softmax_pieces, compute_type(target.dtype), named, ["target"], numpy.stack(words), costs, None, arguments)  # type: ignore[arg-type]
+    listing = Listing(numpy.stack(words), costs, numpy.ones(len(costs), bool))
+    layouts = {key: None if x is None else layout_of(x) for key, x in named.items()}
+    TableLaunch(softmax_pieces, compute_type(target.dtype), layouts, ["target"], listing, arguments)(*named.values())
 
 
 @Kernel
