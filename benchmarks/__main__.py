@@ -17,7 +17,7 @@ from anystride.jit.target import selected
 from benchmarks import ceilings, report
 from benchmarks.measure import measure_first_call, measure_row
 
-FAMILIES = ["attention", "contraction", "pair", "ragged"]
+FAMILIES = ["attention", "contraction", "pair", "ragged", "lazy"]
 
 
 def _run(name: str, part: str, rounds: int) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from statistics import median
 from typing import Any
 
@@ -22,6 +23,8 @@ from benchmarks.rows import GOOD_EFFICIENCY, Family, Operands, Operator, Row
 Run = Callable[[], Sequence[torch.Tensor]]
 
 _SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated
+_LONGEST_SAMPLE = 15  # and slower ones are timed only once
+_slow: MutableMapping[Run, float] = weakref.WeakKeyDictionary()
 _LARGE = 1 << 20  # bytes, from which an operand's layout is varied
 
 
@@ -32,9 +35,9 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
         gradient = torch.randn_like(row.ours(**operands), memory_format=torch.contiguous_format)
     for cost, incoming in zip(row.costs, (None, gradient), strict=False):
         ours = _runner(row.ours, operands, incoming)
-        peers = _working({how: _runner(peer, operands, incoming) for how, peer in row.peers.items()})
-        _check(ours, [_runner(row.oracle, operands, incoming)] if row.oracle else list(peers.values()))
-        trial = _alternate(peers, 3)
+        peers = {how: _runner(peer, operands, incoming) for how, peer in row.peers.items()}
+        peers = _checked(ours, peers, _runner(row.oracle, operands, incoming) if row.oracle else None)
+        trial = _alternate(peers, 3) if len(peers) > 1 else {how: [0.0] for how in peers}
         fastest = min(peers, key=lambda how: min(trial[how]))
 
         runs = {"ours": ours, **{how: peers[how] for how in (fastest, *row.peer_speedups)}}
@@ -95,25 +98,25 @@ def _with_backward(operator: Operator, operands: Operands, gradient: torch.Tenso
     return result, *torch.autograd.grad(result, [x for x in operands.values() if x.requires_grad], gradient)
 
 
-def _working(peers: Mapping[str, Run]) -> dict[str, Run]:
-    """Those that run here. `torch.compile`, for one, needs a C++ compiler."""
-    working = {}
+def _checked(ours: Run, peers: Mapping[str, Run], oracle: Run | None) -> dict[str, Run]:
+    """The peers that run here, after checking ours against them or the oracle. Some need a C++ compiler."""
+
+    def seeded(run: Run) -> Sequence[torch.Tensor]:
+        torch.manual_seed(0)
+        return run()
+
+    found, working = seeded(ours), {}
+    expected = seeded(oracle) if oracle else None
     for how, run in peers.items():
         try:
-            run()
-            working[how] = run
+            theirs = seeded(run)
         except RuntimeError as error:
             print(f"The peer '{how}' is left out: {str(error).splitlines()[0]}", file=sys.stderr)
-    return working
-
-
-def _check(ours: Run, others: Sequence[Run]) -> None:
-    torch.manual_seed(0)
-    found = ours()
-    for other in others:
-        torch.manual_seed(0)
-        for a, b in zip(found, other(), strict=True):
+            continue
+        working[how] = run
+        for a, b in zip(found, expected or theirs, strict=True):
             assert_close(a, b, max(1e-4, 4 * torch.finfo(a.dtype).eps))
+    return working
 
 
 def _seconds(run: Run, repeats: int) -> float:
@@ -126,14 +129,17 @@ def _seconds(run: Run, repeats: int) -> float:
 def _alternate(
     runs: Mapping[Any, Run], rounds: int, each_round: Callable[[], None] = lambda: None
 ) -> dict[Any, list[float]]:
-    repeats = {
-        name: max(1, int(_SHORTEST_SAMPLE / min(_seconds(run, 1), _seconds(run, 1)))) for name, run in runs.items()
-    }
+    repeats = dict.fromkeys(runs, 1)
+    for name, run in runs.items():
+        if run not in _slow and (once := _seconds(run, 1)) > _LONGEST_SAMPLE:
+            _slow[run] = once
+        elif run not in _slow and once < 10 * _SHORTEST_SAMPLE:
+            repeats[name] = max(1, int(_SHORTEST_SAMPLE / min(once, _seconds(run, 1))))
     times: dict[Any, list[float]] = {name: [] for name in runs}
     for number in range(rounds):
         each_round()
         for name in list(runs)[:: -1 if number % 2 else 1]:
-            times[name].append(_seconds(runs[name], repeats[name]))
+            times[name].append(_slow.get(runs[name]) or _seconds(runs[name], repeats[name]))
     return times
 
 

@@ -5,10 +5,15 @@ from anystride.attention.api import scaled_dot_product_attention
 from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose
 from anystride.core.backends import use_backend
 from anystride.core.tracing import trace
+from anystride.lazy.tensor import LazyTensor, Pm, Vi, Vj
 from anystride.pair.pair_bias import attention_pair_bias
 from anystride.pair.triangle import triangle_attention, triangle_multiplicative_update
 
 __all__ = [
+    "LazyTensor",
+    "Pm",
+    "Vi",
+    "Vj",
     "attention_pair_bias",
     "compat",
     "contract_path",

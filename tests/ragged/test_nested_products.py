@@ -169,3 +169,24 @@ def test_compiling_a_jagged_product(fresh_compiler):
     incoming = torch.randn(sum(FIRST), 5)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(*(torch.autograd.grad(f(x, weights), weights, incoming) for f in (compiled, function)))
+
+
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: ragged.softmax(y, -1)])
+def test_a_transposed_gradient_when_saved_tensors_are_replaced(finish):
+    x, z = batch("jagged", FIRST, 6).requires_grad_(), batch("jagged", SECOND, 6)
+    incoming = strided_nested([torch.randn(shape) for shape in zip(FIRST, SECOND, strict=True)], transposed=True)
+    (expected,) = torch.autograd.grad(finish(ragged.bmm(x, z.mT)), x, incoming)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        result = finish(ragged.bmm(x, z.mT))
+    assert torch.equal(torch.autograd.grad(result, x, incoming)[0].values(), expected.values())
+
+
+@pytest.mark.parametrize("use", [lambda h, w: ragged.matmul(h, w), lambda h, w: h])
+def test_a_jagged_tensor_changed_in_place_before_backward_is_noticed(use):
+    weights = randn(6, 6)
+    hidden = ragged.softmax(ragged.matmul(batch("jagged", FIRST, 6), weights), 1)
+    loss = use(hidden, weights).values().sum()
+    with torch.no_grad():
+        hidden.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -72,3 +72,26 @@ def test_integers_keep_every_bit():
     with anystride.trace() as launches:
         again = ragged.to_padded_tensor(ragged.from_padded(padded, [1, 3]), -100)
     assert again.tolist() == [[2**62 + 1, -100, -100], [-7, 8, 9]] and {x.backend for x in launches} == {"reference"}
+
+
+def test_padding_at_the_ends_of_a_type():
+    for dtype, padding, expected in ((torch.int64, 2**63 - 1, 2**63 - 1), (torch.float16, -1e9, -math.inf)):
+        assert (
+            ragged.to_padded_tensor(ragged.from_padded(torch.ones(2, 1, dtype=dtype), [0, 1]), padding)[0].item()
+            == expected
+        )
+
+
+def test_results_know_their_longest_length(fresh_compiler):
+    def function(x):
+        return ragged.matmul(x, torch.ones(4, 4))
+
+    x = ragged.from_padded(torch.randn(3, 7, 2, 4), [7, 5, 7]).transpose(1, 2)
+    for y in (x, function(x), torch.compile(function, backend="aot_eager", fullgraph=True)(x)):
+        assert torch.nested.to_padded_tensor(y, 0.0).shape == (3, 2, 7, 4)
+
+
+def test_compiled_padding_for_any_number_of_components(fresh_compiler):
+    padded = torch.compile(lambda x: ragged.to_padded_tensor(x, 0.0, (x.size(0), 3)), backend="aot_eager")
+    for count in (3, 4):
+        assert padded(jagged([torch.ones(2)] * count)).tolist() == [[1, 1, 0]] * count

@@ -4,7 +4,7 @@ import importlib
 
 __all__ = ["install"]
 
-_ADAPTERS = {"transformers": "_transformers", "cuequivariance_torch": "_cuequivariance"}
+_ADAPTERS = {"transformers": "_transformers", "cuequivariance_torch": "_cuequivariance", "pykeops": "_pykeops"}
 
 
 def install(name: str) -> None:
@@ -12,6 +12,7 @@ def install(name: str) -> None:
 
     "transformers" makes `attn_implementation="anystride"` available to its models.
     "cuequivariance_torch" provides that module, with its three pair operators.
+    "pykeops" provides that package, for PyTorch and NumPy, and a minimal `keopscore`.
     """
     if not isinstance(name, str) or name not in _ADAPTERS:
         raise ValueError(f"name is {name!r}, but one of {', '.join(map(repr, _ADAPTERS))} is expected")

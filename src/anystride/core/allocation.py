@@ -31,7 +31,7 @@ _MEMORY = _system_memory()
 def check_fits(name: str, shape: Shape, dtype: torch.dtype) -> None:
     """Refuse a CPU tensor larger than the machine's memory, which the system might promise and then kill us for."""
     size = math.prod(shape) * dtype.itemsize
-    if size > _MEMORY:
+    if isinstance(size, int) and not torch.compiler.is_dynamo_compiling() and size > _MEMORY:
         raise torch.OutOfMemoryError(
             f"{name} has shape {shape} and needs {size:,} bytes, but this machine has {_MEMORY:,} bytes of memory"
         )

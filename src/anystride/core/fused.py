@@ -54,6 +54,7 @@ class Definition(Generic[_Settings]):
     """From the operands, the saved results and the incoming gradient, fills the gradients that are not None."""
     keeps_result: bool = False
     """Whether backward is handed the first result too, before the others."""
+    held: tuple[int, ...] = ()
 
 
 def register(definition: Definition[_Settings]) -> Operator:
@@ -80,6 +81,7 @@ class _Fused(Generic[_Settings]):
                 self._backward,
                 self._tangents,
                 kept_results=tuple(range(1 - definition.keeps_result, 1 + len(saved))),
+                held=definition.held,
                 constant_results=tuple(range(1, 1 + len(saved))),
             ),
         )

@@ -17,8 +17,9 @@ class Jagged:
     lengths: Tensor | None
     axis: int
     """The packed one, in the values."""
-    longest: dict[str, Any] | None = None
-    """PyTorch's note of the least and greatest length."""
+    shortest: int | None = None
+    longest: int | None = None
+    """Of the lengths, where they are known. Without the second, PyTorch pads to a wrong size."""
 
     @property
     def segments(self) -> Tensor:
@@ -29,29 +30,35 @@ class Jagged:
 
     def wrap(self, values: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
-            return torch.nested.nested_tensor_from_jagged(values, self.offsets, self.lengths, self.axis + 1)
+            return torch.nested.nested_tensor_from_jagged(
+                values, self.offsets, self.lengths, self.axis + 1, self.shortest, self.longest
+            )
         nested: Tensor = _Wrap.apply(values, self)  # type: ignore[no-untyped-call]
         return nested
 
 
 def open_jagged(nested: Any) -> tuple[Tensor, Jagged]:
     """The values, differentiably."""
+    known = nested._maybe_min_seqlen, nested._maybe_max_seqlen
+    jagged = Jagged(nested.offsets(), nested.lengths(), nested._ragged_idx - 1, *known)
     if torch.compiler.is_compiling():
-        return nested.values(), Jagged(nested.offsets(), nested.lengths(), nested._ragged_idx - 1)
-    jagged = Jagged(nested.offsets(), nested.lengths(), nested._ragged_idx - 1, nested._metadata_cache)
+        return nested.values(), jagged
     return _Unwrap.apply(nested, jagged), jagged  # type: ignore[no-untyped-call]
 
 
 # PyTorch's own wrapping and unwrapping have no second derivatives. Each of these two is the other's backward.
+# Each returns a detached view, which shares its base's version, so that a change in place is noticed.
 
 
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, jagged: Jagged) -> Tensor:
-        from torch.nested._internal.nested_tensor import NestedTensor  # slow to import
+        from torch.nested._internal.nested_tensor import (
+            nested_view_from_values_offsets_lengths as view,
+        )  # slow to import
 
-        details = {"_ragged_idx": jagged.axis + 1, "_metadata_cache": jagged.longest}
-        return NestedTensor(values.detach(), jagged.offsets, lengths=jagged.lengths, **details)
+        nested: Tensor = view(values, jagged.offsets, jagged.lengths, jagged.axis + 1, jagged.shortest, jagged.longest)
+        return nested.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -62,7 +69,7 @@ class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, nested: Any, jagged: Jagged) -> Tensor:
         ctx.jagged = jagged
-        values: Tensor = nested._values.detach()
+        values: Tensor = nested.values().detach()
         return values
 
     @staticmethod
@@ -114,4 +121,6 @@ def wrap_strided(buffer: Tensor, table: Tensor, incoming: Tensor) -> Tensor:
 
 def _refuse_second_derivatives(_: object) -> None:
     if torch.is_grad_enabled():
-        raise RuntimeError("strided nested tensors have first derivatives only: for create_graph=True, use jagged ones")
+        raise RuntimeError(
+            "strided nested tensors, which include products with two ragged axes, have first derivatives only"
+        )

@@ -50,6 +50,8 @@ class Rules:
     """From the tensors' tangents, those of the results. None stands for zeros."""
     kept_results: tuple[int, ...] = ()
     """The positions of results that the derivatives need."""
+    held: tuple[int, ...] = ()
+    """The positions of small tensors that are filled in later. Hooks and checkpointing would replace a saved one."""
     alone: Callable[[Tensors, Sequence[Any]], Results] | None = None
     """In place of `compute` where no derivative can follow. It may leave out the results that only those need."""
     constant_results: tuple[int, ...] = ()
@@ -120,6 +122,7 @@ def _derivatives(name: str, operator: Operator, rules: Rules) -> Any:
         returned = compute(*arguments)
         tensors, ctx.settings = operator.split(arguments)
         results = operator.as_tuple(returned)
+        ctx.held = {position: tensors[position] for position in rules.held}
         kept = (*tensors, *(results[position] for position in rules.kept_results))
         ctx.save_for_backward(*kept)
         ctx.save_for_forward(*kept)
@@ -128,7 +131,7 @@ def _derivatives(name: str, operator: Operator, rules: Rules) -> Any:
         return returned
 
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Tensors:
-        tensors, results = operator.split(ctx.saved_tensors)
+        tensors, results = operator.split([ctx.held.get(n, x) for n, x in enumerate(ctx.saved_tensors)])
         needed = ctx.needs_input_grad[1 : 1 + len(tensors)]
         found = rules.backward(Call(tensors, ctx.settings, tuple(results)), gradients, needed)
         return None, *found, *[None] * len(ctx.settings)
@@ -166,11 +169,13 @@ def one_by_one(
 
 def push_forward(formula: Callable[[Tensors], Tensors], tensors: Tensors, tangents: Tensors) -> Tensors:
     """For a `tangents` rule: the derivative along these tangents of a formula in plain PyTorch."""
-    duals = [  # A dual tensor's two parts share one layout, which must not overlap.
-        x if x is None or tangent is None else forward_ad.make_dual(x.contiguous(), tangent.contiguous(), level=0)
-        for x, tangent in zip(tensors, tangents, strict=True)
-    ]
-    return [None if y is None else forward_ad.unpack_dual(y, level=0).tangent for y in formula(duals)]
+    with forward_ad._set_fwd_grad_enabled(True):
+        primals = [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in tensors]
+        duals = [  # A dual tensor's two parts share one layout, which must not overlap.
+            x if x is None or tangent is None else forward_ad.make_dual(x.contiguous(), tangent.contiguous(), level=0)
+            for x, tangent in zip(primals, tangents, strict=True)
+        ]
+        return [None if y is None else forward_ad.unpack_dual(y, level=0).tangent for y in formula(duals)]
 
 
 def pull_back(

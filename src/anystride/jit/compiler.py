@@ -3,6 +3,7 @@
 Each function is compiled, cached and linked on its own, so kernels share the routines that they have in common.
 """
 
+import ctypes
 import functools
 import hashlib
 import inspect
@@ -74,10 +75,20 @@ def link(symbol: str) -> int:
             library = llvm.JITLibraryBuilder().add_object_img(code.image).export_symbol(symbol)
             for name in (bounds.SYMBOL, *code.callees):
                 library.import_symbol(name, link(name))
+            for name, address in _c_library().items():
+                library.import_symbol(name, address)
             _libraries.append(None)  # reserves a fresh name, even if an earlier attempt was interrupted
             _libraries[-1] = loaded = library.link(_linker(), f"library{len(_libraries)}")
             _addresses[symbol] = loaded[symbol]
         return _addresses[symbol]
+
+
+@functools.cache
+def _c_library() -> dict[str, int]:
+    """The few functions that `transcendental` borrows, under names that LLVM knows nothing of."""
+    library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+    found = {name: ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in ("sin", "cos", "pow")}
+    return {f"anystride_{name}": address for name, address in found.items() if address}
 
 
 def _recall(symbol: str) -> bool:

@@ -19,11 +19,11 @@ class _Format(NamedTuple):
     """How many terms of a polynomial give 2**f to about two units in the last place, for |f| <= 1/2."""
 
 
-_FORMATS = {torch.float32: _Format(torch.int32, 23, 127, 5), torch.float64: _Format(torch.int64, 52, 1023, 11)}
+FORMATS = {torch.float32: _Format(torch.int32, 23, 127, 5), torch.float64: _Format(torch.int64, 52, 1023, 11)}
 
 
 @functools.cache
-def _coefficients(terms: int) -> list[float]:
+def coefficients_of_exp2(terms: int) -> list[float]:
     """A near-minimax polynomial for (2**f - 1) / f on [-1/2, 1/2]: its Taylor series, economised."""
     taylor = Polynomial([math.log(2) ** n / math.factorial(n) for n in range(1, terms + 6)])
     economised = taylor.convert(kind=Chebyshev, domain=[-0.5, 0.5]).truncate(terms)
@@ -32,13 +32,13 @@ def _coefficients(terms: int) -> list[float]:
 
 def _split_exp(x: Value, extra_terms: int = 0) -> tuple[Value, Value]:
     """`power` and `excess` with exp(x) = power * (1 + excess), for x <= 0. `power` is 0 on underflow."""
-    form = _FORMATS[x.dtype]
+    form = FORMATS[x.dtype]
     exponent = maximum(-form.exponent_bias, x * math.log2(math.e))
     # Adding this leaves the nearest integer, biased, in the low bits of the mantissa.
     rounder = 1.5 * 2**form.mantissa_bits + form.exponent_bias
     rounded = exponent + rounder
     fraction = exponent - (rounded - rounder)
-    *lower, highest = _coefficients(form.terms + extra_terms)
+    *lower, highest = coefficients_of_exp2(form.terms + extra_terms)
     excess = fraction * highest
     for coefficient in reversed(lower):
         excess = (excess + coefficient) * fraction

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -137,20 +136,26 @@ class Cell:
 
 
 class Kernel:
-    """A decorator for a function of one `Cell`. There is one compiled version for each type computed in."""
+    """A decorator for a function of one `Cell`. There is one compiled version for each type computed in.
 
-    def __init__(self, source: Callable[[Cell], None]) -> None:
-        self._source = source
+    For a function that is generated, the `repr` of `variant` spells out all else that its code depends on.
+    """
+
+    def __init__(self, source: Callable[[Cell], None], variant: object = None) -> None:
+        self._source, self._variant = source, variant
         self.name = f"{source.__module__}.{source.__name__}"
         self.__doc__ = source.__doc__
-        self.compile = functools.cache(self._compile)
+        self._codes: dict[tuple[torch.dtype, Target], Code] = {}
 
-    def _compile(self, dtype: torch.dtype, target: Target) -> Code:
+    def compile(self, dtype: torch.dtype, target: Target) -> Code:
         def write(function: Function) -> None:
             for cell in _cells(_words(function.definition.args[0]), dtype):
                 self._source(cell)
 
-        return compiler.obtain(compiler.symbol_for(self._source, dtype, target), [POINTER], write, target)
+        if (dtype, target) not in self._codes:
+            symbol = compiler.symbol_for(self._source, (dtype, self._variant), target)
+            self._codes[dtype, target] = compiler.obtain(symbol, [POINTER], write, target)
+        return self._codes[dtype, target]
 
 
 def _pointer(address: Value) -> Any:

@@ -134,7 +134,7 @@ _operator = Operator(
     "ragged_product",
     ", ".join(f"Tensor? {name}" for name in (*OPERANDS, *TABLES)),
     "int[] first_labels, int[] second_labels, int[] addend_labels, int[] labels, int[] packed, SymInt[] shape, "
-    "int[] order, float? padding, ScalarType dtype, str backend, str names",
+    "int[] order, Scalar? padding, ScalarType dtype, str backend, str names",
     results=1,
-    rules=Rules(_compute, _describe, _batch, _backward, _tangents),
+    rules=Rules(_compute, _describe, _batch, _backward, _tangents, held=(_COUNT + TABLES.index("incoming_table"),)),
 )

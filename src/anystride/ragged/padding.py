@@ -1,5 +1,6 @@
 """Between nested tensors and padded ones."""
 
+import math
 import numbers
 from collections.abc import Sequence
 
@@ -33,8 +34,7 @@ def to_padded_tensor(
     """
     batch = Batch.of("nested", nested)
     backend = _backend_for("nested", batch.tensor, backend)
-    if isinstance(padding, Tensor) or not isinstance(padding, numbers.Real):
-        raise TypeError(f"padding is {padding!r}, but a number is expected")
+    padding = _representable(padding, batch.tensor.dtype)
     labels = tuple(range(1, batch.rank + 1))
     role, ragged = batch.role(labels), batch.jagged.axis if batch.jagged else None
     if ragged is not None and not torch.compiler.is_compiling():
@@ -53,7 +53,7 @@ def to_padded_tensor(
             raise ValueError(f"output_size is {shape}, but sizes of at least {least} are expected")
     if batch.tensor.is_cpu:
         check_fits("the result", shape, batch.tensor.dtype)
-    outcome = Outcome(Role((COMPONENT, *labels)), shape, batch.tensor.dtype, padding=float(padding))
+    outcome = Outcome(Role((COMPONENT, *labels)), shape, batch.tensor.dtype, padding=padding)
     return product((), Term("nested", batch.tensor, role), outcome, backend)
 
 
@@ -79,11 +79,27 @@ def from_padded(padded: Tensor, lengths: Tensor | Sequence[int], *, backend: str
     for n in numpy.flatnonzero((known < 0) | (known > padded.shape[1]))[:1]:
         raise ValueError(f"component {n} has length {known[n]}, but one from 0 to {padded.shape[1]} is expected")
 
-    jagged, labels = Jagged(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), None, 0), tuple(range(1, padded.ndim))
+    extremes = (int(known.min()), int(known.max())) if len(known) else (0, 0)
+    jagged, labels = (
+        Jagged(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), None, 0, *extremes),
+        tuple(range(1, padded.ndim)),
+    )
     outcome = Outcome(
         Role(labels, 0, jagged.segments), (int(known.sum()), *padded.shape[2:]), padded.dtype, padding=0.0
     )
     return jagged.wrap(product((), Term("padded", padded, Role((COMPONENT, *labels))), outcome, backend))
+
+
+def _representable(padding: float, dtype: torch.dtype) -> float:
+    """A floating type takes a number beyond its range as infinite, and another type only numbers that it holds."""
+    if not isinstance(padding, numbers.Real):
+        raise TypeError(f"padding is {padding!r}, but a number is expected")
+    if dtype.is_floating_point:
+        return math.copysign(math.inf, padding) if abs(padding) > torch.finfo(dtype).max else float(padding)
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    if not low <= padding <= high or padding != int(padding):
+        raise ValueError(f"padding is {padding}, but an integer from {low} to {high} is expected for {dtype}")
+    return int(padding)
 
 
 def _backend_for(name: str, tensor: Tensor, backend: str | None) -> str:

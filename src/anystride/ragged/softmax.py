@@ -130,5 +130,6 @@ _operator = register(
         cpu=_on_cpu,
         cpu_backward=_on_cpu_backward,
         keeps_result=True,
+        held=(_OPERANDS.index("incoming_table"),),
     )
 )

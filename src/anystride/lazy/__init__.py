@@ -1,0 +1,1 @@
+"""Lazy reductions: formulas over broadcast axes, evaluated only inside a reduction."""

@@ -1,0 +1,132 @@
+"""The operator and its rules. Every derivative is a sum of another formula, so all orders run on forward's back end."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anystride.core import tracing
+from anystride.core.allocation import allocate
+from anystride.core.layouts import gradient_order, layout_of
+from anystride.core.operands import cast_bytes, without_autocast
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
+from anystride.lazy import derivatives, reference
+from anystride.lazy.cpu import launches
+from anystride.lazy.graph import Node, apply, from_text, leaf, ordered, to_text
+from anystride.lazy.problem import RANGES, SELECTING, SLOTS, Settings, check, clear
+from anystride.lazy.ranges import blocks_of
+
+_PEAK, _INCOMING = "peak", "incoming"
+
+
+def reduce(leaves: Tensors, ranges: Tensors, settings: Settings) -> Results:
+    """There is at least one leaf, to give the device. `ranges` is empty, or six arrays."""
+    if len(leaves) > SLOTS:
+        raise ValueError(f"this derivative has {len(leaves)} variables, but at most {SLOTS} are supported")
+    return _operator((*(ranges or [None] * RANGES), *leaves, *[None] * (SLOTS - len(leaves))), settings)
+
+
+def _split(tensors: Tensors) -> tuple[Tensors, list[Tensor]]:
+    return () if tensors[0] is None else tensors[:RANGES], [x for x in tensors[RANGES:] if x is not None]
+
+
+def _describe(tensors: Tensors, given: Sequence[Any]) -> Results:
+    return tuple(allocate(layout, _split(tensors)[1][0].device) for layout in settings_from(Settings, given).layouts)
+
+
+def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
+    (ranges, leaves), settings, blocks = _split(tensors), settings_from(Settings, given), None
+    check(list(map(layout_of, leaves)), settings)
+    if ranges:
+        rank = len(settings.sizes)
+        if (rank - 1 in settings.reduced) == (rank - 2 in settings.reduced):
+            raise ValueError("ranges are given, but then exactly one of i and j is expected to be reduced")
+        blocks = blocks_of(ranges, settings.sizes[-2:], int(rank - 2 in settings.reduced))
+    values, other = _describe(tensors, settings)
+    if ranges or 0 in settings.sizes:
+        clear((values, other), settings.kind)
+    if 0 not in settings.sizes:
+        with without_autocast(values.device.type):
+            (launches if settings.backend == "cpu" else reference).reduce(leaves, (values, other), blocks, settings)
+    if tracing.active:
+        copied = 0 if settings.backend == "cpu" else cast_bytes(leaves, settings.wide)
+        tracing.record(f"lazy_{settings.kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
+    return values, other
+
+
+def _summand(formula: str, kind: str) -> Node:
+    """What the first result is the sum of. The peak counts as a constant, since any other would do as well."""
+    if kind in SELECTING:
+        raise NotImplementedError("the least values are differentiated by evaluating the formula at their indices")
+    f, *weights = from_text(formula)
+    return weights[0] * apply("exp", f - leaf(_PEAK, f.width)) if weights else f
+
+
+@functools.lru_cache(maxsize=1024)
+def _gradient(formula: str, kind: str, number: int) -> tuple[str, list[Any]] | None:
+    summand = _summand(formula, kind)
+    found = derivatives.gradient(summand, number, leaf(_INCOMING, summand.width))
+    return None if found is None else to_text([found])
+
+
+@functools.lru_cache(maxsize=1024)
+def _tangent(formula: str, kind: str, numbers: tuple[int, ...]) -> tuple[str, list[Any]] | None:
+    summand = _summand(formula, kind)
+    leaves = [x for x in ordered([summand]) if x.op == "leaf" and x.detail in numbers]
+    found = derivatives.tangent(summand, {x.detail: leaf(("tangent", x.detail), x.width) for x in leaves})
+    return None if found is None else to_text([found])
+
+
+def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
+    (ranges, leaves), settings = _split(call.tensors), settings_from(Settings, call.settings)
+    named: dict[Any, Tensor | None] = {**dict(enumerate(leaves)), _PEAK: call.results[0], _INCOMING: gradients[0]}
+
+    def gradient_of(number: int, x: Tensor) -> Tensor | None:
+        if not needed[RANGES + number] or gradients[0] is None:
+            return None
+        if (found := _gradient(settings.formula, settings.kind, number)) is None:
+            return torch.zeros_like(x)
+        axes, rank = [n for n, size in enumerate(x.shape[:-1]) if size == 1], len(settings.sizes)
+        exchanged = settings._replace(formula=found[0], kind="sum", order=gradient_order(layout_of(x)), dtype=x.dtype)
+        operands = [named[key] for key in found[1]]
+        if not ranges or rank - 2 not in axes or rank - 1 not in axes:
+            return reduce(operands, ranges, exchanged._replace(reduced=tuple(axes)))[0]
+        kept = rank - 2 if rank - 1 in settings.reduced else rank - 1  # Blocks are summed along one axis at a time.
+        by_row = exchanged._replace(reduced=tuple([n for n in axes if n != kept]), dtype=settings.wide)
+        return reduce(operands, ranges, by_row)[0].sum(kept, keepdim=True).to(x.dtype)
+
+    return *[None] * RANGES, *map(gradient_of, range(len(leaves)), leaves), *[None] * (SLOTS - len(leaves))
+
+
+def _tangents(call: Call, tangents: Tensors) -> Tensors:
+    (ranges, leaves), settings = _split(call.tensors), settings_from(Settings, call.settings)
+    dots = {n: x for n, x in enumerate(tangents[RANGES:]) if x is not None}
+    named: dict[Any, Tensor] = {**dict(enumerate(leaves)), _PEAK: call.results[0]}
+    named |= {("tangent", n): x for n, x in dots.items()}
+    if (found := _tangent(settings.formula, settings.kind, tuple(dots))) is None:
+        return allocate(settings.layouts[0], leaves[0].device).zero_(), None
+    return reduce([named[key] for key in found[1]], ranges, settings._replace(formula=found[0], kind="sum"))[0], None
+
+
+def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Sequence[Any]) -> Results:
+    """The batch is one more axis of the space."""
+    if any(axis is not None for axis in axes[:RANGES]):
+        return one_by_one(_operator, size, axes, tensors, given)
+    (ranges, leaves), settings = _split(tensors), settings_from(Settings, given)
+    leaves = [x[None] if axis is None else x.movedim(axis, 0) for x, axis in zip(leaves, axes[RANGES:], strict=False)]
+    reduced, order = (tuple([n + 1 for n in x]) for x in (settings.reduced, settings.order))
+    batched = settings._replace(sizes=(size, *settings.sizes), reduced=reduced, order=order and (0, *order))
+    values, other = reduce(leaves, ranges, batched)
+    return values, other.expand(size, 0) if settings.kind == "sum" else other
+
+
+_operator = Operator(
+    "lazy_reduction",
+    ", ".join([*(f"Tensor? ranges{n}" for n in range(RANGES)), *(f"Tensor? x{n}" for n in range(SLOTS))]),
+    "str formula, str kind, int keep, SymInt[] sizes, int[] reduced, int[] order, ScalarType wide, ScalarType dtype, "
+    "str backend",
+    results=2,
+    rules=Rules(_compute, _describe, _batch, _backward, _tangents, kept_results=(1,), constant_results=(1,)),
+)

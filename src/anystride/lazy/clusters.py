@@ -1,0 +1,59 @@
+"""Grouping points into clusters, and making block-sparse `ranges` of the pairs of clusters that matter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def grid_cluster(x: Tensor, size: Any) -> Tensor:
+    """For points of (M, D), labels 0, 1, ... that number the occupied cells of a grid, in row-major order."""
+    cells = (x.detach() / size).floor().long()
+    labels = torch.zeros(len(x), dtype=torch.int64, device=x.device)
+    for column in cells.unbind(1):  # Ranking after each axis keeps the numbers small, whatever the grid.
+        labels = (labels * len(x) + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]
+    return labels.int()
+
+
+def sort_clusters(x: Any, lab: Tensor) -> tuple[Any, Tensor]:
+    """A tensor, or several, and the labels, with each cluster's points together."""
+    labels, order = lab.flatten().sort(stable=True)
+    return type(x)([y[order] for y in x]) if isinstance(x, tuple | list) else x[order], labels
+
+
+def cluster_ranges(lab: Tensor, Nlab: Tensor | None = None) -> Tensor:
+    """Where each cluster starts and ends once the points are sorted. `Nlab` has their sizes, if they are known."""
+    counts = (lab.bincount() if Nlab is None else Nlab).long()
+    return torch.stack([counts.cumsum(0) - counts, counts.cumsum(0)], 1)
+
+
+def cluster_centroids(
+    x: Tensor, lab: Tensor, Nlab: Tensor | None = None, weights: Tensor | None = None, weights_c: Tensor | None = None
+) -> Tensor:
+    weights = x.new_ones(len(x)) if weights is None else weights.flatten()
+    totals = _by_cluster(weights, lab) if weights_c is None else weights_c.flatten()
+    return _by_cluster(x * weights[:, None], lab) / totals[:, None]
+
+
+def cluster_ranges_centroids(
+    x: Tensor, lab: Tensor, weights: Tensor | None = None, min_weight: float = 1e-9
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each cluster's range, centroid and total weight. The last two have no gradient."""
+    weights = x.new_ones(len(x)) if weights is None else weights.detach().flatten().clamp(min=min_weight)
+    return cluster_ranges(lab), cluster_centroids(x.detach(), lab, weights=weights), _by_cluster(weights, lab)
+
+
+def from_matrix(ranges_i: Tensor, ranges_j: Tensor, keep: Tensor) -> tuple[Tensor, ...]:
+    """The six arrays for the pairs of clusters where a matrix is true."""
+    if tuple(keep.shape) != (len(ranges_i), len(ranges_j)):
+        raise ValueError(f"keep has shape {tuple(keep.shape)}, but {(len(ranges_i), len(ranges_j))} is expected")
+    sides = (ranges_i, ranges_j, keep.bool()), (ranges_j, ranges_i, keep.bool().T)
+    return tuple(y for own, met, kept in sides for y in (own, kept.sum(1).cumsum(0), met[kept.nonzero()[:, 1]]))
+
+
+def swap_axes(ranges: Any) -> Any:
+    return None if ranges is None else (*ranges[3:], *ranges[:3])
+
+
+def _by_cluster(x: Tensor, lab: Tensor) -> Tensor:
+    return x.new_zeros(int(lab.max()) + 1 if len(lab) else 0, *x.shape[1:]).index_add(0, lab.flatten().long(), x)

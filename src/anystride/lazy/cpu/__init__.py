@@ -1,0 +1,1 @@
+"""Lazy reductions on the CPU: `tiles` lays out scratch, `points` and `kernel` write code, and `launches` runs it."""

@@ -1,0 +1,329 @@
+"""The code generator: a kernel for one schedule."""
+
+import functools
+import math
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from anystride.jit import (
+    Cell,
+    Index,
+    Kernel,
+    Operand,
+    Value,
+    Var,
+    View,
+    constant,
+    exp_nonpositive,
+    fill,
+    lift,
+    loop,
+    maximum,
+    minimum,
+    multiply,
+    when,
+    where,
+)
+from anystride.jit.elementary import FORMATS
+from anystride.jit.function import current
+from anystride.lazy.cpu.least import keep_least
+from anystride.lazy.cpu.points import Point, entries
+from anystride.lazy.cpu.tiles import LEFT, NARROW, OTHER, RUNNING, SUMS, VALUES, Tiles
+from anystride.lazy.graph import Node
+from anystride.lazy.plan import Schedule, Varies
+from anystride.lazy.problem import SELECTING
+
+
+@functools.lru_cache(maxsize=512)
+def kernel_for(
+    schedule: Schedule, dtype: torch.dtype, lanes: int, vectors: int, has_rows: bool
+) -> tuple[Kernel, Tiles]:
+    tiles = Tiles(schedule, dtype.itemsize, lanes, vectors, has_rows)
+
+    def reduce_formula(cell: Cell) -> None:
+        """A cell owns a block of the results, and works through the whole reduction for it, in order.
+
+        For each point of the outer reduced axes, it computes what varies only across the lanes. For each block of the
+        inner axis, it computes what varies only along that. Then it takes the pairs a panel at a time, summing the
+        block in registers before it adds that to its results.
+        """
+        _Reduction(cell, schedule, tiles).run()
+
+    return Kernel(reduce_formula, variant=(schedule, vectors, has_rows)), tiles
+
+
+class _Reduction:
+    def __init__(self, cell: Cell, schedule: Schedule, tiles: Tiles) -> None:
+        self._cell, self._schedule, self._tiles = cell, schedule, tiles
+        self._memory = cell.scratch("tiles")
+        self._lanes, self._panel = self._memory.lanes, tiles.panel
+        self._leaves = [cell.operand(f"x{n}") for n in range(len(schedule.leaves))]
+        self._first_row = cell.counter("first_row")
+        self._rows = minimum(tiles.rows, cell.integer("rows") - self._first_row)
+        # A dense cell takes the one range of the whole inner axis. A sparse one finds its place in a table.
+        first, block = cell.counter("first_lane"), cell.operand("block")
+        words = [
+            Var(first),
+            Var(minimum(first + cell.integer("lanes_per_cell"), cell.integer("lanes"))),
+            Var(0),
+            Var(1),
+        ]
+        with when(block.present):
+            for n, word in enumerate(words):
+                word.value = block.as_view(torch.int64).get(0, 0, n)
+        self._first, stop, *self._ranges = (word.value for word in words)
+        self._count = stop - self._first
+
+    def run(self) -> None:
+        kind, tiles = self._schedule.kind, self._tiles
+        planes = tiles.width * self._schedule.keep
+        self._fill(SUMS, planes * tiles.rows, math.nan if kind in SELECTING else 0)
+        if kind in SELECTING:
+            nothing = constant(-1, FORMATS[self._cell.dtype].integer).bits_as(self._cell.dtype)
+            fill(self._matrix(OTHER), 2 * planes, self._count, nothing)
+        elif kind == "softmax":
+            self._fill(OTHER, 2 * planes, -math.inf)
+
+        for leaves in self._outer_points():
+            self._stage(Varies.NOWHERE, leaves, (0, 0), (1, 1))
+            self._stage(Varies.LANES, leaves, (0, self._first), (1, self._count))
+            for start, count in self._inner_blocks():
+                self._stage(Varies.INNER, leaves, (0, start), (1, count))
+                self._stage(Varies.ROWS_AND_INNER, leaves, (self._first_row, start), (self._rows, count))
+                self._stage(Varies.PAIRS, leaves, (start, self._first), (count, self._count))
+                left = self._left_factor(count) if kind == "product" else None
+                for column in loop(0, self._count, self._panel):
+                    self._take_panel(column, start, count, left)
+        self._store(planes)
+
+    # Memory
+
+    def _tile(self, key: Hashable) -> View:
+        offset, plane, row = self._tiles.places[key]
+        return replace(self._memory.moved(offset), strides=(plane, row, self._cell.dtype.itemsize))
+
+    def _matrix(self, key: Hashable) -> View:
+        """All the rows of all the planes, for a routine that takes any stride between them."""
+        return _with_any_strides(self._tile(key).part(0))
+
+    def _fill(self, key: Hashable, rows: int, number: float) -> None:
+        fill(
+            self._matrix(key), rows, (self._count + self._panel - 1) & -self._panel, constant(number, self._cell.dtype)
+        )
+
+    def _store(self, planes: int) -> None:
+        sums, others = self._tile(SUMS), self._tile(OTHER)
+        result, other = (self._cell.operand(name).at(0, self._first_row, self._first) for name in ("result", "other"))
+        if self._schedule.kind in SELECTING:
+            for plane in loop(0, planes):
+                for c in loop(0, self._count):
+                    index = others.get(plane, 0, c).bits_as(FORMATS[self._cell.dtype].integer)
+                    other.as_view(torch.int64).set((plane, 0, c), where(index < 0, -1, index.to(torch.int64)))
+                    sums.set((plane, 0, c), where(index < 0, math.inf, sums.get(plane, 0, c)))
+        elif self._schedule.kind == "softmax":
+            for plane in loop(0, self._tiles.roots[0].width):
+                for c in loop(0, self._count, self._lanes):
+                    others[plane, 0, c] = _shift(others[plane, 0, c])
+            other.store(_with_any_strides(others), self._tiles.roots[0].width, 1, self._count)
+        result.store(_with_any_strides(sums), planes, self._rows, self._count)
+
+    # Loops
+
+    def _outer_points(self) -> Iterator[list[Operand]]:
+        """The leaves at each point of the reduced axes but the inner one."""
+        axes = self._cell.table("outer_axes", 1 + len(self._leaves))
+        for number in loop(0, self._cell.integer("outer_points")):
+            rest, offsets = Var(number), [Var(0) for _ in self._leaves]
+            for axis in loop(0, self._cell.integer("outer_rank")):
+                index, rest.value = rest.value % axes.get(axis, 0), rest.value // axes.get(axis, 0)
+                for n, offset in enumerate(offsets):
+                    offset.value += index * axes.get(axis, 1 + n)
+            yield [leaf.moved(offset.value) for leaf, offset in zip(self._leaves, offsets, strict=True)]
+
+    def _inner_blocks(self) -> Iterator[tuple[Value, Value]]:
+        ranges = self._cell.operand("ranges")
+        for number in loop(*self._ranges):
+            first, stop = Var(0), Var(self._cell.integer("inner"))
+            with when(ranges.present):
+                first.value, stop.value = (ranges.as_view(torch.int64).get(0, number, n) for n in range(2))
+            for start in loop(first.value, stop.value, self._tiles.inner):
+                yield start, minimum(self._tiles.inner, stop.value - start)
+
+    # Stages
+
+    def _stage(
+        self, varies: Varies, leaves: Sequence[Operand], corner: tuple[Index, Index], shape: tuple[Index, Index]
+    ) -> None:
+        """Load the leaves that vary just so, and compute the nodes that do and that later stages need."""
+        nodes = [x for x in self._tiles.stored if self._tiles.varies[x] == varies]
+        for node in nodes:
+            if node.op == "leaf":
+                leaves[node.detail].at(0, *corner).load(_with_any_strides(self._tile(node)), node.width, *shape)
+        if computed := [node for node in nodes if node.op != "leaf"]:
+            self._sweep({node: node for node in computed}, set(self._tiles.stored) - set(computed), varies, shape)
+
+    def _sweep(
+        self, targets: dict[Hashable, Node], known: Collection[Node], varies: Varies, shape: tuple[Index, Index]
+    ) -> None:
+        for row in loop(0, shape[0]):
+            for column in loop(0, shape[1], self._lanes):
+
+                def read(node: Node, entry: Index, row: Value = row, column: Value = column) -> Value:
+                    own, tile = self._tiles.varies[node], self._tile(node)
+                    return tile[entry, row if own == varies else 0, column] if own else tile.broadcast(entry)
+
+                point = Point(list(targets.values()), known, read, self._tile, self._cell.dtype, self._lanes)
+                for key, node in targets.items():
+                    for entry in entries(node.width):
+                        self._tile(key)[entry, row, column] = point.at(node, entry)
+
+    def _left_factor(self, count: Value) -> View:
+        """A matrix with a row for each entry of its width and each of the cell's rows."""
+        left = self._tiles.roots[1]
+        shape = Varies.ROWS_AND_INNER if self._tiles.rows > 1 else Varies.INNER
+        if left in self._tiles.stored and self._tiles.varies[left] == shape:
+            return self._matrix(left)
+        self._sweep({LEFT: left}, set(self._tiles.stored), Varies.ROWS_AND_INNER, (self._rows, count))
+        return self._matrix(LEFT)
+
+    # Pairs
+
+    def _point(self, roots: Sequence[Node], row: Index, column: Value, within: Index = 0, lanes: int = 0) -> Point:
+        """At one entry of the inner axis, over a panel or a part of one."""
+        lanes = lanes or self._panel
+
+        def read(node: Node, entry: Index) -> Value:
+            varies, tile = self._tiles.varies[node], self._tile(node)
+            if node in self._tiles.tiled:
+                return tile.at(0, row, within).read(lanes)
+            if Varies.LANES in varies:
+                return tile.at(entry, row if varies == Varies.PAIRS else 0, column + within).read(lanes)
+            return tile.get(entry, 0, row if varies else 0).splat(lanes)
+
+        return Point(roots, {*self._tiles.stored, *self._tiles.tiled}, read, self._tile, self._cell.dtype, lanes)
+
+    def _take_panel(self, column: Value, start: Value, count: Value, left: View | None) -> None:
+        kind, (f, *_), tiles = self._schedule.kind, self._tiles.roots, self._tiles
+        for node in tiles.tiled:
+            self._tile_sum(node, column, count)
+        if kind == "sum":
+            sums = self._running(tiles.width)
+            for row in loop(0, count):
+                point = self._point([f], row, column)
+                for entry in entries(f.width):
+                    sums[entry] += point.at(f, entry)
+            sums.add_to(self._tile(SUMS).at(0, 0, column))
+        elif kind == "softmax":
+            self._softmax(column, count)
+        else:
+            for row, entry, value in self._values(column, count):
+                self._tile(VALUES).at(entry, row).write(value)
+            columns = minimum(self._panel, self._count - column)
+            if left is not None:
+                rows = (tiles.width - 1) * tiles.rows + self._rows
+                multiply(self._matrix(SUMS).at(0, column), left, self._matrix(VALUES), rows, columns, count, add=True)
+            else:
+                self._select(column, columns, start, count)
+
+    def _values(self, column: Value, count: Value) -> Iterator[tuple[Value, Index, Value]]:
+        """The first formula, over a panel."""
+        f = self._tiles.roots[0]
+        for row in loop(0, count):
+            point = self._point([f], row, column)
+            for entry in entries(f.width):
+                yield row, entry, point.at(f, entry)
+
+    def _running(self, width: int) -> "_Running":
+        return _Running(self._tile(RUNNING), width, self._panel)
+
+    def _softmax(self, column: Value, count: Value) -> None:
+        """One step of an online softmax: find the block's peaks, rescale what came before, and add the block."""
+        (f, weights), values, panel = self._tiles.roots, self._tile(VALUES), self._panel
+        peaks, shifts = (self._tile(OTHER).at(0, row, column) for row in range(2))
+        highest = self._running(f.width)
+        for entry in entries(f.width):
+            shifts.at(entry).write(peaks.at(entry).read(panel))
+            highest[entry] = peaks.at(entry).read(panel)
+        for row, entry, value in self._values(column, count):
+            values.at(entry, row).write(value)
+            highest[entry] = maximum(value, highest[entry])
+        for entry in entries(self._tiles.width):
+            own, total = entry if f.width > 1 else 0, self._tile(SUMS).at(entry, 0, column)
+            total.write(total.read(panel) * exp_nonpositive(shifts.at(own).read(panel) - _shift(highest[own])))
+        for entry in entries(f.width):
+            peaks.at(entry).write(highest[entry])
+            shifts.at(entry).write(_shift(highest[entry]))
+
+        sums = self._running(self._tiles.width)
+        for row in loop(0, count):
+
+            def weight(entry: Index, row: Value = row) -> Value:
+                return exp_nonpositive(values.at(entry, row).read(panel) - shifts.at(entry).read(panel))
+
+            point, shared = self._point([weights], row, column), weight(0) if f.width == 1 else None
+            for entry in entries(self._tiles.width):
+                sums[entry] += (weight(entry) if shared is None else shared) * point.at(weights, entry)
+        sums.add_to(self._tile(SUMS).at(0, 0, column))
+
+    def _select(self, column: Value, columns: Value, start: Value, count: Value) -> None:
+        width, first = self._tiles.width, self._schedule.kind == "min"
+        for entry in loop(0, width):
+            least, indices = (self._tile(key).at(entry, 0, column) for key in (SUMS, OTHER))
+            least, indices = (replace(x, strides=(lift(x.strides[0] * width), x.strides[2])) for x in (least, indices))
+            values = _with_any_strides(self._tile(VALUES).part(entry))
+            keep_least(values, least, indices, count, columns, start, lift(self._schedule.keep), nan_first=first)
+
+    def _tile_sum(self, node: Node, column: Value, count: Value) -> None:
+        """A wide sum over a panel. A dot product is the register-tile multiply, and any other is tiled like it."""
+        (terms,), varies = node.arguments, self._tiles.varies
+        factors = {varies[x]: x for x in terms.arguments if x.width == terms.width and x in self._tiles.stored}
+        if terms.op == "mul" and factors.keys() == {Varies.INNER, Varies.LANES}:
+            left, right = self._matrix(factors[Varies.INNER]).T, self._matrix(factors[Varies.LANES]).at(0, column)
+            multiply(self._matrix(node), left, right, count, minimum(self._panel, self._count - column), terms.width)
+            return
+        lanes = min(self._panel, 2 * self._lanes)
+        height = 6 if current().target.registers > 16 or self._tiles.inner % 4 else 4
+        for within in loop(0, minimum(self._panel, self._count - column), lanes):
+            for top in loop(0, count, height):
+                points = [self._point([], top + n, column, within, lanes) for n in range(height)]
+                sums = [Var(constant(0, self._cell.dtype, lanes)) for _ in points]
+                for entry in loop(0, terms.width):
+                    for point, total in zip(points, sums, strict=True):
+                        total.value += point.at(terms, entry)
+                for n, total in enumerate(sums):
+                    self._tile(node).at(0, top + n, within).write(total.value)
+
+
+class _Running:
+    """A number for each entry of a width, over a panel: in registers if narrow, and else in a tile. It starts at 0."""
+
+    def __init__(self, memory: View, width: int, lanes: int) -> None:
+        self._memory, self._width, self._lanes = memory, width, lanes
+        self._registers = [Var(constant(0, memory.dtype, lanes)) for _ in range(width if width <= NARROW else 0)]
+        for entry in entries(width):
+            self[entry] = constant(0, memory.dtype, lanes)
+
+    def __getitem__(self, entry: Index) -> Value:
+        if self._registers and isinstance(entry, int):
+            return self._registers[entry].value
+        return self._memory.at(entry).read(self._lanes)
+
+    def __setitem__(self, entry: Index, value: Value) -> None:
+        if self._registers and isinstance(entry, int):
+            self._registers[entry].value = value
+        else:
+            self._memory.at(entry).write(value)
+
+    def add_to(self, totals: View) -> None:
+        for entry in entries(self._width):
+            totals.at(entry).write(totals.at(entry).read(self._lanes) + self[entry])
+
+
+def _shift(peak: Value) -> Value:
+    return where(peak == -math.inf, 0, peak)
+
+
+def _with_any_strides(view: View) -> View:
+    return replace(view, strides=(*map(lift, view.strides[:-1]), view.strides[-1]))

@@ -1,0 +1,124 @@
+"""Code for a formula at one vector of points."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+
+import torch
+
+from anystride.jit import Index, Value, Var, View, constant, lift, loop, where
+from anystride.lazy.cpu.tiles import NARROW, spills
+from anystride.lazy.functions import FUNCTIONS
+from anystride.lazy.graph import ALONG_WIDTH, Node, ordered
+
+
+def entries(width: int) -> Iterator[Index]:
+    """Unrolled if narrow, and else a loop."""
+    return iter(range(width)) if width <= NARROW else loop(0, width)
+
+
+class Point:
+    """Narrow nodes are computed once, into registers. A wide one is computed entry by entry, wherever it is used."""
+
+    def __init__(
+        self,
+        roots: Sequence[Node],
+        known: Collection[Node],
+        read: Callable[[Node, Index], Value],
+        tile: Callable[[Hashable], View],
+        dtype: torch.dtype,
+        lanes: int,
+    ) -> None:
+        """`read` gives an entry of a node that is `known`."""
+        self._known, self._read, self._tile, self._dtype, self._lanes = known, read, tile, dtype, lanes
+        self._registers: dict[Node, list[Value]] = {}
+        self._spilled: set[Node] = set()
+        self._ready = set(known)
+        for node in ordered(roots, known):
+            spilled = spills(node)
+            if spilled is node:
+                self._scatter_in_memory(node)
+            elif spilled is not None:
+                self._spill(spilled)
+            elif node.width <= NARROW and node.arguments:
+                self._registers[node] = self._narrow(node)
+                self._ready.add(node)
+
+    def at(self, root: Node, entry: Index) -> Value:
+        """One entry. A scalar stands for all."""
+        if root in self._ready:
+            return self._fetch(root, entry)
+        values: dict[Node, Value] = {}
+
+        def value_of(node: Node) -> Value:
+            return values[node] if node in values else self._fetch(node, entry)
+
+        gathers = [x for x in ordered([root], self._ready) if x.op == "gather"]
+        for node in ordered([root], self._ready.union(gathers)):
+            values[node] = self._compute(node, entry, [value_of(x) for x in node.arguments])
+        return value_of(root)
+
+    def _fetch(self, node: Node, entry: Index) -> Value:
+        entry = 0 if node.width == 1 else entry
+        if node in self._known:
+            return self._read(node, entry)
+        if node in self._registers and isinstance(entry, int):
+            return self._registers[node][entry]
+        if node in self._spilled:
+            return self._tile(("spilled", node)).at(entry).read(self._lanes)
+        return self.at(node.arguments[0], 0 if node.arguments[0].width == 1 else node.detail.at(entry))
+
+    def _compute(self, node: Node, entry: Index, arguments: Sequence[Value]) -> Value:
+        if node.op == "constant":
+            return self._number(node.detail)
+        return self._number(entry) if node.op == "iota" else FUNCTIONS[node.op].cpu(*arguments)
+
+    def _number(self, number: Value | float) -> Value:
+        if isinstance(number, Value):
+            return number.to(self._dtype, signed=True).splat(self._lanes)
+        fits = not abs(number) > torch.finfo(self._dtype).max
+        return constant(number if fits else number * math.inf, self._dtype, self._lanes)
+
+    def _narrow(self, node: Node) -> list[Value]:
+        source = node.arguments[0]
+        if node.op in ALONG_WIDTH:
+            return [self._sum(source) if node.op == "sum" else self._least(source)[node.op == "argmin"]]
+        if node.op == "gather":
+            return [self.at(source, node.detail.at(n)) for n in range(node.width)]
+        if node.op == "scatter":
+            # Adding -0.0 changes nothing, so LLVM drops it when the parts of a concatenation are summed.
+            parts = [
+                [self.at(source, m) for m in range(source.width) if node.detail.at(m) == n] for n in range(node.width)
+            ]
+            return [sum(part[1:], part[0]) if part else self._number(-0.0) for part in parts]
+        return [self._compute(node, n, [self.at(x, n) for x in node.arguments]) for n in range(node.width)]
+
+    def _sum(self, terms: Node) -> Value:
+        total = Var(self._number(-0.0))
+        for entry in entries(terms.width):
+            total.value += self.at(terms, entry)
+        return total.value
+
+    def _least(self, terms: Node) -> tuple[Value, Value]:
+        least, place = Var(self.at(terms, 0)), Var(self._number(0))
+        for entry in entries(terms.width):
+            x = self.at(terms, entry)
+            wins = ~(x >= least.value) & (least.value == least.value)
+            least.value, place.value = where(wins, x, least.value), where(wins, self._number(entry), place.value)
+        return least.value, place.value
+
+    def _spill(self, node: Node) -> None:
+        if node not in self._known and node not in self._spilled:
+            for entry in entries(node.width):
+                self._tile(("spilled", node)).at(entry).write(self.at(node, entry))
+            self._spilled.add(node)
+            self._ready.add(node)
+
+    def _scatter_in_memory(self, node: Node) -> None:
+        (source,), memory = node.arguments, self._tile(("spilled", node))
+        for entry in entries(node.width):
+            memory.at(entry).write(self._number(0))
+        for entry in entries(source.width):
+            place = memory.at(lift(node.detail.at(entry)))
+            place.write(place.read(self._lanes) + self.at(source, entry))
+        self._spilled.add(node)
+        self._ready.add(node)

@@ -1,0 +1,108 @@
+"""Which of a formula's nodes a kernel keeps in scratch, and where. All here is pure."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from anystride.jit.division import ceil_div
+from anystride.jit.views import CACHE_LINE
+from anystride.lazy.functions import FUNCTIONS
+from anystride.lazy.graph import Node, from_text, ordered
+from anystride.lazy.plan import MOST_LANES, MOST_ROWS, Schedule, Varies, variation
+
+NARROW = 8
+"""Widths up to this are unrolled into registers. Wider ones are loops."""
+SUMS, OTHER, VALUES, RUNNING, LEFT = "sums", "other", "values", "running", "left"
+"""The tiles of the two results; of the first formula and of a block's sums, over a panel; and of a left factor."""
+
+_BUDGET = 400_000  # bytes, so that the tiles stay in the second-level cache
+_MOST_INNER, _FEWEST_INNER = 192, 6
+
+
+class Tile(NamedTuple):
+    """Planes, one for each entry of a width, of rows × columns. All is in bytes."""
+
+    offset: int
+    plane: int
+    row: int
+
+
+class Tiles:
+    """A cell is a block of the lanes' axis, which it takes a panel at a time, and perhaps a block of rows."""
+
+    def __init__(self, schedule: Schedule, itemsize: int, lanes: int, vectors: int, has_rows: bool) -> None:
+        self.roots, self._itemsize, self._schedule = from_text(schedule.formula), itemsize, schedule
+        self.varies = variation(self.roots, schedule.leaves)
+        pairs = [node for node, varies in self.varies.items() if varies == Varies.PAIRS]
+        unrolled = sum(FUNCTIONS[x.op].cost * min(x.width, NARROW) for x in pairs if x.op in FUNCTIONS)
+        self.panel = lanes * min(vectors, 4 if unrolled < 100 else 2 if unrolled < 400 else 1)
+        """A few vectors, so that long chains of instructions overlap."""
+
+        needed = {x for node, varies in self.varies.items() for x in node.arguments if self.varies[x] != varies}
+        needed |= {root for root in self.roots if self.varies[root] != Varies.PAIRS}
+        self.stored = [x for x in self.varies if x.op == "leaf" or (x in needed and x.arguments)]
+        """The leaves, and what a later stage uses of an earlier one."""
+        self.tiled = [x for x in pairs if x.op == "sum" and self._is_tiled(x.arguments[0])]
+        """Wide sums that are formed in register tiles, before the rest of a panel."""
+        self.width = max(root.width for root in self.roots)
+
+        self.block, self.inner, self.rows = MOST_LANES, _MOST_INNER, MOST_ROWS if has_rows else 1
+        self.places: dict[Hashable, Tile] = {}
+        self.size = self._lay_out()
+        while self.size > _BUDGET and self._shrink():
+            self.size = self._lay_out()
+
+    def _is_tiled(self, terms: Node) -> bool:
+        cone = ordered([terms], set(self.stored))
+        return (
+            terms.width > NARROW
+            and all(x.width == terms.width or not x.arguments for x in cone)
+            and all(x.op in FUNCTIONS or x.op == "constant" for x in cone)
+        )
+
+    def _shrink(self) -> bool:
+        """Halve the side that saves most."""
+        savings = []
+        for side, least in (("block", self.panel), ("inner", _FEWEST_INNER), ("rows", 1)):
+            if (before := getattr(self, side)) // 2 >= least:
+                setattr(self, side, before // 2)
+                savings.append((self.size - self._lay_out(), side))
+                setattr(self, side, before)
+        saved, side = max(savings, default=(0, ""))
+        if saved > self.size // 8:
+            setattr(self, side, getattr(self, side) // 2)
+        self._lay_out()
+        return saved > self.size // 8
+
+    def _lay_out(self) -> int:
+        shapes = {
+            Varies.NOWHERE: (1, 1),
+            Varies.LANES: (1, self.block),
+            Varies.INNER: (1, self.inner),
+            Varies.ROWS_AND_INNER: (self.rows, self.inner),
+            Varies.PAIRS: (self.inner, self.block),
+        }
+        wanted: dict[Hashable, tuple[int, int, int]] = {x: (x.width, *shapes[self.varies[x]]) for x in self.stored}
+        wanted |= dict.fromkeys(self.tiled, (1, self.inner, self.panel))
+        for node in self.varies:
+            if (spilled := spills(node)) is not None:
+                wanted["spilled", spilled] = spilled.width, 1, self.panel
+        kind, results = self._schedule.kind, self.width * self._schedule.keep
+        wanted[SUMS] = results, self.rows, self.block
+        wanted[OTHER] = 0 if kind in ("sum", "product") else results, 2, self.block
+        wanted[VALUES] = self.roots[0].width * (kind != "sum"), self.inner, self.panel
+        wanted[RUNNING] = self.width, 1, self.panel
+        wanted[LEFT] = self.width * (kind == "product"), self.rows, self.inner
+        offset = 0
+        for key, (planes, rows, columns) in wanted.items():
+            lines = ceil_div(columns * self._itemsize, CACHE_LINE)
+            row = (lines | (lines > 2)) * CACHE_LINE  # An odd number of lines spreads over all sets.
+            self.places[key] = Tile(offset, rows * row, row)
+            offset += planes * rows * row
+        return offset
+
+
+def spills(node: Node) -> Node | None:
+    """The node that must lie in memory at each point for this one's sake, since a run-time index reaches into it."""
+    if node.op == "gather" and node.width > NARROW and node.arguments[0].width > 1:
+        return node.arguments[0]
+    return node if node.op == "scatter" and max(node.width, node.arguments[0].width) > NARROW else None

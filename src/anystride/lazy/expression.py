@@ -1,0 +1,458 @@
+"""The part of `LazyTensor` that builds formulas: variables, operators, functions and structure."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from anystride.core.layouts import Shape, broadcast
+from anystride.core.operands import check_operands, integer
+from anystride.lazy import algebra, derivatives, display, functions
+from anystride.lazy.graph import Node, apply, constant, leaf, least, spread, substituted, total
+from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, sources_of, spaced
+
+_Self = TypeVar("_Self", bound="Expression")
+Parts = tuple[Node, ...]
+"""A real formula, or a complex one's real and imaginary parts."""
+
+_SMALL = 16  # Integers up to this are part of a formula, which lets it be simplified.
+_ZERO = constant(0)
+
+
+def _number(x: float) -> Node:
+    if isinstance(x, numbers.Integral) and abs(x) <= _SMALL:
+        return constant(x)
+    return leaf(Variable(Source(1, numbers=(float(x),))), 1)
+
+
+def _both(x: Parts) -> tuple[Node, Node]:
+    return x[0], x[1] if len(x) > 1 else _ZERO
+
+
+def _add(a: Parts, b: Parts) -> Parts:
+    return tuple(map(Node.__add__, _both(a), _both(b)))[: max(len(a), len(b))]
+
+
+def _subtract(a: Parts, b: Parts) -> Parts:
+    return tuple(map(Node.__sub__, _both(a), _both(b)))[: max(len(a), len(b))]
+
+
+def _multiply(a: Parts, b: Parts) -> Parts:
+    if len(a) + len(b) < 4:
+        return tuple([x * y for x in a for y in b])
+    return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
+
+
+def _divide(a: Parts, b: Parts) -> Parts:
+    if len(b) > 1:
+        a, b = _multiply(a, (b[0], -b[1])), (b[0] * b[0] + b[1] * b[1],)
+    return tuple([x / b[0] for x in a])
+
+
+def _method(name: str, build: Callable[..., Node] | None = None, broadcasts: bool = True) -> Any:
+    """A method that applies a function of real formulas. The default is the primitive of that name."""
+
+    def method(self: Expression, *others: Any, **named: Any) -> Any:
+        return self._real(name, build or partial(apply, name), *others, *named.values(), broadcasts=broadcasts)
+
+    method.__name__ = name
+    return method
+
+
+class Expression:
+    __array_ufunc__ = None  # so that NumPy leaves `array * lazy` to us
+    _parts: Parts
+    _sizes: Shape
+    """The batch, M and N."""
+    ranges: Any = None
+    backend: str | None = None
+
+    @staticmethod
+    def _converted(x: Any) -> Any:
+        """How a front end makes a tensor of its own kind of array."""
+        return x
+
+    def __init__(self, x: Any, axis: int | None = None) -> None:
+        x, self._sizes = self._converted(x), (1, 1)
+        if axis not in (None, 0, 1, PARAMETER):
+            raise ValueError(f"axis is {axis!r}, but 0, 1 or None is expected")
+        if isinstance(x, Expression):
+            vars(self).update(vars(x))
+        elif isinstance(x, Tensor):
+            self._hold(x, axis)
+        elif isinstance(x, numbers.Real):
+            self._parts = (_number(x),)  # type: ignore[arg-type]
+        elif isinstance(x, numbers.Complex):
+            self._parts = _number(float(x.real)), _number(float(x.imag))
+        elif isinstance(x, tuple) and len(x) == 3 and all(isinstance(n, numbers.Integral) for n in x):
+            if x[0] < 0 or x[2] not in (0, 1, PARAMETER):
+                raise ValueError(f"a placeholder is {x}, but (position, width, 0 or 1 or 2) is expected")
+            self._parts = (leaf(Variable(Source(int(x[1]), position=int(x[0]), kind=int(x[2]))), int(x[1])),)
+        elif isinstance(x, list) and x and all(isinstance(n, numbers.Real) for n in x):
+            self._parts = (leaf(Variable(Source(len(x), numbers=tuple(map(float, x)))), len(x)),)
+        else:
+            raise TypeError(f"x is of type {type(x).__name__}, but a tensor, a number or a list of numbers is expected")
+
+    def _hold(self, x: Tensor, axis: int | None) -> None:
+        check_operands({"x": x})
+        if x.ndim == 2 and axis is None:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}, but with two axes, axis=0 for i or axis=1 for j is expected"
+            )
+        if x.ndim < 2 and axis in (0, 1):
+            raise ValueError(f"x has shape {tuple(x.shape)}, but with axis={axis}, (length, D) is expected")
+        if x.ndim <= 2:
+            x = spaced(x, PARAMETER if axis is None else axis)
+        elif axis is not None and axis != PARAMETER and x.shape[-2 - axis] != 1:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}, but with axis={axis} its axis {-2 - axis} is expected to be 1"
+            )
+        kind = axis if axis is not None else 0 if x.shape[-2] == 1 else 1
+        source, self._sizes = Source(x.shape[-1], x, kind=kind), tuple(x.shape[:-1])
+        self._parts = tuple(
+            [leaf(Variable(source, part), source.width) for part in (("real", "imag") if x.is_complex() else [""])]
+        )
+
+    # Shape
+
+    @property
+    def _shape(self) -> Shape:
+        return (*self._sizes, self.ndim)
+
+    @property
+    def shape(self) -> Shape:
+        """(..., M, N, D), or (..., M, N) if D is 1."""
+        return (*self._sizes, self._parts[0].width) if self._parts[0].width > 1 else self._sizes
+
+    @property
+    def ndim(self) -> int:
+        """D, as in KeOps. A complex number counts as two."""
+        return sum(part.width for part in self._parts)
+
+    @property
+    def nbatchdims(self) -> int:
+        return len(self._sizes) - 2
+
+    def dim(self) -> int:
+        return len(self._sizes) + 1
+
+    @property
+    def dtype(self) -> Any:
+        """None until the formula holds a tensor."""
+        dtypes = [x.tensor.dtype for x in sources_of(self._parts) if x.tensor is not None]
+        dtype = next((x.to_real() for x in dtypes if x.is_floating_point or x.is_complex), None)
+        return torch.promote_types(dtype, torch.complex64) if dtype and len(self._parts) > 1 else dtype
+
+    def __repr__(self) -> str:
+        return f"LazyTensor({' + 1j * '.join(display.spelled(self._parts))}, shape={self.shape})"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a LazyTensor has no truth value: use ifelse, or reduce it first")
+
+    __hash__ = object.__hash__
+
+    # Combining
+
+    def _combined(self: _Self, name: str, build: Callable[..., Parts], *others: Any, broadcasts: bool = True) -> _Self:
+        operands: list[Expression] = [self, *(x if isinstance(x, Expression) else type(self)(x) for x in others)]
+        result = object.__new__(type(self))
+        result._sizes, widths = self._sizes, {x._parts[0].width for x in operands}
+        for x in operands:
+            sizes = broadcast(result._sizes, x._sizes)
+            if sizes is None or (broadcasts and len(widths - {1}) > 1):
+                shapes = " and ".join(str((*y._sizes, y._parts[0].width)) for y in operands)
+                raise ValueError(f"{name} is given the shapes {shapes}, but ones that broadcast are expected")
+            result._sizes = sizes
+            if x.ranges is not None and result.ranges is not None and x.ranges is not result.ranges:
+                raise ValueError(f"{name} is given two formulas with ranges, but at most one set of them is expected")
+            result.ranges = x.ranges if result.ranges is None else result.ranges
+            result.backend = result.backend or x.backend
+        parts = build(*(x._parts for x in operands))
+        result._parts = tuple([spread(part, max(x.width for x in parts)) for part in parts])
+        if max(part.depth for part in parts) > MOST_DEPTH:
+            raise ValueError(f"the formula is too deep: at most {MOST_DEPTH} operations in a chain are expected")
+        return result
+
+    def _real(self: _Self, name: str, build: Callable[..., Node], *others: Any, broadcasts: bool = True) -> _Self:
+        def on_real_parts(*operands: Parts) -> Parts:
+            if any(len(x) > 1 for x in operands):
+                raise TypeError(f"{name} is given a complex formula, but a real one is expected")
+            return (build(*(x[0] for x in operands)),)
+
+        return self._combined(name, on_real_parts, *others, broadcasts=broadcasts)
+
+    def _each_part(self: _Self, name: str, build: Callable[[Node], Node]) -> _Self:
+        return self._combined(name, lambda x: tuple(map(build, x)))
+
+    # Operators
+
+    def __add__(self: _Self, other: Any) -> _Self:
+        return self._combined("+", _add, other)
+
+    def __sub__(self: _Self, other: Any) -> _Self:
+        return self._combined("-", _subtract, other)
+
+    def __rsub__(self: _Self, other: Any) -> _Self:
+        return self._combined("-", lambda a, b: _subtract(b, a), other)
+
+    def __mul__(self: _Self, other: Any) -> _Self:
+        return self._combined("*", _multiply, other)
+
+    def __truediv__(self: _Self, other: Any) -> _Self:
+        return self._combined("/", _divide, other)
+
+    def __rtruediv__(self: _Self, other: Any) -> _Self:
+        return self._combined("/", lambda a, b: _divide(b, a), other)
+
+    def __neg__(self: _Self) -> _Self:
+        return self._each_part("-", Node.__neg__)
+
+    def __abs__(self: _Self) -> _Self:
+        return self._combined(
+            "abs", lambda x: (apply("abs", x[0]) if len(x) == 1 else apply("sqrt", x[0] * x[0] + x[1] * x[1]),)
+        )
+
+    def __or__(self: _Self, other: Any) -> _Self:
+        return self._combined("|", lambda a, b: tuple(map(total, _multiply(a, b))), other)
+
+    def __pow__(self: _Self, other: Any) -> _Self:
+        if isinstance(other, numbers.Real) and other in (0.5, -0.5):
+            return self._real("**", partial(apply, "sqrt" if other == 0.5 else "rsqrt"))
+        if not (isinstance(other, numbers.Real) and -64 <= float(other) <= 64 and other == int(float(other))):
+            return self._real("**", partial(apply, "pow"), other)
+        exponent = int(float(other))
+
+        def power(x: Parts) -> Parts:
+            result: Parts = (constant(1, x[0].width),)
+            for bit in f"{abs(exponent):b}":
+                result = _multiply(result, result)
+                result = _multiply(result, x) if bit == "1" else result
+            return result if exponent >= 0 else _divide((constant(1),), result)
+
+        return self._combined("**", power)
+
+    def __rpow__(self: _Self, other: Any) -> _Self:
+        return self._real("**", lambda y, x: apply("pow", x, y), other)
+
+    __radd__, __rmul__, __ror__, abs, power = __add__, __mul__, __or__, __abs__, __pow__
+    __lt__, __le__, __eq__ = _method("less"), _method("at_most"), _method("equal")
+    __gt__ = _method(">", lambda a, b: apply("less", b, a))
+    __ge__ = _method(">=", lambda a, b: apply("at_most", b, a))
+    __ne__ = _method("!=", lambda a, b: 1 - apply("equal", a, b))
+
+    # Functions
+
+    log, xlogx, sqrt, rsqrt, floor = map(_method, ("log", "xlogx", "sqrt", "rsqrt", "floor"))
+    sin, cos, asin, acos, atan2 = map(_method, ("sin", "cos", "asin", "acos", "atan2"))
+    tanh, sigmoid, erf = map(_method, ("tanh", "sigmoid", "erf"))
+    atan = _method("atan", lambda x: apply("atan2", x, 1))
+    sinxdivx = _method("sinxdivx", algebra.sinxdivx)
+    sinc = _method("sinc", lambda x: algebra.sinxdivx(x * math.pi))
+    sign, step, relu = _method("sign", functions.sign), _method("step", algebra.step), _method("relu", algebra.relu)
+
+    def exp(self: _Self) -> _Self:
+        return self._combined(
+            "exp", lambda x: _multiply((apply("exp", x[0]),), _turn(x[1]) if x[1:] else (constant(1),))
+        )
+
+    def square(self: _Self) -> _Self:
+        return self._combined("square", lambda x: _multiply(x, x))
+
+    def clamp(self: _Self, min: Any = -math.inf, max: Any = math.inf) -> _Self:
+        return self._real("clamp", algebra.clamp, -math.inf if min is None else min, math.inf if max is None else max)
+
+    def ifelse(self: _Self, other1: Any, other2: Any) -> _Self:
+        """`other1` where this is at least 0, and `other2` elsewhere."""
+        return self._real("ifelse", lambda x, a, b: functions.select(algebra.step(x), a, b), other1, other2)
+
+    def mod(self: _Self, modulus: Any, offset: Any = 0) -> _Self:
+        """The remainder that lies from `offset` up to `offset + modulus`."""
+        return self._real("mod", algebra.mod, modulus, offset)
+
+    def round(self: _Self, other: int = 0) -> _Self:
+        """To so many decimal places, with ties to even."""
+        if not -30 <= integer("the number of places", other) <= 30:
+            raise ValueError(f"the number of places is {other}, but one from -30 to 30 is expected")
+        return self._real("round", partial(algebra.rounded, digits=other))
+
+    # Along D
+
+    def sqnorm2(self: _Self) -> _Self:
+        return self._combined("sqnorm2", lambda x: (total(sum((part * part for part in x), _ZERO)),))
+
+    def norm2(self: _Self) -> _Self:
+        return self.sqnorm2()._real("norm2", partial(apply, "sqrt"))
+
+    def norm(self: _Self, dim: int = -1) -> _Self:
+        self._check_last_axis(dim)
+        return self.norm2()
+
+    def normalize(self: _Self) -> _Self:
+        return self.__mul__(self.sqnorm2()._real("normalize", partial(apply, "rsqrt")))
+
+    def sqdist(self: _Self, other: Any) -> _Self:
+        return self.__sub__(other).sqnorm2()
+
+    def weightedsqnorm(self: _Self, other: Any) -> _Self:
+        """With weights that are a number, a diagonal of D, or a matrix of D²."""
+        return self._real(
+            "weightedsqnorm", lambda x, weights: algebra.weighted_square_norm(weights, x), other, broadcasts=False
+        )
+
+    def weightedsqdist(self: _Self, g: Any, s: Any) -> _Self:
+        return self.__sub__(g).weightedsqnorm(s)
+
+    def _along_width(self: _Self, name: str) -> _Self:
+        if name == "sum":
+            return self._each_part(name, total)
+        if name not in ("min", "max", "argmin", "argmax"):
+            raise ValueError(f"{name} is given the last axis, but that of i or of j is expected")
+        sign = 1 if name.endswith("min") else -1
+        return self._real(name, lambda x: least("argmin", x * sign) if "arg" in name else least("min", x * sign) * sign)
+
+    def _check_last_axis(self, axis: int) -> None:
+        if axis not in (-1, len(self._sizes)):
+            raise ValueError(f"the axis is {axis!r}, but the last, -1 or {len(self._sizes)}, is expected")
+
+    # Structure
+
+    def elem(self: _Self, i: int) -> _Self:
+        return self.extract(i, 1)
+
+    def extract(self: _Self, i: int, d: int) -> _Self:
+        """`d` entries, from entry `i`."""
+        return self._each_part("extract", partial(algebra.extract, start=integer("i", i), count=integer("d", d)))
+
+    def __getitem__(self: _Self, key: Any) -> _Self:
+        *leading, last = key if isinstance(key, tuple) and key else (key,)
+        whole = all(x is Ellipsis or (isinstance(x, slice) and x == slice(None)) for x in leading)
+        if not whole or (leading and len(leading) != len(self._sizes) and Ellipsis not in leading):
+            raise IndexError(f"the index is {key!r}, but only the last axis of {self._shape} may be indexed")
+        entries = range(self._parts[0].width)
+        picked = (
+            entries[last] if isinstance(last, slice) else range(entries[integer("the index", last)], len(entries))[:1]
+        )
+        if not picked or picked.step < 0:
+            raise IndexError(
+                f"the index is {last!r}, but one that takes some of {len(entries)} entries, in order, is expected"
+            )
+        return self._each_part(
+            "[]", partial(algebra.extract, start=picked.start, count=len(picked), stride=picked.step)
+        )
+
+    def one_hot(self: _Self, D: int) -> _Self:
+        return self._real("one_hot", partial(algebra.one_hot, width=integer("D", D)))
+
+    def concat(self: _Self, *others: Any) -> _Self:
+        def joined(*operands: Parts) -> Parts:
+            parts = [[spread(_both(x)[n], x[0].width) for x in operands] for n in range(max(map(len, operands)))]
+            return tuple([algebra.concat(*pieces) for pieces in parts])
+
+        return self._combined("concat", joined, *others, broadcasts=False)
+
+    @staticmethod
+    def concatenate(tuple_of_lt: Sequence[_Self], axis: int = -1) -> _Self:
+        if not tuple_of_lt or not isinstance(tuple_of_lt[0], Expression):
+            raise TypeError("nothing is given to concatenate, but a sequence of LazyTensors is expected")
+        joined = tuple_of_lt[0].concat(*tuple_of_lt[1:])
+        joined._check_last_axis(axis)
+        return joined
+
+    @staticmethod
+    def cat(tuple_of_lt: Sequence[_Self], dim: int = -1) -> _Self:
+        return Expression.concatenate(tuple_of_lt, dim)
+
+    matvecmult = _method("matvecmult", algebra.matvecmult, broadcasts=False)
+    vecmatmult = _method("vecmatmult", algebra.vecmatmult, broadcasts=False)
+    tensorprod = _method("tensorprod", lambda a, b: algebra.kron(a, b, (a.width,), (b.width,)), broadcasts=False)
+
+    def keops_tensordot(
+        self: _Self, other: Any, dimfa: Shape, dimfb: Shape, contfa: Shape, contfb: Shape, *permutation: Shape
+    ) -> _Self:
+        """NumPy's `tensordot` of two vectors that stand for arrays. Axis n of the result moves to `permutation[n]`."""
+        order = [list(permutation[0]).index(n) for n in range(len(permutation[0]))] if permutation else None
+        return self._real(
+            "keops_tensordot",
+            lambda a, b: algebra.tensordot(a, b, dimfa, dimfb, contfa, contfb, order),
+            other,
+            broadcasts=False,
+        )
+
+    def keops_kron(self: _Self, other: Any, dimfself: Shape, dimfother: Shape) -> _Self:
+        return self._real("keops_kron", lambda a, b: algebra.kron(a, b, dimfself, dimfother), other, broadcasts=False)
+
+    def grad(self: _Self, other: Expression, gradin: Any) -> _Self:
+        """The formula for the gradient with respect to the variable `other`, given that of this formula."""
+
+        def gradient(f: Node, x: Node, incoming: Node) -> Node:
+            return derivatives.gradient(f, _key_of(x), _of_width(incoming, f.width)) or constant(0, x.width)
+
+        return self._real("grad", gradient, other, gradin, broadcasts=False)
+
+    def diff(self: _Self, other: Expression, diffin: Any) -> _Self:
+        """The formula for the derivative when the variable `other` moves along `diffin`."""
+
+        def tangent(f: Node, x: Node, direction: Node) -> Node:
+            return derivatives.tangent(f, {_key_of(x): _of_width(direction, x.width)}) or constant(0, f.width)
+
+        return self._real("diff", tangent, other, diffin, broadcasts=False)
+
+    def t(self: _Self) -> _Self:
+        """The same formula with i and j exchanged."""
+
+        def exchanged(x: Node) -> Node:
+            return leaf(x.detail._replace(transposed=not x.detail.transposed), x.width)
+
+        result = self._combined("t", lambda x: tuple(substituted(x, exchanged)))
+        result._sizes = (*self._sizes[:-2], self._sizes[-1], self._sizes[-2])
+        result.ranges = None if self.ranges is None else (*self.ranges[3:], *self.ranges[:3])
+        return result
+
+    T = property(t)
+
+    # Complex numbers
+
+    @property
+    def real(self: _Self) -> _Self:
+        return self._combined("real", lambda x: x[:1])
+
+    @property
+    def imag(self: _Self) -> _Self:
+        return self._combined("imag", lambda x: (spread(_both(x)[1], x[0].width),))
+
+    def conj(self: _Self) -> _Self:
+        return self._combined("conj", lambda x: (x[0], *map(Node.__neg__, x[1:])))
+
+    def angle(self: _Self) -> _Self:
+        return self._combined("angle", lambda x: (apply("atan2", *_both(x)[::-1]),))
+
+    def exp1j(self: _Self) -> _Self:
+        return self._real("exp1j", lambda x: x)._combined("exp1j", lambda x: _turn(x[0]))
+
+    def real2complex(self: _Self) -> _Self:
+        return self._real("real2complex", lambda x: x)._combined("real2complex", _both)
+
+    def imag2complex(self: _Self) -> _Self:
+        return self._real("imag2complex", lambda x: x)._combined("imag2complex", lambda x: (_ZERO, x[0]))
+
+
+def _turn(angle: Node) -> Parts:
+    return apply("cos", angle), apply("sin", angle)
+
+
+def _key_of(x: Node) -> Any:
+    if x.op != "leaf":
+        raise ValueError("a derivative is asked with respect to a formula, but a variable is expected")
+    return x.detail
+
+
+def _of_width(x: Node, width: int) -> Node:
+    if x.width not in (1, width):
+        raise ValueError(f"a derivative is applied to a width of {x.width}, but {width} is expected")
+    return spread(x, width)

@@ -1,0 +1,109 @@
+"""The elementwise functions. A row gives one its reference form, its CPU form, its cost and its derivatives."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anystride import jit
+from anystride.jit import Value, transcendental
+from anystride.lazy.graph import Node, Operand, apply
+
+
+class Function(NamedTuple):
+    reference: Callable[..., Tensor]
+    cpu: Callable[..., Value]
+    cost: int
+    """In vector instructions."""
+    derivatives: tuple[Callable[..., Node] | None, ...] = ()
+    """For each argument: from a factor g, the function's value and the arguments, g times the partial derivative."""
+
+
+def select(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
+    return apply("select", condition, chosen, otherwise)
+
+
+def _comparison(compare: Callable[..., object]) -> Function:
+    def reference(a: Tensor, b: Tensor) -> Tensor:
+        return torch.as_tensor(compare(a, b)).to(a.dtype)
+
+    def cpu(a: Value, b: Value) -> Value:
+        truth = compare(a, b)
+        assert isinstance(truth, Value)
+        return jit.where(truth, jit.constant(1, a.dtype), 0)
+
+    return Function(reference, cpu, 2)
+
+
+def _inverse_root_of_one_less_square(x: Node) -> Node:
+    return 1 / apply("sqrt", (1 - x) * (1 + x))
+
+
+def sign(x: Node) -> Node:
+    return apply("less", 0, x) - apply("less", x, 0)
+
+
+FUNCTIONS: dict[str, Function] = {
+    "add": Function(torch.add, operator.add, 1, (lambda g, *_: g, lambda g, *_: g)),
+    "sub": Function(torch.sub, operator.sub, 1, (lambda g, *_: g, lambda g, *_: -g)),
+    "mul": Function(torch.mul, operator.mul, 1, (lambda g, _, a, b: g * b, lambda g, _, a, b: g * a)),
+    "div": Function(torch.div, operator.truediv, 8, (lambda g, _, a, b: g / b, lambda g, y, a, b: -(g / b) * y)),
+    "neg": Function(torch.neg, operator.neg, 1, (lambda g, *_: -g,)),
+    "square": Function(torch.square, lambda x: x * x, 1, (lambda g, _, x: (g * 2) * x,)),
+    "abs": Function(torch.abs, transcendental.absolute, 1, (lambda g, _, x: g * sign(x),)),
+    "sqrt": Function(torch.sqrt, jit.sqrt, 10, (lambda g, _, x: g * 0.5 * apply("rsqrt", x),)),
+    "rsqrt": Function(  # It is 0 at 0, as in KeOps, so that a norm has a gradient there.
+        lambda x: torch.where(x == 0, 0, x.rsqrt()),
+        lambda x: jit.where(x == 0, 0, 1 / jit.sqrt(x)),
+        20,
+        (lambda g, y, x: g * -0.5 * y * y * y,),
+    ),
+    "exp": Function(torch.exp, transcendental.exp, 13, (lambda g, y, x: g * y,)),
+    "log": Function(torch.log, transcendental.log, 32, (lambda g, _, x: g / x,)),
+    "xlogx": Function(
+        lambda x: torch.xlogy(x, x),
+        lambda x: jit.where(x == 0, 0, x * transcendental.log(x)),
+        35,
+        (lambda g, _, x: g * (apply("log", x) + 1),),
+    ),
+    "pow": Function(
+        torch.pow,
+        transcendental.power,
+        130,
+        (
+            lambda g, _, x, n: g * select(n, n * apply("pow", x, n - 1), 0),
+            lambda g, y, x, n: g * y * apply("log", select(x, x, 1)),
+        ),
+    ),
+    "sin": Function(torch.sin, transcendental.sin, 35, (lambda g, _, x: g * apply("cos", x),)),
+    "cos": Function(torch.cos, transcendental.cos, 35, (lambda g, _, x: -g * apply("sin", x),)),
+    "asin": Function(torch.asin, transcendental.asin, 60, (lambda g, _, x: g * _inverse_root_of_one_less_square(x),)),
+    "acos": Function(torch.acos, transcendental.acos, 60, (lambda g, _, x: -g * _inverse_root_of_one_less_square(x),)),
+    "atan2": Function(
+        torch.atan2,
+        transcendental.atan2,
+        50,
+        (lambda g, _, y, x: g * x / (x * x + y * y), lambda g, _, y, x: -g * y / (x * x + y * y)),
+    ),
+    "tanh": Function(torch.tanh, jit.tanh, 26, (lambda g, y, x: g * (1 - y * y),)),
+    "sigmoid": Function(
+        torch.sigmoid, lambda x: 1 / (1 + transcendental.exp(-x)), 23, (lambda g, y, x: g * y * (1 - y),)
+    ),
+    "erf": Function(
+        torch.erf, transcendental.erf, 45, (lambda g, _, x: g * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x)),)
+    ),
+    "floor": Function(torch.floor, transcendental.floor, 8),
+    "round": Function(torch.round, transcendental.rint, 6),
+    "less": _comparison(operator.lt),
+    "at_most": _comparison(operator.le),
+    "equal": _comparison(operator.eq),
+    "select": Function(
+        lambda c, a, b: torch.where(c != 0, a, b),
+        lambda c, a, b: jit.where(c != 0, a, b),
+        2,
+        (None, lambda g, _, c, a, b: select(c, g, 0), lambda g, _, c, a, b: select(c, 0, g)),
+    ),
+}

@@ -1,0 +1,147 @@
+"""Which axes of a reduction a kernel tiles, and so how often each part of its formula is computed. All here is pure,
+and none of it is particular to one processor.
+
+Three axes get roles. One that is kept lies across the `LANES`, so no reduction ever moves data between lanes. One
+that is reduced is walked by the `INNER` loop. Each node is computed only along those on which it depends. If the
+formula is a product of a scalar and of something that doesn't vary across the lanes, the sum is a matrix product, and
+a third axis may give it `ROWS`: the scalar is then computed once for all of them. Any other axis is an outer loop.
+"""
+
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from anystride.core.layouts import Shape
+from anystride.lazy.functions import FUNCTIONS
+from anystride.lazy.graph import Node, constant, from_text, ordered, to_text
+
+MOST_LANES, MOST_ROWS = 256, 48
+"""Entries of those axes in a cell."""
+_FEWEST_ROWS = 5  # of a matrix product
+
+
+class Varies(enum.IntFlag):
+    NOWHERE, LANES, INNER, ROWS = 0, 1, 2, 4
+    PAIRS = LANES | INNER
+    ROWS_AND_INNER = ROWS | INNER
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """All that a kernel's code depends on."""
+
+    formula: str
+    kind: str
+    """The operator's, or "product": the sum of the second formula times the first, which is a scalar."""
+    keep: int
+    leaves: tuple[Varies, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    schedule: Schedule
+    leaves: tuple[int, ...]
+    """For each of the schedule's leaves, its number in the call."""
+    lanes: int | None
+    inner: int | None
+    rows: int | None
+    work: float
+    """In vector instructions."""
+
+
+def variation(roots: Sequence[Node], leaves: Sequence[Varies]) -> dict[Node, Varies]:
+    """For every node, in order."""
+    found: dict[Node, Varies] = {}
+    for node in ordered(roots):
+        own = leaves[node.detail] if node.op == "leaf" else Varies.NOWHERE
+        found[node] = functools.reduce(Varies.__or__, [found[x] for x in node.arguments], own)
+    return found
+
+
+def plan_reduction(
+    formula: str,
+    kind: str,
+    keep: int,
+    sizes: Shape,
+    reduced: Shape,
+    strides: Sequence[Shape],
+    lanes: int,
+    fixed: tuple[int, int] | None = None,
+) -> Plan:
+    """`strides` has each leaf's, 0 where it doesn't vary. `fixed` names the first two axes, if blocks dictate them."""
+    kept, summed = (
+        [n for n, size in enumerate(sizes) if size > 1 and (n in reduced) == side] for side in (False, True)
+    )
+    choices: list[Sequence[int | None]] = [axes[::-1] if axes else (None,) for axes in (kept, summed)]
+    pairs = [fixed] if fixed else list(itertools.product(*choices))
+    plans = []
+    for across, inner in pairs:
+        options: list[tuple[str, str, Sequence[int], int | None]] = [(formula, kind, range(len(strides)), None)]
+        if kind == "sum" and across is not None and inner is not None:
+            options += _as_product(formula, across, kept, sizes, strides)
+        for text, route, numbers, rows in options:
+            roles = {Varies.LANES: across, Varies.INNER: inner, Varies.ROWS_AND_INNER: rows}
+            moves = [[role for role, axis in roles.items() if axis is not None and strides[n][axis]] for n in numbers]
+            schedule = Schedule(
+                text, route, keep, tuple([functools.reduce(Varies.__or__, x, Varies.NOWHERE) for x in moves])
+            )
+            extents = {role: 1 if axis is None else sizes[axis] for role, axis in roles.items()}
+            gathered = [across is None or strides[n][across] > 1 for n in numbers]
+            work = _work(schedule, extents, gathered, lanes) * (math.prod(sizes) // math.prod(extents.values()))
+            plans.append(Plan(schedule, tuple(numbers), across, inner, rows, work))
+    return min(plans, key=lambda plan: plan.work)
+
+
+def _as_product(
+    formula: str, across: int, kept: Sequence[int], sizes: Shape, strides: Sequence[Shape]
+) -> list[tuple[str, str, Sequence[int], int | None]]:
+    (root,) = from_text(formula)
+    axes: dict[Node, set[int]] = {}
+    for node in ordered([root]):
+        own = {n for n, stride in enumerate(strides[node.detail]) if stride} if node.op == "leaf" else set()
+        axes[node] = own.union(*(axes[x] for x in node.arguments))
+    sides, stack = {True: constant(1), False: constant(1)}, [root]
+    scalar_axes: set[int] = set()
+    for _ in range(4 * len(axes)):  # A graph that shares its factors could have far more of them than nodes.
+        if not stack:
+            break
+        node = stack.pop()
+        if across in axes[node] and node.op in ("mul", "neg"):
+            stack += node.arguments
+            sides[False] = -sides[False] if node.op == "neg" else sides[False]
+        else:
+            sides[across in axes[node]] *= node
+            scalar_axes |= axes[node] if across in axes[node] else set()
+    if stack or sides[True].width > 1:
+        return []
+    rows = max((n for n in kept if n in axes[root] - scalar_axes), key=sizes.__getitem__, default=None)
+    if root.width * (1 if rows is None else sizes[rows]) < _FEWEST_ROWS:
+        return []
+    text, numbers = to_text([sides[True], sides[False]])
+    return [(text, "product", numbers, rows)]
+
+
+def _work(schedule: Schedule, extents: Mapping[Varies, int], gathered: Sequence[bool], lanes: int) -> float:
+    """For one point of the outer axes. It is rough, and good for comparing plans and for counting threads."""
+    across, inner, rows = extents.values()
+    vectors, blocks, row_blocks = -(-across // lanes), -(-across // MOST_LANES), -(-rows // MOST_ROWS)
+    times = {
+        Varies.NOWHERE: blocks * row_blocks,
+        Varies.LANES: vectors * row_blocks,
+        Varies.INNER: blocks * row_blocks * -(-inner // lanes),
+        Varies.ROWS_AND_INNER: blocks * rows * -(-inner // lanes),
+        Varies.PAIRS: vectors * row_blocks * inner,
+    }
+    roots = from_text(schedule.formula)
+    work = times[Varies.NOWHERE] * 300.0 * (1 + len(schedule.leaves))
+    for node, varies in variation(roots, schedule.leaves).items():
+        if node.op == "leaf":
+            cost = 3 if Varies.LANES in varies and not gathered[node.detail] else 2 * lanes
+        else:
+            cost = FUNCTIONS[node.op].cost if node.op in FUNCTIONS else int(bool(node.arguments))
+        work += times[varies] * cost * max([node.width, *(x.width for x in node.arguments)])
+    each = {"sum": 1.5, "product": 0.5, "softmax": 16}.get(schedule.kind, 4)
+    return work + vectors * rows * (inner * each + 2 * lanes) * max(root.width for root in roots)

@@ -1,0 +1,100 @@
+"""The one operator of this family, as every back end sees it.
+
+Its leaves are tensors of one rank: the axes of the iteration space, of size 1 where a leaf doesn't vary, and then a
+width. A reduced axis stays in the two results, with size 1.
+
+=========  ==================  =========================================  =======================================
+Kind       Formulas            First result                               Second, which has no derivative
+=========  ==================  =========================================  =======================================
+sum        f                   Σ f                                        empty
+softmax    f, w                Σ w · exp(f - peak)                        the peak: max f, or 0 if that is -inf
+least      f                   the K least of each entry, in order        their indices, or -1 where there are none
+=========  ==================  =========================================  =======================================
+
+"min" is "least" with NaN first in the order, where "least" has it last.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anystride.core.layouts import Layout, Shape, dense_strides
+from anystride.lazy.graph import from_text, ordered
+
+SLOTS = 48
+"""For leaves. Each order of derivative takes up to two more, or in forward mode one more for each tangent."""
+RANGES = 6
+SELECTING = ("least", "min")
+
+Partial = tuple[Tensor, Tensor]
+
+
+class Settings(NamedTuple):
+    formula: str
+    kind: str
+    keep: int
+    """K."""
+    sizes: Shape
+    reduced: Shape
+    order: Shape
+    """The first result's axes as they lie in memory, outermost first."""
+    wide: torch.dtype
+    """The type computed in."""
+    dtype: torch.dtype
+    backend: str
+
+    @property
+    def layouts(self) -> tuple[Layout, Layout]:
+        roots, kept = from_text(self.formula), [1 if n in self.reduced else size for n, size in enumerate(self.sizes)]
+        shape = (*kept, self.keep * max(root.width for root in roots))
+        other = {"sum": (0,), "softmax": (*kept, roots[0].width)}.get(self.kind, shape)
+        second = Layout(other, dense_strides(other), torch.int64 if self.kind in SELECTING else self.wide)
+        return Layout(shape, dense_strides(shape, self.order or None), self.dtype), second
+
+
+def check(leaves: Sequence[Layout], settings: Settings) -> None:
+    """The operator can be called directly, and no shape of its may lead a kernel outside a tensor."""
+    roots = from_text(settings.formula)
+    for node in ordered(roots):
+        shape = leaves[node.detail].shape if node.op == "leaf" else (*settings.sizes, node.width)
+        fits = len(shape) == len(settings.sizes) + 1 and shape[-1] == node.width
+        if not fits or any(own not in (1, size) for own, size in zip(shape, settings.sizes, strict=False)):
+            raise ValueError(
+                f"a variable has shape {shape}, but one that broadcasts to {(*settings.sizes, node.width)} is expected"
+            )
+    selects = settings.kind in SELECTING
+    if len(roots) != 1 + (settings.kind == "softmax") or settings.keep < 1 or (settings.keep > 1 and not selects):
+        raise ValueError(f"a {settings.kind} of {len(roots)} formulas, keeping {settings.keep}, is not defined")
+    if selects and (len(settings.reduced) != 1 or settings.sizes[settings.reduced[0]] >= 2**31):
+        raise ValueError("the least values are found along one axis, of fewer than 2**31 entries")
+
+
+def clear(results: Partial, kind: str) -> None:
+    """Give the results of an empty reduction."""
+    results[0].fill_(math.inf if kind in SELECTING else 0)
+    results[1].fill_(-1 if kind in SELECTING else 0)
+
+
+def merge(results: Partial, axis: int, kind: str, keep: int) -> Partial:
+    """Combine the results of consecutive parts of a reduction, which lie along an axis."""
+    values, other = results
+    if kind == "sum":
+        return values.sum(axis, keepdim=True), other
+    if kind == "softmax":
+        empty = (values == 0).all(-1, keepdim=True) if other.shape[-1] == 1 else values == 0
+        peaks = other.masked_fill(empty, -math.inf)
+        peak = peaks.amax(axis, keepdim=True).nan_to_num(math.nan, math.inf, 0)
+        return (values * (peaks - peak).exp()).sum(axis, keepdim=True), peak
+    values, indices = (x.unflatten(-1, (keep, -1)).movedim(axis, -3).flatten(-3, -2) for x in results)
+    return tuple([x.flatten(-2).unsqueeze(axis) for x in least_of(values, indices, kind, keep)])  # type: ignore[return-value]
+
+
+def least_of(values: Tensor, indices: Tensor, kind: str, keep: int) -> Partial:
+    """The first `keep` along axis -2, in order of value. Equal values keep their order, and absent ones come last."""
+    places = values.sort(dim=-2, stable=True).indices
+    rank = (indices < 0).to(torch.int8) - (values.isnan().to(torch.int8) if kind == "min" else 0)
+    places = places.gather(-2, rank.gather(-2, places).sort(dim=-2, stable=True).indices)[..., :keep, :]
+    return values.gather(-2, places), indices.gather(-2, places)

@@ -1,0 +1,102 @@
+"""A reduction in plain PyTorch, in chunks: the specification, and the `reference` back end."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from anystride.lazy.functions import FUNCTIONS
+from anystride.lazy.graph import Node, from_text, ordered
+from anystride.lazy.problem import SELECTING, Partial, Settings, least_of, merge
+from anystride.lazy.ranges import Blocks
+
+_CHUNK = 1 << 22  # numbers held at once
+
+
+def evaluate(roots: Sequence[Node], leaves: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """The formulas at every point, with the broadcast shape of the leaves that each uses."""
+    values: dict[Node, Tensor] = {}
+    for node in ordered(roots):
+        arguments = [values[x] for x in node.arguments]
+        if node.op == "leaf":
+            value = leaves[node.detail].to(dtype)
+        elif node.op == "constant":
+            value = torch.tensor(node.detail, dtype=torch.float64).to(device, dtype).expand(node.width)
+        elif node.op == "iota":
+            value = torch.arange(node.width, dtype=dtype, device=device)
+        elif node.op in ("gather", "scatter"):
+            (x,), places = arguments, node.detail.at(torch.arange(node.detail.size, device=device))
+            value = (
+                x[..., places]
+                if node.op == "gather"
+                else x.new_zeros(*x.shape[:-1], node.width).index_add(-1, places, x)
+            )
+        elif node.op == "argmin":
+            value = arguments[0].argmin(-1, keepdim=True).to(dtype)
+        elif node.op in ("sum", "min"):
+            value = (torch.sum if node.op == "sum" else torch.amin)(arguments[0], -1, keepdim=True)
+        else:
+            value = FUNCTIONS[node.op].reference(*arguments)
+        values[node] = value
+    return [values[root] for root in roots]
+
+
+def reduce(leaves: Sequence[Tensor], results: Partial, blocks: Blocks | None, settings: Settings) -> None:
+    """Fill the results of a space that isn't empty. With blocks, they hold an empty reduction's already."""
+    if blocks is None:
+        return _copy(results, _in_chunks(leaves, settings, results[0].device))
+    last = len(settings.sizes) - 1
+    kept, met = (last - 1, last) if last in settings.reduced else (last, last - 1)
+    for start, stop, first, after in blocks.kept.tolist():
+        picks = torch.tensor(
+            [n for span in blocks.ranges[first:after].tolist() for n in range(*span)], device=results[0].device
+        )
+        if len(picks):
+            parts = [
+                _narrowed(x if x.shape[met] == 1 else x.index_select(met, picks), kept, start, stop - start)
+                for x in leaves
+            ]
+            sizes = [{kept: stop - start, met: len(picks)}.get(n, size) for n, size in enumerate(settings.sizes)]
+            values, other = _in_chunks(parts, settings._replace(sizes=tuple(sizes)), picks.device)
+            other = torch.where(other < 0, other, picks[other]) if settings.kind in SELECTING else other
+            _copy([x.narrow(kept, start, stop - start) if x.ndim > 1 else x for x in results], (values, other))
+
+
+def _copy(results: Sequence[Tensor], found: Partial) -> None:
+    for result, x in zip(results, found, strict=True):
+        result.copy_(x)
+
+
+def _narrowed(x: Tensor, axis: int, start: int, count: int) -> Tensor:
+    return x if x.shape[axis] == 1 else x.narrow(axis, start, count)
+
+
+def _in_chunks(leaves: Sequence[Tensor], settings: Settings, device: torch.device) -> Partial:
+    sizes, roots = settings.sizes, from_text(settings.formula)
+    if math.prod(sizes) * sum(node.width for node in ordered(roots)) <= _CHUNK or max(sizes) == 1:
+        return _whole(evaluate(roots, leaves, settings.wide, device), settings)
+    axis = max(range(len(sizes)), key=sizes.__getitem__)
+    halves = []
+    for start, count in ((0, sizes[axis] // 2), (sizes[axis] // 2, sizes[axis] - sizes[axis] // 2)):
+        half = settings._replace(sizes=(*sizes[:axis], count, *sizes[axis + 1 :]))
+        values, other = _in_chunks([_narrowed(x, axis, start, count) for x in leaves], half, device)
+        moved = settings.kind in SELECTING and axis in settings.reduced
+        halves.append((values, torch.where(other < 0, other, other + start) if moved else other))
+    values, other = (torch.cat(pair, axis) if pair[0].ndim > 1 else pair[0] for pair in zip(*halves, strict=True))
+    return merge((values, other), axis, settings.kind, settings.keep) if axis in settings.reduced else (values, other)
+
+
+def _whole(values: Sequence[Tensor], settings: Settings) -> Partial:
+    f, *weights = (x.expand(*settings.sizes, x.shape[-1]) for x in values)
+    axes = list(settings.reduced)
+    if settings.kind == "sum":
+        return f.sum(axes, keepdim=True) if axes else f, f.new_empty(0)
+    if settings.kind == "softmax":
+        peak = f.nan_to_num(-math.inf, math.inf, -math.inf).amax(axes, keepdim=True).nan_to_num(0, math.inf, 0)
+        return (weights[0] * (f - peak).exp()).sum(axes, keepdim=True), peak
+    (axis,), keep = axes, settings.keep
+    f = torch.nn.functional.pad(f.movedim(axis, -2), (0, 0, 0, keep), value=math.inf)
+    indices = torch.arange(f.shape[-2], device=f.device)[:, None].expand(f.shape)
+    least, places = least_of(f, indices.masked_fill(indices >= settings.sizes[axis], -1), settings.kind, keep)
+    return least.flatten(-2).unsqueeze(axis), places.flatten(-2).unsqueeze(axis)

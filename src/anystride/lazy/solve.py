@@ -1,0 +1,88 @@
+"""Conjugate gradients for a symmetric, positive definite operator, differentiated implicitly."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anystride.core.operands import compute_type
+from anystride.core.operators import Tensors, pull_back, push_forward
+
+
+@dataclass(frozen=True)
+class System:
+    """(alpha + A) x = b, for each entry of a batch. x and b are (..., N, D)."""
+
+    apply: Callable[[Tensor, Sequence[Tensor]], Tensor]
+    """A x, from x and the tensors on which A depends."""
+    alpha: float
+    eps: float
+    """The root mean square of the residual at which to stop."""
+    max_iterations: int
+
+    def solve(self, b: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        solution: Tensor = _Solve.apply(self, b, *tensors)  # type: ignore[no-untyped-call]
+        return solution
+
+    def iterate(self, b: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        def dot(x: Tensor, y: Tensor) -> Tensor:
+            return (x * y).sum((-2, -1), keepdim=True)
+
+        residual = direction = b.to(compute_type(b.dtype), memory_format=torch.contiguous_format, copy=True)
+        x, size, small = torch.zeros_like(residual), dot(residual, residual), b.shape[-2] * b.shape[-1] * self.eps**2
+        for _ in range(self.max_iterations):
+            if not (going := size > small).any():
+                break
+            image = self.apply(direction.to(b.dtype), tensors) + self.alpha * direction
+            step = torch.where(going, size / dot(direction, image), 0)
+            x, residual = x + step * direction, residual - step * image
+            before, size = size, dot(residual, residual)
+            direction = torch.where(going, residual + size / before * direction, 0)
+        if not (size <= small).all():
+            reached = (size.max() / (b.shape[-2] * b.shape[-1])).sqrt()
+            warnings.warn(
+                f"solve did not converge within {self.max_iterations} iterations: the residual is {reached:.3g}, but "
+                f"eps is {self.eps:.3g}. Is the operator positive definite? A greater alpha makes it so.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return x.to(b.dtype)
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(system: System, b: Tensor, *tensors: Tensor) -> Tensor:
+        return system.iterate(b, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.system, _, *tensors = inputs
+        ctx.save_for_backward(output, *tensors)
+        ctx.save_for_forward(output, *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensors:
+        x, *tensors = ctx.saved_tensors
+        adjoint = ctx.system.solve(gradient, tensors)
+        return (
+            None,
+            adjoint,
+            *pull_back(lambda varied: [ctx.system.apply(x, varied)], tensors, [-adjoint], ctx.needs_input_grad[2:]),
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, b_dot: Tensor, *tangents: Tensor | None) -> Any:
+        x, *tensors = ctx.saved_tensors
+        (moved,) = push_forward(lambda varied: [ctx.system.apply(x, varied)], tensors, tangents)
+        return ctx.system.solve(b_dot if moved is None else b_dot - moved, tensors)
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], system: System, *tensors: Tensor) -> tuple[Tensor, int]:
+        samples = [
+            [x if axis is None else x.select(axis, n) for x, axis in zip(tensors, axes[1:], strict=True)]
+            for n in range(info.batch_size)
+        ]
+        return torch.stack([system.solve(b, rest) for b, *rest in samples]), 0

@@ -1,0 +1,279 @@
+"""`LazyTensor`, with its reductions, and the three kinds of variable."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from anystride.core.operands import integer, real_number
+from anystride.lazy.expression import Expression
+from anystride.lazy.reductions import SELECTIONS, Call, Options, check_out
+from anystride.lazy.solve import System
+from anystride.lazy.variables import PARAMETER, Source, Variable, bind, given, sources_of, spaced
+
+_OPERATORS = {
+    **dict.fromkeys(("add", "__add__"), operator.add),
+    **dict.fromkeys(("sub", "__sub__"), operator.sub),
+    **dict.fromkeys(("mul", "__mul__"), operator.mul),
+    **dict.fromkeys(("div", "true_divide", "__truediv__"), operator.truediv),
+    **dict.fromkeys(("pow", "__pow__"), operator.pow),
+    **{name: getattr(operator, name) for name in ("neg", "lt", "le", "gt", "ge", "eq", "ne", "__or__")},
+    "real": operator.attrgetter("real"),
+    "imag": operator.attrgetter("imag"),
+}
+_FUNCTIONS = frozenset(
+    "abs acos angle asin atan atan2 clamp conj cos erf exp floor log logsumexp relu round rsqrt sigmoid sign sin sinc "  # noqa: SIM905
+    "sqrt square sum tanh".split()
+)
+"""Those of `torch` that a LazyTensor may be passed to."""
+
+
+def _reduction(name: str) -> Any:
+    def method(self: LazyTensor, axis: int | None = None, dim: int | None = None, **keywords: Any) -> Any:
+        return self._reduce(name, axis if dim is None else dim, keywords)
+
+    def with_count(self: LazyTensor, K: int, axis: int | None = None, dim: int | None = None, **keywords: Any) -> Any:
+        return self._reduce(name, axis if dim is None else dim, keywords, keep=K)
+
+    chosen = with_count if "K" in name else method
+    chosen.__name__ = name
+    return chosen
+
+
+class LazyTensor(Expression):
+    """A formula of shape (..., M, N, D) that is evaluated only inside a reduction, so that it never fills memory.
+
+    >>> import anystride, torch
+    >>> x, y, b = torch.randn(1000, 3, requires_grad=True), torch.randn(2000, 3), torch.randn(2000, 1)
+    >>> x_i, y_j = anystride.LazyTensor(x[:, None, :]), anystride.LazyTensor(y[None, :, :])
+    >>> kernel = (-x_i.sqdist(y_j) / 0.5).exp()
+    >>> kernel
+    LazyTensor(exp((-sum(square((x0_i - x1_j))) / 0.5)), shape=(1000, 2000))
+    >>> (kernel @ b).shape, x_i.sqdist(y_j).argKmin(5, dim=1).shape
+    (torch.Size([1000, 1]), torch.Size([1000, 5]))
+
+    Args:
+        x: A tensor of (..., M, 1, D), which is indexed by i; of (..., 1, N, D), indexed by j; of (..., M, N, D); of
+            (length, D), with `axis`; or a parameter: a tensor of (..., 1, 1, D) or (D,), a number or a list of them.
+        axis: 0 for i and 1 for j.
+
+    A reduction takes `dim` or `axis`, counted in (..., M, N, D), and gives a contiguous (..., M or N, D) tensor. `sum`,
+    `min`, `max`, `argmin` and `argmax` along the last axis stay lazy. Its keywords are `out`, `ranges`, `backend`,
+    `dtype_acc`, `sum_scheme` and `call`. With `call=False`, or with placeholders, it gives a function.
+    """
+
+    @staticmethod
+    def _returned(x: Any) -> Any:
+        """How a front end makes its own kind of array of a tensor."""
+        return x
+
+    sum, min, max, argmin, argmax = map(_reduction, ("sum", "min", "max", "argmin", "argmax"))
+    min_argmin, max_argmax = map(_reduction, ("min_argmin", "max_argmax"))
+    Kmin, argKmin, Kmin_argKmin = map(_reduction, ("Kmin", "argKmin", "Kmin_argKmin"))
+
+    def logsumexp(self, axis: int | None = None, dim: int | None = None, weight: Any = None, **keywords: Any) -> Any:
+        """log Σ weight · exp(self)."""
+        return self._reduce("logsumexp", axis if dim is None else dim, keywords, weight)
+
+    def sumsoftmaxweight(self, weight: Any, axis: int | None = None, dim: int | None = None, **keywords: Any) -> Any:
+        """Σ weight · exp(self) / Σ exp(self)."""
+        if weight is None:
+            raise TypeError("weight is None, but a formula is expected")
+        return self._reduce("sumsoftmaxweight", axis if dim is None else dim, keywords, weight)
+
+    sum_reduction, min_reduction, max_reduction, argmin_reduction, argmax_reduction = sum, min, max, argmin, argmax
+    min_argmin_reduction, max_argmax_reduction = min_argmin, max_argmax
+    Kmin_reduction, argKmin_reduction, Kmin_argKmin_reduction = Kmin, argKmin, Kmin_argKmin
+    logsumexp_reduction, sumsoftmaxweight_reduction = logsumexp, sumsoftmaxweight
+
+    def dense(self, *, backend: str | None = None) -> Any:
+        """Every value, in a tensor of this formula's `shape`. It ignores `ranges`."""
+        whole = self._deferred("sum", None, {"backend": backend, "ranges": None})()
+        return whole if self._parts[0].width > 1 else whole[..., 0]
+
+    def __matmul__(self, v: Any, **keywords: Any) -> Any:
+        """The product of this (..., M, N) matrix with a tensor of (..., N, C) or (N,)."""
+        v = self._converted(v)
+        if not isinstance(v, Tensor):
+            raise TypeError(f"v is of type {type(v).__name__}, but a tensor is expected")
+        if self._parts[0].width != 1 or v.ndim == 0 or self._sizes[-1] not in (1, v.shape[-2:][0]):
+            raise ValueError(
+                f"@ is given the shapes {self.shape} and {tuple(v.shape)}, but (..., M, N) and (..., N, C) are expected"
+            )
+        column = type(self)(spaced(v if v.ndim > 1 else v[:, None], 1))
+        if v.ndim > 1:
+            return (self * column).sum(-2, **keywords)
+        out = keywords.pop("out", None)
+        result = (self * column).sum(-2, out=None if out is None else out[..., None], **keywords)
+        return result[..., 0] if out is None else out
+
+    def matvec(self, v: Any) -> Any:
+        return self @ v
+
+    def rmatvec(self, v: Any) -> Any:
+        return self.t().conj() @ v
+
+    def solve(
+        self,
+        other: Any,
+        var: LazyTensor | None = None,
+        call: bool = True,
+        *,
+        alpha: float = 1e-10,
+        eps: float = 1e-6,
+        max_iterations: int | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """The x for which alpha · x + self @ x = other, by conjugate gradients. It is differentiable.
+
+        Args:
+            other: A variable or a formula that varies along i or j only, or a tensor of (..., N, D).
+            var: A variable in which this formula is linear. The operator is then the sum along its index.
+            alpha: The ridge. With it, the operator must be symmetric and positive definite.
+            eps: The root mean square of the residual at which to stop.
+            max_iterations: After so many it stops with a warning. The default is 10 N + 100.
+        """
+        other = self._converted(other)
+        target = type(self)(spaced(other, 0) if isinstance(other, Tensor) and other.ndim > 1 else other)
+        if len(self._parts) > 1 or len(target._parts) > 1:
+            raise TypeError("solve is given a complex formula, but a real one is expected")
+        unknown = type(self)((0, target.ndim, 1)) if var is None else var
+        variable, formula = unknown._parts[0].detail, self * unknown if var is None else self
+        if not isinstance(variable, Variable) or variable.source.kind == PARAMETER or formula.ndim != unknown.ndim:
+            raise ValueError("var is expected to be a variable along i or j, of the formula's width")
+        source, side = variable.source, variable.source.kind
+        sources = [x for x in sources_of(formula._parts) if x is not source] + sources_of(target._parts)
+        placeholders = [x for x in sources if x.position is not None]
+        ridge, tolerance = real_number("alpha", alpha), real_number("eps", eps)
+
+        def run(*arguments: Any, **more: Any) -> Any:
+            options, tensors = self._options(keywords | more), self._given(placeholders, arguments)
+            own = {x: tensors[x] for x in sources_of(target._parts) if x in tensors}
+            wanted = bind(target._parts, target._sizes, own, False)
+            *batch, rows, columns = wanted.sizes
+            if 1 not in (rows, columns) or target.ndim != source.width:
+                raise ValueError(
+                    f"other has shape {(*wanted.sizes, target.ndim)}, but (..., N, 1, {source.width}) is expected"
+                )
+            # The unknown stands on both sides, so that the operator must be square.
+            like_b = wanted.leaves[-1].new_zeros((), dtype=wanted.dtype).expand(*batch, rows * columns, source.width)
+            both = {source: spaced(like_b, side), Source(source.width, position=0): spaced(like_b, 1 - side)}
+            bound = bind(
+                formula._parts,
+                formula._sizes,
+                {x: y for x, y in tensors.items() if x is not source} | both,
+                options.double,
+            )
+            summed, unknowns = Call(bound, side, options), [x.source is source for x in bound.variables]
+
+            def apply(x: Tensor, leaves: Sequence[Tensor]) -> Tensor:
+                return summed.total(
+                    [spaced(x, side) if is_x else y for y, is_x in zip(leaves, [*unknowns, False], strict=True)]
+                )
+
+            b = Call(wanted, None, options._replace(ranges=())).total().flatten(-3, -2)
+            limit = 10 * b.shape[-2] + 100 if max_iterations is None else integer("max_iterations", max_iterations)
+            system = System(apply, ridge, tolerance, limit)
+            return type(self)._returned(system.solve(b.expand(*bound.sizes[:-2], -1, -1), bound.leaves))
+
+        return run() if call and not placeholders else run
+
+    def _options(self, keywords: Mapping[str, Any]) -> Options:
+        options = Options.of({"ranges": self.ranges, "backend": self.backend, **keywords})
+        return options._replace(out=self._converted(options.out))
+
+    def _given(self, placeholders: Sequence[Source], arguments: Sequence[Any]) -> dict[Source, Tensor]:
+        return given(placeholders, list(map(self._converted, arguments)))
+
+    def _reduce(
+        self, name: str, axis: int | None, keywords: dict[str, Any], weight: Any = None, keep: int | None = None
+    ) -> Any:
+        rank = len(self._sizes) + 1
+        position = rank - 1 if axis is None else integer("the axis", axis)
+        if position in (-1, rank - 1):
+            return self._along_width(name)
+        joined = self if weight is None else self._real(name, lambda f, _: f, weight)
+        rank = len(joined._sizes) + 1
+        if not -rank <= position < rank or position % rank not in (rank - 3, rank - 2):
+            raise ValueError(
+                f"the axis is {axis}, but {rank - 3} for i or {rank - 2} for j is expected, in {joined._shape}"
+            )
+        call = keywords.pop("call", True)
+        function = joined._deferred(name, position % rank - (rank - 3), keywords, weight, keep)
+        return function() if call and not function.placeholders else function
+
+    def _deferred(
+        self,
+        name: str,
+        side: int | None,
+        keywords: Mapping[str, Any],
+        weight: Any = None,
+        keep: int | None = None,
+        declared: Sequence[Source] = (),
+    ) -> Deferred:
+        if name != "sum" and len(self._parts) > 1:
+            raise TypeError(f"{name} is given a complex formula, but a real one is expected")
+        self._options(keywords)
+        return Deferred(self, () if weight is None else type(self)(weight)._parts, name, side, keep, keywords, declared)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "cat":
+            return cls.cat(*arguments, **(keywords or {}))
+        if name in _OPERATORS and not keywords:
+            return _OPERATORS[name](cls(arguments[0]), *arguments[1:])
+        if name in _FUNCTIONS:
+            return getattr(cls(arguments[0]), name)(*arguments[1:], **(keywords or {}))
+        return NotImplemented
+
+
+class Deferred:
+    """A reduction that waits for its placeholders' tensors. Further keywords may be given with them."""
+
+    def __init__(
+        self,
+        formula: LazyTensor,
+        weights: Sequence[Any],
+        name: str,
+        side: int | None,
+        keep: int | None,
+        keywords: Mapping[str, Any],
+        declared: Sequence[Source],
+    ) -> None:
+        self._formula, self._roots = formula, (*formula._parts, *weights)
+        self._name, self._side, self._keep, self._keywords = name, side, keep, keywords
+        self.placeholders = [x for x in (*declared, *sources_of(self._roots)) if x.position is not None]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        formula, name = self._formula, self._name
+        options = formula._options({**self._keywords, **keywords})
+        tensors = formula._given(self.placeholders, arguments)
+        bound = bind(self._roots, formula._sizes, tensors, options.double)
+        if options.out is not None:
+            check_out(options.out, bound, name, self._side, self._keep)
+        call = Call(bound, self._side, options)
+        plain = {"sum": call.total, "logsumexp": call.log_sum_exp, "sumsoftmaxweight": call.softmax_average}
+        result = call.selection(name, self._keep) if name in SELECTIONS else plain[name]()
+        result = result if options.out is None else options.out.copy_(result)
+        returned = type(formula)._returned
+        return returned(result) if isinstance(result, Tensor) else tuple(map(returned, result))
+
+
+def variable(front: type[LazyTensor], kind: int, x_or_ind: Any, dim: int | None = None) -> LazyTensor:
+    if dim is not None:
+        return front((integer("the position", x_or_ind), integer("dim", dim), kind))
+    x = front._converted(x_or_ind)
+    if isinstance(x, Tensor) and x.ndim > 2 and kind != PARAMETER and x.shape[-2 - kind] != 1:
+        x = spaced(x, kind)
+    return front(x, kind)
+
+
+Vi, Vj, Pm = (functools.partial(variable, LazyTensor, kind) for kind in (0, 1, PARAMETER))
+Vi.__doc__ = "A variable along i: from a tensor of (M, D), or the placeholder `Vi(position, D)`."
+Vj.__doc__ = "A variable along j: from a tensor of (N, D), or the placeholder `Vj(position, D)`."
+Pm.__doc__ = "A parameter: from a tensor of (D,), a number or a list, or the placeholder `Pm(position, D)`."

@@ -1,0 +1,136 @@
+"""The variables of a user's formula, and their binding to the leaves of an operator's."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anystride.core.layouts import Shape, broadcast
+from anystride.core.operands import FLOATING, REAL, autocast_type, check_operands
+from anystride.lazy.algebra import extract
+from anystride.lazy.graph import Node, leaf, ordered, substituted
+
+PARAMETER = 2
+"""The kind of a variable that is indexed by neither i (0) nor j (1)."""
+MOST_TENSORS, MOST_NODES, MOST_DEPTH = 32, 4000, 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A tensor of (..., M or 1, N or 1, D); or some numbers; or the position and kind of a later argument."""
+
+    width: int
+    tensor: Tensor | None = None
+    numbers: tuple[float, ...] = ()
+    position: int | None = None
+    kind: int = PARAMETER
+
+
+class Variable(NamedTuple):
+    """The key of a leaf."""
+
+    source: Source
+    part: str = ""
+    """Of a complex tensor: "real" or "imag"."""
+    transposed: bool = False
+
+
+def spaced(x: Tensor, kind: int) -> Tensor:
+    """From (..., length, D), or a parameter's (..., D), to (..., M or 1, N or 1, D)."""
+    return x.unsqueeze(-2 - kind) if kind != PARAMETER else (x if x.ndim else x[None])[..., None, None, :]
+
+
+def sources_of(roots: Sequence[Node]) -> list[Source]:
+    return list(dict.fromkeys(node.detail.source for node in ordered(roots) if node.op == "leaf"))
+
+
+def given(placeholders: Sequence[Source], arguments: Sequence[object]) -> dict[Source, Tensor]:
+    """Each placeholder's tensor among a call's arguments."""
+    count = 1 + max((source.position or 0 for source in placeholders), default=-1)
+    if len(arguments) != count:
+        raise TypeError(f"{len(arguments)} arguments are given, but {count} are expected")
+    tensors = {}
+    for source in placeholders:
+        name, x = f"argument {source.position}", arguments[source.position or 0]
+        if source.kind == PARAMETER and isinstance(x, numbers.Real):
+            x = torch.tensor(float(x), dtype=torch.float64)
+        check_operands({name: x})
+        assert isinstance(x, Tensor)
+        if x.is_complex():
+            raise TypeError(f"{name} has type {x.dtype}, but a real one is expected")
+        if (x.shape[-1] if x.ndim else 1) != source.width or (source.kind != PARAMETER and x.ndim < 2):
+            expected = ("(..., M, {})", "(..., N, {})", "(..., {})")[source.kind].format(source.width)
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but {expected} is expected")
+        while source.kind == PARAMETER and x.ndim > 1 and x.shape[0] == 1:  # which makes no batch
+            x = x[0]
+        tensors[source] = spaced(x, source.kind)
+    return tensors
+
+
+class Bound(NamedTuple):
+    """Formulas whose leaves have numbers for keys."""
+
+    roots: Sequence[Node]
+    leaves: Sequence[Tensor]
+    variables: Sequence[Variable]
+    """Of the first leaves. A last one holds all the formulas' plain numbers."""
+    sizes: Shape
+    dtype: torch.dtype
+    """The tensors' real, floating type."""
+
+
+def bind(roots: Sequence[Node], sizes: Shape, tensors: Mapping[Source, Tensor], double: bool) -> Bound:
+    """`tensors` has the placeholders'. Numbers become a tensor, so that new values compile nothing."""
+    nodes = ordered(roots)
+    if len(nodes) > MOST_NODES:
+        raise ValueError(f"the formula has {len(nodes)} operations, but at most {MOST_NODES} are expected")
+    for source, x in tensors.items():
+        if (wider := broadcast(sizes, tuple(x.shape[:-1]))) is None:
+            raise ValueError(
+                f"argument {source.position} spans {tuple(x.shape[:-1])}, which does not fit the others' {sizes}"
+            )
+        sizes = wider
+
+    views: dict[Variable, Tensor] = {}
+    starts: dict[Source, int] = {}
+    plain: list[float] = []
+    for variable in dict.fromkeys(node.detail for node in nodes if node.op == "leaf"):
+        source, part, transposed = variable
+        if (view := tensors.get(source, source.tensor)) is not None:
+            view = getattr(view, part) if part else view
+            views[variable] = view.transpose(-3, -2) if transposed else view
+        elif source not in starts:
+            starts[source], plain = len(plain), [*plain, *source.numbers]
+    if len(views) > MOST_TENSORS:
+        raise ValueError(f"the formula has {len(views)} tensors, but at most {MOST_TENSORS} are expected")
+    dtype, device = _common([*views.values(), *tensors.values()])
+    leaves = [x.to(device)[(None,) * (len(sizes) + 1 - x.ndim)] for x in views.values()]
+    wide = torch.float64 if double or dtype == torch.float64 else torch.float32
+    leaves.append(torch.tensor(plain or [0.0], dtype=torch.float64).to(device, wide)[(None,) * len(sizes)])
+    places = {variable: number for number, variable in enumerate(views)}
+
+    def numbered(node: Node) -> Node:
+        if node.detail in places:
+            return leaf(places[node.detail], node.width)
+        return extract(leaf(len(views), len(plain)), starts[node.detail.source], node.width)
+
+    return Bound(substituted(roots, numbered), leaves, list(views), sizes, dtype)
+
+
+def _common(tensors: Sequence[Tensor]) -> tuple[torch.dtype, torch.device]:
+    """As in PyTorch, a single number has no say in either, unless there is nothing else."""
+    for x in tensors:
+        if x.dtype not in REAL:
+            raise TypeError(
+                f"a variable has type {x.dtype}, but a floating, complex, integer or boolean one is expected"
+            )
+    deciding = [x for x in tensors if x.numel() != 1] or tensors
+    device = check_operands({f"variable {n}": x for n, x in enumerate(deciding)}) if tensors else torch.device("cpu")
+    dtypes = {x.dtype for x in deciding if x.dtype in FLOATING} or {x.dtype for x in tensors if x.dtype in FLOATING}
+    if len(dtypes) > 1 and deciding is not tensors and not autocast_type(device.type):
+        raise TypeError(f"the variables have the types {sorted(map(str, dtypes))}, but one floating type is expected")
+    widest = torch.float64 if torch.float64 in dtypes else torch.float32
+    return dtypes.pop() if len(dtypes) == 1 else widest if dtypes else torch.get_default_dtype(), device
