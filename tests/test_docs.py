@@ -40,3 +40,12 @@ def test_the_spin_chain_finds_its_ground_state():
 def test_the_experts_learn_though_some_are_empty():
     history = runpy.run_path(str(ROOT / "examples" / "experts.py"))["main"]()
     assert history[-1][0] < history[0][0] / 10 and all(empty for _, empty in history)
+
+
+def test_the_lazy_examples(tmp_path):
+    def main(name):
+        return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
+
+    assert main("kernel_regression")(500) < 0.06 and main("neighbours")(5000, 500) > 0.85
+    losses = main("gradient_flow")(tmp_path / "flow.png", 200)
+    assert losses[-1] < losses[0] / 100 and (tmp_path / "flow.png").stat().st_size

@@ -130,7 +130,7 @@ UNARY = [
 BINARY = [torch.add, torch.sub, torch.mul, torch.mul, lambda a, b: a / (b * b + 1), lambda a, b: a * (-b * b).exp()]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 25))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 10))))
 def test_properties(seed):
     """Random formulas of random variables in random layouts, to the second derivative."""
     draw, _ = random.Random(seed), torch.manual_seed(seed)

@@ -6,6 +6,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import anystride
 from anystride import ragged
+from anystride.core.nested import Jagged, open_jagged
 from anystride.core.operands import FLOATING
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
@@ -112,8 +113,6 @@ def test_first_and_second_derivatives_of_jagged_products(backend):
     offsets = offsets_of([2, 0, 3])
 
     def function(values, weights):
-        from anystride.core.nested import Jagged
-
         x = Jagged(offsets, None, 0).wrap(values)
         y = ragged.bmm(x, weights, backend=backend)
         return ragged.bmm(y.mT, x, backend=backend), ragged.to_padded_tensor(y, 0.0, backend=backend)
@@ -185,7 +184,7 @@ def test_a_transposed_gradient_when_saved_tensors_are_replaced(finish):
 def test_a_jagged_tensor_changed_in_place_before_backward_is_noticed(use):
     weights = randn(6, 6)
     hidden = ragged.softmax(ragged.matmul(batch("jagged", FIRST, 6), weights), 1)
-    loss = use(hidden, weights).values().sum()
+    loss = open_jagged(use(hidden, weights))[0].sum()
     with torch.no_grad():
         hidden.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 
 def grid_cluster(x: Tensor, size: Any) -> Tensor:
-    """For points of (M, D), labels 0, 1, ... that number the occupied cells of a grid, in row-major order."""
-    cells = (x.detach() / size).floor().long()
+    """For points of (M, D), labels 0, 1, ... that number the occupied cells of a grid from their least corner."""
+    cells = ((x - x.amin(0)).detach() / size).floor().long()
     labels = torch.zeros(len(x), dtype=torch.int64, device=x.device)
     for column in cells.unbind(1):  # Ranking after each axis keeps the numbers small, whatever the grid.
         labels = (labels * len(x) + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]
@@ -38,9 +38,9 @@ def cluster_centroids(
 def cluster_ranges_centroids(
     x: Tensor, lab: Tensor, weights: Tensor | None = None, min_weight: float = 1e-9
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each cluster's range, centroid and total weight. The last two have no gradient."""
-    weights = x.new_ones(len(x)) if weights is None else weights.detach().flatten().clamp(min=min_weight)
-    return cluster_ranges(lab), cluster_centroids(x.detach(), lab, weights=weights), _by_cluster(weights, lab)
+    """Each cluster's range, centroid and total weight."""
+    weights = x.new_ones(len(x)) if weights is None else weights.flatten().clamp(min=min_weight)
+    return cluster_ranges(lab), cluster_centroids(x, lab, weights=weights), _by_cluster(weights, lab)
 
 
 def from_matrix(ranges_i: Tensor, ranges_j: Tensor, keep: Tensor) -> tuple[Tensor, ...]:

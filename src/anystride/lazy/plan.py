@@ -12,11 +12,12 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anystride.core.layouts import Shape
 from anystride.lazy.functions import FUNCTIONS
-from anystride.lazy.graph import Node, constant, from_text, ordered, to_text
+from anystride.lazy.graph import Node, constant, from_text, ordered, spread, to_text
+from anystride.lazy.problem import SELECTING
 
 MOST_LANES, MOST_ROWS = 256, 48
 """Entries of those axes in a cell."""
@@ -92,7 +93,32 @@ def plan_reduction(
             gathered = [across is None or strides[n][across] > 1 for n in numbers]
             work = _work(schedule, extents, gathered, lanes) * (math.prod(sizes) // math.prod(extents.values()))
             plans.append(Plan(schedule, tuple(numbers), across, inner, rows, work))
-    return min(plans, key=lambda plan: plan.work)
+    best = min(plans, key=lambda plan: plan.work)
+    return best if kind in SELECTING else _with_scalings_hoisted(best)
+
+
+def _with_scalings_hoisted(plan: Plan) -> Plan:
+    """Take signs and divisions out of the pairs' loop: -a / b becomes a · (-1 / b) where only a varies along both.
+
+    That costs one more rounding, so it is left undone in a formula with a step, which could make much of it.
+    """
+    roots = from_text(plan.schedule.formula)
+    varies = variation(roots, plan.schedule.leaves)
+    if any(x.op == "argmin" or (x.op in FUNCTIONS and not FUNCTIONS[x.op].derivatives) for x in varies):
+        return plan
+    new: dict[Node, Node] = {}
+    for node in varies:
+        arguments = [new[x] for x in node.arguments]
+        sides = [varies[x] == Varies.PAIRS for x in node.arguments]
+        if (node.op, sides) in (("div", [True, False]), ("mul", [True, False]), ("mul", [False, True])):
+            pairs, factor = arguments if sides[0] else arguments[::-1]
+            factor = 1 / factor if node.op == "div" else factor
+            new[node] = spread(-pairs * -factor if pairs.op == "neg" else pairs * factor, node.width)
+        else:
+            new[node] = Node(node.op, tuple(arguments), node.width, node.detail)
+    text, numbers = to_text([new[root] for root in roots])
+    schedule = replace(plan.schedule, formula=text, leaves=tuple([plan.schedule.leaves[n] for n in numbers]))
+    return replace(plan, schedule=schedule, leaves=tuple([plan.leaves[n] for n in numbers]))
 
 
 def _as_product(

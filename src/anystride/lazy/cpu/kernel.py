@@ -11,6 +11,7 @@ from anystride.jit import (
     Cell,
     Index,
     Kernel,
+    Number,
     Operand,
     Value,
     Var,
@@ -27,13 +28,14 @@ from anystride.jit import (
     where,
 )
 from anystride.jit.elementary import FORMATS
-from anystride.jit.function import current
-from anystride.lazy.cpu.least import keep_least
+from anystride.lazy.cpu.least import empty_key, keep_least, recoded
 from anystride.lazy.cpu.points import Point, entries
-from anystride.lazy.cpu.tiles import LEFT, NARROW, OTHER, RUNNING, SUMS, VALUES, Tiles
+from anystride.lazy.cpu.tiles import LEFT, NARROW, OTHER, RUNNING, SUMS, TILE_HEIGHT, VALUES, Tiles
 from anystride.lazy.graph import Node
 from anystride.lazy.plan import Schedule, Varies
 from anystride.lazy.problem import SELECTING
+
+_DEPTH = 128  # entries of a wide sum whose part of a panel stays in the first-level cache
 
 
 @functools.lru_cache(maxsize=512)
@@ -59,6 +61,8 @@ class _Reduction:
         self._cell, self._schedule, self._tiles = cell, schedule, tiles
         self._memory = cell.scratch("tiles")
         self._lanes, self._panel = self._memory.lanes, tiles.panel
+        self._in_panel = set(tiles.tiled)
+        """The nodes that have been computed for a whole panel."""
         self._leaves = [cell.operand(f"x{n}") for n in range(len(schedule.leaves))]
         self._first_row = cell.counter("first_row")
         self._rows = minimum(tiles.rows, cell.integer("rows") - self._first_row)
@@ -79,10 +83,10 @@ class _Reduction:
     def run(self) -> None:
         kind, tiles = self._schedule.kind, self._tiles
         planes = tiles.width * self._schedule.keep
-        self._fill(SUMS, planes * tiles.rows, math.nan if kind in SELECTING else 0)
+        dtype = self._cell.dtype
+        self._fill(SUMS, planes * tiles.rows, empty_key(dtype) if kind in SELECTING else 0)
         if kind in SELECTING:
-            nothing = constant(-1, FORMATS[self._cell.dtype].integer).bits_as(self._cell.dtype)
-            fill(self._matrix(OTHER), 2 * planes, self._count, nothing)
+            self._fill(OTHER, 2 * planes, constant(-1, FORMATS[dtype].integer).bits_as(dtype))
         elif kind == "softmax":
             self._fill(OTHER, 2 * planes, -math.inf)
 
@@ -108,10 +112,8 @@ class _Reduction:
         """All the rows of all the planes, for a routine that takes any stride between them."""
         return _with_any_strides(self._tile(key).part(0))
 
-    def _fill(self, key: Hashable, rows: int, number: float) -> None:
-        fill(
-            self._matrix(key), rows, (self._count + self._panel - 1) & -self._panel, constant(number, self._cell.dtype)
-        )
+    def _fill(self, key: Hashable, rows: int, number: Number) -> None:
+        fill(self._matrix(key), rows, (self._count + self._panel - 1) & -self._panel, lift(number, self._cell.dtype))
 
     def _store(self, planes: int) -> None:
         sums, others = self._tile(SUMS), self._tile(OTHER)
@@ -121,7 +123,7 @@ class _Reduction:
                 for c in loop(0, self._count):
                     index = others.get(plane, 0, c).bits_as(FORMATS[self._cell.dtype].integer)
                     other.as_view(torch.int64).set((plane, 0, c), where(index < 0, -1, index.to(torch.int64)))
-                    sums.set((plane, 0, c), where(index < 0, math.inf, sums.get(plane, 0, c)))
+                    sums.set((plane, 0, c), where(index < 0, math.inf, recoded(sums.get(plane, 0, c))))
         elif self._schedule.kind == "softmax":
             for plane in loop(0, self._tiles.roots[0].width):
                 for c in loop(0, self._count, self._lanes):
@@ -196,18 +198,22 @@ class _Reduction:
 
         def read(node: Node, entry: Index) -> Value:
             varies, tile = self._tiles.varies[node], self._tile(node)
-            if node in self._tiles.tiled:
+            if node in self._in_panel:
                 return tile.at(0, row, within).read(lanes)
             if Varies.LANES in varies:
                 return tile.at(entry, row if varies == Varies.PAIRS else 0, column + within).read(lanes)
             return tile.get(entry, 0, row if varies else 0).splat(lanes)
 
-        return Point(roots, {*self._tiles.stored, *self._tiles.tiled}, read, self._tile, self._cell.dtype, lanes)
+        return Point(roots, {*self._tiles.stored, *self._in_panel}, read, self._tile, self._cell.dtype, lanes)
 
     def _take_panel(self, column: Value, start: Value, count: Value, left: View | None) -> None:
         kind, (f, *_), tiles = self._schedule.kind, self._tiles.roots, self._tiles
         for node in tiles.tiled:
             self._tile_sum(node, column, count)
+        for node in tiles.early:
+            for row in loop(0, count):
+                self._tile(node).at(0, row).write(self._point([node], row, column).at(node, 0))
+            self._in_panel.add(node)
         if kind == "sum":
             sums = self._running(tiles.width)
             for row in loop(0, count):
@@ -284,16 +290,17 @@ class _Reduction:
             multiply(self._matrix(node), left, right, count, minimum(self._panel, self._count - column), terms.width)
             return
         lanes = min(self._panel, 2 * self._lanes)
-        height = 6 if current().target.registers > 16 or self._tiles.inner % 4 else 4
         for within in loop(0, minimum(self._panel, self._count - column), lanes):
-            for top in loop(0, count, height):
-                points = [self._point([], top + n, column, within, lanes) for n in range(height)]
-                sums = [Var(constant(0, self._cell.dtype, lanes)) for _ in points]
-                for entry in loop(0, terms.width):
-                    for point, total in zip(points, sums, strict=True):
-                        total.value += point.at(terms, entry)
-                for n, total in enumerate(sums):
-                    self._tile(node).at(0, top + n, within).write(total.value)
+            for front in loop(0, terms.width, _DEPTH):
+                for top in loop(0, count, TILE_HEIGHT):
+                    points = [self._point([], top + n, column, within, lanes) for n in range(TILE_HEIGHT)]
+                    sums = [Var(constant(0, self._cell.dtype, lanes)) for _ in points]
+                    for entry in loop(front, minimum(front + _DEPTH, terms.width)):
+                        for point, total in zip(points, sums, strict=True):
+                            total.value += point.at(terms, entry)
+                    for n, total in enumerate(sums):
+                        place = self._tile(node).at(0, top + n, within)
+                        place.write(where(front > 0, place.read(lanes) + total.value, total.value))
 
 
 class _Running:

@@ -11,11 +11,13 @@ from anystride.lazy.plan import MOST_LANES, MOST_ROWS, Schedule, Varies, variati
 
 NARROW = 8
 """Widths up to this are unrolled into registers. Wider ones are loops."""
+TILE_HEIGHT = 6
 SUMS, OTHER, VALUES, RUNNING, LEFT = "sums", "other", "values", "running", "left"
 """The tiles of the two results; of the first formula and of a block's sums, over a panel; and of a left factor."""
 
+_LONG, _MOST_EARLY = 12, 1
 _BUDGET = 400_000  # bytes, so that the tiles stay in the second-level cache
-_MOST_INNER, _FEWEST_INNER = 192, 6
+_MOST_INNER = 32 * TILE_HEIGHT
 
 
 class Tile(NamedTuple):
@@ -43,6 +45,10 @@ class Tiles:
         """The leaves, and what a later stage uses of an earlier one."""
         self.tiled = [x for x in pairs if x.op == "sum" and self._is_tiled(x.arguments[0])]
         """Wide sums that are formed in register tiles, before the rest of a panel."""
+        long = [x for x in pairs if x.op in FUNCTIONS and FUNCTIONS[x.op].cost > _LONG]
+        fed = dict.fromkeys(y for x in long for y in x.arguments if self.varies[y] == Varies.PAIRS and y.width == 1)
+        self.early = [x for x in fed if x.op != "leaf" and x not in self.tiled][:_MOST_EARLY]
+        """Arguments of long functions, which get a pass of their own: the processor overlaps short chains better."""
         self.width = max(root.width for root in self.roots)
 
         self.block, self.inner, self.rows = MOST_LANES, _MOST_INNER, MOST_ROWS if has_rows else 1
@@ -62,7 +68,7 @@ class Tiles:
     def _shrink(self) -> bool:
         """Halve the side that saves most."""
         savings = []
-        for side, least in (("block", self.panel), ("inner", _FEWEST_INNER), ("rows", 1)):
+        for side, least in (("block", self.panel), ("inner", TILE_HEIGHT), ("rows", 1)):
             if (before := getattr(self, side)) // 2 >= least:
                 setattr(self, side, before // 2)
                 savings.append((self.size - self._lay_out(), side))
@@ -82,7 +88,7 @@ class Tiles:
             Varies.PAIRS: (self.inner, self.block),
         }
         wanted: dict[Hashable, tuple[int, int, int]] = {x: (x.width, *shapes[self.varies[x]]) for x in self.stored}
-        wanted |= dict.fromkeys(self.tiled, (1, self.inner, self.panel))
+        wanted |= dict.fromkeys((*self.tiled, *self.early), (1, self.inner, self.panel))
         for node in self.varies:
             if (spilled := spills(node)) is not None:
                 wanted["spilled", spilled] = spilled.width, 1, self.panel
