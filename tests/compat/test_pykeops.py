@@ -66,7 +66,7 @@ def test_the_numpy_front_end(keops):
         assert isinstance(found, numpy.ndarray) and numpy.allclose(found, dense @ b) and kernel.dtype == numpy.float64
     solution = KernelSolve("Exp(-SqDist(x, y)) * b", aliases, "b", axis=1)(x, x, b, alpha=0.5)
     assert numpy.allclose(dense @ solution + 0.5 * solution, b, atol=1e-5)
-    ranges, centroids, _ = cluster_ranges_centroids(x, labels := grid_cluster(x, 0.5))
+    ranges, centroids, _ = cluster_ranges_centroids(x, labels := grid_cluster(x, [0.5] * 3))
     assert ranges[-1, 1] == 20 and numpy.allclose(centroids[0], x[labels == 0].mean(0))
 
 

@@ -184,6 +184,7 @@ def test_shapes_and_variables():
     )
     torch.testing.assert_close(summed @ y[:, 0], dense.sum(-1) @ y[:, 0])
     torch.testing.assert_close((y[None] / LazyTensor(x)).sum(2), (y / x).sum(2))
+    assert (lazy.batchdims, lazy.ni, lazy.nj, (Vj(y) * Pm(torch.ones(1, 1))).shape) == ((2,), 5, 7, (1, 7, 3))
     assert repr(Vi(y).exp() - 0.5 * Vj(0, 1)) == "LazyTensor((exp(x0_i) - (arg0_j * 0.5)), shape=(7, 1, 3))"
 
 

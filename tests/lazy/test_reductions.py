@@ -186,3 +186,18 @@ def test_solve_with_placeholders_and_a_variable():
     assert_close((kernel * unknown).solve(unknown, unknown, alpha=1.0)(x, x, b), expected, 1e-5)
     with pytest.warns(RuntimeWarning, match="did not converge within 2 iterations"):
         kernel.solve(Vi(2, 3), max_iterations=2)(x, x, b)
+
+
+def test_solve_with_a_vector_and_a_small_gradient():
+    x, b = torch.randn(30, 2).double(), randn(30, dtype=torch.float64)
+    found = (-Vi(x).sqdist(Vj(x))).exp().solve(b, alpha=1.0)
+    expected = torch.linalg.solve((-torch.cdist(x, x).square()).exp() + torch.eye(30), b)
+    assert_close(found, expected, 1e-5)
+    assert_close(*(1e9 * torch.autograd.grad(1e-9 * y.sum(), b)[0] for y in (found, expected)), 1e-5)
+
+
+def test_a_row_that_ranges_leave_empty_sends_back_no_gradient():
+    x, y = torch.tensor([[1.0], [3.0]], requires_grad=True), torch.tensor([[3.0]], requires_grad=True)
+    ranges = [torch.tensor(x) for x in ([[0, 1]], [1], [[0, 1]]) * 2]
+    Vi(x).sqdist(Vj(y)).log().reduction("Min", axis=1, ranges=ranges)[0].backward()
+    assert x.grad.tolist() == [[-1], [0]] and y.grad.tolist() == [[1]]

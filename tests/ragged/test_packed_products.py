@@ -14,7 +14,7 @@ from anystride.core.layouts import layout_of
 from anystride.core.operands import FLOATING
 from anystride.ragged.cpu.plan import Word, plan_product
 from anystride.ragged.geometry import Role, geometry_of
-from anystride.testing.layouts import LAYOUTS
+from anystride.testing.layouts import LAYOUTS, permuted
 from anystride.testing.verify import Subject
 from tests.ragged.cases import offsets_of, randn, spans
 
@@ -89,6 +89,20 @@ def test_empty_and_single_axes(backend, depth, width):
 def test_long_components_are_cut_on_every_target(target, dtype, lengths, depth, width):
     torch.set_num_threads(4)
     segment_subject(offsets_of(lengths)).verify(segment_operands(sum(lengths), len(lengths), depth, width, dtype))
+
+
+@pytest.mark.parametrize("order", [(1, 2, 0), (2, 1, 0)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("count", "depth", "width"), [(37, 9, 11), (17, 270, 70), (4, 1, 8), (33, 8, 1)])
+def test_weights_with_the_component_axis_innermost(order, dtype, count, depth, width):
+    torch.set_num_threads(3)
+    lengths = [0, 110, *torch.randint(0, 40, (count - 2,)).tolist()]
+    operands = segment_operands(sum(lengths), count, depth, width, dtype)
+    operands["weights"] = permuted(operands["weights"], order).requires_grad_()
+    for values in (operands["values"], permuted(operands["values"], (1, 0)).requires_grad_()):
+        segment_subject(offsets_of(lengths)).verify(operands | {"values": values})
+    stacked = {"a": operands["weights"], "b": permuted(randn(count, width, 5, dtype=dtype), order).requires_grad_()}
+    Subject(ragged.grouped_mm, grouped_formula).verify(stacked)
 
 
 @given(

@@ -11,12 +11,20 @@ import torch
 from anystride.compat._modules import provide
 from anystride.lazy import clusters
 from anystride.lazy.parser import alias, parse
-from anystride.lazy.reductions import SELECTIONS, Options
+from anystride.lazy.reductions import Options, reduction_named
 from anystride.lazy.tensor import LazyTensor, variable
 from anystride.lazy.variables import sources_of
 
-_REDUCTIONS = {name.lower().replace("_", ""): name for name in ("sum", "logsumexp", "sumsoftmaxweight", *SELECTIONS)}
-_REDUCTIONS["softmax"] = "sumsoftmaxweight"
+_LATER = (
+    "cuda_type",
+    "dtype_acc",
+    "use_double_acc",
+    "sum_scheme",
+    "enable_chunks",
+    "rec_multVar_highdim",
+    "use_fast_math",
+)
+"""Genred's arguments after `formula2`."""
 _CLUSTER = (
     "grid_cluster",
     "from_matrix",
@@ -67,19 +75,15 @@ class Genred:
         dtype: Any = None,
         opt_arg: int | None = None,
         formula2: str | None = None,
+        *later: Any,
         **keywords: Any,
     ) -> None:
-        self._name = _REDUCTIONS.get(str(reduction_op).lower().replace("_", ""), "")
-        if not self._name:
-            raise ValueError(
-                f"reduction_op is {reduction_op!r}, but one of {sorted(set(_REDUCTIONS.values()))} is expected"
-            )
-        if (formula2 is None and self._name == "sumsoftmaxweight") or (
-            formula2 is not None and self._name in ("sum", *SELECTIONS)
-        ):
-            raise ValueError(
-                f"formula2 is {formula2!r}, but SumSoftMaxWeight expects one, and only LogSumExp may have one too"
-            )
+        if len(later) > len(_LATER):
+            raise TypeError(f"{7 + len(later)} arguments are given, but at most {7 + len(_LATER)} are expected")
+        self._name, keywords = (
+            reduction_named(reduction_op, formula2 is not None),
+            dict(zip(_LATER, later, strict=False), **keywords),
+        )
         self.formula, self.aliases, self.axis = _checked(formula, aliases, axis)
         self.formula2, self.opt_arg, self._keywords = formula2, opt_arg, keywords
         self._deferred()

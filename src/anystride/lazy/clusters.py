@@ -8,7 +8,7 @@ from torch import Tensor
 
 def grid_cluster(x: Tensor, size: Any) -> Tensor:
     """For points of (M, D), labels 0, 1, ... that number the occupied cells of a grid from their least corner."""
-    cells = ((x - x.amin(0)).detach() / size).floor().long()
+    cells = ((x - x.amin(0)).detach() / torch.as_tensor(size, dtype=x.dtype, device=x.device)).floor().long()
     labels = torch.zeros(len(x), dtype=torch.int64, device=x.device)
     for column in cells.unbind(1):  # Ranking after each axis keeps the numbers small, whatever the grid.
         labels = (labels * len(x) + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]

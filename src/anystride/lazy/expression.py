@@ -107,6 +107,8 @@ class Expression:
             )
         if x.ndim < 2 and axis in (0, 1):
             raise ValueError(f"x has shape {tuple(x.shape)}, but with axis={axis}, (length, D) is expected")
+        if x.ndim == 2 and axis == PARAMETER and x.shape[0] == 1:  # which makes no batch
+            x = x[0]
         if x.ndim <= 2:
             x = spaced(x, PARAMETER if axis is None else axis)
         elif axis is not None and axis != PARAMETER and x.shape[-2 - axis] != 1:
@@ -138,6 +140,9 @@ class Expression:
     @property
     def nbatchdims(self) -> int:
         return len(self._sizes) - 2
+
+    batchdims = property(lambda self: self._sizes[:-2])
+    ni, nj = property(lambda self: self._sizes[-2]), property(lambda self: self._sizes[-1])
 
     def dim(self) -> int:
         return len(self._sizes) + 1
@@ -264,8 +269,12 @@ class Expression:
     def square(self: _Self) -> _Self:
         return self._combined("square", lambda x: _multiply(x, x))
 
-    def clamp(self: _Self, min: Any = -math.inf, max: Any = math.inf) -> _Self:
-        return self._real("clamp", algebra.clamp, -math.inf if min is None else min, math.inf if max is None else max)
+    def clamp(self: _Self, other1: Any = None, other2: Any = None, *, min: Any = None, max: Any = None) -> _Self:
+        """The bounds have KeOps's names and PyTorch's."""
+        low, high = (
+            next(x for x in given if x is not None) for given in ((other1, min, -math.inf), (other2, max, math.inf))
+        )
+        return self._real("clamp", algebra.clamp, low, high)
 
     def ifelse(self: _Self, other1: Any, other2: Any) -> _Self:
         """`other1` where this is at least 0, and `other2` elsewhere."""

@@ -38,6 +38,18 @@ _KEOPS_BACKENDS = re.compile(r"auto|CPU|GPU(_[12]D)?(_host|_device)?")
 _SCHEMES = ("auto", "direct_sum", "block_sum", "kahan_scheme")
 
 
+def reduction_named(name: object, weighted: bool) -> str:
+    """Ours for one of KeOps's, such as "LogSumExp" or "Min_ArgMin"."""
+    names = {x.lower().replace("_", ""): x for x in ("sum", "logsumexp", "sumsoftmaxweight", *SELECTIONS)}
+    found = (names | {"softmax": "sumsoftmaxweight"}).get(str(name).lower().replace("_", ""))
+    if found is None:
+        raise ValueError(f"reduction_op is {name!r}, but one of {list(names.values())} is expected")
+    if found != "logsumexp" and weighted != (found == "sumsoftmaxweight"):
+        given, expected = ("a", "none") if weighted else ("no", "one")
+        raise ValueError(f"{name} is given {given} second formula, but {expected} is expected")
+    return found
+
+
 class Options(NamedTuple):
     ranges: tuple[Tensor, ...]
     out: Any
@@ -120,12 +132,12 @@ class Call:
         )
         values, indices = found[0] * sign, found[1].clamp(min=0)
         if wanted != "index" and self._bound.sizes[axis] and not unwatched(leaves):
-            values = torch.where(found[1] < 0, values, self._at(indices, count))
+            values = torch.where(found[1] < 0, values, self._at(indices, found[1] < 0, count))
         if "K" in name and f.width > 1:
             values, indices = (x.unflatten(-1, (count, f.width)) for x in (values, indices))
         return values if wanted == "value" else indices if wanted == "index" else (values, indices)
 
-    def _at(self, indices: Tensor, count: int) -> Tensor:
+    def _at(self, indices: Tensor, absent: Tensor, count: int) -> Tensor:
         """The formula at these indices, so that derivatives need no second pass over all pairs."""
         (f,), axis, (*batch, rows, picks) = self._bound.roots, self._axis, indices.shape
         leaves = []
@@ -135,7 +147,8 @@ class Call:
                 index = indices if x.shape[-3] > 1 else indices.flatten(-2).unsqueeze(-2)
                 x = x.expand(*batch, -1, -1, -1).gather(-2, index[..., None].expand(*index.shape, x.shape[-1]))
                 x = x.reshape(*batch, rows, picks, x.shape[-1])
-            leaves.append(x)
+            # Where ranges leave no entry, the pair that stands in must not send back even a NaN.
+            leaves.append(torch.where(absent[..., None], x.detach(), x) if self._ranges else x)
         whole = self._launch([f], leaves, (), "sum", 1, (*batch, rows, picks), (), self._bound.dtype)[0]
         return torch.unflatten(whole, -2, (count, f.width)).diagonal(0, -2, -1).flatten(-2)
 

@@ -20,7 +20,7 @@ class System:
     """A x, from x and the tensors on which A depends."""
     alpha: float
     eps: float
-    """The root mean square of the residual at which to stop."""
+    """The root mean square of the residual at which to stop, times that of b if that is less than 1."""
     max_iterations: int
 
     def solve(self, b: Tensor, tensors: Sequence[Tensor]) -> Tensor:
@@ -32,7 +32,8 @@ class System:
             return (x * y).sum((-2, -1), keepdim=True)
 
         residual = direction = b.to(compute_type(b.dtype), memory_format=torch.contiguous_format, copy=True)
-        x, size, small = torch.zeros_like(residual), dot(residual, residual), b.shape[-2] * b.shape[-1] * self.eps**2
+        x, size = torch.zeros_like(residual), dot(residual, residual)
+        small = size.clamp(max=b.shape[-2] * b.shape[-1]) * self.eps**2  # or a small gradient would count as zero
         for _ in range(self.max_iterations):
             if not (going := size > small).any():
                 break

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anystride.core.operands import integer, real_number
 from anystride.lazy.expression import Expression
-from anystride.lazy.reductions import SELECTIONS, Call, Options, check_out
+from anystride.lazy.reductions import SELECTIONS, Call, Options, check_out, reduction_named
 from anystride.lazy.solve import System
 from anystride.lazy.variables import PARAMETER, Source, Variable, bind, given, sources_of, spaced
 
@@ -90,6 +90,19 @@ class LazyTensor(Expression):
     Kmin_reduction, argKmin_reduction, Kmin_argKmin_reduction = Kmin, argKmin, Kmin_argKmin
     logsumexp_reduction, sumsoftmaxweight_reduction = logsumexp, sumsoftmaxweight
 
+    def reduction(
+        self,
+        reduction_op: str,
+        other: Any = None,
+        opt_arg: int | None = None,
+        axis: int | None = None,
+        dim: int | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """Any reduction, by its name in KeOps. `other` is a weight, and `opt_arg` is K."""
+        name = reduction_named(reduction_op, other is not None)
+        return self._reduce(name, axis if dim is None else dim, keywords, other, opt_arg)
+
     def dense(self, *, backend: str | None = None) -> Any:
         """Every value, in a tensor of this formula's `shape`. It ignores `ranges`."""
         whole = self._deferred("sum", None, {"backend": backend, "ranges": None})()
@@ -131,14 +144,17 @@ class LazyTensor(Expression):
         """The x for which alpha · x + self @ x = other, by conjugate gradients. It is differentiable.
 
         Args:
-            other: A variable or a formula that varies along i or j only, or a tensor of (..., N, D).
+            other: A variable or a formula that varies along i or j only, or a tensor of (..., N, D) or (N,).
             var: A variable in which this formula is linear. The operator is then the sum along its index.
             alpha: The ridge. With it, the operator must be symmetric and positive definite.
-            eps: The root mean square of the residual at which to stop.
+            eps: The root mean square of the residual at which to stop. It is scaled down for a small right side.
             max_iterations: After so many it stops with a warning. The default is 10 N + 100.
         """
         other = self._converted(other)
-        target = type(self)(spaced(other, 0) if isinstance(other, Tensor) and other.ndim > 1 else other)
+        vector = isinstance(other, Tensor) and other.ndim == 1
+        target = type(self)(
+            spaced(other[:, None] if vector else other, 0) if isinstance(other, Tensor) and other.ndim else other
+        )
         if len(self._parts) > 1 or len(target._parts) > 1:
             raise TypeError("solve is given a complex formula, but a real one is expected")
         unknown = type(self)((0, target.ndim, 1)) if var is None else var
@@ -152,6 +168,8 @@ class LazyTensor(Expression):
 
         def run(*arguments: Any, **more: Any) -> Any:
             options, tensors = self._options(keywords | more), self._given(placeholders, arguments)
+            if options.out is not None:
+                raise TypeError("out is given, but solve has no such keyword")
             own = {x: tensors[x] for x in sources_of(target._parts) if x in tensors}
             wanted = bind(target._parts, target._sizes, own, False)
             *batch, rows, columns = wanted.sizes
@@ -178,7 +196,8 @@ class LazyTensor(Expression):
             b = Call(wanted, None, options._replace(ranges=())).total().flatten(-3, -2)
             limit = 10 * b.shape[-2] + 100 if max_iterations is None else integer("max_iterations", max_iterations)
             system = System(apply, ridge, tolerance, limit)
-            return type(self)._returned(system.solve(b.expand(*bound.sizes[:-2], -1, -1), bound.leaves))
+            solution = system.solve(b.expand(*bound.sizes[:-2], -1, -1), bound.leaves)
+            return self._returned(solution[..., 0] if vector else solution)
 
         return run() if call and not placeholders else run
 
@@ -195,6 +214,8 @@ class LazyTensor(Expression):
         rank = len(self._sizes) + 1
         position = rank - 1 if axis is None else integer("the axis", axis)
         if position in (-1, rank - 1):
+            if self._options({key: x for key, x in keywords.items() if key != "call"}).out is not None:
+                raise TypeError(f"out is given, but {name} along the last axis stays lazy")
             return self._along_width(name)
         joined = self if weight is None else self._real(name, lambda f, _: f, weight)
         rank = len(joined._sizes) + 1

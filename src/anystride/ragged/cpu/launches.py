@@ -10,8 +10,10 @@ from anystride.core.layouts import Layout, layout_of, signature
 from anystride.core.operands import compute_type
 from anystride.core.operators import Tensors, on_host
 from anystride.jit import scratch
+from anystride.jit.launch import Argument
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import selected
+from anystride.ragged.cpu.bundles import MEMBERS, Bundles
 from anystride.ragged.cpu.pieces import Listing, TableLaunch
 from anystride.ragged.cpu.plan import DEPTH, STRIP, Word, plan_product
 from anystride.ragged.cpu.product import multiply_pieces
@@ -39,21 +41,32 @@ class _Program:
         if plan is not None:
             self._swapped, self._partial_elements = plan.swapped, plan.partial_bytes // self._dtype.itemsize
             partials = Layout((self._partial_elements,), (1,), self._dtype) if plan.sums else None
-            self._bind(plan.products, *((second, first) if plan.swapped else (first, second)), addend, result, partials)
+            self._bind(
+                plan.products,
+                plan.bundles,
+                *((second, first) if plan.swapped else (first, second)),
+                addend,
+                result,
+                partials,
+            )
             if plan.sums:
-                self._bind(plan.sums, None, None, partials, result, None)
+                self._bind(plan.sums, Bundles(), None, None, partials, result, None)
 
-    def _bind(self, listing: Listing, *layouts: Layout | None) -> None:
-        rows, columns, depth = listing.table[: Word.OPENS].max(1).tolist()
-        depth = min(depth, DEPTH)
-        tiles = {
+    def _bind(self, listing: Listing, bundles: Bundles, *layouts: Layout | None) -> None:
+        rows, columns, whole = listing.table[: Word.OPENS].max(1).tolist()
+        depth = min(whole, DEPTH)
+        arguments: dict[str, Argument] = {
+            "right_bundle": bundles.right,
+            "result_bundle": bundles.result,
             "left_tile": Scratch(1, STRIP, max(depth, columns)),
             "left_transposed": Scratch(1, depth, STRIP),
-            "right_tile": Scratch(1, depth, columns),
-            "sums": Scratch(1, rows, columns),
+            "right_tile": Scratch(MEMBERS, whole, columns) if bundles.right else Scratch(1, depth, columns),
+            "sums": Scratch(MEMBERS if bundles.result else 1, rows, columns),
         }
         named = dict(zip(("left", "right", "addend", "result", "partials"), layouts, strict=True))
-        self._launches.append(TableLaunch(multiply_pieces, self._dtype, named, ("result", "partials"), listing, tiles))
+        self._launches.append(
+            TableLaunch(multiply_pieces, self._dtype, named, ("result", "partials"), listing, arguments)
+        )
         self.size += listing.table.nbytes
 
     def run(self, first: Tensor | None, second: Tensor | None, addend: Tensor | None) -> Tensor:

@@ -7,13 +7,16 @@ with too much work for one task is summed in chunks, each into a partial result,
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy
 from numpy.typing import NDArray
 
 from anystride.core.segments import Integers
+from anystride.ragged.cpu import bundles
+from anystride.ragged.cpu.bundles import Bundles
 from anystride.ragged.cpu.pieces import PLACE_WORDS, Costs, Listing, Pieces, share_of
-from anystride.ragged.geometry import COMPONENT, Geometry, Placed
+from anystride.ragged.geometry import COMPONENT, Geometry
 
 MOST_ROWS, MOST_COLUMNS, DEPTH, STRIP = 768, 256, 256, 48
 _FEWEST_ROWS = 96
@@ -28,13 +31,16 @@ class Word(enum.IntEnum):
     """Whether it is the first of those that add to a block, and the last."""
     ADDS, IS_PARTIAL = 5, 6
     """Whether it takes the addend, and whether its block is a partial result."""
-    LEFT, RIGHT, ADDEND, RESULT, END = range(7, 7 + 5 * PLACE_WORDS, PLACE_WORDS)
+    MEMBER, MEMBERS = 7, 8
+    """Its component's place in its bundle, and the size of that."""
+    LEFT, RIGHT, ADDEND, RESULT, END = range(9, 9 + 5 * PLACE_WORDS, PLACE_WORDS)
 
 
 @dataclass(frozen=True)
 class Plan:
     swapped: bool
     """Whether the second factor is the left one."""
+    bundles: Bundles
     covered: int
     """How many of the result's elements are written."""
     products: Listing
@@ -43,82 +49,116 @@ class Plan:
     partial_bytes: int = 0
 
 
+class _Matrices(NamedTuple):
+    """The labels of the products' three axes. COMPONENT, whose size is 1, stands in where there is none."""
+
+    rows: int
+    columns: int
+    depth: int
+    swapped: bool
+
+    def costs(self, pieces: Pieces) -> Costs:
+        rows, columns, depth = (pieces.sizes[label] for label in self[:3])
+        costs: Costs = (rows + 6.0) * (columns + 4.0) * (depth + 8.0) + 2000
+        return costs
+
+
 def plan_product(geometry: Geometry, itemsizes: Mapping[str, int], itemsize: int, threads: int) -> Plan | None:
     """None if no component has any part in the result. `itemsize` is that of the type computed in."""
-    absent = Placed(numpy.zeros(geometry.count, numpy.int64), numpy.zeros_like(geometry.sizes))
-    first, second, addend, result = (
-        geometry.tensors.get(name, absent) for name in ("first", "second", "addend", "result")
-    )
+    result = geometry.tensors["result"]
     summed = (result.strides == 0) & (geometry.sizes != 1)
-    rows, columns, depth, swapped = _matrix_labels(geometry.sizes, first, second, result, summed)
+    matrices = rows, columns, depth, swapped = _matrices(geometry, summed)
     pieces = Pieces.whole(geometry, depth)
     if not len(pieces):
         return None
     heads = [label for label in range(len(geometry.sizes)) if label not in (rows, columns, depth)]
     for label in heads:
         pieces = pieces.cut(label, 1)
-    shared = summed[heads].any() or (
-        len(pieces) > 1 and not numpy.diff(result.starts[pieces.components[[0, -1]]]).any()
-    )
-    products = "first" in geometry.tensors
+    ends = result.starts[pieces.components[[0, -1]]]
+    shared = summed[heads].any() or (geometry.count > 1 and ends[0] == ends[1])
+    costs = matrices.costs(pieces)
+    threads, share = share_of(float(costs.sum()), threads)
+    bundled = Bundles()
+    if "first" in geometry.tensors and not shared and (geometry.sizes[heads] == 1).all():
+        bundled = _bundles(geometry, matrices, itemsizes, itemsize, even=costs.max() <= 4 * share)
 
-    def costs_of(pieces: Pieces) -> Costs:
-        costs: Costs = (pieces.sizes[rows] + 6.0) * (pieces.sizes[columns] + 4.0) * (pieces.sizes[depth] + 8.0) + 2000
-        return costs
-
-    total = float(costs_of(pieces).sum())
-    threads, share = share_of(total, threads)
-    pieces = pieces.cut(columns, MOST_COLUMNS, 16)
+    pieces = pieces.cut(columns, bundles.COLUMNS if any(bundled) else MOST_COLUMNS, 16)
     per_row = (pieces.sizes[columns] + 4.0) * (pieces.sizes[depth] + 8.0)
-    tallest = _FEWEST_ROWS if shared else numpy.clip(share // per_row // STRIP * STRIP, _FEWEST_ROWS, MOST_ROWS)
-    pieces = pieces.cut(rows, numpy.asarray(tallest, numpy.int64), 6)
+    tallest = numpy.clip(share // per_row // STRIP * STRIP, _FEWEST_ROWS, MOST_ROWS).astype(numpy.int64)
+    pieces = pieces.cut(rows, _FEWEST_ROWS if shared or bundled.result else tallest, 6)
     if shared:
         pieces = pieces.taken(numpy.argsort(pieces.starts(result), kind="stable"))
-    chunk = max(2 * share, total / (_CHUNKS_PER_THREAD * threads))
-    deepest = (
-        numpy.maximum(chunk // (pieces.sizes[rows] * pieces.sizes[columns] * DEPTH), 1).astype(numpy.int64) * DEPTH
-    )
-    pieces = pieces.cut(depth, deepest)
+    chunk = max(2 * share, float(costs.sum()) / (_CHUNKS_PER_THREAD * threads))
+    if any(bundled):
+        pieces = bundles.in_bundles(pieces, rows, columns, bool(bundled.result))
+    else:
+        blocks = chunk // (pieces.sizes[rows] * pieces.sizes[columns] * DEPTH)
+        pieces = pieces.cut(depth, numpy.maximum(blocks, 1).astype(numpy.int64) * DEPTH)
 
-    left, right = ("second", "first") if swapped else ("first", "second")
-    table = numpy.zeros((Word.END, len(pieces)), numpy.int64)
-    table[: Word.OPENS] = pieces.sizes[rows], pieces.sizes[columns], pieces.sizes[depth] * products
-    for word, name, placed, axes in (
-        (Word.LEFT, left, second if swapped else first, (rows, depth)),
-        (Word.RIGHT, right, first if swapped else second, (depth, columns)),
-        (Word.ADDEND, "addend", addend, (rows, columns)),
-        (Word.RESULT, "result", result, (rows, columns)),
-    ):
-        if placed is not absent:
-            table[word : word + PLACE_WORDS] = pieces.place(placed, *axes, itemsizes[name])
-    opens = numpy.diff(table[Word.RESULT], prepend=-1) != 0
-    _mark(table, opens)
-    table[Word.ADDS] = opens & (addend is not absent)
-    covered, listing = (
-        int((table[Word.ROWS] * table[Word.COLUMNS])[opens].sum()),
-        Listing(table, costs_of(pieces), opens),
-    )
-    return Plan(swapped, covered, *((listing,) if opens.all() else _chunked(listing, chunk, itemsize)))
+    table, costs = _table(geometry, pieces, matrices, itemsizes), matrices.costs(pieces)
+    opens = table[Word.OPENS] != 0
+    described = swapped, bundled, int((table[Word.ROWS] * table[Word.COLUMNS])[opens].sum())
+    if any(bundled):  # A task begins with a bundle; or, if it need not store one whole, where one has much work.
+        opens = numpy.diff(table[Word.MEMBER], prepend=bundles.MEMBERS) < 0
+        opens |= table[Word.MEMBER] == 0 if bundled.result else costs > share / 2
+        return Plan(*described, Listing(table, costs, opens))
+    listing = Listing(table, costs, opens)
+    return Plan(*described, *((listing,) if opens.all() else _chunked(listing, chunk, itemsize)))
 
 
-def _matrix_labels(
-    sizes: Integers, first: Placed, second: Placed, result: Placed, summed: NDArray[numpy.bool_]
-) -> tuple[int, int, int, bool]:
-    """The labels of the rows, columns and depth that make the largest products, and whether the factors change places.
+def _matrices(geometry: Geometry, summed: NDArray[numpy.bool_]) -> _Matrices:
+    """The labels that make the largest products, and whether the factors change places.
 
-    COMPONENT, whose size is 1, stands in where there is none. Columns lie across the lanes, so they are the axis along
-    which the result is denser.
+    Columns lie across the lanes, so they are the axis along which the result is denser. But a factor whose components
+    are interleaved goes on the right, where it can be bundled.
     """
-    totals, free = sizes.sum(1).tolist(), [not x.any() for x in summed]
-    still = [[not strides.any() for strides in x.strides] for x in (second, first, result)]
-    labels = range(len(sizes))
+    labels, totals, free = range(len(summed)), geometry.sizes.sum(1).tolist(), [not x.any() for x in summed]
+    first, second, result = map(geometry.tensors.get, ("first", "second", "result"))
+    assert result is not None
+    still = [[x is None or not x.strides[n].any() for n in labels] for x in (second, first, result)]
     rows, columns = ([COMPONENT, *(n for n in labels if free[n] and still[side][n])] for side in (0, 1))
-    m, n = max(
-        ((m, n) for m in rows for n in columns if m != n or m == COMPONENT), key=lambda x: totals[x[0]] * totals[x[1]]
-    )
+    pairs = [(m, n) for m in rows for n in columns if m != n or m == COMPONENT]
+    m, n = max(pairs, key=lambda pair: totals[pair[0]] * totals[pair[1]])
     depth = max((k for k in labels if still[2][k] and not free[k]), key=totals.__getitem__, default=COMPONENT)
     steps = [float(result.strides[label].max(initial=0)) or numpy.inf for label in (m, n)]
-    return (n, m, depth, True) if steps[0] < steps[1] < numpy.inf else (m, n, depth, False)
+    swapped = bundles.interleaved(first) or (steps[0] < steps[1] < numpy.inf and not bundles.interleaved(second))
+    return _Matrices(n, m, depth, True) if swapped else _Matrices(m, n, depth, False)
+
+
+def _bundles(
+    geometry: Geometry, matrices: _Matrices, itemsizes: Mapping[str, int], itemsize: int, even: bool
+) -> Bundles:
+    """A result is bundled only if the work is `even`, since a long sum could then not be divided."""
+
+    def step(name: str, labels: list[int], rows: int) -> int:
+        placed, sizes = geometry.tensors[name], geometry.sizes[labels]
+        regular = bundles.interleaved(placed) and sizes.all() and (sizes == sizes[:, :1]).all()
+        return (
+            int(placed.starts[1] - placed.starts[0]) * itemsizes[name] if regular and bundles.fit(rows, itemsize) else 0
+        )
+
+    rows, columns, depth, swapped = matrices
+    right = step("first" if swapped else "second", [depth, columns], int(geometry.sizes[depth, 0]))
+    return Bundles(right, step("result", [rows, columns], _FEWEST_ROWS) * bool(even))
+
+
+def _table(geometry: Geometry, pieces: Pieces, matrices: _Matrices, itemsizes: Mapping[str, int]) -> Integers:
+    (rows, columns, depth, swapped), tensors = matrices, geometry.tensors
+    table = numpy.zeros((Word.END, len(pieces)), numpy.int64)
+    table[: Word.OPENS] = pieces.sizes[rows], pieces.sizes[columns], pieces.sizes[depth] * ("first" in tensors)
+    for word, name, axes in (
+        (Word.LEFT, "second" if swapped else "first", (rows, depth)),
+        (Word.RIGHT, "first" if swapped else "second", (depth, columns)),
+        (Word.ADDEND, "addend", (rows, columns)),
+        (Word.RESULT, "result", (rows, columns)),
+    ):
+        if name in tensors:
+            table[word : word + PLACE_WORDS] = pieces.place(tensors[name], *axes, itemsizes[name])
+    _mark(table, numpy.diff(table[Word.RESULT], prepend=-1) != 0)
+    table[Word.ADDS] = table[Word.OPENS] * ("addend" in tensors)
+    table[Word.MEMBER] = pieces.components % bundles.MEMBERS
+    table[Word.MEMBERS] = numpy.minimum(geometry.count - pieces.components + table[Word.MEMBER], bundles.MEMBERS)
+    return table
 
 
 def _mark(table: Integers, opens: NDArray[numpy.bool_]) -> None:

@@ -1,5 +1,7 @@
 """The ragged product's kernel."""
 
+from dataclasses import replace
+
 from anystride.jit import (
     Cell,
     Kernel,
@@ -21,6 +23,7 @@ from anystride.ragged.cpu.pieces import entries, located
 from anystride.ragged.cpu.plan import DEPTH, STRIP, Word
 
 _NEAR = 256  # bytes between rows, up to which a panel of a matrix stays in the first-level cache where it lies
+_FIRST_ROWS = 64  # of the next right factor, which are prefetched
 _FEW_ROWS = 12  # that do not repay packing the right factor
 
 
@@ -34,23 +37,22 @@ def multiply_pieces(cell: Cell) -> None:
     """
     operands = {word: cell.operand(word.name.lower()) for word in (Word.LEFT, Word.RIGHT, Word.ADDEND, Word.RESULT)}
     partials, sums = cell.operand("partials"), cell.scratch("sums")
-    factors = _Factors(cell)
+    factors, bundle = _Factors(cell), cell.integer("result_bundle")
     for entry, following in entries(cell):
         rows, columns, depth = (entry.get(word) for word in (Word.ROWS, Word.COLUMNS, Word.DEPTH))
-        opens, closes, adds, partial = (entry.get(word) != 0 for word in range(Word.OPENS, Word.LEFT))
+        opens, closes, adds, partial = (entry.get(word) != 0 for word in range(Word.OPENS, Word.MEMBER))
         left, right, addend, result = (located(operand, entry, word) for word, operand in operands.items())
         in_place = partial | result.needs_no_loading(cell.dtype, columns)
         direct = result.as_view(cell.dtype).unless(partial, located(partials, entry, Word.RESULT).as_view(cell.dtype))
-        passing = (
-            opens & closes & (depth <= DEPTH)
-        )  # Each strip is then stored at once, and one strip of scratch serves.
+        member, members = _membership(entry, bundle)
+        passing = opens & closes & (depth <= DEPTH) & (bundle == 0)  # Each strip is stored at once, so one serves.
 
         for front in loop(0, maximum(depth, 1), DEPTH):
             deep = minimum(DEPTH, depth - front)
-            panel = factors.right(right.at(0, front), deep, columns, rows)
+            panel = factors.right(right, entry, front)
             for top in loop(0, rows, STRIP):
                 height = minimum(STRIP, rows - top)
-                out = sums.at(0, where(passing, 0, top)).unless(in_place, direct.at(0, top))
+                out = sums.at(member, where(passing, 0, top)).unless(in_place, direct.at(0, top))
                 with when(adds & (front == 0)):
                     _take_addend(addend.at(0, top), out, cell.scratch("left_tile"), height, columns, opens)
                 with when((deep > 0) | ~adds):
@@ -58,8 +60,17 @@ def multiply_pieces(cell: Cell) -> None:
                     upcoming = _upcoming(left.at(0, top + STRIP, front), rows - top - STRIP, deep, operands, following)
                     started = ~opens | adds | (front > 0)
                     multiply(out.part(0), strip, panel, height, columns, deep, add=started, prefetch=upcoming)
-                with when(closes & ~in_place & (front + DEPTH >= depth)):
-                    result.at(0, top).store(out, 1, height, columns)
+                with when(closes & ~in_place & (front + DEPTH >= depth) & (member + 1 == members)):
+                    _whole_bundle(result.at(0, top), member, bundle).store(out.at(-member), members, height, columns)
+
+
+def _membership(entry: View, bundle: Value) -> tuple[Value, Value]:
+    """A piece's place in its bundle, and the size of that: one, for a tensor that has no bundles."""
+    return where(bundle == 0, 0, entry.get(Word.MEMBER)), where(bundle == 0, 1, entry.get(Word.MEMBERS))
+
+
+def _whole_bundle(block: Operand, member: Value, bundle: Value) -> Operand:
+    return replace(block.moved(-member * bundle), strides=(bundle, *block.strides[1:]))
 
 
 class _Factors:
@@ -68,20 +79,26 @@ class _Factors:
     def __init__(self, cell: Cell) -> None:
         self._dtype, self._right = cell.dtype, cell.scratch("right_tile")
         self._left, self._transposed = cell.scratch("left_tile"), cell.scratch("left_transposed")
+        self._bundle = cell.integer("right_bundle")
         self._packed = [Var(-1) for _ in range(5)]
 
-    def right(self, block: Operand, depth: Value, columns: Value, rows: Value) -> View:
+    def right(self, piece: Operand, entry: View, front: Value) -> View:
+        """A bundle is packed to its whole depth. Like a shared weight, it is packed once for the pieces that use it."""
+        rows, columns, whole = (entry.get(word) for word in (Word.ROWS, Word.COLUMNS, Word.DEPTH))
+        (member, members), alone = _membership(entry, self._bundle), self._bundle == 0
+        first, depth = where(alone, front, 0), where(alone, minimum(DEPTH, whole - front), whole)
+        block = _whole_bundle(piece.at(0, first), member, self._bundle)
         row_stride, column_stride = map(lift, block.strides[1:])
         in_place = block.needs_no_loading(self._dtype, columns) & ((row_stride <= _NEAR) | (rows <= _FEW_ROWS))
         identity = block.address, depth, columns, row_stride, column_stride
         stale = lift(False)
         for noted, number in zip(self._packed, identity, strict=True):
             stale |= noted.value != number
-        with when(~in_place & (depth > 0) & stale):  # A shared weight is packed once.
-            block.load(self._right, 1, depth, columns)
+        with when(~in_place & (depth > 0) & stale):
+            block.load(self._right, members, depth, columns)
             for noted, number in zip(self._packed, identity, strict=True):
                 noted.value = number
-        return self._right.unless(in_place, block.as_view(self._dtype)).part(0)
+        return self._right.at(member, front - first).unless(in_place, block.as_view(self._dtype)).part(0)
 
     def left(self, block: Operand, rows: Value, depth: Value) -> View:
         row_stride, depth_stride = map(lift, block.strides[1:])
@@ -114,7 +131,9 @@ def _upcoming(strip: Operand, rows: Value, depth: Value, operands: dict[Word, Op
     """The next strip of the left factor; or after the last, the start of the next piece's right one."""
     ahead = Lines.of(strip, lift(0), lift(1), minimum(rows, STRIP), depth)
     right = located(operands[Word.RIGHT], following, Word.RIGHT)
-    beyond = Lines.of(right, lift(0), lift(1), minimum(following.get(Word.DEPTH), 64), following.get(Word.COLUMNS))
+    beyond = Lines.of(
+        right, lift(0), lift(1), minimum(following.get(Word.DEPTH), _FIRST_ROWS), following.get(Word.COLUMNS)
+    )
     last = rows <= 0
     return Lines(
         ahead.memory.unless(last, beyond.memory),
