@@ -33,11 +33,9 @@ def _one_query() -> Operands:
 
 def _costs(share: float = 1, itemsize: int = 4, mask_moves: tuple[int, int] = (0, 0)) -> list[Cost]:
     """Two products forward and five backward, over the share of the scores that is visible."""
-    product, tensor, mask = (
-        2 * HEADS * LENGTH**2 * WIDTH * share,
-        HEADS * LENGTH * WIDTH * itemsize,
-        HEADS * LENGTH**2 * 4,
-    )
+    product = 2 * HEADS * LENGTH**2 * WIDTH * share
+    tensor = HEADS * LENGTH * WIDTH * itemsize
+    mask = HEADS * LENGTH**2 * 4
     return [Cost(2 * product, 4 * tensor + mask_moves[0] * mask), Cost(7 * product, 12 * tensor + mask_moves[1] * mask)]
 
 

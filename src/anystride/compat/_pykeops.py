@@ -80,10 +80,8 @@ class Genred:
     ) -> None:
         if len(later) > len(_LATER):
             raise TypeError(f"{7 + len(later)} arguments are given, but at most {7 + len(_LATER)} are expected")
-        self._name, keywords = (
-            reduction_named(reduction_op, formula2 is not None),
-            dict(zip(_LATER, later, strict=False), **keywords),
-        )
+        self._name = reduction_named(reduction_op, formula2 is not None)
+        keywords = dict(zip(_LATER, later, strict=False), **keywords)
         self.formula, self.aliases, self.axis = _checked(formula, aliases, axis)
         self.formula2, self.opt_arg, self._keywords = formula2, opt_arg, keywords
         self._deferred()

@@ -53,11 +53,10 @@ def open_jagged(nested: Any) -> tuple[Tensor, Jagged]:
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, jagged: Jagged) -> Tensor:
-        from torch.nested._internal.nested_tensor import (
-            nested_view_from_values_offsets_lengths as view,
-        )  # slow to import
+        from torch.nested._internal import nested_tensor  # slow to import
 
-        nested: Tensor = view(values, jagged.offsets, jagged.lengths, jagged.axis + 1, jagged.shortest, jagged.longest)
+        described = jagged.offsets, jagged.lengths, jagged.axis + 1, jagged.shortest, jagged.longest
+        nested: Tensor = nested_tensor.nested_view_from_values_offsets_lengths(values, *described)
         return nested.detach()
 
     @staticmethod

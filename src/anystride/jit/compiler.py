@@ -118,10 +118,8 @@ def _tidy(module: Any, machine: Any) -> None:
     """
     passes = llvm.create_new_module_pass_manager()
     if hasattr(passes, "add_sroa_pass"):
-        simplify, arguments = (
-            passes.add_simplify_cfg_pass,
-            [llvm.create_pass_builder(machine, llvm.PipelineTuningOptions())],
-        )
+        simplify = passes.add_simplify_cfg_pass
+        arguments = [llvm.create_pass_builder(machine, llvm.PipelineTuningOptions())]
     else:  # llvmlite 0.44 has these passes only in its older manager
         passes = llvm.create_module_pass_manager()
         simplify, arguments = passes.add_cfg_simplification_pass, []

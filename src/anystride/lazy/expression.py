@@ -14,45 +14,19 @@ from torch import Tensor
 from anystride.core.layouts import Shape, broadcast
 from anystride.core.operands import check_operands, integer
 from anystride.lazy import algebra, derivatives, display, functions
+from anystride.lazy.arithmetic import ZERO, Parts, add, both, divide, multiply, subtract, turn
 from anystride.lazy.graph import Node, apply, constant, leaf, least, spread, substituted, total
 from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, sources_of, spaced
 
 _Self = TypeVar("_Self", bound="Expression")
-Parts = tuple[Node, ...]
-"""A real formula, or a complex one's real and imaginary parts."""
 
 _SMALL = 16  # Integers up to this are part of a formula, which lets it be simplified.
-_ZERO = constant(0)
 
 
 def _number(x: float) -> Node:
     if isinstance(x, numbers.Integral) and abs(x) <= _SMALL:
         return constant(x)
     return leaf(Variable(Source(1, numbers=(float(x),))), 1)
-
-
-def _both(x: Parts) -> tuple[Node, Node]:
-    return x[0], x[1] if len(x) > 1 else _ZERO
-
-
-def _add(a: Parts, b: Parts) -> Parts:
-    return tuple(map(Node.__add__, _both(a), _both(b)))[: max(len(a), len(b))]
-
-
-def _subtract(a: Parts, b: Parts) -> Parts:
-    return tuple(map(Node.__sub__, _both(a), _both(b)))[: max(len(a), len(b))]
-
-
-def _multiply(a: Parts, b: Parts) -> Parts:
-    if len(a) + len(b) < 4:
-        return tuple([x * y for x in a for y in b])
-    return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
-
-
-def _divide(a: Parts, b: Parts) -> Parts:
-    if len(b) > 1:
-        a, b = _multiply(a, (b[0], -b[1])), (b[0] * b[0] + b[1] * b[1],)
-    return tuple([x / b[0] for x in a])
 
 
 def _method(name: str, build: Callable[..., Node] | None = None, broadcasts: bool = True) -> Any:
@@ -198,22 +172,22 @@ class Expression:
     # Operators
 
     def __add__(self: _Self, other: Any) -> _Self:
-        return self._combined("+", _add, other)
+        return self._combined("+", add, other)
 
     def __sub__(self: _Self, other: Any) -> _Self:
-        return self._combined("-", _subtract, other)
+        return self._combined("-", subtract, other)
 
     def __rsub__(self: _Self, other: Any) -> _Self:
-        return self._combined("-", lambda a, b: _subtract(b, a), other)
+        return self._combined("-", lambda a, b: subtract(b, a), other)
 
     def __mul__(self: _Self, other: Any) -> _Self:
-        return self._combined("*", _multiply, other)
+        return self._combined("*", multiply, other)
 
     def __truediv__(self: _Self, other: Any) -> _Self:
-        return self._combined("/", _divide, other)
+        return self._combined("/", divide, other)
 
     def __rtruediv__(self: _Self, other: Any) -> _Self:
-        return self._combined("/", lambda a, b: _divide(b, a), other)
+        return self._combined("/", lambda a, b: divide(b, a), other)
 
     def __neg__(self: _Self) -> _Self:
         return self._each_part("-", Node.__neg__)
@@ -224,7 +198,7 @@ class Expression:
         )
 
     def __or__(self: _Self, other: Any) -> _Self:
-        return self._combined("|", lambda a, b: tuple(map(total, _multiply(a, b))), other)
+        return self._combined("|", lambda a, b: tuple(map(total, multiply(a, b))), other)
 
     def __pow__(self: _Self, other: Any) -> _Self:
         if isinstance(other, numbers.Real) and other in (0.5, -0.5):
@@ -236,9 +210,9 @@ class Expression:
         def power(x: Parts) -> Parts:
             result: Parts = (constant(1, x[0].width),)
             for bit in f"{abs(exponent):b}":
-                result = _multiply(result, result)
-                result = _multiply(result, x) if bit == "1" else result
-            return result if exponent >= 0 else _divide((constant(1),), result)
+                result = multiply(result, result)
+                result = multiply(result, x) if bit == "1" else result
+            return result if exponent >= 0 else divide((constant(1),), result)
 
         return self._combined("**", power)
 
@@ -262,12 +236,10 @@ class Expression:
     sign, step, relu = _method("sign", functions.sign), _method("step", algebra.step), _method("relu", algebra.relu)
 
     def exp(self: _Self) -> _Self:
-        return self._combined(
-            "exp", lambda x: _multiply((apply("exp", x[0]),), _turn(x[1]) if x[1:] else (constant(1),))
-        )
+        return self._combined("exp", lambda x: multiply((apply("exp", x[0]),), turn(x[1]) if x[1:] else (constant(1),)))
 
     def square(self: _Self) -> _Self:
-        return self._combined("square", lambda x: _multiply(x, x))
+        return self._combined("square", lambda x: multiply(x, x))
 
     def clamp(self: _Self, other1: Any = None, other2: Any = None, *, min: Any = None, max: Any = None) -> _Self:
         """The bounds have KeOps's names and PyTorch's."""
@@ -293,7 +265,7 @@ class Expression:
     # Along D
 
     def sqnorm2(self: _Self) -> _Self:
-        return self._combined("sqnorm2", lambda x: (total(sum((part * part for part in x), _ZERO)),))
+        return self._combined("sqnorm2", lambda x: (total(sum((part * part for part in x), ZERO)),))
 
     def norm2(self: _Self) -> _Self:
         return self.sqnorm2()._real("norm2", partial(apply, "sqrt"))
@@ -360,7 +332,7 @@ class Expression:
 
     def concat(self: _Self, *others: Any) -> _Self:
         def joined(*operands: Parts) -> Parts:
-            parts = [[spread(_both(x)[n], x[0].width) for x in operands] for n in range(max(map(len, operands)))]
+            parts = [[spread(both(x)[n], x[0].width) for x in operands] for n in range(max(map(len, operands)))]
             return tuple([algebra.concat(*pieces) for pieces in parts])
 
         return self._combined("concat", joined, *others, broadcasts=False)
@@ -433,26 +405,22 @@ class Expression:
 
     @property
     def imag(self: _Self) -> _Self:
-        return self._combined("imag", lambda x: (spread(_both(x)[1], x[0].width),))
+        return self._combined("imag", lambda x: (spread(both(x)[1], x[0].width),))
 
     def conj(self: _Self) -> _Self:
         return self._combined("conj", lambda x: (x[0], *map(Node.__neg__, x[1:])))
 
     def angle(self: _Self) -> _Self:
-        return self._combined("angle", lambda x: (apply("atan2", *_both(x)[::-1]),))
+        return self._combined("angle", lambda x: (apply("atan2", *both(x)[::-1]),))
 
     def exp1j(self: _Self) -> _Self:
-        return self._real("exp1j", lambda x: x)._combined("exp1j", lambda x: _turn(x[0]))
+        return self._real("exp1j", lambda x: x)._combined("exp1j", lambda x: turn(x[0]))
 
     def real2complex(self: _Self) -> _Self:
-        return self._real("real2complex", lambda x: x)._combined("real2complex", _both)
+        return self._real("real2complex", lambda x: x)._combined("real2complex", both)
 
     def imag2complex(self: _Self) -> _Self:
-        return self._real("imag2complex", lambda x: x)._combined("imag2complex", lambda x: (_ZERO, x[0]))
-
-
-def _turn(angle: Node) -> Parts:
-    return apply("cos", angle), apply("sin", angle)
+        return self._real("imag2complex", lambda x: x)._combined("imag2complex", lambda x: (ZERO, x[0]))
 
 
 def _key_of(x: Node) -> Any:

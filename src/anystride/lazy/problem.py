@@ -89,7 +89,8 @@ def merge(results: Partial, axis: int, kind: str, keep: int) -> Partial:
         peak = peaks.amax(axis, keepdim=True).nan_to_num(math.nan, math.inf, 0)
         return (values * (peaks - peak).exp()).sum(axis, keepdim=True), peak
     values, indices = (x.unflatten(-1, (keep, -1)).movedim(axis, -3).flatten(-3, -2) for x in results)
-    return tuple([x.flatten(-2).unsqueeze(axis) for x in least_of(values, indices, kind, keep)])  # type: ignore[return-value]
+    values, indices = least_of(values, indices, kind, keep)
+    return values.flatten(-2).unsqueeze(axis), indices.flatten(-2).unsqueeze(axis)
 
 
 def least_of(values: Tensor, indices: Tensor, kind: str, keep: int) -> Partial:

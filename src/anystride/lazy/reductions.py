@@ -69,10 +69,8 @@ class Options(NamedTuple):
             *_TUNING,
         }:
             raise TypeError(f"{name} is given, but a reduction has no such keyword")
-        accumulator, scheme = (
-            str(keywords.get("dtype_acc", "auto")).removeprefix("torch."),
-            keywords.get("sum_scheme", "auto"),
-        )
+        accumulator = str(keywords.get("dtype_acc", "auto")).removeprefix("torch.")
+        scheme = keywords.get("sum_scheme", "auto")
         if accumulator not in ("auto", "float16", "bfloat16", "float32", "float64"):
             raise ValueError(f"dtype_acc is {accumulator!r}, but 'auto' or a floating type is expected")
         if scheme not in _SCHEMES:

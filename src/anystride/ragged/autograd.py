@@ -103,10 +103,8 @@ def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors
 
 def _tangents(call: Call, tangents: Tensors) -> Tensors:
     (first, second, _), (first_dot, second_dot, addend_dot) = call.tensors[:_COUNT], tangents[:_COUNT]
-    terms = [(first_dot, second, None)] * (first_dot is not None) + [(first, second_dot, None)] * (
-        second_dot is not None
-    )
-    terms += [(None, None, addend_dot)] * (addend_dot is not None)  # type: ignore[list-item]
+    varied = (first_dot, second, None), (first, second_dot, None), (None, None, addend_dot)
+    terms = [term for term, dot in zip(varied, tangents, strict=False) if dot is not None]
     settings = settings_from(Settings, call.settings)
     settings = settings if settings.padding is None else settings._replace(padding=0.0)
     parts = [_operator((*term, *call.tensors[_COUNT:]), settings)[0] for term in terms]

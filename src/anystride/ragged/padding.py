@@ -68,22 +68,17 @@ def from_padded(padded: Tensor, lengths: Tensor | Sequence[int], *, backend: str
     backend = _backend_for("padded", padded, backend)
     if padded.ndim < 2:
         raise ValueError(f"padded has shape {tuple(padded.shape)}, but (B, longest, ...) is expected")
-    if isinstance(lengths, list | tuple):
-        lengths = torch.tensor(
-            [integer("an entry of lengths", n) for n in lengths], dtype=torch.int64, device=padded.device
-        )
-    assert not isinstance(lengths, list | tuple)
-    check_indices("lengths", lengths, ("padded", padded), padded.shape[0])  # type: ignore[arg-type]
-    assert isinstance(lengths, Tensor)
+    if not isinstance(lengths, Tensor):
+        listed = [integer("an entry of lengths", length) for length in lengths]
+        lengths = torch.tensor(listed, dtype=torch.int64, device=padded.device)
+    check_indices("lengths", lengths, ("padded", padded), padded.shape[0])
     known = on_host(lengths)
     for n in numpy.flatnonzero((known < 0) | (known > padded.shape[1]))[:1]:
         raise ValueError(f"component {n} has length {known[n]}, but one from 0 to {padded.shape[1]} is expected")
 
     extremes = (int(known.min()), int(known.max())) if len(known) else (0, 0)
-    jagged, labels = (
-        Jagged(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), None, 0, *extremes),
-        tuple(range(1, padded.ndim)),
-    )
+    jagged = Jagged(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), None, 0, *extremes)
+    labels = tuple(range(1, padded.ndim))
     outcome = Outcome(
         Role(labels, 0, jagged.segments), (int(known.sum()), *padded.shape[2:]), padded.dtype, padding=0.0
     )

@@ -43,7 +43,8 @@ class Settings(NamedTuple):
         return Layout(self.shape, dense_strides(self.shape, self.order), self.dtype)
 
     def roles(self, tensors: Tensors) -> list[Role]:
-        return [Role(self[n], self.packed[n], tensors[len(OPERANDS) + n]) for n in range(len(TENSORS))]  # type: ignore[arg-type]
+        labels = self.first, self.second, self.addend, self.result
+        return list(map(Role, labels, self.packed, tensors[len(OPERANDS) :]))
 
 
 def geometry_for(tensors: Tensors, settings: Settings) -> Geometry:

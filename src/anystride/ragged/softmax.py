@@ -39,10 +39,8 @@ def softmax(nested: Tensor, dim: int, *, backend: str | None = None) -> Tensor:
     batch, dim = Batch.of("nested", nested), integer("dim", dim)
     if not 0 < abs(dim) <= batch.rank:
         raise ValueError(f"dim is {dim}, but an axis of the components, 1 to {batch.rank} or its negative, is expected")
-    dtype, backend = (
-        result_type({"nested": batch.tensor.dtype}, None),
-        backends.choose(backend, batch.tensor.device.type),
-    )
+    dtype = result_type({"nested": batch.tensor.dtype}, None)
+    backend = backends.choose(backend, batch.tensor.device.type)
     axis = dim - 1 if dim > 0 else batch.rank + dim
     if batch.jagged:
         settings = _Settings(batch.rank, axis, batch.jagged.axis, tuple(batch.tensor.shape), dtype, backend)

@@ -191,14 +191,10 @@ class Scores:
 class Dropout:
     def __init__(self, cell: Cell, extent: Extent) -> None:
         self._seed: Operand = cell.operand("seed")
-        self._first_row, self._first_key = (
-            cell.counter("first_row") * extent.row_factor + extent.first_row,
-            cell.counter("first_key"),
-        )
-        self._per_member, self._per_query = (
-            cell.integer("rows_per_member") * extent.row_factor,
-            cell.integer("rows_per_query"),
-        )
+        self._first_row = cell.counter("first_row") * extent.row_factor + extent.first_row
+        self._first_key = cell.counter("first_key")
+        self._per_member = cell.integer("rows_per_member") * extent.row_factor
+        self._per_query = cell.integer("rows_per_query")
         self._threshold, self._gain = cell.integer("dropout_threshold").to(torch.int32), cell.real("dropout_gain")
 
     def apply(self, weights: View, tile: Tile, member: Value) -> None:

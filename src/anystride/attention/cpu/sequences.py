@@ -17,10 +17,10 @@ from anystride.attention import dropout
 from anystride.attention.cpu.launches import run_into
 from anystride.attention.cpu.plan import Box, Output, Sweep
 from anystride.attention.cpu.stage import BACKWARD_TENSORS, FORWARD_TENSORS, Stage
-from anystride.attention.cpu.tiling import MEMBERS, Tiling, largest_tiling
+from anystride.attention.cpu.tiling import MEMBERS, largest_tiling
 from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS, Settings, read_sequences
 from anystride.attention.space import ALONG_KEYS, Space, Strides
-from anystride.core.layouts import Layout, layouts_from, signature
+from anystride.core.layouts import Layout, Shape, layouts_from, signature
 from anystride.core.operands import check_storage, compute_type, reaches_of
 from anystride.core.operators import Results, Tensors
 from anystride.core.segments import Integers
@@ -120,12 +120,14 @@ def _longest_span(layouts: tuple[tuple[str, Layout], ...], settings: Settings) -
 def _stage(described: Any, sizes: tuple[int, int, int], settings: Settings, threads: int, target: Target) -> Stage:
     layouts, dtype = layouts_from(_names(len(described)), described), compute_type(settings.dtype)
     space = _space(layouts, sizes, settings)
-    heads, (count, queries, keys) = space.sizes[MEMBERS], sizes
-    group = heads if len(space.sizes) == 5 else min(heads, 8) if queries <= _SHORT and count >= 4 * threads else 1
-    tiling: Tiling[int] = largest_tiling(space, group, dtype)
-    if tiling.query_span < queries or tiling.group < group:
-        tiling = largest_tiling(space, group if len(space.sizes) == 5 else 1, dtype)
-    tiling = replace(tiling, query_span=queries, key_span=keys, group=group if len(space.sizes) == 5 else tiling.group)
+    count, queries, keys = sizes
+    if len(space.sizes) == 5:  # A group of heads shares its keys' gradient, so one cell takes all of it.
+        group = space.sizes[MEMBERS]
+    else:
+        group = min(space.sizes[MEMBERS], 8) if queries <= _SHORT and count >= 4 * threads else 1
+        group = group if largest_tiling(space, group, dtype).query_span == queries else 1
+        group = largest_tiling(space, group, dtype).group
+    tiling = replace(largest_tiling(space, group, dtype), group=group, query_span=queries, key_span=keys)
     sweep = Sweep(space, tiling, threads, dict.fromkeys(_outputs(layouts), Output()))
     return Stage(sweep, Box((0,) * len(space.sizes), space.sizes), layouts, settings, target, listed=True)
 
@@ -135,13 +137,14 @@ def _space(layouts: Mapping[str, Layout], sizes: tuple[int, int, int], settings:
     (count, queries, keys), heads, shared = sizes, layouts["query"].shape[1], layouts["key"].shape[1]
     group = heads // shared
 
-    def strides_of(name: str, token: int, head: int, feature: int, width: int) -> Strides:
+    def strides_of(name: str, strides: Shape, width: int = 1) -> Strides:
+        token, head, feature = strides
         if name in ALONG_KEYS:
             return Strides((0, head, *[0] * (group > 1), 0, token), width, feature)
         return Strides((0, *[head * group] * (group > 1), head, token, 0), width, feature)
 
-    operands = {name: strides_of(name, *x.strides, x.shape[2]) for name, x in layouts.items() if name != "seed"}  # type: ignore[call-arg]
+    operands = {name: strides_of(name, x.strides, x.shape[2]) for name, x in layouts.items() if name != "seed"}
     if "seed" in layouts:
-        operands |= {"seed": strides_of("seed", 0, 0, 0, 1), "row": strides_of("row", 1, 1, 0, 1)}
+        operands |= {"seed": strides_of("seed", (0, 0, 0)), "row": strides_of("row", (1, 1, 0))}
     low, high = settings.diagonals(queries, keys)
     return Space((count, shared, *[group] * (group > 1), queries, keys), operands, low, high)

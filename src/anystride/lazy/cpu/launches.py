@@ -114,10 +114,8 @@ class _Stage:
 
         others = [n for n in range(len(sizes)) if n not in (plan.lanes, plan.inner, plan.rows)]
         kept, summed = ([n for n in others if (n in settings.reduced) == side] for side in (False, True))
-        threads, outer = (
-            max(1, min(threads, int(plan.work // _THREAD_WORK))),
-            (*(sizes[n] for n in kept), ceil_div(rows, tiles.rows)),
-        )
+        threads = max(1, min(threads, int(plan.work // _THREAD_WORK)))
+        outer = (*(sizes[n] for n in kept), ceil_div(rows, tiles.rows))
         for_interrupts = math.ceil(plan.work * lanes / math.prod(outer) / slice_work(settings.wide, target))
         pieces = pieces_to_fill(
             math.prod(outer), threads, max(ceil_div(across, tiles.block), min(for_interrupts, across))

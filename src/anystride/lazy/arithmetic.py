@@ -1,0 +1,35 @@
+"""Arithmetic on formulas that may be complex. The graph itself knows only real numbers."""
+
+from anystride.lazy.graph import Node, apply, constant
+
+Parts = tuple[Node, ...]
+"""A real formula, or a complex one's real and imaginary parts."""
+ZERO = constant(0)
+
+
+def both(x: Parts) -> tuple[Node, Node]:
+    return x[0], x[1] if len(x) > 1 else ZERO
+
+
+def add(a: Parts, b: Parts) -> Parts:
+    return tuple(map(Node.__add__, both(a), both(b)))[: max(len(a), len(b))]
+
+
+def subtract(a: Parts, b: Parts) -> Parts:
+    return tuple(map(Node.__sub__, both(a), both(b)))[: max(len(a), len(b))]
+
+
+def multiply(a: Parts, b: Parts) -> Parts:
+    if len(a) + len(b) < 4:
+        return tuple([x * y for x in a for y in b])
+    return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
+
+
+def divide(a: Parts, b: Parts) -> Parts:
+    if len(b) > 1:
+        a, b = multiply(a, (b[0], -b[1])), (b[0] * b[0] + b[1] * b[1],)
+    return tuple([x / b[0] for x in a])
+
+
+def turn(angle: Node) -> Parts:
+    return apply("cos", angle), apply("sin", angle)
