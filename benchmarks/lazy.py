@@ -17,26 +17,27 @@ from benchmarks.rows import Cost, Family, Operands, Operator, Row
 _PACKAGES = ("pykeops", "keopscore", "geomloss")
 
 
+def _keops() -> ModuleType:
+    importlib.import_module("pykeops").set_verbose(False)
+    return importlib.import_module("pykeops.torch")
+
+
 @cache
-def _modules(real: bool) -> dict[str, ModuleType]:
-    """KeOps and a GeomLoss that runs on it; or the stand-in, and a second GeomLoss."""
-    if not real:
+def _geomloss(real: bool) -> ModuleType:
+    """On KeOps; or a second copy, imported while the stand-in has KeOps's place."""
+    _keops()
+    module = importlib.import_module("geomloss")
+    if real:
+        return module
+    with mock.patch.dict(sys.modules):
+        for name in [name for name in sys.modules if name.partition(".")[0] in _PACKAGES]:
+            del sys.modules[name]
         anystride.compat.install("pykeops")
-    for name in ("pykeops.torch", "geomloss"):
-        importlib.import_module(name)
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _PACKAGES}
+        return importlib.import_module("geomloss")
 
 
 def _on_keops(formula: Callable[..., Tensor]) -> Operator:
-    def run(**operands: Tensor) -> Tensor:
-        modules = _modules(True)
-        with mock.patch.dict(sys.modules, modules):
-            modules["pykeops"].set_verbose(False)
-            return formula(
-                modules["pykeops.torch"].LazyTensor, **{name: x.contiguous() for name, x in operands.items()}
-            )
-
-    return run
+    return lambda **operands: formula(_keops().LazyTensor, **{name: x.contiguous() for name, x in operands.items()})
 
 
 def _points(count: int, width: int, columns: int = 0) -> Operands:
@@ -115,9 +116,7 @@ def _founding_row(first: bool, B: int = 32, H: int = 24, N: int = 256, L: int = 
 
 
 def _sinkhorn(real: bool, x: Tensor, y: Tensor) -> Tensor:
-    modules = _modules(real)
-    with mock.patch.dict(sys.modules, modules):
-        return modules["geomloss"].SamplesLoss("sinkhorn", blur=0.05, diameter=2.0, backend="online")(x, y)
+    return _geomloss(real).SamplesLoss("sinkhorn", blur=0.05, diameter=2.0, backend="online")(x, y)
 
 
 FAMILY = Family(
