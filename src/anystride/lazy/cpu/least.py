@@ -5,8 +5,10 @@ They are kept as integer keys in the order of the values, so that one comparison
 
 import torch
 
-from anystride.jit import Routine, Value, Var, View, any_lane, constant, loop, when, where
+from anystride.jit import Routine, Value, Var, View, any_lane, constant, local, loop, maximum, minimum, where
 from anystride.jit.elementary import FORMATS
+
+_LISTED = 96
 
 
 def empty_key(dtype: torch.dtype) -> Value:
@@ -27,21 +29,25 @@ def keep_least(
 ) -> None:
     """Insert each row of `values` into the sorted rows of `keys`, and its number, from `first`, into `indices`.
 
-    After the first few rows hardly any value is less than the K-th, so most cost one comparison.
+    After the first few rows hardly any value is less than the K-th. Those that are get listed first, with no branch
+    to mispredict, so that the others cost one comparison.
     """
-    integer = FORMATS[values.dtype].integer
+    integer, listed = FORMATS[values.dtype].integer, local(torch.int64, _LISTED)
     of_nan = torch.iinfo(integer).min if nan_first else torch.iinfo(integer).max - 1
     for c in loop(0, columns, values.lanes):
-        worst = Var(recoded(keys[keep - 1, c]))
-        for r in loop(0, rows):
-            x = values[r, c]
-            with when(any_lane(~(x >= worst.value))):
+        for top in loop(0, rows, _LISTED):
+            worst, count = recoded(keys[keep - 1, c]), Var(0)
+            for r in loop(top, minimum(top + _LISTED, rows)):
+                listed.set(count.value, r)
+                count.value += any_lane(~(values[r, c] >= worst)).to(torch.int64)
+            for n in loop(0, count.value):
+                x = values[listed.get(n), c]
                 key = where(x != x, of_nan, recoded(x + 0.0).bits_as(integer))  # The sum makes both zeros one.
-                carried, number = Var(key), Var((first + r).to(integer).splat(values.lanes))
+                carried, number = Var(key), Var((first + listed.get(n)).to(integer).splat(values.lanes))
                 for k in loop(0, keep):
                     held, index = keys[k, c].bits_as(integer), indices[k, c].bits_as(integer)
                     before = key < held
-                    keys[k, c] = where(before, carried.value, held).bits_as(values.dtype)
+                    # With `where`, LLVM would make this a masked store, which is slow on AMD's processors.
+                    keys[k, c] = minimum(carried.value, held).bits_as(values.dtype)
                     indices[k, c] = where(before, number.value, index).bits_as(values.dtype)
-                    carried.value, number.value = where(before, held, carried.value), where(before, index, number.value)
-                worst.value = recoded(keys[keep - 1, c])
+                    carried.value, number.value = maximum(held, carried.value), where(before, index, number.value)
