@@ -10,7 +10,7 @@ from anystride.core.operands import autocast_type, check_operands, result_type
 from anystride.core.segments import Integers, check_agree
 from anystride.ragged.autograd import Outcome, Term, product
 from anystride.ragged.batches import Batch, Buffer, packed_first
-from anystride.ragged.geometry import COMPONENT, Role
+from anystride.ragged.geometry import COMPONENT, UNPACKED, Role
 
 _M, _K, _N, _HEADS = 1, 2, 3, 4  # Head axes are labelled from the innermost outwards.
 
@@ -100,7 +100,7 @@ class _Side:
 
     def is_packed(self, label: int) -> bool:
         role = self.term.role
-        return bool(self.batch and self.batch.jagged) and role.labels[role.packed] == label
+        return role.packed != UNPACKED and role.labels[role.packed] == label
 
     def is_ragged(self, label: int) -> bool:
         return self.is_packed(label) or isinstance(self.sizes(label), numpy.ndarray)
