@@ -6,7 +6,7 @@ from torch import Tensor
 from anystride.contraction.problem import Settings, accumulation_type, label_sizes, label_strides
 from anystride.core.allocation import allocate
 from anystride.core.layouts import layout_of
-from anystride.core.operands import without_autocast
+from anystride.core.operands import cast_bytes, without_autocast
 
 
 def contract(operands: list[Tensor], settings: Settings) -> tuple[Tensor, int]:
@@ -41,4 +41,4 @@ def contract(operands: list[Tensor], settings: Settings) -> tuple[Tensor, int]:
         total = total * settings.alpha
     diagonal = result.as_strided([sizes[label] for label in strides], list(strides.values()))
     diagonal.copy_(total if result.is_complex() else total.real)
-    return result, sum(x.numel() * dtype.itemsize for x in operands if x.dtype != dtype)
+    return result, cast_bytes(operands, dtype)

@@ -5,7 +5,7 @@ as it runs; `loop`, `when`, `cases` and `Var` exist at run time. LLVM is spoken 
 """
 
 from anystride.jit.control import Var, cases, loop, repeat, when
-from anystride.jit.elementary import exp_nonpositive, sigmoid, sqrt, tanh
+from anystride.jit.elementary import exp_nonpositive, finite_peak, sigmoid, sqrt, tanh
 from anystride.jit.kernel import Cell, Kernel, Operand
 from anystride.jit.lanes import fold, sum_lanes
 from anystride.jit.multiply import multiply
@@ -45,6 +45,7 @@ __all__ = [
     "constant",
     "exp_nonpositive",
     "fill",
+    "finite_peak",
     "first_lanes",
     "fold",
     "lane_numbers",

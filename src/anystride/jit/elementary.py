@@ -54,6 +54,11 @@ def exp_nonpositive(x: Value) -> Value:
     return power * (excess + 1)
 
 
+def finite_peak(peak: Value) -> Value:
+    """What to subtract from a row's scores. For a row with nothing visible it is 0, since -inf less -inf is NaN."""
+    return where(peak == -math.inf, 0, peak)
+
+
 def sqrt(x: Value) -> Value:
     kind = f"{f'v{x.lanes}' if x.lanes else ''}{TYPES[x.dtype].intrinsic_name}"
     return Value(current().call(f"llvm.sqrt.{kind}", x.ir.type, [x.ir]))

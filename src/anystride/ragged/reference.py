@@ -14,10 +14,9 @@ def product(tensors: Tensors, settings: Settings, device: torch.device) -> tuple
     geometry, operands = geometry_for(tensors, settings), tensors[: len(OPERANDS)]
     dtype = compute_type(settings.dtype) if settings.dtype.is_floating_point else settings.dtype
     total = allocate(settings.layout._replace(dtype=dtype), device).fill_(settings.padding or 0)
-    components = [n for n in range(geometry.count) if geometry.sizes[:, n].all()]
-    if "first" in geometry.tensors:  # With nothing to sum, a component still has its addend.
-        moving = geometry.tensors["result"].strides != 0
-        components = [n for n in range(geometry.count) if geometry.sizes[moving[:, n], n].all()]
+    # With nothing to sum, a component of a product still has its addend.
+    needed = (geometry.tensors["result"].strides != 0) | ("first" not in geometry.tensors)
+    components = [n for n in range(geometry.count) if geometry.sizes[needed[:, n], n].all()]
     parts = {n: geometry.view("result", total, n, own=True).zero_() for n in components if total.numel()}
     labels = list(range(len(geometry.sizes)))
     for n, part in parts.items():

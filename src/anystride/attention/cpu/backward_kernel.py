@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from anystride.attention.cpu.forward_kernel import MASS, PEAK, finite_peak
+from anystride.attention.cpu.forward_kernel import MASS, PEAK
 from anystride.attention.cpu.scores import Dropout, Scores, Tile
 from anystride.attention.space import ALONG_KEYS
 from anystride.jit import (
@@ -17,6 +17,7 @@ from anystride.jit import (
     constant,
     exp_nonpositive,
     fill,
+    finite_peak,
     lift,
     loop,
     minimum,

@@ -13,6 +13,7 @@ from anystride.jit import (
     constant,
     exp_nonpositive,
     fill,
+    finite_peak,
     fold,
     local,
     loop,
@@ -80,11 +81,6 @@ def attend(cell: Cell) -> None:
     kept = scores.operand("statistics")
     with when(kept.present):
         kept.T.store(statistics, members, 2, queries)
-
-
-def finite_peak(peak: Value) -> Value:
-    """What to subtract from a row's scores. For a row with nothing visible it is 0, since -inf less -inf is NaN."""
-    return where(peak == -math.inf, 0, peak)
 
 
 @Routine

@@ -19,6 +19,7 @@ from anystride.jit import (
     constant,
     exp_nonpositive,
     fill,
+    finite_peak,
     lift,
     loop,
     maximum,
@@ -127,7 +128,7 @@ class _Reduction:
         elif self._schedule.kind == "softmax":
             for plane in loop(0, self._tiles.roots[0].width):
                 for c in loop(0, self._count, self._lanes):
-                    others[plane, 0, c] = _shift(others[plane, 0, c])
+                    others[plane, 0, c] = finite_peak(others[plane, 0, c])
             other.store(_with_any_strides(others), self._tiles.roots[0].width, 1, self._count)
         result.store(_with_any_strides(sums), planes, self._rows, self._count)
 
@@ -257,10 +258,10 @@ class _Reduction:
             highest[entry] = maximum(value, highest[entry])
         for entry in entries(self._tiles.width):
             own, total = entry if f.width > 1 else 0, self._tile(SUMS).at(entry, 0, column)
-            total.write(total.read(panel) * exp_nonpositive(shifts.at(own).read(panel) - _shift(highest[own])))
+            total.write(total.read(panel) * exp_nonpositive(shifts.at(own).read(panel) - finite_peak(highest[own])))
         for entry in entries(f.width):
             peaks.at(entry).write(highest[entry])
-            shifts.at(entry).write(_shift(highest[entry]))
+            shifts.at(entry).write(finite_peak(highest[entry]))
 
         sums = self._running(self._tiles.width)
         for row in loop(0, count):
@@ -326,10 +327,6 @@ class _Running:
     def add_to(self, totals: View) -> None:
         for entry in entries(self._width):
             totals.at(entry).write(totals.at(entry).read(self._lanes) + self[entry])
-
-
-def _shift(peak: Value) -> Value:
-    return where(peak == -math.inf, 0, peak)
 
 
 def _with_any_strides(view: View) -> View:

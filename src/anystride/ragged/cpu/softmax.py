@@ -12,7 +12,6 @@ from anystride.core.operands import compute_type
 from anystride.jit import (
     Cell,
     Kernel,
-    Number,
     Routine,
     Value,
     Var,
@@ -21,6 +20,7 @@ from anystride.jit import (
     constant,
     exp_nonpositive,
     fill,
+    finite_peak,
     first_lanes,
     fold,
     lift,
@@ -138,10 +138,6 @@ class _Lines:
         return fold(maximum, vector).splat(vector.lanes) if self.across else vector
 
 
-def _shift(peak: Value) -> Number:
-    return where(peak == -math.inf, 0, peak)
-
-
 @Routine
 def _pass(
     first: View,
@@ -166,14 +162,14 @@ def _pass(
                     total.value += first[place] * second[place]
                 lines.set(_TOTAL, before + lines.total(total.value))
             with case(writes):
-                shift, inverse = _shift(peak.value), 1 / before
+                shift, inverse = finite_peak(peak.value), 1 / before
                 for place, _ in lines.places():
                     first[place] = exp_nonpositive(first[place] - shift) * inverse
             with case():
                 for place, inside in lines.places():
                     peak.value = maximum(where(inside, first[place], -math.inf), peak.value)
                 highest = lines.peak(peak.value)
-                shift = _shift(highest)
+                shift = finite_peak(highest)
                 for place, inside in lines.places():
                     total.value += where(inside, exp_nonpositive(first[place] - shift), 0)
                 lines.set(_TOTAL, before * exp_nonpositive(lines.get(_PEAK) - shift) + lines.total(total.value))
