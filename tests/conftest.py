@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, Phase, settings
 from anystride.jit import target as targets
 
 os.environ.setdefault("ANYSTRIDE_DEBUG", "1")  # every access of every kernel is checked against its bounds
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "seeded",

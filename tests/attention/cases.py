@@ -60,10 +60,12 @@ def formula(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *
 
 
 def subject(operands, backend="cpu", **options):
-    """Beyond its result and gradients, a call may allocate two numbers for each query, and dropout's seed."""
+    """Beyond its result and gradients, a call may allocate two numbers for each query, and dropout's seed. On a
+    GPU backward needs a third."""
     with torch.no_grad():
         result = attention(**{name: x.to("meta") for name, x in operands.items()}, **options)
-    workspace = math.prod(result.shape[:-1]) * 2 * max(result.itemsize, 4) + 8 * bool(options.get("dropout_p"))
+    workspace = math.prod(result.shape[:-1]) * (2 + (backend == "triton")) * max(result.itemsize, 4)
+    workspace += 8 * bool(options.get("dropout_p"))
     return Subject(functools.partial(attention, **options), functools.partial(formula, **options), backend, workspace)
 
 

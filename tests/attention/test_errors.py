@@ -50,7 +50,6 @@ BAD = [
     ({"window": (1.5, 0)}, TypeError, r"window is \(1.5, 0\)"),
     ({"window": (-1, -1)}, ValueError, r"window is \(-1, -1\), which holds no key"),
     ({"backend": "gpu"}, ValueError, "backend is 'gpu', but 'cpu', 'triton', 'reference' or None"),
-    ({"backend": "triton"}, RuntimeError, "backend is 'triton', which cannot run this call"),
 ]
 
 

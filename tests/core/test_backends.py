@@ -42,13 +42,33 @@ def test_an_unknown_default():
 
 def test_a_fallback_warns_once(monkeypatch, recwarn):
     monkeypatch.setattr(backends, "_warned", set())
-    assert [backends.choose(None, device) for device in ("cuda", "cuda", "mps")] == ["reference"] * 3
-    assert ["no Triton kernels" in str(warning.message) for warning in recwarn] == [True]
+    monkeypatch.setattr(backends, "_against_triton", lambda *_: "this GPU is too old")
+    assert [backends.choose(None, torch.device(x)) for x in ("cuda", "cuda", "mps")] == ["reference"] * 3
+    assert ["this GPU is too old" in str(warning.message) for warning in recwarn] == [True]
 
 
 def test_a_named_back_end_does_not_fall_back():
     with pytest.raises(RuntimeError, match="the operands are on cuda"):
-        backends.choose("cpu", "cuda")
+        backends.choose("cpu", torch.device("cuda"))
+    with pytest.raises(RuntimeError, match="'triton', which cannot run this call"):
+        backends.choose("triton", torch.device("mps"))
+
+
+def test_triton_takes_cpu_tensors_only_under_its_interpreter(python):
+    script = """
+        import sys, torch, anystride
+        assert not {"triton", "llvmlite"} & sys.modules.keys()
+        for _ in range(2):
+            try:
+                anystride.einsum("i->", torch.ones(3), backend="triton")
+            except RuntimeError as error:
+                print(error)
+            sys.modules["triton"] = None
+            anystride.core.backends._against_triton.cache_clear()
+    """
+    pytest.importorskip("triton")
+    first, second = python(script, TRITON_INTERPRET="0").splitlines()
+    assert "TRITON_INTERPRET is not 1" in first and "Triton is not installed" in second
 
 
 def test_traces_nest_and_count_the_references_copies():

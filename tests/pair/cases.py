@@ -103,7 +103,7 @@ def attention_subject(operands, backend="cpu", **options):
     """It may allocate two numbers for each query."""
     q = operands["q"]
     oracle = functools.partial(attention_formula, **options, rounded=q.dtype != torch.float64)
-    workspace = q.shape[:-1].numel() * 2 * max(q.itemsize, 4) + 64
+    workspace = q.shape[:-1].numel() * (2 + (backend == "triton")) * max(q.itemsize, 4) + 64
     return Subject(functools.partial(anystride.triangle_attention, **options), oracle, backend, workspace)
 
 

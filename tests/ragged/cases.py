@@ -76,7 +76,9 @@ def check_by_component(operator, formula, operands, backend="cpu", shared=()):
         result = operator(*leaves, backend=backend)
         incoming = [torch.randn(x.shape).to(result.dtype) for x in expected]
         gradients = torch.autograd.grad(result, leaves, like(result, incoming))
-    assert {x.backend for x in launches} == {backend} and (backend != "cpu" or not any(x.copied for x in launches))
+    assert {x.backend for x in launches} == {backend} and (
+        backend == "reference" or not any(x.copied for x in launches)
+    )
 
     wanted = torch.autograd.grad(expected, [y for x in exact for y in x], [x.double() for x in incoming])
     found = [y for n, x in enumerate(gradients) for y in ([x] if n in shared else components_of(x))]

@@ -14,7 +14,7 @@ from anystride.attention.problem import Settings, check_broadcasts, scores_shape
 from anystride.core import backends
 from anystride.core.layouts import Shape
 from anystride.core.memo import recall
-from anystride.core.operands import FLOATING, autocast_type, check_operands, flag, result_type
+from anystride.core.operands import HALF, autocast_type, check_operands, flag, result_type
 
 
 def scaled_dot_product_attention(
@@ -90,7 +90,7 @@ def scaled_dot_product_attention(
         right = narrower(right, _causal_offset(causal_bias, query.shape[-2], key.shape[-2]))
 
     scale, softcap, dropout_p = checked_numbers(scale, softcap, dropout_p)
-    settings = Settings(scale, softcap, left, right, dropout_p, dtype, backends.choose(backend, device_type))
+    settings = Settings(scale, softcap, left, right, dropout_p, dtype, backends.choose(backend, device))
     seed = dropout.draw_seed(device) if dropout_p > 0 else None
     return attention((query, key, value, attn_mask, bias, seed), settings)[0]
 
@@ -103,7 +103,7 @@ def _check(
     query, key, value = [tuple(shape) for _, shape, _ in operands[:3]]
     scores = scores_shape(query, key, value, grouped)
     for name, shape, dtype in operands[3:]:
-        additive = dtype in (torch.float32, result) or (result == autocast and dtype in FLOATING[2:])
+        additive = dtype in (torch.float32, result) or (result == autocast and dtype in HALF)
         if not additive and not (name == "attn_mask" and dtype == torch.bool):
             kinds = "bool, float32" if name == "attn_mask" else "float32"
             raise TypeError(f"{name} has type {dtype}, but {kinds} or query's type, {operands[0][2]}, is expected")

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.attention import cpu
 from anystride.attention.problem import (
     BACKWARD_OPERANDS,
     DIFFERENTIABLE,
@@ -19,7 +18,7 @@ from anystride.attention.problem import (
     scores_shape,
 )
 from anystride.attention.reference import formulas
-from anystride.core import tracing
+from anystride.core import backends, tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_layouts, layout_of
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, settings_from
@@ -54,8 +53,8 @@ def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
 
 def _compute(tensors: Tensors, given: Sequence[Any], with_statistics: bool = True) -> Results:
     settings, copied = settings_from(Settings, given), 0
-    if settings.backend == "cpu":
-        results = cpu.forward(tensors, settings, with_statistics)
+    if settings.backend != "reference":
+        results: Results = backends.kernels("attention", settings.backend).forward(tensors, settings, with_statistics)
     else:
         result, statistics = _describe(tensors, settings)
         with formulas(tensors, settings) as at:
@@ -97,8 +96,8 @@ def _describe_gradients(tensors: Tensors, settings: Sequence[Any]) -> Results:
 
 def _compute_gradients(tensors: Tensors, given: Sequence[Any]) -> Results:
     (settings, wanted), copied = _split(given), 0
-    if settings.backend == "cpu":
-        gradients = cpu.backward(tensors, settings, wanted)
+    if settings.backend != "reference":
+        gradients: Results = backends.kernels("attention", settings.backend).backward(tensors, settings, wanted)
     else:
         gradients = _describe_gradients(tensors, given)
         with formulas(tensors[: _SEED + 1], settings) as at:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from anystride.attention import dropout
 from anystride.attention.autograd import SETTINGS_SCHEMA
-from anystride.attention.cpu import sequences
 from anystride.attention.options import band, checked_numbers
 from anystride.attention.problem import PACKED_OPERANDS, Settings, read_sequences
 from anystride.attention.reference import Formulas
@@ -112,7 +111,7 @@ def _attend(operands: dict[str, Tensor], queries: Tensor, keys: Tensor, options:
     if shared not in (1, heads) and not divides:
         raise ValueError(f"{k_name} has {shared} heads, but {heads}, or a divisor with enable_gqa=True, is expected")
     scale, softcap, dropout_p = checked_numbers(options.scale, options.softcap, options.dropout_p)
-    backend = backends.choose(options.backend, q.device.type)
+    backend = backends.choose(options.backend, q.device)
     settings = Settings(scale, softcap, *band(options.window, options.is_causal), dropout_p, dtype, backend)
     seed = dropout.draw_seed(q.device) if dropout_p > 0 else None
     return _operator((q, k, v, seed, queries, keys), settings)[0]
@@ -177,8 +176,8 @@ _operator = register(
         layouts=_layouts,
         formula=_formula,
         gradient_formula=_gradient_formula,
-        cpu=sequences.forward,
-        cpu_backward=sequences.backward,
+        kernel=lambda *call: backends.kernels("attention", call[-1].backend).packed_forward(*call),
+        backward_kernel=lambda *call: backends.kernels("attention", call[-1].backend).packed_backward(*call),
         keeps_result=True,
     )
 )

@@ -1,6 +1,6 @@
 """What every back end agrees on: the operands and settings of a call, and the shapes and layouts of its results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy
@@ -11,6 +11,7 @@ from anystride.core.layouts import (
     Shape,
     broadcast,
     dense_strides,
+    gradient_layouts,
     may_overlap,
     memory_order,
     padded,
@@ -27,6 +28,8 @@ FORWARD_RESULTS = ("result", "statistics")
 beside a score of -1e9 it rounds the sum away."""
 BACKWARD_OPERANDS = (*FORWARD_OPERANDS, *FORWARD_RESULTS, "grad_result")
 GRADIENTS = tuple(f"grad_{name}" for name in DIFFERENTIABLE)
+FORWARD_TENSORS = (*FORWARD_OPERANDS, *FORWARD_RESULTS)
+BACKWARD_TENSORS = (*BACKWARD_OPERANDS, *GRADIENTS)
 PACKED_OPERANDS = ("query", "key", "value", "seed", "query_segments", "key_segments")
 """Of attention over packed sequences. Its three tensors are (tokens, heads, width)."""
 
@@ -106,3 +109,16 @@ def result_layouts(query: Layout, value: Layout, scores: Sequence[int], dtype: t
         order = [*memory_order(padded(query.shape[:-1], rank), padded(query.strides[:-1], rank)), rank]
     rows = (*scores[:-1], 2)
     return Layout(shape, dense_strides(shape, order), dtype), Layout(rows, dense_strides(rows), compute_type(dtype))
+
+
+def add_gradients(layouts: dict[str, Layout], wanted: Sequence[bool]) -> tuple[Layout, ...]:
+    """Enter the wanted gradients beside their operands, and give the layouts of all five."""
+    operands = list(map(layouts.get, DIFFERENTIABLE))
+    gradients = gradient_layouts(operands, wanted)
+    rows = zip(GRADIENTS, gradients, wanted, operands, strict=True)
+    layouts.update((name, x) for name, x, want, operand in rows if want and operand)
+    return gradients
+
+
+def outputs_among(layouts: Mapping[str, Layout]) -> list[str]:
+    return [name for name in (GRADIENTS if "grad_result" in layouts else FORWARD_RESULTS) if name in layouts]

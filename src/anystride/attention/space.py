@@ -90,6 +90,24 @@ def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
     return Space(sizes, {name: strides_of(name, layout) for name, layout in layouts.items()}, low, high)
 
 
+def packed_space(layouts: Mapping[str, Layout], sizes: tuple[int, int, int], settings: Settings) -> Space:
+    """Sequences × heads × queries × keys. Grouped heads are two axes, of which the second shares its keys."""
+    (count, queries, keys), heads, shared = sizes, layouts["query"].shape[1], layouts["key"].shape[1]
+    group = heads // shared
+
+    def strides_of(name: str, strides: Shape, width: int = 1) -> Strides:
+        token, head, feature = strides
+        if name in ALONG_KEYS:
+            return Strides((0, head, *[0] * (group > 1), 0, token), width, feature)
+        return Strides((0, *[head * group] * (group > 1), head, token, 0), width, feature)
+
+    operands = {name: strides_of(name, x.strides, x.shape[2]) for name, x in layouts.items() if name != "seed"}
+    if "seed" in layouts:
+        operands |= {"seed": strides_of("seed", (0, 0, 0)), "row": strides_of("row", (1, 1, 0))}
+    low, high = settings.diagonals(queries, keys)
+    return Space((count, shared, *[group] * (group > 1), queries, keys), operands, low, high)
+
+
 def _check(layouts: Mapping[str, Layout], scores: Shape) -> None:
     result = (*scores[:-1], layouts["value"].shape[-1])
     expected = {"result": result, "grad_result": result, "statistics": (*scores[:-1], 2)}

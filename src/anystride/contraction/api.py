@@ -234,7 +234,7 @@ def _schedule(
     """Check a call and order its steps, once for each set of arguments, shapes and types."""
     device = check_operands(_by_name(tensors))
     device_type = "cpu" if tensors[0].is_cpu else device.type
-    context = Context(device_type, backends.named(backend), autocast_type(device_type) if autocast else None, scalars)
+    context = Context(device, backends.named(backend), autocast_type(device_type) if autocast else None, scalars)
     operands = tuple([(tuple(x.shape), x.dtype) for x in tensors])
     return recall(make, _frozen(arguments), operands, context)
 

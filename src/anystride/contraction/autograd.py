@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.contraction import cpu, reference
+from anystride.contraction import reference
 from anystride.contraction.problem import OPERANDS, Settings, label_sizes
-from anystride.core import tracing
+from anystride.core import backends, tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order, layout_of
+from anystride.core.operands import HALF
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, settings_from
 
 
@@ -21,8 +22,8 @@ def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
 
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     settings = settings_from(Settings, given)
-    if settings.backend == "cpu":
-        result, copied = cpu.contract(tensors, settings), 0
+    if settings.backend != "reference":
+        result, copied = backends.kernels("contraction", settings.backend).contract(tensors, settings), 0
     else:
         result, copied = reference.contract([x for x in tensors if x is not None], settings)
     if tracing.active:
@@ -30,25 +31,35 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     return (result,)
 
 
-def accumulate(tensors: Tensors, settings: Settings, out: Tensor, beta: complex) -> None:
-    """out = beta · out + the contraction, on the CPU, for a caller that has made sure that nothing is watching."""
-    cpu.contract_into(tensors, settings, out, beta)
+def accumulate(tensors: Tensors, settings: Settings, out: Tensor, beta: complex, **options: Any) -> None:
+    """out = beta · out + the contraction, by a kernel, for a caller that has made sure that nothing is watching."""
+    backends.kernels("contraction", settings.backend).contract_into(tensors, settings, out, beta, **options)
     if tracing.active:
         tracing.record("contraction", settings.backend, (*OPERANDS, "out"), (*tensors, out), 0)
 
 
-def contract(equation: str, first: Tensor, second: Tensor | None, dtype: torch.dtype, backend: str) -> Tensor:
+def contract(
+    equation: str,
+    first: Tensor,
+    second: Tensor | None,
+    dtype: torch.dtype,
+    backend: str,
+    precision: torch.dtype | None = None,
+) -> Tensor:
     """For other families, whose equations are plain ones like "ij,jk->ik" and whose operands are checked."""
     *terms, result = (tuple(map(ord, term)) for term in equation.replace("->", ",").split(","))
     sizes = label_sizes([(term, x.shape) for term, x in zip(terms, (first, second), strict=False) if x is not None])
     shape, order = tuple([sizes[label] for label in result]), tuple(range(len(result)))
-    settings = Settings(terms[0], () if second is None else terms[1], result, shape, order, 1, dtype, backend)
+    settings = Settings(
+        terms[0], () if second is None else terms[1], result, shape, order, 1, dtype, backend, precision
+    )
     return contraction((first, second), settings)[0]
 
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
     settings = settings_from(Settings, call.settings)
     labels, alpha = (settings.first, settings.second), settings.alpha.conjugate()
+    precision = settings.dtype if settings.dtype in HALF else settings.precision
 
     def gradient_of(position: int) -> Tensor | None:
         operand, other = call.tensors[position], call.tensors[1 - position]
@@ -56,7 +67,9 @@ def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors
             return None
         layout = layout_of(operand)
         roles = settings.result, labels[1 - position], labels[position]
-        exchanged = Settings(*roles, layout.shape, gradient_order(layout), alpha, layout.dtype, settings.backend)
+        exchanged = Settings(
+            *roles, layout.shape, gradient_order(layout), alpha, layout.dtype, settings.backend, precision
+        )
         return contraction((gradients[0], None if other is None else other.conj()), exchanged)[0]
 
     return gradient_of(0), gradient_of(1)
@@ -85,7 +98,7 @@ contraction = Operator(
     "contraction",
     "Tensor first, Tensor? second",
     "int[] first_labels, int[] second_labels, int[] labels, SymInt[] shape, int[] order, Scalar alpha, "
-    "ScalarType dtype, str backend",
+    "ScalarType dtype, str backend, ScalarType? precision",
     results=1,
     rules=Rules(_compute, _describe, _batch, _backward, _tangents),
 )

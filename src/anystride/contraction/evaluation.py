@@ -16,7 +16,7 @@ from anystride.contraction.promotion import category, promoted, with_parts_of
 from anystride.core import backends
 from anystride.core.allocation import check_fits
 from anystride.core.layouts import Shape
-from anystride.core.operands import check_writable
+from anystride.core.operands import HALF, check_writable
 from anystride.core.operators import Tensors, unwatched
 
 Described = tuple[tuple[Shape, torch.dtype], ...]
@@ -25,7 +25,7 @@ Described = tuple[tuple[Shape, torch.dtype], ...]
 class Context(NamedTuple):
     """What a schedule depends on, beside its network and operands."""
 
-    device_type: str
+    device: torch.device
     backend: str | None
     """The one that the call or the thread names."""
     autocast: torch.dtype | None
@@ -41,13 +41,13 @@ def schedule(network: Network, path: Path, operands: Described, context: Context
     steps = steps_of(network, [shape for shape, _ in operands], path)
     final = promoted(operands, context.scalars)
     if category(final) < 2:
-        if backends.choose(context.backend or "reference", context.device_type) != "reference":
+        if backends.choose(context.backend or "reference", context.device) != "reference":
             raise RuntimeError(f"backend is {context.backend!r}, which cannot run this call: all operands are integers")
         backend = "reference"
     else:
-        backend = backends.choose(context.backend, context.device_type)
+        backend = backends.choose(context.backend, context.device)
         # On the CPU, `torch.einsum` is cast only through the matrix products that it makes.
-        cast = context.device_type != "cpu" or any(map(_is_product, steps))
+        cast = context.device.type != "cpu" or any(map(_is_product, steps))
         if context.autocast is not None and cast and final.is_floating_point and final != torch.float64:
             final = context.autocast
 
@@ -57,11 +57,12 @@ def schedule(network: Network, path: Path, operands: Described, context: Context
         complexes.append(any(complexes[number] for number in step.tensors))
         last = len(found) == len(steps) - 1
         dtype = final if last or category(final) < 2 else with_parts_of(final, complexes[-1])
-        if context.device_type == "cpu":
+        if context.device.type == "cpu":
             check_fits("the result" if last else f"the intermediate of step {len(found) + 1}", step.shape, dtype)
         first, second = (*step.operands, ())[:2]
         order = tuple(range(len(step.shape)))
-        found.append((step.tensors, Settings(first, second, step.result, step.shape, order, 1, dtype, backend)))
+        typed = dtype, backend, final if final in HALF else None
+        found.append((step.tensors, Settings(first, second, step.result, step.shape, order, 1, *typed)))
     return tuple(found)
 
 
@@ -103,7 +104,8 @@ def evaluate_scaled(steps: Schedule, operands: Sequence[Tensor], out: Tensor | N
     elif isinstance(beta, Tensor) or beta != 0:
         raise ValueError(f"beta is {beta!r}, but with no out to multiply, 0 is expected")
 
-    if settings.backend == "cpu" and unwatched([*operands, *scalars, out]):
+    on_host = all(x.is_cpu for x in scalars)
+    if settings.backend != "reference" and on_host and unwatched([*operands, *scalars, out]):
         settings = settings._replace(alpha=_number(alpha))
         if out is None:
             return contraction(_all_but_last(steps, operands), settings)[0]

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from anystride.contraction import cpu
+import torch
+
 from anystride.contraction.evaluation import Context, schedule
 from anystride.contraction.network import Path, steps_of
 from anystride.contraction.notation import Network
 from anystride.contraction.problem import Labels
+from anystride.core import backends
 from anystride.core.layouts import Layout
 
 
@@ -28,11 +30,17 @@ def explain(network: Network, path: Path, layouts: Sequence[Layout]) -> Explaine
 
     steps = steps_of(network, [x.shape for x in layouts], path)
     # On "meta", since a path too large for this machine's memory can still be explained.
-    scheduled = schedule(network, path, tuple((x.shape, x.dtype) for x in layouts), Context("meta", None, None, ()))
+    scheduled = schedule(
+        network, path, tuple((x.shape, x.dtype) for x in layouts), Context(torch.device("meta"), None, None, ())
+    )
     rows, tensors = [("step", "equation", "multiply-adds", "result", "route")], list(layouts)
     for number, (step, (_, settings)) in enumerate(zip(steps, scheduled, strict=True), 1):
         integers = not (settings.dtype.is_floating_point or settings.dtype.is_complex)
-        route = "reference" if integers else cpu.route([tensors[n] for n in step.tensors], settings)
+        route = (
+            "reference"
+            if integers
+            else backends.kernels("contraction", "cpu").route([tensors[n] for n in step.tensors], settings)
+        )
         equation = f"{f',{gap}'.join(map(spelled, step.operands))}{gap}->{gap}{spelled(step.result)}"
         rows.append((str(number), equation, f"{step.work:,}", str(step.shape), route))
         tensors.append(settings.layout)

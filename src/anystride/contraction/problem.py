@@ -28,6 +28,8 @@ class Settings(NamedTuple):
     alpha: complex
     dtype: torch.dtype
     backend: str
+    precision: torch.dtype | None = None
+    """A half type whose digits are enough, though the result is wider. Only a matrix unit gains by it."""
 
     @property
     def layout(self) -> Layout:

@@ -1,10 +1,15 @@
 """The choice of back end."""
 
+import functools
+import importlib
 import platform
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
+
+import torch
 
 from anystride.core.operators import evaluated_while_compiling
 
@@ -19,10 +24,8 @@ class _Default(threading.local):  # `torch.compile` can read this, and cannot re
 _default = _Default()
 _warned: set[str] = set()
 
-unavailable: dict[str, str] = {"triton": "this release has no Triton kernels"}
-"""For each back end that cannot run in this process, the reason."""
-if platform.machine().lower() not in ("x86_64", "amd64", "aarch64", "arm64"):
-    unavailable["cpu"] = f"there are no kernels for {platform.machine()} processors"
+_PROCESSORS = ("x86_64", "amd64", "aarch64", "arm64")
+_MACHINE = platform.machine()
 
 
 @contextmanager
@@ -51,21 +54,59 @@ def named(name: str | None) -> str | None:
     return _default.name if name is None else name
 
 
-def choose(name: str | None, device_type: str) -> str:
+def choose(name: str | None, device: torch.device) -> str:
     """The back end for a call: the one it names, or else the thread's default, or else the device's own."""
-    name = named(name)
-    tuned = "cpu" if device_type == "cpu" else "triton" if device_type == "cuda" else "reference"
+    name, device_type = named(name), device.type
     if name is None:
-        if tuned not in unavailable:
+        tuned = "cpu" if device_type == "cpu" else "triton" if device_type == "cuda" else "reference"
+        if (reason := obstacle(tuned, device_type, device.index)) is None:
             return tuned
-        _warn_once(f"anystride runs {device_type} tensors on its slow 'reference' back end: {unavailable[tuned]}")
+        _warn_once(f"anystride runs {device_type} tensors on its slow 'reference' back end: {reason}")
         return "reference"
     _check_name(name)
-    if name in unavailable:
-        raise RuntimeError(f"backend is {name!r}, which cannot run this call: {unavailable[name]}")
-    if name == "cpu" and device_type not in ("cpu", "meta"):
-        raise RuntimeError(f"backend is 'cpu', which cannot run this call: the operands are on {device_type}")
+    if (reason := obstacle(name, device_type, device.index)) is not None:
+        raise RuntimeError(f"backend is {name!r}, which cannot run this call: {reason}")
     return name
+
+
+@evaluated_while_compiling
+def obstacle(name: str, device_type: str, index: int | None) -> str | None:
+    """Why a back end cannot run on a device, or None if it can."""
+    if name == "reference" or device_type == "meta":
+        return None
+    if name == "triton":
+        return _against_triton(device_type, index)
+    if device_type != "cpu":
+        return f"the operands are on {device_type}"
+    return None if _MACHINE.lower() in _PROCESSORS else f"there are no kernels for {_MACHINE} processors"
+
+
+@functools.cache
+def _against_triton(device_type: str, index: int | None) -> str | None:
+    try:
+        import triton
+    except ImportError:
+        return "Triton is not installed: it comes with anystride's 'triton' extra"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        return f"Triton {triton.__version__} is installed, but 3.6 or later is needed"
+    if triton.knobs.runtime.interpret and device_type in ("cpu", "cuda"):
+        return None
+    if device_type != "cuda":
+        return f"the operands are on {device_type}" + ", and TRITON_INTERPRET is not 1" * (device_type == "cpu")
+    try:
+        with torch.cuda.device(index):
+            target = triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # It builds its launcher with a C compiler, and that fails in many ways.
+        return f"Triton cannot use this device: {error}"
+    if target.backend == "cuda" and target.arch < 80:
+        return f"this GPU has compute capability {target.arch / 10}, but Triton needs 8.0 or more"
+    return None
+
+
+@functools.cache
+def kernels(family: str, backend: str) -> ModuleType:
+    """A family's package for the `cpu` or the `triton` back end, imported at first use."""
+    return importlib.import_module(f"anystride.{family}.{'cpu' if backend == 'cpu' else 'gpu'}")
 
 
 def _check_name(name: object) -> None:

@@ -48,9 +48,9 @@ class Definition(Generic[_Settings]):
     layouts: Callable[[Sequence[Layout | None], _Settings], tuple[Layout, ...]]
     formula: Callable[[Tensors, _Settings], Tensors]
     gradient_formula: Callable[[Tensors, Tensor, _Settings], Tensors]
-    cpu: Callable[[Tensors, Results, _Settings], None]
-    """Fills the results."""
-    cpu_backward: Callable[[Tensors, Results, Tensor, Tensors, _Settings], None]
+    kernel: Callable[[Tensors, Results, _Settings], None]
+    """Fills the results, on any back end but `reference`."""
+    backward_kernel: Callable[[Tensors, Results, Tensor, Tensors, _Settings], None]
     """From the operands, the saved results and the incoming gradient, fills the gradients that are not None."""
     keeps_result: bool = False
     """Whether backward is handed the first result too, before the others."""
@@ -107,8 +107,8 @@ class _Fused(Generic[_Settings]):
 
     def _compute(self, tensors: Tensors, given: Sequence[Any]) -> Results:
         settings, results = self._settings(given), self._describe(tensors, given)
-        if settings.backend == "cpu":
-            self._definition.cpu(tensors, results, settings)
+        if settings.backend != "reference":
+            self._definition.kernel(tensors, results, settings)
         else:
             _fill(results, self._formula(settings, tensors))
         self._record("", settings.backend, tensors, settings)
@@ -132,10 +132,10 @@ class _Fused(Generic[_Settings]):
 
     def _compute_gradients(self, tensors: Tensors, given: Sequence[Any]) -> Results:
         settings, gradients = self._settings(given[:-1]), self._describe_gradients(tensors, given)
-        if settings.backend == "cpu":
+        if settings.backend != "reference":
             *saved, incoming = (x for x in tensors[self._count :] if x is not None)
             wanted = [x if want else None for x, want in zip(gradients, given[-1], strict=True)]
-            self._definition.cpu_backward(tensors[: self._count], tuple(saved), incoming, wanted, settings)
+            self._definition.backward_kernel(tensors[: self._count], tuple(saved), incoming, wanted, settings)
         else:
             _fill(gradients, self._gradient_formula(given, tensors))
         self._record("_backward", settings.backend, tensors, settings)

@@ -44,6 +44,11 @@ def layouts_from(names: Sequence[str], described: Sequence[Any]) -> dict[str, La
     return {name: Layout(tuple(x[0]), *x[1:]) for name, x in zip(names, described, strict=True) if x is not None}
 
 
+def moving_strides(layout: Layout) -> Shape:
+    """With 0 along the axes of size 1, as broadcasting has them."""
+    return tuple([stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True)])
+
+
 def broadcast(a: Sequence[int], b: Sequence[int]) -> Shape | None:
     """The shape that both broadcast to, if there is one."""
     rank = max(len(a), len(b))

@@ -13,7 +13,8 @@ import torch
 from anystride.core.layouts import Layout, layout_of, may_overlap
 from anystride.core.operators import has_memory
 
-FLOATING = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+HALF = (torch.bfloat16, torch.float16)
+FLOATING = (torch.float32, torch.float64, *HALF)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 REAL = (*FLOATING, *INTEGERS, torch.bool)
 

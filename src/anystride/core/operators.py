@@ -201,7 +201,8 @@ def _keys(*names: str) -> int:
 
 
 _UNUSUAL_FOR_THREAD = ~_keys("BackendSelect", "ADInplaceOrView")
-_UNUSUAL_FOR_TENSOR = ~_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "Conjugate", "Negative")
+_ON_DEVICES = [f"{layer}{device}" for layer in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")]
+_UNUSUAL_FOR_TENSOR = ~_keys(*_ON_DEVICES, "ADInplaceOrView", "Conjugate", "Negative")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _keys_of_thread, _keys_of_tensor = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_keys
 _profiling, _in_function_mode = torch._C._autograd._profiler_enabled, torch._C._is_torch_function_mode_enabled
@@ -223,7 +224,7 @@ def _recorded(tensors: Tensors) -> bool:
 
 
 def unwatched(tensors: Tensors) -> bool:
-    """Whether these are plain CPU tensors that no part of PyTorch is following, so that a kernel may write in place."""
+    """Whether these are plain tensors that no part of PyTorch is following, so that a kernel may write in place."""
     return not torch.compiler.is_compiling() and _unobserved(tensors) and not _recorded(tensors)
 
 
@@ -236,8 +237,21 @@ def on_host(table: torch.Tensor) -> NDArray[numpy.int64]:
                 "offsets that vary under vmap are supported only up to first derivatives in reverse mode"
             )
         table = functorch.get_unwrapped(table)
-    with torch._C._DisableFuncTorch():
-        return table.numpy(force=True).astype(numpy.int64, copy=False)
+    copies: list[NDArray[numpy.int64]] = getattr(table, "_anystride_copies", [])
+    if not copies:
+        with torch._C._DisableFuncTorch():
+            copies.append(table.numpy(force=True).astype(numpy.int64, copy=False))
+    return copies[0]
+
+
+def read_once(table: torch.Tensor) -> torch.Tensor:
+    """Mark a table that nothing will change, so that backward need not wait for the device to read it again.
+
+    A user's own tensor is never marked: a kernel may rewrite it, and leave no trace in its version.
+    """
+    if not torch.compiler.is_compiling() and has_memory(table):
+        table._anystride_copies = []  # type: ignore[attr-defined]
+    return table
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anystride.core.operands import check_operands
-from anystride.core.operators import on_host
+from anystride.core.operators import on_host, read_once
 
 Integers = NDArray[numpy.int64]
 
@@ -24,7 +24,7 @@ def check_indices(name: str, indices: Tensor, beside: tuple[str, Tensor], count:
 def segments_of(offsets: Tensor, lengths: Tensor | None = None) -> Tensor:
     """From B + 1 offsets, and from the lengths if there are holes."""
     offsets = offsets.long()
-    return torch.stack([offsets[:-1], offsets.diff() if lengths is None else lengths], 1)
+    return read_once(torch.stack([offsets[:-1], offsets.diff() if lengths is None else lengths], 1))
 
 
 def read_segments(name: str, segments: Tensor, size: int) -> tuple[Integers, Integers]:
@@ -60,3 +60,9 @@ def check_agree(sizes: Integers | int, others: Integers | int, what: str, names:
         raise ValueError(
             f"component {n} of {names[0]} has {what} {first}, but is expected to match that of {names[1]}, {second}"
         )
+
+
+def numbered(counts: Integers) -> tuple[Integers, Integers]:
+    """For owners with so many pieces each: every piece's owner, and its number among that owner's."""
+    owners = numpy.repeat(numpy.arange(len(counts)), counts)
+    return owners, numpy.arange(len(owners)) - (numpy.cumsum(counts) - counts)[owners]

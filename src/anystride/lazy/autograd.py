@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core import tracing
+from anystride.core import backends, tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order, layout_of
 from anystride.core.operands import cast_bytes, without_autocast
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
 from anystride.lazy import derivatives, reference
-from anystride.lazy.cpu import launches
 from anystride.lazy.graph import Node, apply, from_text, leaf, ordered, to_text
 from anystride.lazy.problem import RANGES, SELECTING, SLOTS, Settings, check, clear
 from anystride.lazy.ranges import blocks_of
@@ -49,9 +48,10 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
         clear((values, other), settings.kind)
     if 0 not in settings.sizes:
         with without_autocast(values.device.type):
-            (launches if settings.backend == "cpu" else reference).reduce(leaves, (values, other), blocks, settings)
+            module = reference if settings.backend == "reference" else backends.kernels("lazy", settings.backend)
+            module.reduce(leaves, (values, other), blocks, settings)
     if tracing.active:
-        copied = 0 if settings.backend == "cpu" else cast_bytes(leaves, settings.wide)
+        copied = 0 if settings.backend != "reference" else cast_bytes(leaves, settings.wide)
         tracing.record(f"lazy_{settings.kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
     return values, other
 

@@ -1,21 +1,39 @@
-"""The elementwise functions. A row gives one its reference form, its CPU form, its cost and its derivatives."""
+"""The elementwise functions. A row gives one its reference, CPU and Triton forms, its cost and its derivatives."""
 
+import importlib
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from anystride import jit
-from anystride.jit import Value, transcendental
 from anystride.lazy.graph import Node, Operand, apply
+
+
+class _Deferred:
+    """A module of functions that is imported when one is first called. A GPU has no use for LLVM."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *arguments: getattr(importlib.import_module(self._module), name)(*arguments)
+
+
+if TYPE_CHECKING:
+    from anystride import jit
+    from anystride.jit import Value, transcendental
+else:
+    jit, transcendental = _Deferred("anystride.jit"), _Deferred("anystride.jit.transcendental")
 
 
 class Function(NamedTuple):
     reference: Callable[..., Tensor]
-    cpu: Callable[..., Value]
+    cpu: Callable[..., "Value"]
+    triton: str
+    """An expression, with a numbered field for each argument's name."""
     cost: int
     """In vector instructions."""
     derivatives: tuple[Callable[..., Node] | None, ...] = ()
@@ -26,16 +44,14 @@ def select(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
     return apply("select", condition, chosen, otherwise)
 
 
-def _comparison(compare: Callable[..., object]) -> Function:
+def _comparison(compare: Callable[..., Any], symbol: str) -> Function:
     def reference(a: Tensor, b: Tensor) -> Tensor:
         return torch.as_tensor(compare(a, b)).to(a.dtype)
 
-    def cpu(a: Value, b: Value) -> Value:
-        truth = compare(a, b)
-        assert isinstance(truth, Value)
-        return jit.where(truth, jit.constant(1, a.dtype), 0)
+    def cpu(a: "Value", b: "Value") -> "Value":
+        return jit.where(compare(a, b), jit.constant(1, a.dtype), 0)
 
-    return Function(reference, cpu, 2)
+    return Function(reference, cpu, f"({{0}} {symbol} {{1}}).to({{0}}.dtype)", 2)
 
 
 def _inverse_root_of_one_less_square(x: Node) -> Node:
@@ -47,62 +63,89 @@ def sign(x: Node) -> Node:
 
 
 FUNCTIONS: dict[str, Function] = {
-    "add": Function(torch.add, operator.add, 1, (lambda g, *_: g, lambda g, *_: g)),
-    "sub": Function(torch.sub, operator.sub, 1, (lambda g, *_: g, lambda g, *_: -g)),
-    "mul": Function(torch.mul, operator.mul, 1, (lambda g, _, a, b: g * b, lambda g, _, a, b: g * a)),
-    "div": Function(torch.div, operator.truediv, 8, (lambda g, _, a, b: g / b, lambda g, y, a, b: -(g / b) * y)),
-    "neg": Function(torch.neg, operator.neg, 1, (lambda g, *_: -g,)),
-    "square": Function(torch.square, lambda x: x * x, 1, (lambda g, _, x: (g * 2) * x,)),
-    "abs": Function(torch.abs, transcendental.absolute, 1, (lambda g, _, x: g * sign(x),)),
-    "sqrt": Function(torch.sqrt, jit.sqrt, 10, (lambda g, _, x: g * 0.5 * apply("rsqrt", x),)),
+    "add": Function(torch.add, operator.add, "{0} + {1}", 1, (lambda g, *_: g, lambda g, *_: g)),
+    "sub": Function(torch.sub, operator.sub, "{0} - {1}", 1, (lambda g, *_: g, lambda g, *_: -g)),
+    "mul": Function(torch.mul, operator.mul, "{0} * {1}", 1, (lambda g, _, a, b: g * b, lambda g, _, a, b: g * a)),
+    "div": Function(
+        torch.div, operator.truediv, "divide({0}, {1})", 8, (lambda g, _, a, b: g / b, lambda g, y, a, b: -(g / b) * y)
+    ),
+    "neg": Function(torch.neg, operator.neg, "{0} * -1", 1, (lambda g, *_: -g,)),
+    "square": Function(torch.square, lambda x: x * x, "{0} * {0}", 1, (lambda g, _, x: (g * 2) * x,)),
+    "abs": Function(torch.abs, transcendental.absolute, "tl.abs({0})", 1, (lambda g, _, x: g * sign(x),)),
+    "sqrt": Function(torch.sqrt, jit.sqrt, "libdevice.sqrt({0})", 10, (lambda g, _, x: g * 0.5 * apply("rsqrt", x),)),
     "rsqrt": Function(  # It is 0 at 0, as in KeOps, so that a norm has a gradient there.
         lambda x: torch.where(x == 0, 0, x.rsqrt()),
         lambda x: jit.where(x == 0, 0, 1 / jit.sqrt(x)),
+        "tl.where({0} == 0, 0, 1 / libdevice.sqrt({0}))",
         20,
         (lambda g, y, x: g * -0.5 * y * y * y,),
     ),
-    "exp": Function(torch.exp, transcendental.exp, 13, (lambda g, y, x: g * y,)),
-    "log": Function(torch.log, transcendental.log, 32, (lambda g, _, x: g / x,)),
+    "exp": Function(torch.exp, transcendental.exp, "tl.exp({0})", 13, (lambda g, y, x: g * y,)),
+    "log": Function(torch.log, transcendental.log, "tl.log({0})", 32, (lambda g, _, x: g / x,)),
     "xlogx": Function(
         lambda x: torch.xlogy(x, x),
         lambda x: jit.where(x == 0, 0, x * transcendental.log(x)),
+        "tl.where({0} == 0, 0, {0} * tl.log({0}))",
         35,
         (lambda g, _, x: g * (apply("log", x) + 1),),
     ),
     "pow": Function(
         torch.pow,
         transcendental.power,
+        "libdevice.pow({0}, {1})",
         130,
         (
             lambda g, _, x, n: g * select(n, n * apply("pow", x, n - 1), 0),
             lambda g, y, x, n: g * y * apply("log", select(x, x, 1)),
         ),
     ),
-    "sin": Function(torch.sin, transcendental.sin, 35, (lambda g, _, x: g * apply("cos", x),)),
-    "cos": Function(torch.cos, transcendental.cos, 35, (lambda g, _, x: -g * apply("sin", x),)),
-    "asin": Function(torch.asin, transcendental.asin, 60, (lambda g, _, x: g * _inverse_root_of_one_less_square(x),)),
-    "acos": Function(torch.acos, transcendental.acos, 60, (lambda g, _, x: -g * _inverse_root_of_one_less_square(x),)),
+    "sin": Function(torch.sin, transcendental.sin, "tl.sin({0})", 35, (lambda g, _, x: g * apply("cos", x),)),
+    "cos": Function(torch.cos, transcendental.cos, "tl.cos({0})", 35, (lambda g, _, x: -g * apply("sin", x),)),
+    "asin": Function(
+        torch.asin,
+        transcendental.asin,
+        "libdevice.asin({0})",
+        60,
+        (lambda g, _, x: g * _inverse_root_of_one_less_square(x),),
+    ),
+    "acos": Function(
+        torch.acos,
+        transcendental.acos,
+        "libdevice.acos({0})",
+        60,
+        (lambda g, _, x: -g * _inverse_root_of_one_less_square(x),),
+    ),
     "atan2": Function(
         torch.atan2,
         transcendental.atan2,
+        "libdevice.atan2({0}, {1})",
         50,
         (lambda g, _, y, x: g * x / (x * x + y * y), lambda g, _, y, x: -g * y / (x * x + y * y)),
     ),
-    "tanh": Function(torch.tanh, jit.tanh, 26, (lambda g, y, x: g * (1 - y * y),)),
+    "tanh": Function(torch.tanh, jit.tanh, "libdevice.tanh({0})", 26, (lambda g, y, x: g * (1 - y * y),)),
     "sigmoid": Function(
-        torch.sigmoid, lambda x: 1 / (1 + transcendental.exp(-x)), 23, (lambda g, y, x: g * y * (1 - y),)
+        torch.sigmoid,
+        lambda x: 1 / (1 + transcendental.exp(-x)),
+        "sigmoid({0})",
+        23,
+        (lambda g, y, x: g * y * (1 - y),),
     ),
     "erf": Function(
-        torch.erf, transcendental.erf, 45, (lambda g, _, x: g * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x)),)
+        torch.erf,
+        transcendental.erf,
+        "tl.erf({0})",
+        45,
+        (lambda g, _, x: g * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x)),),
     ),
-    "floor": Function(torch.floor, transcendental.floor, 8),
-    "round": Function(torch.round, transcendental.rint, 6),
-    "less": _comparison(operator.lt),
-    "at_most": _comparison(operator.le),
-    "equal": _comparison(operator.eq),
+    "floor": Function(torch.floor, transcendental.floor, "tl.floor({0})", 8),
+    "round": Function(torch.round, transcendental.rint, "libdevice.rint({0})", 6),
+    "less": _comparison(operator.lt, "<"),
+    "at_most": _comparison(operator.le, "<="),
+    "equal": _comparison(operator.eq, "=="),
     "select": Function(
         lambda c, a, b: torch.where(c != 0, a, b),
         lambda c, a, b: jit.where(c != 0, a, b),
+        "tl.where({0} != 0, {1}, {2})",
         2,
         (None, lambda g, _, c, a, b: select(c, g, 0), lambda g, _, c, a, b: select(c, 0, g)),
     ),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from anystride.core.operands import INTEGERS
 from anystride.core.operators import Tensors, on_host
-from anystride.core.segments import Integers
+from anystride.core.segments import Integers, numbered
 from anystride.lazy.problem import RANGES
 
 
@@ -21,6 +21,14 @@ class Blocks(NamedTuple):
     kept: Integers
     """For each block: its start and end, and the first and the last but one of its ranges."""
     ranges: Integers
+
+    def cut(self, most: int) -> Integers:
+        """The rows of `kept`, with long blocks cut."""
+        owners, numbers = numbered(-((self.kept[:, 0] - self.kept[:, 1]) // most))
+        cells = numpy.ascontiguousarray(self.kept[owners])
+        cells[:, 0] += numbers * most
+        cells[:, 1] = numpy.minimum(cells[:, 1], cells[:, 0] + most)
+        return cells
 
 
 def as_tensors(ranges: object) -> tuple[Tensor, ...]:
@@ -31,7 +39,7 @@ def as_tensors(ranges: object) -> tuple[Tensor, ...]:
     for n, x in enumerate(ranges):
         if not isinstance(x, Tensor | numpy.ndarray) or torch.as_tensor(x).dtype not in INTEGERS:
             raise TypeError(f"ranges[{n}] is not an array of integers, but one is expected")
-    return tuple([torch.as_tensor(x) for x in ranges])
+    return tuple([torch.as_tensor(x).cpu() for x in ranges])  # read from a device once, and not again in backward
 
 
 def blocks_of(ranges: Tensors, sizes: Sequence[int], kept: int) -> Blocks:

@@ -90,7 +90,7 @@ class Call:
     def __init__(self, bound: Bound, side: int | None, options: Options) -> None:
         self._bound, self._ranges, numbers = bound, options.ranges, bound.leaves[-1]
         self._axis = None if side is None else len(bound.sizes) - 2 + side
-        self._wide, self._backend = numbers.dtype, backends.choose(options.backend, numbers.device.type)
+        self._wide, self._backend = numbers.dtype, backends.choose(options.backend, numbers.device)
         if options.ranges and any(x.shape[-3] > 1 and x.shape[-2] > 1 for x in bound.leaves):
             raise ValueError("ranges are given, but then no variable is expected to vary along both i and j")
 

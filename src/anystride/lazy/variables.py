@@ -107,9 +107,11 @@ def bind(roots: Sequence[Node], sizes: Shape, tensors: Mapping[Source, Tensor], 
     if len(views) > MOST_TENSORS:
         raise ValueError(f"the formula has {len(views)} tensors, but at most {MOST_TENSORS} are expected")
     dtype, device = _common([*views.values(), *tensors.values()])
-    leaves = [x.to(device)[(None,) * (len(sizes) + 1 - x.ndim)] for x in views.values()]
+    leaves = [x.to(device, non_blocking=x.is_cpu)[(None,) * (len(sizes) + 1 - x.ndim)] for x in views.values()]
     wide = torch.float64 if double or dtype == torch.float64 else torch.float32
-    leaves.append(torch.tensor(plain or [0.0], dtype=torch.float64).to(device, wide)[(None,) * len(sizes)])
+    leaves.append(
+        torch.tensor(plain or [0.0], dtype=torch.float64).to(wide).to(device, non_blocking=True)[(None,) * len(sizes)]
+    )
     places = {variable: number for number, variable in enumerate(views)}
 
     def numbered(node: Node) -> Node:

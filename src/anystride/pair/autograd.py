@@ -1,10 +1,10 @@
 """The two fused operators."""
 
 from anystride.core.fused import Definition, register
-from anystride.pair import cpu, reference
+from anystride.pair import reference, steps
 from anystride.pair.problem import PAIR_BIAS, UPDATE, Settings, pair_bias_layouts, update_layouts
 
-_SCHEMA = "float eps, ScalarType dtype, str backend, bool incoming, bool centred"
+_SCHEMA = "float eps, ScalarType dtype, str backend, bool incoming, bool centred, str precision"
 
 pair_bias = register(
     Definition(
@@ -16,8 +16,8 @@ pair_bias = register(
         layouts=pair_bias_layouts,
         formula=reference.pair_bias,
         gradient_formula=reference.pair_bias_gradients,
-        cpu=cpu.pair_bias,
-        cpu_backward=cpu.pair_bias_backward,
+        kernel=steps.pair_bias,
+        backward_kernel=steps.pair_bias_backward,
     )
 )
 triangle_update = register(
@@ -30,7 +30,7 @@ triangle_update = register(
         layouts=update_layouts,
         formula=reference.update,
         gradient_formula=reference.update_gradients,
-        cpu=cpu.update,
-        cpu_backward=cpu.update_backward,
+        kernel=steps.update,
+        backward_kernel=steps.update_backward,
     )
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anystride.core import backends
-from anystride.core.operands import FLOATING, REAL, autocast_type, check_operands, real_number, result_type
+from anystride.core.operands import HALF, REAL, autocast_type, check_operands, real_number, result_type
 
 
 class Checked(NamedTuple):
@@ -34,10 +34,10 @@ def check_tensors(
         if name == "mask":
             if x.dtype not in REAL:
                 raise TypeError(f"mask has type {x.dtype}, but a boolean, integer or floating one is expected")
-        elif x.dtype not in (torch.float32, dtype) and not (dtype == autocast and x.dtype in FLOATING[2:]):
+        elif x.dtype not in (torch.float32, dtype) and not (dtype == autocast and x.dtype in HALF):
             first, like = next(iter(leading.items()))
             raise TypeError(f"{name} has type {x.dtype}, but float32 or {first}'s type, {like.dtype}, is expected")
-    return Checked(dtype, backends.choose(backend, device.type))
+    return Checked(dtype, backends.choose(backend, device))
 
 
 def check_rank(name: str, tensor: Tensor, axes: str) -> None:

@@ -13,7 +13,7 @@ from anystride.core.layouts import Shape
 from anystride.core.operands import compute_type, flag, integer, real_number
 from anystride.pair.autograd import pair_bias
 from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps, checked_inf
-from anystride.pair.problem import Settings
+from anystride.pair.problem import Settings, product_type
 
 
 def attention_pair_bias(
@@ -100,7 +100,7 @@ def attention_pair_bias(
     else:
         projection = z if cached else z.movedim(-1, 1)
     mask, samples = mask_by_sample(mask, structures, copies), [x.unflatten(0, (structures, copies)) for x in (q, k, v)]
-    settings = problem.Settings(scale, None, None, None, 0.0, wide, backend, inf)
+    settings = problem.Settings(scale, None, None, None, 0.0, product_type(dtype, backend), backend, inf)
     mixed = attention((*samples, mask, projection[:, None], None), settings)[0]
     result = output.apply(s, mixed.flatten(0, 1), dtype, backend)
     return result, returned_projection(projection, projects, mask, copies, inf, wide, backend) if returns else None

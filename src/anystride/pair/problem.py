@@ -7,7 +7,7 @@ All that is not attention or a contraction is one fused step, a projection of ea
 The gate and the mask may be absent. Pair bias takes this step once, and the triangle update twice.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -23,6 +23,20 @@ PARAMETERS = BRANCH[1:]
 SIDES = ("value", "gate")
 PROJECTION = (*(f"{side}_{name}" for side in SIDES for name in BRANCH), "mask")
 """The operands of a projection. A gate with no source of its own reads the value's."""
+
+FORWARD = (*PROJECTION, "result")
+BACKWARD = (*FORWARD, "grad_result", *(f"grad_{name}" for name in PROJECTION))
+MOVING = (
+    "value_source",
+    "gate_source",
+    "mask",
+    "result",
+    "grad_result",
+    "grad_value_source",
+    "grad_gate_source",
+    "grad_mask",
+)
+"""The tensors that are (positions..., features). A mask has one feature."""
 
 PAIR_BIAS = ("z", "w_ln_z", "b_ln_z", "w_proj_z", "b_proj_z")
 UPDATE = (
@@ -43,6 +57,8 @@ class Settings(NamedTuple):
     """The direction of a triangle update."""
     centred: bool = True
     """False for RMS norms, which subtract no mean."""
+    precision: str = ""
+    """How a GPU multiplies float32, if not as PyTorch's setting says: "ieee", "tf32", "tf32x3" or "bfloat16"."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +76,28 @@ def update_steps(operands: Sequence[_Part | None], t: _Part | None) -> Steps[_Pa
     return Steps((x, *norm_in, *p_in, None, *norm_in, *g_in, mask), (t, *norm_out, *p_out, x, *norm_in, *g_out, None))
 
 
+def check_projection(layouts: Mapping[str, Layout], result: Shape) -> None:
+    """The operators can be called directly, and no shape of theirs may lead a kernel outside a tensor."""
+    expected = {"mask": result[:-1], "result": result}
+    for side in SIDES:
+        width = layouts.get(f"{side}_source", layouts["value_source"]).shape[-1]
+        shapes = (*result[:-1], width), (width,), (width,), (result[-1], width), result[-1:]
+        expected |= {f"{side}_{name}": shape for name, shape in zip(("source", *PARAMETERS), shapes, strict=True)}
+    for name, layout in layouts.items():
+        if layout.shape != expected[name.removeprefix("grad_")]:
+            raise ValueError(f"{name} has shape {layout.shape}, but {expected[name.removeprefix('grad_')]} is expected")
+
+
 def triangle_labels(rank: int, incoming: bool) -> tuple[Shape, Shape, Shape]:
     """Of a, b and t, which are (..., N, N, D)."""
     *batch, i, j, channel, k = range(rank + 1)
     a, b = ((k, i), (k, j)) if incoming else ((i, k), (j, k))
     return (*batch, *a, channel), (*batch, *b, channel), (*batch, i, j, channel)
+
+
+def product_type(dtype: torch.dtype, backend: str) -> torch.dtype:
+    """Of what passes from one product to the next. A GPU's matrix unit would round it to a half type anyway."""
+    return dtype if backend == "triton" else compute_type(dtype)
 
 
 def pair_bias_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
@@ -80,7 +113,8 @@ def update_layouts(operands: Sequence[Layout | None], settings: Settings) -> tup
     """The result; a and b side by side; and t."""
     x, weight = operands[0], operands[UPDATE.index("p_in_weight")]
     assert x is not None and weight is not None
-    hidden = (_by_channel(x, width, compute_type(settings.dtype)) for width in (weight.shape[0], weight.shape[0] // 2))
+    dtype = product_type(settings.dtype, settings.backend)
+    hidden = (_by_channel(x, width, dtype) for width in (weight.shape[0], weight.shape[0] // 2))
     return Layout(x.shape, dense_strides(x.shape), settings.dtype), *hidden
 
 

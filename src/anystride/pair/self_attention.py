@@ -10,7 +10,7 @@ from anystride.core.operands import compute_type, flag, integer, real_number, wi
 from anystride.pair.autograd import pair_bias
 from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps, checked_inf
 from anystride.pair.pair_bias import Output, check_pair, mask_by_sample, returned_projection
-from anystride.pair.problem import Settings
+from anystride.pair.problem import Settings, product_type
 
 
 def self_attention_pair_bias(
@@ -90,7 +90,7 @@ def self_attention_pair_bias(
         return x if bias is None else x + bias
 
     def projected(name: str) -> Tensor:
-        x = contract("rnd,ed->rne", s, matrices[f"w_proj_{name}"], wide, backend)
+        x = contract("rnd,ed->rne", s, matrices[f"w_proj_{name}"], wide, backend, dtype)
         bias, norm = vectors[f"b_proj_{name}"], (vectors.get(f"w_ln_{name}"), vectors.get(f"b_ln_{name}"))
         x = x if bias is None else x + bias
         x = x if norm[0] is None and norm[1] is None else normed(x, *norm)
@@ -101,6 +101,8 @@ def self_attention_pair_bias(
     if not cached:
         projection = pair_bias((pair_repr, *of_z.values()), Settings(eps, wide, backend, centred=centred))[0]
     operands = *map(projected, "qkv"), mask_by_sample(mask, pair_repr.shape[0], copies), projection[:, None], None
-    mixed = attention(operands, problem.Settings(scale, None, None, None, 0.0, wide, backend, inf))[0]
+    mixed = attention(
+        operands, problem.Settings(scale, None, None, None, 0.0, product_type(dtype, backend), backend, inf)
+    )[0]
     result = output.apply(s, mixed.flatten(0, 1), dtype, backend)
     return result, returned_projection(projection, not cached, None, 1, inf, wide, backend) if returns else None

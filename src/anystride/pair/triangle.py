@@ -158,7 +158,8 @@ def triangle_multiplicative_update(
         p_out_weight: (C, D).
         g_out_weight: (C, C).
         eps: Both norms'.
-        precision: Accepted, as a name or a member of an enum, and without effect on the CPU.
+        precision: How a GPU multiplies float32: "ieee", "tf32", "tf32x3" or "bfloat16", as a name or a member of an
+            enum. The default follows PyTorch's TF32 setting. It has no effect on the CPU.
         backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
 
     Returns:
@@ -166,7 +167,8 @@ def triangle_multiplicative_update(
     """
     if direction not in ("outgoing", "incoming"):
         raise ValueError(f"direction is {direction!r}, but 'outgoing' or 'incoming' is expected")
-    if precision is not None and str(getattr(precision, "name", precision)).lower() not in _PRECISIONS:
+    named = "none" if precision is None else str(getattr(precision, "name", precision)).lower()
+    if named not in _PRECISIONS:
         raise ValueError(f"precision is {precision!r}, but None or one of {_PRECISIONS} is expected")
     entering = norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias
     leaving = norm_out_weight, norm_out_bias, p_out_weight, p_out_bias, g_out_weight, g_out_bias
@@ -174,7 +176,8 @@ def triangle_multiplicative_update(
     required = ("p_in_weight", "g_in_weight", "p_out_weight", "g_out_weight")
     dtype, backend = check_tensors({"x": x}, {"mask": mask, **parameters}, required, backend)
     _check_update(x, mask, parameters)
-    settings = Settings(checked_eps(eps), dtype, backend, direction == "incoming")
+    chosen = named if backend == "triton" and named not in ("none", "default") else ""
+    settings = Settings(checked_eps(eps), dtype, backend, direction == "incoming", precision=chosen)
     return triangle_update((x, None if mask is None else mask.expand(x.shape[:-1]), *entering, *leaving), settings)[0]
 
 

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anystride.core import tracing
+from anystride.core import backends, tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import Shape, gradient_order, layout_of
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
 from anystride.ragged import reference
-from anystride.ragged.cpu import launches
 from anystride.ragged.geometry import COMPONENT, UNPACKED, Role
 from anystride.ragged.problem import OPERANDS, TABLES, Settings
 
@@ -68,8 +67,8 @@ def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
 
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     settings, copied = settings_from(Settings, given), 0
-    if settings.backend == "cpu":
-        result = launches.product(tensors, settings)
+    if settings.backend != "reference":
+        result = backends.kernels("ragged", settings.backend).product(tensors, settings)
     else:
         result, copied = reference.product(tensors, settings, _device(tensors))
     if tracing.active:

@@ -54,7 +54,7 @@ def matmul(a: Tensor, b: Tensor, *, backend: str | None = None) -> Tensor:
     left, right = _Side.of("a", a, (_M, _K), rank), _Side.of("b", b, (_K, _N), rank)
     device = check_operands({"a": left.term.tensor, "b": right.term.tensor})
     dtype = result_type({"a": a.dtype, "b": b.dtype}, autocast_type(device.type))
-    backend, count = backends.choose(backend, device.type), _count(left, right)
+    backend, count = backends.choose(backend, device), _count(left, right)
     assert rank is not None
     if not left.shares(right, _K):
         check_agree(left.sizes(_K), right.sizes(_K), "an inner size of", ("a", "b"))

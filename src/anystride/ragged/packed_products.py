@@ -120,4 +120,4 @@ def _check(factors: dict[str, Tensor], bias: Tensor | None, backend: str | None)
     dtype = result_type({name: x.dtype for name, x in factors.items()}, autocast_type(device.type))
     if bias is not None and bias.dtype not in FLOATING:
         raise TypeError(f"bias has type {bias.dtype}, but a floating one is expected")
-    return dtype, backends.choose(backend, device.type)
+    return dtype, backends.choose(backend, device)

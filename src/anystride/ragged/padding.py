@@ -101,7 +101,7 @@ def _backend_for(name: str, tensor: Tensor, backend: str | None) -> str:
     if tensor.dtype not in REAL:
         raise TypeError(f"{name} has type {tensor.dtype}, but a floating, integer or boolean one is expected")
     if tensor.dtype in FLOATING:
-        return backends.choose(backend, tensor.device.type)
-    if backends.choose(backend or "reference", tensor.device.type) != "reference":
+        return backends.choose(backend, tensor.device)
+    if backends.choose(backend or "reference", tensor.device) != "reference":
         raise RuntimeError(f"backend is {backend!r}, which cannot run this call: {name} has type {tensor.dtype}")
     return "reference"

@@ -12,7 +12,6 @@ from anystride.core.layouts import Layout, Shape, dense_strides, layout_of
 from anystride.core.operands import compute_type, integer, result_type
 from anystride.core.operators import Results, Tensors
 from anystride.ragged.batches import Batch, Buffer, packed_first
-from anystride.ragged.cpu import softmax as cpu
 from anystride.ragged.geometry import UNPACKED, Geometry, Role, geometry_of
 
 _OPERANDS = ("source", "table", "result_table", "incoming_table")
@@ -40,7 +39,7 @@ def softmax(nested: Tensor, dim: int, *, backend: str | None = None) -> Tensor:
     if not 0 < abs(dim) <= batch.rank:
         raise ValueError(f"dim is {dim}, but an axis of the components, 1 to {batch.rank} or its negative, is expected")
     dtype = result_type({"nested": batch.tensor.dtype}, None)
-    backend = backends.choose(backend, batch.tensor.device.type)
+    backend = backends.choose(backend, batch.tensor.device)
     axis = dim - 1 if dim > 0 else batch.rank + dim
     if batch.jagged:
         settings = _Settings(batch.rank, axis, batch.jagged.axis, tuple(batch.tensor.shape), dtype, backend)
@@ -63,18 +62,23 @@ def _geometry(tensors: dict[str, Tensor], operands: Tensors, settings: _Settings
     )
 
 
-def _on_cpu(operands: Tensors, results: Results, settings: _Settings) -> None:
+def _run(tensors: dict[str, Tensor], operands: Tensors, settings: _Settings) -> None:
+    geometry = _geometry(tensors, operands, settings)
+    backends.kernels("ragged", settings.backend).run_softmax(tensors, geometry, settings.axis + 1)
+
+
+def _kernel(operands: Tensors, results: Results, settings: _Settings) -> None:
     assert operands[0] is not None
     tensors = {"source": operands[0], "result": results[0]}
-    cpu.run(tensors, _geometry(tensors, operands, settings), settings.axis + 1)
+    _run(tensors, operands, settings)
 
 
-def _on_cpu_backward(
+def _backward_kernel(
     operands: Tensors, saved: Results, incoming: Tensor, gradients: Tensors, settings: _Settings
 ) -> None:
     if gradients[0] is not None:
         tensors = {"result": saved[0], "grad_result": incoming, "grad_source": gradients[0]}
-        cpu.run(tensors, _geometry(tensors, operands, settings), settings.axis + 1)
+        _run(tensors, operands, settings)
 
 
 def _by_component(
@@ -125,8 +129,8 @@ _operator = register(
         layouts=_layouts,
         formula=_formula,
         gradient_formula=_gradient_formula,
-        cpu=_on_cpu,
-        cpu_backward=_on_cpu_backward,
+        kernel=_kernel,
+        backward_kernel=_backward_kernel,
         keeps_result=True,
         held=(_OPERANDS.index("incoming_table"),),
     )

@@ -2,5 +2,6 @@
 
 from anystride.attention.cpu.launches import run_backward as backward
 from anystride.attention.cpu.launches import run_forward as forward
+from anystride.attention.cpu.sequences import packed_backward, packed_forward
 
-__all__ = ["backward", "forward"]
+__all__ = ["backward", "forward", "packed_backward", "packed_forward"]

@@ -8,19 +8,22 @@ from typing import Any
 import torch
 
 from anystride.attention.cpu.plan import Machine, Sweep, plan_backward, plan_forward
-from anystride.attention.cpu.stage import BACKWARD_TENSORS, FORWARD_TENSORS, Stage
+from anystride.attention.cpu.stage import Stage
 from anystride.attention.problem import (
     BACKWARD_OPERANDS,
+    BACKWARD_TENSORS,
     FORWARD_OPERANDS,
     FORWARD_RESULTS,
+    FORWARD_TENSORS,
     GRADIENTS,
     Settings,
+    add_gradients,
     result_layouts,
     scores_shape,
 )
 from anystride.attention.space import TERMS, space_of
 from anystride.core.allocation import allocate
-from anystride.core.layouts import Layout, gradient_layouts, layouts_from, signature
+from anystride.core.layouts import Layout, layouts_from, signature
 from anystride.core.operands import check_storage, compute_type, reaches_of
 from anystride.core.operators import Results, Tensors
 from anystride.jit.launch import slice_work
@@ -98,11 +101,7 @@ def _prepare_backward(
 ) -> _Program:
     layouts = layouts_from(BACKWARD_OPERANDS, operands)
     inputs = reaches_of(BACKWARD_OPERANDS, layouts)
-    differentiable = [layouts.get(name.removeprefix("grad_")) for name in GRADIENTS]
-    gradients = gradient_layouts(differentiable, wanted)
-    layouts.update(
-        (name, x) for name, x, want, of in zip(GRADIENTS, gradients, wanted, differentiable, strict=True) if want and of
-    )
+    gradients = add_gradients(layouts, wanted)
     space = space_of(layouts, settings)
     if space.empty:
         return _Program(inputs, gradients, range(len(gradients)), [])

@@ -22,8 +22,8 @@ from anystride.attention.cpu.tiling import (
 )
 from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS
 from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Space, Strides
+from anystride.core.division import ceil_div, occupancy, piece_size, pieces_to_fill
 from anystride.core.layouts import Shape
-from anystride.jit.division import ceil_div, occupancy, piece_size, pieces_to_fill
 from anystride.jit.scratch import LIMIT_PER_THREAD
 from anystride.jit.views import CACHE_LINE
 

@@ -16,11 +16,17 @@ from torch import Tensor
 from anystride.attention import dropout
 from anystride.attention.cpu.launches import run_into
 from anystride.attention.cpu.plan import Box, Output, Sweep
-from anystride.attention.cpu.stage import BACKWARD_TENSORS, FORWARD_TENSORS, Stage
+from anystride.attention.cpu.stage import Stage
 from anystride.attention.cpu.tiling import MEMBERS, largest_tiling
-from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS, Settings, read_sequences
-from anystride.attention.space import ALONG_KEYS, Space, Strides
-from anystride.core.layouts import Layout, Shape, layouts_from, signature
+from anystride.attention.problem import (
+    BACKWARD_TENSORS,
+    FORWARD_TENSORS,
+    Settings,
+    outputs_among,
+    read_sequences,
+)
+from anystride.attention.space import ALONG_KEYS, packed_space
+from anystride.core.layouts import Layout, layouts_from, signature
 from anystride.core.operands import check_storage, compute_type, reaches_of
 from anystride.core.operators import Results, Tensors
 from anystride.core.segments import Integers
@@ -32,11 +38,13 @@ _CLASS = 32  # Sequences within this factor of one another's work share a launch
 _SHORT = 96  # queries, up to which a cell takes several heads
 
 
-def forward(operands: Tensors, results: Results, settings: Settings) -> None:
+def packed_forward(operands: Tensors, results: Results, settings: Settings) -> None:
     _run((*operands[:3], None, None, operands[3], *results), read_sequences(operands), settings)
 
 
-def backward(operands: Tensors, saved: Results, incoming: Tensor, gradients: Tensors, settings: Settings) -> None:
+def packed_backward(
+    operands: Tensors, saved: Results, incoming: Tensor, gradients: Tensors, settings: Settings
+) -> None:
     tensors = (*operands[:3], None, None, operands[3], *saved, incoming, *gradients[:3], None, None)
     _run(tensors, read_sequences(operands), settings)
 
@@ -46,7 +54,7 @@ def _run(tensors: Tensors, sequences: Integers, settings: Settings) -> None:
     layouts = layouts_from(names, described)
     check_storage(tensors, reaches_of(names, layouts))
     heads, empty = layouts["query"].shape[1], 0 in layouts["result"].shape or 0 in layouts["value"].shape
-    for name in _outputs(layouts):
+    for name in outputs_among(layouts):
         output, covered = tensors[names.index(name)], sequences[:, 3 if name in ALONG_KEYS else 1].sum()
         if output is not None and (empty or covered < len(output)):
             output.zero_()
@@ -73,10 +81,6 @@ def _run(tensors: Tensors, sequences: Integers, settings: Settings) -> None:
 
 def _names(count: int) -> tuple[str, ...]:
     return BACKWARD_TENSORS if count == len(BACKWARD_TENSORS) else FORWARD_TENSORS
-
-
-def _outputs(layouts: Mapping[str, Layout]) -> list[str]:
-    return [name for name in (GRADIENTS if "grad_result" in layouts else FORWARD_RESULTS) if name in layouts]
 
 
 def _rounded_up(length: int) -> int:
@@ -110,7 +114,7 @@ def _classes(order: Any, work: Any) -> Iterator[Integers]:
 @functools.lru_cache(maxsize=256)
 def _longest_span(layouts: tuple[tuple[str, Layout], ...], settings: Settings) -> int:
     """The most queries that a cell holds in scratch, for a whole group of heads."""
-    space = _space(dict(layouts), (1, 1 << 14, 1 << 14), settings)
+    space = packed_space(dict(layouts), (1, 1 << 14, 1 << 14), settings)
     group = space.sizes[MEMBERS] if len(space.sizes) == 5 else 1
     tiling = largest_tiling(space, group, compute_type(settings.dtype))
     return tiling.query_span // 16 * 16 if tiling.group == group else -1
@@ -119,7 +123,7 @@ def _longest_span(layouts: tuple[tuple[str, Layout], ...], settings: Settings) -
 @functools.lru_cache(maxsize=256)
 def _stage(described: Any, sizes: tuple[int, int, int], settings: Settings, threads: int, target: Target) -> Stage:
     layouts, dtype = layouts_from(_names(len(described)), described), compute_type(settings.dtype)
-    space = _space(layouts, sizes, settings)
+    space = packed_space(layouts, sizes, settings)
     count, queries, keys = sizes
     if len(space.sizes) == 5:  # A group of heads shares its keys' gradient, so one cell takes all of it.
         group = space.sizes[MEMBERS]
@@ -128,23 +132,5 @@ def _stage(described: Any, sizes: tuple[int, int, int], settings: Settings, thre
         group = group if largest_tiling(space, group, dtype).query_span == queries else 1
         group = largest_tiling(space, group, dtype).group
     tiling = replace(largest_tiling(space, group, dtype), group=group, query_span=queries, key_span=keys)
-    sweep = Sweep(space, tiling, threads, dict.fromkeys(_outputs(layouts), Output()))
+    sweep = Sweep(space, tiling, threads, dict.fromkeys(outputs_among(layouts), Output()))
     return Stage(sweep, Box((0,) * len(space.sizes), space.sizes), layouts, settings, target, listed=True)
-
-
-def _space(layouts: Mapping[str, Layout], sizes: tuple[int, int, int], settings: Settings) -> Space:
-    """Sequences × heads × queries × keys. Grouped heads are two axes, of which the second shares its keys."""
-    (count, queries, keys), heads, shared = sizes, layouts["query"].shape[1], layouts["key"].shape[1]
-    group = heads // shared
-
-    def strides_of(name: str, strides: Shape, width: int = 1) -> Strides:
-        token, head, feature = strides
-        if name in ALONG_KEYS:
-            return Strides((0, head, *[0] * (group > 1), 0, token), width, feature)
-        return Strides((0, *[head * group] * (group > 1), head, token, 0), width, feature)
-
-    operands = {name: strides_of(name, x.strides, x.shape[2]) for name, x in layouts.items() if name != "seed"}
-    if "seed" in layouts:
-        operands |= {"seed": strides_of("seed", (0, 0, 0)), "row": strides_of("row", (1, 1, 0))}
-    low, high = settings.diagonals(queries, keys)
-    return Space((count, shared, *[group] * (group > 1), queries, keys), operands, low, high)

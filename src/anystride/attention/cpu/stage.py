@@ -14,23 +14,20 @@ from anystride.attention.cpu.plan import Box, Sweep
 from anystride.attention.cpu.scores import Listed, Rule
 from anystride.attention.cpu.tiling import MEMBERS, scratch_shapes
 from anystride.attention.problem import (
-    BACKWARD_OPERANDS,
-    FORWARD_OPERANDS,
+    BACKWARD_TENSORS,
     FORWARD_RESULTS,
+    FORWARD_TENSORS,
     GRADIENTS,
     Settings,
 )
 from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, Strides
+from anystride.core.division import ceil_div
 from anystride.core.layouts import Layout, Shape, dense_strides
 from anystride.core.operands import compute_type
 from anystride.core.operators import Tensors
 from anystride.jit import scratch
-from anystride.jit.division import ceil_div
 from anystride.jit.launch import Argument, Counter, Grid, Launch, Placement
 from anystride.jit.target import Target
-
-FORWARD_TENSORS = (*FORWARD_OPERANDS, *FORWARD_RESULTS)
-BACKWARD_TENSORS = (*BACKWARD_OPERANDS, *GRADIENTS)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 import torch
 
 from anystride.attention.space import KEYS, QUERIES, Space
+from anystride.core.division import ceil_div, piece_size
 from anystride.jit import Value
-from anystride.jit.division import ceil_div, piece_size
 from anystride.jit.scratch import Scratch
 
 MEMBERS = -3

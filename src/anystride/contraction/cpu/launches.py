@@ -9,18 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.contraction.cpu import library
-from anystride.contraction.cpu.plan import (
-    FIRST,
-    RESULT,
-    SECOND,
-    Axis,
-    extent,
-    merged,
-)
+from anystride.contraction import library
+from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis, axes_of
 from anystride.contraction.cpu.stage import Problem, Stage
-from anystride.contraction.problem import OPERANDS, Settings, accumulation_type, label_sizes, label_strides
+from anystride.contraction.problem import OPERANDS, Settings, accumulation_type
 from anystride.core.allocation import allocate
+from anystride.core.axes import extent, merged
 from anystride.core.layouts import Layout, layouts_from, signature
 from anystride.core.operands import check_storage, reaches_of
 from anystride.core.operators import Tensors
@@ -80,15 +74,9 @@ def _unscaled(settings: Settings) -> Settings:
 def _problem(operands: Sequence[Layout | None], result: Layout, settings: Settings, reads: bool) -> Problem | None:
     """None if there is nothing to sum."""
     tensors = (*operands, result)
-    labelled = list(zip((settings.first, settings.second, settings.result), tensors, strict=True))
-    sizes = label_sizes([(labels, x.shape) for labels, x in labelled if x])
-    if 0 in sizes.values():
+    axes = axes_of(tensors, settings, lambda x: x.dtype.itemsize)
+    if axes is None:
         return None
-    first, second, third = (
-        label_strides(labels, x.shape, [stride * x.dtype.itemsize for stride in x.strides]) if x else {}
-        for labels, x in labelled
-    )
-    axes = merged(Axis(size, (first.get(n, 0), second.get(n, 0), third.get(n, 0))) for n, size in sizes.items())
     complex_ = any(x and x.dtype.is_complex for x in tensors)
     return Problem(tensors, axes, accumulation_type([x for x in operands if x], result.dtype), complex_, reads)
 

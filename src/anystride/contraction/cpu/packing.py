@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anystride.contraction.cpu.plan import FIRST, RESULT, SECOND, Plan, Route
-from anystride.jit.division import ceil_div
+from anystride.contraction.axes import FIRST, RESULT, SECOND
+from anystride.contraction.cpu.plan import Plan, Route
+from anystride.core.division import ceil_div
 from anystride.jit.views import CACHE_LINE
 
 NO_AXIS = -1

@@ -7,13 +7,13 @@ which asks for long runs of memory in every large tensor at once.
 
 import enum
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from anystride.jit.division import ceil_div, occupancy, piece_size, pieces_to_fill
-
-FIRST, SECOND, RESULT = range(3)
+from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis
+from anystride.core.axes import extent
+from anystride.core.division import ceil_div, occupancy, piece_size, pieces_to_fill
 
 PARTIAL_BYTES = 8_000_000  # for each thread
 _THREAD_CYCLES, _SPLIT_CYCLES = 15_000, 200_000  # that repay waking a thread, and combining its partial sums
@@ -29,21 +29,6 @@ class Route(enum.Enum):
     """For thin shapes. Vectors are multiplied lane by lane, and read in place where they are dense."""
     COPY = "permutation"
     """One operand and no sum: a tile is loaded and stored."""
-
-
-@dataclass(frozen=True)
-class Axis:
-    size: int
-    strides: tuple[int, int, int]
-    """In the first operand, the second and the result, in bytes; 0 where one doesn't vary."""
-
-    @property
-    def summed(self) -> bool:
-        return not self.strides[RESULT]
-
-    def only_in(self, operand: int) -> bool:
-        """Whether it is one of the result's axes, and of the two operands only this one varies along it."""
-        return not self.summed and bool(self.strides[operand]) and not self.strides[1 - operand]
 
 
 @dataclass(frozen=True)
@@ -101,24 +86,8 @@ class Plan:
         return run
 
 
-def merged(axes: Iterable[Axis]) -> list[Axis]:
-    """Join axes that step over one another alike in all three tensors."""
-    found: list[Axis] = []
-    for axis in sorted((axis for axis in axes if axis.size > 1), key=lambda axis: sum(axis.strides)):
-        inner = next((x for x in found if axis.strides == tuple(x.size * stride for stride in x.strides)), None)
-        if inner is None:
-            found.append(axis)
-        else:
-            found[found.index(inner)] = Axis(inner.size * axis.size, inner.strides)
-    return found
-
-
-def extent(axes: Iterable[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
-
-
 def plan_contraction(axes: Sequence[Axis], itemsizes: tuple[int, int, int], machine: Machine) -> Plan:
-    """`axes` are merged ones."""
+    """`axes` are merged ones, with strides in bytes."""
     plan = min(_candidates(tuple(axes) or (Axis(1, (0, 0, itemsizes[RESULT])),), itemsizes), key=_column_cost(machine))
     whole = replace(plan, blocks=tuple(axis.size for axis in plan.axes))
     threads = max(1, min(machine.threads, int(_cycles(whole, machine) // _THREAD_CYCLES)))

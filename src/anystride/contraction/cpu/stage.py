@@ -7,27 +7,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from anystride.contraction.cpu import library
+from anystride.contraction import library
+from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis
 from anystride.contraction.cpu.kernel import LOOP_WORDS, PARTS, TENSORS
 from anystride.contraction.cpu.kernel import contract as kernel
 from anystride.contraction.cpu.packing import NO_AXIS, Loop, Packing
-from anystride.contraction.cpu.plan import (
-    FIRST,
-    RESULT,
-    SECOND,
-    Axis,
-    Machine,
-    Plan,
-    Route,
-    plan_contraction,
-)
+from anystride.contraction.cpu.plan import Machine, Plan, Route, plan_contraction
+from anystride.core.division import ceil_div
 from anystride.core.layouts import Layout
-from anystride.jit.division import ceil_div
 from anystride.jit.launch import Argument, Counter, Grid, Launch, Placement, slice_work
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import Target
 
 _CELL_WORK = 30_000_000
+_SHORTEST_FOR_BLAS = 256  # below this, along any side, the tile product is at least as fast
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,11 @@ class Problem:
 
     @property
     def matrices(self) -> library.Matrices | None:
-        return library.as_matrices(self.tensors, self.axes)
+        result = self.tensors[RESULT]
+        large = len(self.axes) == 3 and min(axis.size for axis in self.axes) >= _SHORTEST_FOR_BLAS
+        if result is None or not large or result.dtype.itemsize < 4:
+            return None
+        return library.as_matrices(self.tensors, self.axes, result.dtype.itemsize)
 
     def plan(self, threads: int, target: Target) -> Plan:
         first, second, result = (x.dtype.itemsize if x else 0 for x in self.tensors)

@@ -9,17 +9,16 @@ import numpy
 import torch
 from torch import Tensor
 
-from anystride.core.allocation import allocate
-from anystride.core.layouts import Layout, Shape, layouts_from, signature
+from anystride.core.division import ceil_div, piece_size, pieces_to_fill
+from anystride.core.layouts import Shape, layouts_from, moving_strides, signature
 from anystride.core.operands import check_storage, reaches_of
-from anystride.core.segments import Integers
-from anystride.jit.division import ceil_div, piece_size, pieces_to_fill
 from anystride.jit.launch import Argument, Counter, Grid, Launch, Placement, slice_work
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import Target, selected
 from anystride.lazy.cpu.kernel import kernel_for
+from anystride.lazy.parts import reduce_in_parts
 from anystride.lazy.plan import MOST_LANES, Varies, plan_reduction
-from anystride.lazy.problem import SELECTING, Partial, Settings, merge
+from anystride.lazy.problem import Partial, Settings
 from anystride.lazy.ranges import Blocks
 
 _THREAD_WORK = 40_000  # vector instructions that repay waking a thread
@@ -34,10 +33,9 @@ def reduce(leaves: Sequence[Tensor], results: Partial, blocks: Blocks | None, se
         if len(blocks.kept):
             _Stage(signature(tensors), settings, torch.get_num_threads(), selected(), blocks).run(tensors)
     elif division := _division(settings, results[0].numel()):
-        for result, merged in zip(results, _in_parts(leaves, settings, *division), strict=True):
-            result.copy_(merged)
+        reduce_in_parts(_whole, leaves, results, settings, *division)
     else:
-        _dense_stage(signature(tensors), settings, torch.get_num_threads(), selected()).run(tensors)
+        _whole(tensors, settings)
 
 
 def _division(settings: Settings, elements: int) -> tuple[int, int] | None:
@@ -57,42 +55,13 @@ def _division(settings: Settings, elements: int) -> tuple[int, int] | None:
     return (axis, parts) if parts > max(kept, default=1) else None
 
 
-def _in_parts(leaves: Sequence[Tensor], settings: Settings, axis: int, parts: int) -> Partial:
-    """Equal parts of the axis are a new, kept one before it. What is left over, fewer entries, are parts of one."""
-    found, size = [], settings.sizes[axis]
-    for start, count, length in ((0, parts, size // parts), (size - size % parts, size % parts, 1))[
-        : 1 + bool(size % parts)
-    ]:
-        views = [
-            x.unsqueeze(axis)
-            if x.shape[axis] == 1
-            else x.narrow(axis, start, count * length).unflatten(axis, (count, length))
-            for x in leaves
-        ]
-        divided = settings._replace(
-            sizes=(*settings.sizes[:axis], count, length, *settings.sizes[axis + 1 :]),
-            reduced=tuple([n + (n >= axis) for n in settings.reduced]),
-            order=(),
-            dtype=settings.wide,
-        )
-        values, other = map(allocate, divided.layouts)
-        tensors = (*views, values, other)
-        _dense_stage(signature(tensors), divided, torch.get_num_threads(), selected()).run(tensors)
-        if settings.kind in SELECTING:
-            firsts = torch.arange(start, start + count * length, length).view(-1, *[1] * (other.ndim - axis - 1))
-            other = torch.where(other < 0, other, other + firsts)
-        found.append([x.squeeze(axis + 1) if x.ndim > 1 else x for x in (values, other)])
-    values, other = (torch.cat(x, axis) if x[0].ndim > 1 else x[0] for x in zip(*found, strict=True))
-    return merge((values, other), axis, settings.kind, settings.keep)
+def _whole(tensors: Sequence[Tensor], settings: Settings) -> None:
+    _dense_stage(signature(tensors), settings, torch.get_num_threads(), selected()).run(tensors)
 
 
 @functools.lru_cache(maxsize=256)
 def _dense_stage(described: Any, settings: Settings, threads: int, target: Target) -> "_Stage":
     return _Stage(described, settings, threads, target, None)
-
-
-def _moving(layout: Layout) -> Shape:
-    return tuple([stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True)])
 
 
 class _Stage:
@@ -104,7 +73,7 @@ class _Stage:
         layouts, sizes, lanes = list(named.values()), settings.sizes, target.lanes(settings.wide)
         self._reaches, last = reaches_of(names, named), len(sizes) - 1
         fixed = None if blocks is None else (last - 1, last) if last in settings.reduced else (last, last - 1)
-        strides = [_moving(x)[:-1] for x in layouts[:-2]]
+        strides = [moving_strides(x)[:-1] for x in layouts[:-2]]
         plan = plan_reduction(
             settings.formula, settings.kind, settings.keep, sizes, settings.reduced, strides, lanes, fixed
         )
@@ -121,16 +90,14 @@ class _Stage:
             math.prod(outer), threads, max(ceil_div(across, tiles.block), min(for_interrupts, across))
         )
         per_cell = piece_size(across, pieces, tiles.panel)
-        self._tables = (
-            [] if blocks is None else [torch.from_numpy(x) for x in (_cells(blocks, per_cell), blocks.ranges)]
-        )
+        self._tables = [] if blocks is None else [torch.from_numpy(x) for x in (blocks.cut(per_cell), blocks.ranges)]
         tasks = (*outer, ceil_div(across, per_cell) if blocks is None else len(self._tables[0]))
 
         def counter(by_rows: int, by_lanes: int, moving: Shape | None = None) -> Counter:
             return Counter(0, (*(moving[n] if moving else 0 for n in kept), by_rows, by_lanes))
 
         def place(position: int, *axes: int | None, **options: bool) -> Placement:
-            x, moving = layouts[position], _moving(layouts[position])
+            x, moving = layouts[position], moving_strides(layouts[position])
             row, column = (0 if axis is None else moving[axis] for axis in axes)
             return Placement(
                 position, x.dtype, x.extent, counter(0, 0, moving), (moving[-1], row, column), x.negated, **options
@@ -172,12 +139,3 @@ class _Stage:
     def run(self, tensors: Sequence[Tensor]) -> None:
         check_storage(tensors, self._reaches)
         self._launch(*tensors, *self._tables)
-
-
-def _cells(blocks: Blocks, most: int) -> Integers:
-    """The blocks, with long ones cut."""
-    counts = -((blocks.kept[:, 0] - blocks.kept[:, 1]) // most)
-    cells = numpy.repeat(blocks.kept, counts, 0)
-    cells[:, 0] += (numpy.arange(len(cells)) - numpy.repeat(numpy.cumsum(counts) - counts, counts)) * most
-    cells[:, 1] = numpy.minimum(cells[:, 1], cells[:, 0] + most)
-    return numpy.ascontiguousarray(cells)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from anystride.jit.division import ceil_div
+from anystride.core.division import ceil_div
 from anystride.jit.views import CACHE_LINE
 from anystride.lazy.functions import FUNCTIONS
 from anystride.lazy.graph import Node, from_text, ordered

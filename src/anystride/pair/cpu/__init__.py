@@ -1,5 +1,5 @@
-"""`steps` composes the operators from projections, which `plan` tiles, `launches` binds and `kernels` run."""
+"""The fused projection on the CPU: `plan` tiles it, `launches` binds it, and `kernels` run it."""
 
-from anystride.pair.cpu.steps import pair_bias, pair_bias_backward, update, update_backward
+from anystride.pair.cpu.launches import project, project_backward
 
-__all__ = ["pair_bias", "pair_bias_backward", "update", "update_backward"]
+__all__ = ["project", "project_backward"]

@@ -17,9 +17,8 @@ from anystride.jit import (
     where,
 )
 from anystride.pair.cpu.branch import Branch, DifferentiatedBranch
-from anystride.pair.cpu.plan import MOVING
 from anystride.pair.cpu.tiles import Tile, blocks, tiles
-from anystride.pair.problem import SIDES
+from anystride.pair.problem import MOVING, SIDES
 
 
 @Kernel

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core.layouts import Layout, Shape, layouts_from, padded, signature
+from anystride.core.layouts import Layout, layouts_from, padded, signature
 from anystride.core.operands import check_storage, compute_type, reaches_of
 from anystride.core.operators import Tensors
 from anystride.jit import scratch
@@ -18,11 +18,9 @@ from anystride.jit.scratch import Scratch
 from anystride.jit.target import Target, selected
 from anystride.pair.cpu import kernels
 from anystride.pair.cpu.branch import ROWS_TOGETHER
-from anystride.pair.cpu.plan import MOVING, Plan, plan_projection
-from anystride.pair.problem import PARAMETERS, PROJECTION, SIDES, Settings
+from anystride.pair.cpu.plan import Plan, plan_projection
+from anystride.pair.problem import BACKWARD, FORWARD, MOVING, PARAMETERS, SIDES, Settings, check_projection
 
-_FORWARD = (*PROJECTION, "result")
-_BACKWARD = (*_FORWARD, "grad_result", *(f"grad_{name}" for name in PROJECTION))
 _SUMMED = [f"grad_{side}_{name}" for side in SIDES for name in PARAMETERS]
 
 
@@ -81,11 +79,11 @@ class _Program:
 
 @functools.lru_cache(maxsize=256)
 def _prepare(described: Any, settings: Settings, adds: bool, threads: int, target: Target) -> _Program:
-    backward, dtype = len(described) == len(_BACKWARD), compute_type(settings.dtype)
-    names = _BACKWARD if backward else _FORWARD
+    backward, dtype = len(described) == len(BACKWARD), compute_type(settings.dtype)
+    names = BACKWARD if backward else FORWARD
     layouts = layouts_from(names, described)
     reaches, shape = reaches_of(names, layouts), layouts["grad_result" if backward else "result"].shape
-    _check(layouts, shape)
+    check_projection(layouts, shape)
     if 0 in shape:
         filled = ["grad_mask"] + ["grad_value_source", "grad_gate_source"] * (not adds)
         return _Program(reaches, None, tuple(names.index(name) for name in filled if name in layouts))
@@ -126,18 +124,6 @@ def _prepare(described: Any, settings: Settings, adds: bool, threads: int, targe
     launch = Launch(kernels.project_backward if backward else kernels.project, dtype, target, grid, arguments)
     sums = tuple((names.index(name), start) for name, start in starts.items())
     return _Program(reaches, launch, (), sums, (plan.chunks, count), dtype)
-
-
-def _check(layouts: Mapping[str, Layout], result: Shape) -> None:
-    """The operators can be called directly, and no shape of theirs may lead a kernel outside a tensor."""
-    expected = {"mask": result[:-1], "result": result}
-    for side in SIDES:
-        width = layouts.get(f"{side}_source", layouts["value_source"]).shape[-1]
-        shapes = (*result[:-1], width), (width,), (width,), (result[-1], width), result[-1:]
-        expected |= {f"{side}_{name}": shape for name, shape in zip(("source", *PARAMETERS), shapes, strict=True)}
-    for name, layout in layouts.items():
-        if layout.shape != expected[name.removeprefix("grad_")]:
-            raise ValueError(f"{name} has shape {layout.shape}, but {expected[name.removeprefix('grad_')]} is expected")
 
 
 def _tiles(plan: Plan, moving: Mapping[str, Layout]) -> dict[str, Argument]:

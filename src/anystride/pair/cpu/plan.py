@@ -4,20 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from anystride.core.axes import Axis as Plain
+from anystride.core.axes import merged
+from anystride.core.division import ceil_div, piece_size
 from anystride.core.layouts import Layout
-from anystride.jit.division import ceil_div, piece_size
-
-MOVING = (
-    "value_source",
-    "gate_source",
-    "mask",
-    "result",
-    "grad_result",
-    "grad_value_source",
-    "grad_gate_source",
-    "grad_mask",
-)
-"""The tensors that are (positions..., features). A mask has one feature."""
 
 _TILE_BYTES, _MOST_POSITIONS, _FEWEST_POSITIONS = 96 * 512, 192, 12
 _POSITION_MULTIPLE = 48  # whole register tiles and whole cache lines
@@ -82,13 +72,8 @@ def plan_projection(moving: Mapping[str, Layout], work: int, summed_bytes: int, 
 def _merged(moving: Mapping[str, Layout]) -> list[Axis]:
     """The axes of the positions, with those joined that step over one another alike in every tensor."""
     shape = moving["value_source"].shape[:-1]
-    axes = [Axis(size, {name: x.strides[n] for name, x in moving.items()}) for n, size in enumerate(shape) if size > 1]
-    found: list[Axis] = []
-    for axis in sorted(axes, key=lambda axis: sum(axis.strides.values())):
-        if found and all(axis.strides[name] == found[-1].size * found[-1].strides[name] for name in moving):
-            found[-1] = Axis(found[-1].size * axis.size, found[-1].strides)
-        else:
-            found.append(axis)
+    joined = merged(Plain(size, tuple([x.strides[n] for x in moving.values()])) for n, size in enumerate(shape))
+    found = [Axis(axis.size, dict(zip(moving, axis.strides, strict=True))) for axis in joined]
     return found + [Axis(1, dict.fromkeys(moving, 0))] * (2 - len(found))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from anystride.jit import Cell, Index, Lines, Operand, Value, Var, View, lift, local, loop, minimum, when, where
-from anystride.pair.cpu.plan import MOVING
+from anystride.pair.problem import MOVING
 
 _SIZE, _BLOCK, _CELLS, _STEPS = range(4)
 """A row of the table of axes. From `_STEPS` on are the bytes from one block to the next in each moving tensor."""

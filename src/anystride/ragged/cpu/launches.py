@@ -16,7 +16,7 @@ from anystride.jit.target import selected
 from anystride.ragged.cpu.bundles import MEMBERS, Bundles
 from anystride.ragged.cpu.pieces import Listing, TableLaunch
 from anystride.ragged.cpu.plan import DEPTH, STRIP, Word, plan_product
-from anystride.ragged.cpu.product import multiply_pieces
+from anystride.ragged.cpu.product_kernel import multiply_pieces
 from anystride.ragged.problem import OPERANDS, TENSORS, Settings, geometry_for
 
 _KEPT_BYTES, _PROGRAM_BYTES = 8_000_000, 100_000  # for all programs that a thread keeps, and the least that one counts

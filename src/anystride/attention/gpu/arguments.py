@@ -1,0 +1,112 @@
+"""What the attention kernels take.
+
+A launch divides the batch's axes in two groups. A program has one point of those that its output varies along, its
+`own`, and sums over the `shared` ones in order. So no two programs write one element.
+"""
+
+from typing import Any, NamedTuple
+
+from anystride.core.layouts import Shape
+from anystride.gpu.machine import Types
+from anystride.gpu.tiling import Tiling
+from anystride.gpu.views import Slot, View
+
+
+class Strides(NamedTuple):
+    own: Shape
+    shared: Shape
+    query: int | None
+    """None where the tensor doesn't vary."""
+    key: int | None
+    feature: int
+
+
+class Sizes(NamedTuple):
+    """Query i sees key j if low <= j - i <= high."""
+
+    own: Shape
+    shared: Shape
+    queries: int
+    keys: int
+    width: int
+    value_width: int
+    low: int
+    high: int
+    threshold: int
+    """Dropout's."""
+
+
+class Views(NamedTuple):
+    query: Slot = None
+    key: Slot = None
+    value: Slot = None
+    mask: Slot = None
+    bias: Slot = None
+    seed: Slot = None
+    row: Strides | Any = None
+    """Numbers the rows of the scores, for dropout."""
+    result: Slot = None
+    statistics: Slot = None
+    grad_result: Slot = None
+    means: Slot = None
+    """Of each row's weights' gradients: the dot product of the result and its gradient."""
+    grad_query: Slot = None
+    grad_key: Slot = None
+    grad_value: Slot = None
+    grad_mask: Slot = None
+    grad_bias: Slot = None
+    part_result: Slot = None
+    part_statistics: Slot = None
+
+
+class Mode(NamedTuple):
+    """The constants. A tile's rows are the program's own queries or keys, and its columns those that it walks."""
+
+    types: Types
+    tile: Tiling
+    depth: int
+    """Of a tile of queries or keys."""
+    value_depth: int
+    slices: int
+    """If the features don't fit one tile: into how many it cuts them. A program writes one slice."""
+    mask: str
+    """"boolean", "lengths", "added", "penalty" or ""."""
+    capped: bool
+    banded: bool
+    padded: bool
+    """Whether the mask hides keys alike from all queries, so that whole blocks can be skipped."""
+
+
+class Numbers(NamedTuple):
+    scale: Any
+    softcap: Any
+    penalty: Any
+    gain: Any
+
+
+class Span(NamedTuple):
+    """The sequence that a program works on: a row of the table of packed ones, or else all of the call."""
+
+    first_query: Any
+    queries: Any
+    first_key: Any
+    keys: Any
+    first_row: Any
+    rows_per_head: Any
+    """A factor on the batch's part of a row's number."""
+
+
+class Place(NamedTuple):
+    own: Any
+    shared: Any
+    span: Span
+
+
+class Block(NamedTuple):
+    """Some queries or keys of a tensor, and the slice of their features that the program holds."""
+
+    view: View
+    pointers: Any
+    inside: Any
+    width: Any
+    tile: Any

@@ -1,0 +1,128 @@
+"""Attention's forward kernels."""
+
+import triton.language as tl
+
+from anystride.attention.gpu.arguments import Block, Numbers, Place, Sizes, Span, Views
+from anystride.attention.gpu.scores import (
+    aligned,
+    fetch,
+    in_band,
+    is_edge,
+    kept,
+    locate,
+    numbers_of,
+    pointers_to,
+    products,
+    put,
+    scores_of,
+    tile_of,
+    unpadded,
+)
+from anystride.gpu.language import INFINITY, finite_peak, indices, multiply, on_gpu, program, softmax_step
+from anystride.gpu.views import View
+
+
+@on_gpu
+def attend(
+    first: tl.tensor,
+    x: Views,
+    sizes: Sizes,
+    table: "tl.tensor | None",
+    blocks: tl.tensor,
+    scale: tl.float64,
+    softcap: tl.float64,
+    penalty: tl.float64,
+    gain: tl.float64,
+    C: tl.constexpr,
+) -> None:
+    """result = softmax(scores) value, by the online softmax.
+
+    A program owns a block of queries, and walks the keys. Where queries are too few to fill the device, the one shared
+    axis cuts the keys into parts, each with programs and results of its own.
+    """
+    number, numbers, parts = (
+        program(first, C.types),
+        Numbers(*numbers_of(scale, softcap, penalty, gain, C)),
+        sizes.shared[0],
+    )
+    piece, part = number % C.slices, number // C.slices % parts
+    own, first_query, span = locate(number // C.slices // parts, blocks, table, sizes, C)
+    at = Place(own, (part,), Span(*span))
+    features, value_features = (
+        indices(piece * C.depth, C.depth, C.types),
+        indices(piece * C.value_depth, C.value_depth, C.types),
+    )
+
+    i = indices(first_query, C.tile.rows, C.types)
+    query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
+    start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, sizes.low, sizes.high, at.span.keys, C), C)
+    start = aligned(start, stop, C)
+    length = tl.cdiv(tl.maximum(stop - start, 0), parts * C.tile.columns) * C.tile.columns
+
+    peak, mass = tl.full((C.tile.rows,), -INFINITY, C.types.wide), tl.zeros((C.tile.rows,), C.types.wide)
+    total = tl.zeros((C.tile.rows, C.value_depth), C.types.wide)
+    for first_key in range(start + part * length, tl.minimum(start + (part + 1) * length, stop), C.tile.columns):
+        j = indices(first_key, C.tile.columns, C.types)
+        key = Block(x.key, *fetch(x.key, at, j, j < at.span.keys, features, sizes.width, C))
+        edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, sizes, at.span, C)
+        scores = scores_of(products(query, key, C), x, sizes, at, i[:, None], j[None, :], edge, numbers, C)[0]
+        weights, factor, peak = softmax_step(scores, peak)
+        mass = mass * factor + tl.sum(weights, 1)
+        if x.seed is not None:
+            weights *= kept(x, sizes, at, i[:, None], j[None, :]).to(C.types.wide)
+        value = tile_of(
+            x.value, pointers_to(x.value, at, j), key.inside, value_features, sizes.value_width, C.types.factor
+        )
+        total = multiply(weights, value, total * factor[:, None], C.types)
+
+    if x.seed is not None:
+        total *= numbers.gain
+    _finish(x.result, x.statistics, sizes, at, i, piece, total, peak, mass, C)
+
+
+@on_gpu
+def merge_parts(
+    first: tl.tensor, x: Views, sizes: Sizes, table: "tl.tensor | None", blocks: tl.tensor, C: tl.constexpr
+) -> None:
+    """The result from those of the parts of the keys, in order. A program owns a block of queries."""
+    number = program(first, C.types)
+    piece = number % C.slices
+    own, first_query, span = locate(number // C.slices, blocks, table, sizes, C)
+    i, features = indices(first_query, C.tile.rows, C.types), indices(piece * C.value_depth, C.value_depth, C.types)
+    inside = i < span[1]
+
+    peak, mass = tl.full((C.tile.rows,), -INFINITY, C.types.wide), tl.zeros((C.tile.rows,), C.types.wide)
+    total = tl.zeros((C.tile.rows, C.value_depth), C.types.wide)
+    for part in range(sizes.shared[0]):
+        at = Place(own, (0 * number + part,), Span(*span))
+        pointers = pointers_to(x.part_statistics, at, i)
+        part_peak, part_mass = tl.load(pointers, inside, 0), tl.load(pointers + 1, inside, 0)
+        higher = tl.maximum(peak, part_peak)
+        weight, factor = part_mass * tl.exp(part_peak - finite_peak(higher)), tl.exp(peak - finite_peak(higher))
+        pointers = pointers_to(x.part_result, at, i)
+        found = tile_of(x.part_result, pointers, inside, features, sizes.value_width, C.types.wide)
+        peak, mass, total = higher, mass * factor + weight, total * factor[:, None] + found * weight[:, None]
+    _finish(x.result, x.statistics, sizes, Place(own, (0 * number,), Span(*span)), i, piece, total, peak, mass, C)
+
+
+@on_gpu
+def _finish(
+    result: View,
+    statistics: "View | None",
+    sizes: Sizes,
+    at: Place,
+    i: tl.tensor,
+    piece: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    inside, features = i < at.span.queries, indices(piece * C.value_depth, C.value_depth, C.types)
+    put(
+        result, at, i, inside, features, sizes.value_width, tl.where(mass[:, None] == 0, 0, total * (1 / mass)[:, None])
+    )
+    if statistics is not None and piece == 0:
+        pointers = pointers_to(statistics, at, i)
+        tl.store(pointers, peak, inside)
+        tl.store(pointers + statistics.strides.feature, mass, inside)

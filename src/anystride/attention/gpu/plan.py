@@ -1,0 +1,127 @@
+"""Which launches a call makes, what each writes, and on what tiles. All here is pure."""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from anystride.attention.space import ALONG_KEYS, KEYS, QUERIES, Space, Strides
+from anystride.core.division import ceil_div
+from anystride.core.layouts import dense_strides
+from anystride.gpu.machine import Machine, Types
+from anystride.gpu.tiling import Tiling, side
+
+_SHORTEST_PART, _PARTS_ELEMENTS = 256, 2_000_000  # keys, and numbers held for all parts together
+
+
+class Step(enum.Enum):
+    ATTEND, MERGE, MEANS, QUERY, KEY, TERM = range(6)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One launch. Its programs have a point each of the batch's `own` axes, and walk the others."""
+
+    step: Step
+    space: Space
+    written: tuple[str, ...]
+    own: tuple[int, ...]
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.space.sizes[axis] for axis in self.own)
+
+
+def plan_forward(space: Space, machine: Machine, packed: bool) -> list[Sweep]:
+    space = space if packed else _with_most_rows(space)
+    batch, written = range(len(space.sizes) - 2), tuple(x for x in ("result", "statistics") if x in space.operands)
+    programs = math.prod(space.sizes[:QUERIES]) * ceil_div(space.sizes[QUERIES], 64)
+    elements = math.prod(space.sizes[:KEYS]) * (space.operands["value"].width + 2)
+    parts = min(2 * machine.processors // programs, space.sizes[KEYS] // _SHORTEST_PART, _PARTS_ELEMENTS // elements)
+    if packed or parts < 2:
+        return [Sweep(Step.ATTEND, space, written, tuple(batch))]
+    space = space.reordered([*batch, None, QUERIES, KEYS])
+    space = replace(space, sizes=(*space.sizes[:-3], parts, *space.sizes[QUERIES:]))
+    space = with_rows(with_rows(space, "part_result", space.operands["value"].width), "part_statistics", 2)
+    return [
+        Sweep(Step.ATTEND, space, ("part_result", "part_statistics"), tuple(batch)),
+        Sweep(Step.MERGE, space, written, tuple(batch)),
+    ]
+
+
+def plan_backward(space: Space) -> Iterator[Sweep]:
+    """The space has the means among its operands."""
+
+    def own(name: str) -> tuple[int, ...]:
+        along = space.operands[name].along
+        return tuple([n for n, size in enumerate(space.sizes[:QUERIES]) if along[n] or size == 1])
+
+    def wanted(*names: str) -> list[str]:
+        return [name for name in names if name in space.operands]
+
+    yield Sweep(Step.MEANS, space, ("means",), own("means"))
+    terms = wanted("grad_mask", "grad_bias")
+    if wanted("grad_query"):
+        whole = [
+            x for x in terms if all(n == 1 or s for n, s in zip(space.sizes, space.operands[x].along, strict=True))
+        ]
+        whole = whole if 1 not in space.sizes[QUERIES:] else []
+        terms = [name for name in terms if name not in whole]
+        yield Sweep(Step.QUERY, space, ("grad_query", *whole), own("grad_query"))
+    of_keys = wanted("grad_key", "grad_value")
+    for axes in dict.fromkeys(map(own, of_keys)):
+        yield Sweep(Step.KEY, space, tuple([name for name in of_keys if own(name) == axes]), axes)
+    for name in terms:
+        yield Sweep(Step.TERM, space, (name,), own(name))
+
+
+def with_rows(space: Space, name: str, width: int) -> Space:
+    """With one more operand, a dense one, which has so many numbers for each query."""
+    *along, feature = dense_strides((*space.sizes[:KEYS], width))
+    return replace(space, operands={**space.operands, name: Strides((*along, 0), width, feature)})
+
+
+def _with_most_rows(space: Space) -> Space:
+    """Where one query sees all its keys, the heads that share those keys take the queries' place."""
+    keyed = [x for name, x in space.operands.items() if name in ALONG_KEYS or name == "seed"]
+    sharing = [n for n in range(len(space.sizes) - 2) if not any(x.along[n] for x in keyed)]
+    if space.sizes[QUERIES] > 1 or space.banded or not sharing:
+        return space
+    axis = max(sharing, key=space.sizes.__getitem__)
+    moved = space.reordered([*(n for n in range(len(space.sizes) - 2) if n != axis), axis, KEYS])
+    return replace(moved, low=-moved.sizes[QUERIES], high=moved.sizes[KEYS])
+
+
+def tiling_for(sweep: Sweep, lengths: Sequence[int], types: Types, machine: Machine, term_bytes: int) -> Tiling:
+    """`lengths` are the longest queries and keys, and `term_bytes` what is read of masks and biases for a score."""
+    width = max(sweep.space.operands[name].width for name in ("query", "value"))
+    depth = side(width, 512 // types.factor_bytes)
+    row_bytes, light = depth * types.factor_bytes, not term_bytes and "seed" not in sweep.space.operands
+    if sweep.step in (Step.MERGE, Step.MEANS):
+        tiling = Tiling(32, 32, min(depth, 128), stages=1)
+    elif not types.tensor_cores:
+        tiling = Tiling(32, 32 if row_bytes <= 256 else 16, depth, 4 if row_bytes <= 128 else 8)
+    elif sweep.step is Step.ATTEND:
+        tiling = Tiling(128 if depth <= 128 else 64, 64, depth, 4 if depth <= 64 and light else 8, 3)
+    elif sweep.step is Step.QUERY:
+        tiling = (
+            Tiling(128, 64 if light and depth <= 64 else 32, depth, 8, 3) if depth <= 128 else Tiling(64, 32, depth, 8)
+        )
+    elif sweep.step is Step.KEY:
+        tiling = Tiling(128 if depth <= 128 else 32, 32, depth, 4 if depth <= 32 else 8, 3 if depth <= 128 else 2)
+    else:
+        tiling = Tiling(64, 32, depth, 4, 3 if row_bytes <= 128 else 2)
+
+    own, walked = lengths[::-1] if sweep.step is Step.KEY else lengths
+    tiling = tiling._replace(rows=side(own, tiling.rows), columns=side(walked, tiling.columns))
+    if tiling.rows > 64 and sweep.points * ceil_div(own, tiling.rows) < machine.processors:
+        tiling = tiling._replace(rows=64)
+    if tiling.rows <= 64 and types.tensor_cores and depth <= 128:
+        tiling = tiling._replace(warps=4)
+
+    def shared_bytes(tile: Tiling) -> int:
+        held, walking = (1 if sweep.step is Step.ATTEND else 2) * tile.rows, 2 * tile.columns * max(tile.stages - 1, 1)
+        of_terms = term_bytes * tile.rows * tile.columns * max(tile.stages - 1, 1)
+        return (held + walking) * tile.depth * types.factor_bytes + of_terms
+
+    return tiling.within(machine.shared_bytes, shared_bytes)

@@ -1,0 +1,175 @@
+"""The contraction kernel, and the steps of it that ragged products share."""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from anystride.contraction.gpu.plan import Groups
+from anystride.gpu.language import (
+    count,
+    digits,
+    indices,
+    load,
+    load_imaginary,
+    multiply,
+    offset,
+    on_gpu,
+    program,
+    store,
+    store_imaginary,
+)
+from anystride.gpu.views import View
+
+
+class Tile(NamedTuple):
+    """Of the result: its index along each axis, and which of its rows and columns are inside."""
+
+    batch: Any
+    rows: Any
+    columns: Any
+    rows_inside: Any
+    columns_inside: Any
+
+
+@on_gpu
+def contract(
+    first_program: tl.tensor,
+    first: View,
+    second: "View | None",
+    result: View,
+    sizes: Groups,
+    chunks: tl.tensor,
+    chunk_stride: tl.tensor,
+    alpha_real: tl.float64,
+    alpha_imaginary: tl.float64,
+    beta_real: tl.float64,
+    beta_imaginary: tl.float64,
+    C: tl.constexpr,
+) -> None:
+    """result = beta · result + alpha · Σ first · second.
+
+    A program owns a tile of the result. Where tiles are too few to fill the device, the depth is cut into chunks, and
+    each has its own programs and its own copy of the result.
+    """
+    number, depth = program(first_program, C.types), count(sizes.depth, C.types)
+    chunk, tile = number % chunks, Tile(*tile_at(number // chunks, sizes, C))
+    length = tl.cdiv(depth, chunks * C.tile.depth) * C.tile.depth
+    start, stop = chunk * length, tl.minimum((chunk + 1) * length, depth)
+    real, imaginary = add_terms(no_terms(C), no_terms(C), first, second, sizes, tile, start, stop, C)
+    real, imaginary = _scaled(summed(real, C), summed(imaginary, C), alpha_real, alpha_imaginary, C.alpha, C)
+
+    pointers, inside = pointers_to(result, tile) + chunk * chunk_stride, tile.rows_inside & tile.columns_inside
+    if C.beta != "":
+        old_real, old_imaginary = load(result, pointers, inside, C.types.wide), tl.zeros_like(imaginary)
+        if result.complex is not None:
+            old_imaginary = load_imaginary(result, pointers, inside, C.types.wide)
+        old_real, old_imaginary = _scaled(old_real, old_imaginary, beta_real, beta_imaginary, C.beta, C)
+        real, imaginary = real + old_real, imaginary + old_imaginary
+    store(result, pointers, inside, real)
+    if result.complex is not None:
+        store_imaginary(result, pointers, inside, imaginary)
+
+
+@on_gpu
+def tile_at(number: tl.tensor, sizes: Groups, C: tl.constexpr) -> "tuple[Any, ...]":
+    """The fields of the tile with this number."""
+    height, width = count(sizes.rows, C.types), count(sizes.columns, C.types)
+    column, row, batch = digits(number, (tl.cdiv(width, C.tile.columns), tl.cdiv(height, C.tile.rows), 1))
+    rows = indices(row * C.tile.rows, C.tile.rows, C.types)[:, None]
+    columns = indices(column * C.tile.columns, C.tile.columns, C.types)[None, :]
+    index = digits(batch, sizes.batch), digits(rows, sizes.rows), digits(columns, sizes.columns)
+    return index[0], index[1], index[2], rows < height, columns < width
+
+
+@on_gpu
+def pointers_to(view: View, tile: Tile) -> tl.tensor:
+    origin = view.pointer + offset(tile.batch, view.strides.batch)
+    return origin + offset(tile.rows, view.strides.rows) + offset(tile.columns, view.strides.columns)
+
+
+@on_gpu
+def no_terms(C: tl.constexpr) -> tl.tensor:
+    return tl.zeros((C.tile.rows, C.tile.depth if C.route == "sum" else C.tile.columns), C.types.wide)
+
+
+@on_gpu
+def summed(terms: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.route == "sum":
+        terms = tl.sum(terms, 1)[:, None]
+    return terms
+
+
+@on_gpu
+def add_terms(
+    real: tl.tensor,
+    imaginary: tl.tensor,
+    first: View,
+    second: "View | None",
+    sizes: Groups,
+    tile: Tile,
+    start: tl.tensor,
+    stop: tl.tensor,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add the products along a range of the depth."""
+    dtype: tl.constexpr = C.types.factor if C.route == "product" else C.types.wide
+    for step in range(start, stop, C.tile.depth):
+        depth = indices(step, C.tile.depth, C.types)
+        left, left_inside = _factor(first, tile, depth, stop, sizes, 0, C)
+        a = load(first, left, left_inside, dtype)
+        if first.complex is not None:
+            a_imaginary = load_imaginary(first, left, left_inside, dtype)
+        if second is None:
+            real += a
+            if first.complex is not None:
+                imaginary += a_imaginary
+        else:
+            right, right_inside = _factor(second, tile, depth, stop, sizes, 1, C)
+            b = load(second, right, right_inside, dtype)
+            real = _add_product(a, b, real, C)
+            if first.complex is not None:
+                imaginary = _add_product(a_imaginary, b, imaginary, C)
+            if second.complex is not None:
+                b_imaginary = load_imaginary(second, right, right_inside, dtype)
+                imaginary = _add_product(a, b_imaginary, imaginary, C)
+                if first.complex is not None:
+                    real = _add_product(-a_imaginary, b_imaginary, real, C)
+    return real, imaginary
+
+
+@on_gpu
+def _factor(
+    view: View, tile: Tile, depth: tl.tensor, stop: tl.tensor, sizes: Groups, side: tl.constexpr, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The pointers to a tile of the left or the right factor, and which of them are inside."""
+    origin = view.pointer + offset(tile.batch, view.strides.batch)
+    depth = depth[:, None] if C.route == "product" and side == 1 else depth[None, :]
+    inside = depth < stop
+    if C.route != "product" or side == 0:
+        origin, inside = origin + offset(tile.rows, view.strides.rows), inside & tile.rows_inside
+    if C.route != "product" or side == 1:
+        origin, inside = origin + offset(tile.columns, view.strides.columns), inside & tile.columns_inside
+    return origin + offset(digits(depth, sizes.depth), view.strides.depth), inside
+
+
+@on_gpu
+def _add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return multiply(a, b, total, C.types) if C.route == "product" else total + a * b
+
+
+@on_gpu
+def _scaled(
+    real: tl.tensor,
+    imaginary: tl.tensor,
+    by_real: tl.tensor,
+    by_imaginary: tl.tensor,
+    kind: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A real factor is not taken as complex, which would make NaN of an infinite part."""
+    a, b = tl.full((), by_real, C.types.wide), tl.full((), by_imaginary, C.types.wide)
+    if kind == "complex":
+        real, imaginary = real * a - imaginary * b, real * b + imaginary * a
+    elif kind == "real":
+        real, imaginary = real * a, imaginary * a
+    return real, imaginary

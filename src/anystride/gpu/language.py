@@ -1,0 +1,126 @@
+"""The functions that kernels are written with: indices, the one loader and storer, the product, and softmax's step.
+
+Triton 3.6 cannot return a structure that holds None, so a view never changes. Pointers into it travel beside it.
+The interpreter spreads a scalar comparison as integers, so one is never combined with a mask: it is an `if`.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import triton
+import triton.language as tl
+
+from anystride.gpu.views import View
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+INFINITY = tl.constexpr(float("inf"))
+
+
+def on_gpu(function: _Function) -> _Function:
+    """Triton evaluates annotations, so all but its own types and named tuples are given as strings."""
+    return triton.jit(function)  # type: ignore[no-any-return]
+
+
+@on_gpu
+def program(first: tl.tensor, types: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0).to(types.index) + first
+
+
+@on_gpu
+def indices(start: tl.tensor, count: tl.constexpr, types: tl.constexpr) -> tl.tensor:
+    return start + tl.arange(0, count).to(types.index)
+
+
+@on_gpu
+def digits(number: tl.tensor, sizes: "tuple[tl.tensor, ...]") -> tuple[tl.tensor, ...]:
+    """The index along each axis of a group. `number` may be a vector."""
+    found: "tuple[tl.tensor, ...]" = ()
+    for axis in tl.static_range(len(sizes) - 1):
+        found = found + (number % sizes[axis],)
+        number = number // sizes[axis]
+    return found + (number,)
+
+
+@on_gpu
+def offset(index: "tuple[tl.tensor, ...]", strides: "tuple[tl.tensor, ...]") -> tl.tensor:
+    total = index[0] * strides[0]
+    for axis in tl.static_range(1, len(index)):
+        total += index[axis] * strides[axis]
+    return total
+
+
+@on_gpu
+def count(sizes: "tuple[tl.tensor, ...]", types: tl.constexpr) -> tl.tensor:
+    total = tl.full((), 1, types.index)
+    for axis in tl.static_range(len(sizes)):
+        total *= sizes[axis]
+    return total
+
+
+@on_gpu
+def converted(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if x.dtype != dtype and (x.dtype.primitive_bitwidth == 16 or dtype.primitive_bitwidth == 16):
+        x = x.to(tl.float32)  # Not every target converts between a half type and any other.
+    return x.to(dtype)
+
+
+@on_gpu
+def load(view: View, pointers: tl.tensor, inside: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Values, or real parts, with zeros outside."""
+    x = converted(tl.load(pointers, inside, 0), dtype)
+    if view.negated is not None:
+        x = -x
+    return x
+
+
+@on_gpu
+def load_imaginary(view: View, pointers: tl.tensor, inside: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    x = load(view, pointers + 1, inside, dtype)
+    if view.conjugated is not None:
+        x = -x
+    return x
+
+
+@on_gpu
+def store(view: View, pointers: tl.tensor, inside: tl.tensor, x: tl.tensor) -> None:
+    if view.negated is not None:
+        x = -x
+    tl.store(pointers, converted(x, view.pointer.dtype.element_ty), inside)
+
+
+@on_gpu
+def store_imaginary(view: View, pointers: tl.tensor, inside: tl.tensor, x: tl.tensor) -> None:
+    if view.conjugated is not None:
+        x = -x
+    store(view, pointers + 1, inside, x)
+
+
+@on_gpu
+def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, types: tl.constexpr) -> tl.tensor:
+    """total + a b, on the matrix unit where the types allow."""
+    a, b = a.to(types.factor), b.to(types.factor)
+    return tl.dot(a, b, total, input_precision=types.precision, out_dtype=types.wide)
+
+
+@on_gpu
+def finite_peak(peak: tl.tensor) -> tl.tensor:
+    """What to subtract from scores, so that a row of -inf has weights of 0."""
+    return tl.where(peak == -INFINITY, 0, peak)
+
+
+@on_gpu
+def softmax_step(scores: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For one more block of each row: its weights, the factor on all that was summed before, and the new peak.
+
+    NaN never becomes the peak. It reaches the sums through its own weight.
+    """
+    higher = tl.max(scores, 1).to(peak.dtype)
+    higher = tl.where(higher > peak, higher, peak)
+    shift = finite_peak(higher)
+    return tl.exp(scores - shift[:, None]), tl.exp(peak - shift), higher
+
+
+@on_gpu
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))

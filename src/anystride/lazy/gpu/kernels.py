@@ -1,0 +1,222 @@
+"""A kernel for each kind of reduction, around a formula's two functions.
+
+A program owns a block of lanes, at one point of the other kept axes, and a few of the result's entries. It walks
+everything that is reduced, in order.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from anystride.gpu.language import (
+    INFINITY,
+    count,
+    digits,
+    finite_peak,
+    indices,
+    multiply,
+    offset,
+    on_gpu,
+    program,
+    softmax_step,
+    store,
+)
+from anystride.gpu.machine import Types
+from anystride.gpu.tiling import Tiling
+from anystride.gpu.views import Slot, View
+from anystride.lazy.gpu import least
+from anystride.lazy.gpu.leaves import Axes, Cell
+
+
+class Problem(NamedTuple):
+    leaves: tuple[View, ...]
+    result: View
+    other: Slot
+    sizes: Axes
+    blocks: int
+    """Of lanes."""
+    pieces: int
+    """Of the result's entries."""
+    cells: Any
+    """With ranges, a row for each block: its start and end, and the first and the last but one of its ranges."""
+    ranges: Any
+    keep: int
+
+
+class Mode(NamedTuple):
+    """The constants. A tile's rows are lanes, its columns inner points, and its depth the columns of a product."""
+
+    types: Types
+    tile: Tiling
+    kind: str
+    entries: int
+    """Of a program. For the least values, how many it holds at once."""
+    peaks: int
+
+
+@on_gpu
+def total(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
+    """Each thread sums terms of its own, and they are combined once, at the end."""
+    cell, spans = _cell(program(first, C.types), x, C.entries, C)
+    sums = _repeated(tl.zeros((C.tile.rows, C.tile.columns), C.types.wide), C.entries)
+    sums = _walk(sums, x, Cell(*cell), spans, before, within, _add, C)
+    for n in tl.static_range(C.entries):
+        _put(x.result, x, Cell(*cell), n, tl.sum(sums[n], 1))
+
+
+@on_gpu
+def _add(
+    sums: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", j: tl.tensor, seen: tl.tensor, C: tl.constexpr
+) -> "Any":
+    found: "tuple[tl.tensor, ...]" = ()
+    for n in tl.static_range(C.entries):
+        found = found + (sums[n] + tl.where(seen, values[n], 0),)
+    return found
+
+
+@on_gpu
+def product(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
+    """A scalar for each pair, times a matrix whose columns are the entries of all rows."""
+    cell, spans = _cell(program(first, C.types), x, C.tile.depth, C)
+    kept, lanes, inside, _, start, zero = cell
+    columns, width = indices(start, C.tile.depth, C.types), (zero + x.sizes.rows) * x.sizes.entry
+    entry, row = digits(tl.minimum(columns, width - 1), (x.sizes.entry, 1))
+    at = Cell(kept, lanes, inside, row[:, None], entry[:, None], zero)
+    sums = _walk(tl.zeros((C.tile.rows, C.tile.depth), C.types.wide), x, at, spans, before, within, _multiply, C)
+    pointers = _pointers(x.result, at) + entry[None, :] * x.result.strides.entry
+    if x.result.strides.rows is not None:
+        pointers += row[None, :] * x.result.strides.rows
+    store(x.result, pointers, inside & (columns < width)[None, :], sums)
+
+
+@on_gpu
+def _multiply(
+    sums: tl.tensor, values: "tuple[tl.tensor, ...]", j: tl.tensor, seen: tl.tensor, C: tl.constexpr
+) -> "Any":
+    left = tl.where(seen, values[0], tl.zeros((C.tile.rows, C.tile.columns), C.types.wide))
+    right = tl.where(seen, values[1], tl.zeros((C.tile.depth, C.tile.columns), C.types.wide))
+    return multiply(left, tl.trans(right), sums, C.types)
+
+
+@on_gpu
+def exponentials(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
+    """The online softmax, with one peak for all entries or one for each."""
+    cell, spans = _cell(program(first, C.types), x, C.entries, C)
+    at, zeros = Cell(*cell), tl.zeros((C.tile.rows,), C.types.wide)
+    state = _repeated(zeros - INFINITY, C.peaks) + _repeated(zeros, C.entries)
+    state = _walk(state, x, at, spans, before, within, _weigh, C)
+    for n in tl.static_range(C.entries):
+        _put(x.result, x, at, n, state[C.peaks + n])
+    if C.peaks > 1:
+        for n in tl.static_range(C.peaks):
+            _put(x.other, x, at, n, finite_peak(state[n]))
+    elif at.entry == 0:
+        store(x.other, _pointers(x.other, at), at.inside, finite_peak(state[0])[:, None])
+
+
+@on_gpu
+def _weigh(
+    state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", j: tl.tensor, seen: tl.tensor, C: tl.constexpr
+) -> "Any":
+    hidden = tl.full((C.tile.rows, C.tile.columns), -INFINITY, C.types.wide)
+    peaks: "tuple[tl.tensor, ...]" = ()
+    sums: "tuple[tl.tensor, ...]" = ()
+    for n in tl.static_range(C.entries):
+        if n < C.peaks:
+            weights, factor, peak = softmax_step(tl.where(seen, values[n], hidden), state[n])
+            peaks = peaks + (peak,)
+        sums = sums + (state[C.peaks + n] * factor + tl.sum(tl.where(seen, weights * values[C.peaks + n], 0), 1),)
+    return peaks + sums
+
+
+@on_gpu
+def selection(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
+    """The least values of one entry. Each pass finds the next few, after the last that the one before it found."""
+    cell, spans = _cell(program(first, C.types), x, 1, C)
+    at = Cell(*cell)
+    last_key, last_index = least.start(C)
+    for done in range(0, x.keep, C.entries):
+        wanted = tl.minimum(x.keep - done, C.entries)
+        state = _walk(least.vacant(wanted, C) + (last_key, last_index), x, at, spans, before, within, least.offer, C)
+        keys, places = least.opened(state[0], C), state[1]
+        for n in range(wanted):
+            keys, last_key, last_index = least.take(keys, places, C)
+            value, index = least.decoded(last_key, last_index, C)
+            position = (at.zero + done + n) * x.sizes.entry + at.entry
+            store(x.result, _pointers(x.result, at) + position * x.result.strides.entry, at.inside, value)
+            tl.store(_pointers(x.other, at) + position * x.other.strides.entry, index.to(tl.int64), at.inside)
+
+
+@on_gpu
+def _cell(number: tl.tensor, x: Problem, entries: tl.constexpr, C: tl.constexpr) -> "tuple[Any, Any]":
+    """The fields of a program's cell, and the numbers of its ranges."""
+    piece, block, point = digits(number, (x.pieces, x.blocks, 1))
+    zero = 0 * number
+    if x.cells is None:
+        start, stop, spans = block * C.tile.rows, zero + x.sizes.lanes, (zero, zero + 1)
+    else:
+        row = x.cells + 4 * block.to(tl.int64)
+        start, stop = tl.load(row).to(C.types.index), tl.load(row + 1).to(C.types.index)
+        spans = tl.load(row + 2), tl.load(row + 3)
+    lanes = indices(start, C.tile.rows, C.types)[:, None]
+    return (digits(point, x.sizes.kept), lanes, lanes < stop, zero, piece * entries, zero), spans
+
+
+@on_gpu
+def _walk(
+    state: "Any",
+    x: Problem,
+    at: Cell,
+    spans: "tuple[tl.tensor, tl.tensor]",
+    before: tl.constexpr,
+    within: tl.constexpr,
+    step: tl.constexpr,
+    C: tl.constexpr,
+) -> "Any":
+    for point in range(count(x.sizes.summed, C.types)):
+        origins = _origins(x.leaves, at.kept, digits(at.zero + point, x.sizes.summed))
+        held = before(x.leaves, origins, at, at.zero, at.zero, at.zero, C)
+        if x.ranges is None:
+            for start in range(at.zero, x.sizes.inner, C.tile.columns):
+                j = indices(start, C.tile.columns, C.types)[None, :]
+                state = step(
+                    state, within(x.leaves, origins, at, held, j, j < x.sizes.inner, C), j, j < x.sizes.inner, C
+                )
+        else:
+            for span in range(spans[0], spans[1]):
+                stop = tl.load(x.ranges + 2 * span + 1).to(C.types.index)
+                for start in range(tl.load(x.ranges + 2 * span).to(C.types.index), stop, C.tile.columns):
+                    j = indices(start, C.tile.columns, C.types)[None, :]
+                    state = step(state, within(x.leaves, origins, at, held, j, j < stop, C), j, j < stop, C)
+    return state
+
+
+@on_gpu
+def _origins(leaves: "tuple[View, ...]", kept: "tuple[tl.tensor, ...]", summed: "tuple[tl.tensor, ...]") -> "Any":
+    found: "tuple[tl.tensor, ...]" = ()
+    for n in tl.static_range(len(leaves)):
+        view = leaves[n]
+        found = found + (view.pointer + offset(kept, view.strides.kept) + offset(summed, view.strides.summed),)
+    return found
+
+
+@on_gpu
+def _repeated(x: tl.tensor, times: tl.constexpr) -> tuple[tl.tensor, ...]:
+    found: "tuple[tl.tensor, ...]" = ()
+    for _ in tl.static_range(times):
+        found = found + (x,)
+    return found
+
+
+@on_gpu
+def _pointers(view: View, at: Cell) -> tl.tensor:
+    pointers = view.pointer + offset(at.kept, view.strides.kept) + 0 * at.lanes
+    if view.strides.lanes is not None:
+        pointers += at.lanes * view.strides.lanes
+    return pointers
+
+
+@on_gpu
+def _put(view: View, x: Problem, at: Cell, n: tl.constexpr, values: tl.tensor) -> None:
+    if at.entry + n < x.sizes.entry:
+        store(view, _pointers(view, at) + (at.entry + n) * view.strides.entry, at.inside, values[:, None])

@@ -1,0 +1,162 @@
+"""Plans a call from its components' sizes, and launches it. One launch covers them all, with no padding."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from anystride.contraction.axes import Axis
+from anystride.contraction.gpu.plan import Groups, Mode, Plan, plan_contraction, tiles_of
+from anystride.core.allocation import allocate
+from anystride.core.layouts import layout_of
+from anystride.core.operands import HALF, check_storage, compute_type, reaches_of
+from anystride.core.operators import Tensors
+from anystride.core.segments import Integers, numbered
+from anystride.gpu.launch import Launch
+from anystride.gpu.machine import Machine, Types, machine_for, types_for
+from anystride.gpu.tiling import Tiling, side
+from anystride.gpu.views import on_device, view_of
+from anystride.ragged.geometry import COMPONENT, Geometry, Placed
+from anystride.ragged.gpu import kernels
+from anystride.ragged.gpu.tables import Strides, Table, evened
+from anystride.ragged.problem import OPERANDS, TENSORS, Settings, geometry_for
+
+_PARTIAL_BYTES = 16_000_000
+_SOFTMAX_TILE = 2048
+
+
+def product(tensors: Tensors, settings: Settings) -> Tensor:
+    device = next(x.device for x in tensors if x is not None)
+    geometry, result = geometry_for(tensors, settings), allocate(settings.layout, device)
+    named = {name: x for name, x in zip(TENSORS, (*tensors[: len(OPERANDS)], result), strict=True) if x is not None}
+    # With nothing to sum, a component of a product still has its addend.
+    kept = (geometry.tensors["result"].strides != 0) | ("first" not in named)
+    volumes = numpy.where(kept, geometry.sizes, 1).prod(0) * bool(result.numel())
+    present = numpy.flatnonzero(volumes)
+    shared = len(present) > 1 and numpy.ptp(geometry.tensors["result"].starts[present]) == 0
+    if (volumes.max() if shared else volumes.sum()) < result.numel():
+        result.fill_(settings.padding or 0)
+    if not len(present):
+        return result
+
+    machine, factors = machine_for(device), [named[name].dtype for name in OPERANDS[:2] if name in named]
+    wide = max((compute_type(x.dtype) for x in named.values()), key=lambda dtype: dtype.itemsize)
+    # Factors differ in type only under autocast, or beside a result of another type. Then a half type's digits do.
+    coarse = next((dtype for dtype in factors if dtype in HALF), wide if len(factors) < 2 else settings.dtype)
+    types = _types(machine, wide if wide == torch.float64 else coarse, factors, named, geometry)
+    _multiply(named, _among(geometry, present), bool(shared), wide, types, machine)
+    return result
+
+
+def _multiply(
+    named: Mapping[str, Tensor], geometry: Geometry, shared: bool, wide: torch.dtype, types: Types, machine: Machine
+) -> None:
+    """If the components are `shared`, they are summed into one result."""
+    moving = ("first", "second", "result") if "first" in named else ("addend", None, "result")
+    steps = [
+        [0 if x is None else int(geometry.tensors[x].strides[n].max()) for x in moving]
+        for n in range(len(geometry.sizes))
+    ]
+    labels = [n for n, sizes in enumerate(geometry.sizes) if (sizes != 1).any()]
+    typical = numpy.ceil(numpy.sqrt((geometry.sizes.astype(float) ** 2).mean(1))).astype(int).tolist()
+    axes = [Axis(max(typical[n], 2), tuple(steps[n])) for n in labels]
+    plan = plan_contraction(axes, types, False, machine, geometry.count)
+    plan = Plan(plan.route, Groups(*([labels[n] for n in group] for group in plan.groups)), plan.tiling)
+
+    def run(tensors: Mapping[str, Tensor], geometry: Geometry, bounds: Integers) -> None:
+        _launch(kernels.multiply_components, TENSORS, tensors, geometry, plan, bounds, types, machine)
+
+    result = named["result"]
+    if not shared:
+        return run(named, geometry, numpy.arange(geometry.count + 1))
+    tiles = int(_tiles(geometry, plan, plan.tiling)[0])
+    chunks = min(geometry.count, 2 * machine.processors // tiles, _PARTIAL_BYTES // (result.numel() * wide.itemsize))
+    if chunks < 2:
+        return run(named, geometry, numpy.array([0, geometry.count]))
+    # Chunks of about equal work sum into copies of the result, which is dense.
+    work = numpy.cumsum(geometry.sizes.prod(0) + 1.0)
+    chunk_of = numpy.unique(((work - 1) * chunks // work[-1]).astype(numpy.int64), return_inverse=True)[1]
+    partials = result.new_zeros((int(chunk_of[-1]) + 1, result.numel()), dtype=wide)
+    placed = geometry.tensors["result"]._replace(starts=chunk_of * result.numel())
+    bounds = numpy.searchsorted(chunk_of, numpy.arange(len(partials) + 1))
+    run({**named, "result": partials}, Geometry(geometry.sizes, {**geometry.tensors, "result": placed}), bounds)
+    result.as_strided((result.numel(),), (1,)).copy_(partials.sum(0))
+
+
+def run_softmax(tensors: Mapping[str, Tensor], geometry: Geometry, label: int) -> None:
+    """Fill the last tensor: the result from the source, or the source's gradient from the result and its gradient."""
+    names, volumes = list(tensors), geometry.sizes.prod(0)
+    target = tensors[names[-1]]
+    if volumes.sum() < target.numel():
+        target.zero_()
+    if not volumes.any():
+        return
+    geometry, machine = _among(geometry, numpy.flatnonzero(volumes)), machine_for(target.device)
+    steps, means = geometry.tensors[names[0]].strides.max(1), geometry.sizes.mean(1)
+    rows = sorted((n for n in range(len(steps)) if n not in (label, COMPONENT)), key=steps.__getitem__)
+    height = int(means[rows].prod())
+    across = side(height, 64 if any(0 < steps[n] < steps[label] for n in rows) else 2, 1)
+    depth = side(int(means[label]), _SOFTMAX_TILE // across, 1)
+    tiling = Tiling(side(height, _SOFTMAX_TILE // depth, 1), 1, depth, stages=1)
+    plan = Plan("sum", Groups([], rows, [], [label]), tiling)
+    types = _types(machine, compute_type(target.dtype), [], tensors, geometry)
+    order = (names[0], names[1] if len(names) > 2 else "", names[-1])
+    _launch(kernels.softmax, order, tensors, geometry, plan, numpy.arange(geometry.count + 1), types, machine)
+
+
+def _types(
+    machine: Machine, needed: torch.dtype, factors: list[torch.dtype], tensors: Mapping[str, Tensor], geometry: Geometry
+) -> Types:
+    names, layouts = list(tensors), {name: layout_of(x) for name, x in tensors.items()}
+    check_storage(list(tensors.values()), reaches_of(names, layouts))
+    longest = [max(x.shape, default=0) for x in layouts.values()]
+    volume = max(int(numpy.where(x.strides != 0, 1, geometry.sizes).prod(0).max()) for x in geometry.tensors.values())
+    return types_for(machine, needed, factors, layouts.values(), [*longest, volume])
+
+
+def _among(geometry: Geometry, components: Integers) -> Geometry:
+    sizes = geometry.sizes[:, components]
+    tensors = geometry.tensors.items()
+    return Geometry(
+        sizes, {name: Placed(x.starts[components], evened(x.strides[:, components], sizes)) for name, x in tensors}
+    )
+
+
+def _tiles(geometry: Geometry, plan: Plan, tiling: Tiling) -> Integers:
+    counts: Integers = tiles_of(Groups(*(geometry.sizes[group].prod(0) for group in plan.groups)), tiling)
+    return counts
+
+
+def _launch(
+    kernel: Any,
+    names: Sequence[str],
+    tensors: Mapping[str, Tensor],
+    geometry: Geometry,
+    plan: Plan,
+    bounds: Integers,
+    types: Types,
+    machine: Machine,
+) -> None:
+    """The plan's groups hold labels. The components between two of the `bounds` share their programs."""
+    table, views = Table(geometry.count), {}
+    sizes = table.add_groups(geometry.sizes, plan.groups, 1)
+    for name, x in tensors.items():
+        starts, strides = geometry.tensors[name]
+        views[name] = view_of(name, layout_of(x), Strides(table.add(starts), table.add_groups(strides, plan.groups, 0)))
+    rows = on_device(table.rows, machine.device)
+
+    def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
+        owners, numbers = numbered(_tiles(geometry, plan, tiling)[bounds[:-1]])
+        pieces = on_device(numpy.column_stack([bounds[owners], bounds[owners + 1], numbers]), machine.device)
+        return len(owners), (
+            *map(views.get, names),
+            sizes,
+            rows,
+            rows.shape[1],
+            pieces,
+            Mode(types, tiling, plan.route),
+        )
+
+    Launch(kernel, machine, plan.tiling, bind)(tensors)

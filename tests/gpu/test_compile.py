@@ -1,0 +1,55 @@
+"""Every kernel compiles for three GPUs that need not be there."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.gpu.absent_device import TARGETS
+
+KERNELS = {
+    *("attend", "merge_parts", "row_means", "query_gradient", "key_gradients", "term_gradient"),
+    *("contract", "project", "source_gradient", "parameter_sums", "multiply_components", "softmax"),
+    *("total", "product", "exponentials", "selection"),
+}
+
+
+def printed(*arguments):
+    environment, root = os.environ | {"TRITON_INTERPRET": "0"}, Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, *arguments], env=environment, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles(target, dtype):
+    kernels = printed("-m", "tests.gpu.ahead_of_time", target, "--types", dtype)
+    assert {x["kernel"] for x in kernels} == KERNELS
+    assert [x for x in kernels if x["shared"] > TARGETS[target][1] or x["atomics"]] == []
+    products = [x for x in kernels if x["products"]]
+    assert len({x["kernel"] for x in products}) == 10
+    if dtype == "bfloat16":
+        assert [x for x in products if not x["matrix"]] == []
+    elif target != "gfx942":  # whose matrix unit multiplies float32 exactly
+        assert [x for x in products if x["matrix"]] == []
+
+
+def test_tf32_is_obeyed_and_a_launch_shrinks_until_it_fits():
+    script = """if True:
+        import json, torch, anystride
+        from anystride.gpu.tiling import Tiling
+        from tests.gpu import absent_device, ahead_of_time
+
+        absent_device.TARGETS["sm_80"] = absent_device.TARGETS["sm_80"][0], 40_000, 1
+        Tiling.within = lambda tiling, *_: tiling
+        ahead_of_time.pretend("sm_80")
+        torch.backends.cuda.matmul.allow_tf32 = True
+        calls = lambda new: [anystride.einsum("adb,cd->cba", new(64, 64, 64), new(128, 64)).detach()]
+        print(json.dumps(ahead_of_time.describe(*ahead_of_time.compiled_by(calls, torch.float32))))
+    """
+    (kernel,) = printed("-c", script)
+    assert kernel["matrix"] and 0 < kernel["shared"] <= 40_000
