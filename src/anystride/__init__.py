@@ -1,5 +1,9 @@
 """Fused, differentiable PyTorch kernels that are right and fast on any memory layout."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from anystride import compat, ragged
 from anystride.attention.api import scaled_dot_product_attention
 from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose
@@ -8,6 +12,9 @@ from anystride.core.tracing import trace
 from anystride.lazy.tensor import LazyTensor, Pm, Vi, Vj
 from anystride.pair.pair_bias import attention_pair_bias
 from anystride.pair.triangle import triangle_attention, triangle_multiplicative_update
+
+if TYPE_CHECKING:
+    from anystride import testing
 
 __all__ = [
     "LazyTensor",
@@ -22,6 +29,7 @@ __all__ = [
     "ragged",
     "scaled_dot_product_attention",
     "tensordot",
+    "testing",
     "trace",
     "transpose",
     "triangle_attention",
@@ -29,3 +37,11 @@ __all__ = [
     "use_backend",
 ]
 __version__ = "0.1.0"
+
+if not TYPE_CHECKING:  # A type checker would take every misspelt name for a module.
+
+    def __getattr__(name: str) -> ModuleType:
+        """Import the checker at its first use."""
+        if name == "testing":
+            return importlib.import_module("anystride.testing")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,33 +2,36 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from anystride.core.layouts import dense_strides
+from anystride.core.layouts import Shape, dense_strides, may_overlap
+from anystride.testing.storage import is_vast, poison, reserve
 
 Arrange = Callable[[Tensor], Tensor | None]
 """Makes a new tensor of the same shape and type, or None where the layout doesn't apply."""
 
+Strides = Callable[[Shape], Sequence[int] | None]
 
-def strided(x: Tensor, strides: Sequence[int], offset: int = 0) -> Tensor:
-    """The values of `x` at these strides, with NaN (True, or the greatest integer) in the gaps and on both sides.
+CONTIGUOUS = "contiguous"
+FAR_APART = "offsets past 2**31"
+MARGIN = 64
 
-    Where elements share memory, one of their values is kept.
+
+def strided(
+    x: Tensor, strides: Sequence[int], offset: int = 0, *, lead: int = MARGIN, fill: complex | None = None
+) -> Tensor:
+    """The values of `x` at these strides, with `fill` in the gaps, in `lead` elements before, and after.
+
+    The fill is NaN by default, or for integers a value in their own range. Of elements that share memory, the last stays.
     """
-    margin = 64
-    extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, strides, strict=True))
-    memory = x.new_full((margin + offset + extent + margin,), _poison(x.dtype))
-    places = torch.arange(len(memory), device=x.device).as_strided(x.shape, strides, margin + offset)
-    memory[places.flatten()] = x.detach().flatten()
-    return memory.as_strided(x.shape, strides, margin + offset)
-
-
-def _poison(dtype: torch.dtype) -> float:
-    if dtype.is_floating_point or dtype.is_complex:
-        return math.nan
-    return True if dtype == torch.bool else torch.iinfo(dtype).max
+    # A kernel that takes this tensor to be dense, or to have another's strides, should still stay inside our memory.
+    room = max(_extent(x, strides), x.numel(), min(4 * x.numel(), 2**22))
+    memory = x.new_full((lead + offset + room + MARGIN,), poison(x) if fill is None else fill)
+    return _store(x, memory, strides, lead + offset)
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -36,97 +39,145 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
     return strided(x, dense_strides(tuple(x.shape), order))
 
 
-def _contiguous_strides(x: Tensor) -> list[int]:
-    return list(dense_strides(tuple(x.shape)))
+def _extent(x: Tensor, strides: Sequence[int]) -> int:
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(x.shape, strides, strict=True))
 
 
-def _exchanged(a: int, b: int) -> Arrange:
-    def arrange(x: Tensor) -> Tensor | None:
-        order = list(range(x.ndim))
-        if x.ndim < -a:
+def _store(x: Tensor, memory: Tensor, strides: Sequence[int], offset: int) -> Tensor:
+    view = memory.as_strided(x.shape, strides, offset)
+    distinct = tuple(slice(None) if stride else slice(-1, None) for stride in strides)
+    source, target = x.detach()[distinct], view[distinct]
+    if not may_overlap(tuple(target.shape), target.stride()):
+        target.copy_(source)
+    elif x.numel():
+        places = torch.tensor(offset, device=x.device)
+        for size, stride in zip(target.shape, strides, strict=True):
+            places = places[..., None] + stride * torch.arange(size, device=x.device)
+        # Each place is written once, since a race between its elements would make the values differ from run to run.
+        places, order = places.flatten().sort(stable=True)
+        last = torch.cat([places[1:] != places[:-1], places.new_ones(1, dtype=torch.bool)])
+        memory[places[last]] = source.flatten()[order[last]]
+    return view
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One kind of layout."""
+
+    origin: str
+    """Ordinary code that produces it."""
+    strides: Strides
+    offset: int = 0
+    bit: Literal["negative", "conjugate"] | None = None
+
+    def arrange(self, x: Tensor, lead: int = MARGIN) -> Tensor | None:
+        """A new tensor in this layout, after `lead` elements of poison, or None where the layout doesn't apply."""
+        strides = self.strides(tuple(x.shape))
+        if strides is None:
+            return None
+        if self.bit == "negative":
+            if x.dtype not in (torch.float32, torch.float64):
+                return None
+            pairs = torch.complex(torch.full_like(x.detach(), math.nan), -x.detach())
+            return strided(pairs, strides, lead=lead, fill=complex(math.nan, math.nan)).conj().imag
+        if self.bit == "conjugate":
+            return strided(x.detach().conj(), strides, self.offset, lead=lead).conj() if x.is_complex() else None
+        if is_vast(extent := self.offset + _extent(x, strides), x):
+            memory = reserve(extent + x.numel(), x.dtype) if x.is_cpu else None
+            return None if memory is None else _store(x, memory, strides, self.offset)
+        return strided(x, strides, self.offset, lead=lead)
+
+
+def recipe_of(x: Tensor) -> Recipe:
+    """The layout that `x` has now. Of its offset, only the alignment is kept, and that it isn't 0."""
+    strides, offset = x.stride(), x.storage_offset() and (int(x.storage_offset()) - 1) % MARGIN + 1
+    return Recipe("the arguments of this check", lambda _: strides, int(offset), "conjugate" if x.is_conj() else None)
+
+
+def _exchanged(a: int, b: int) -> Strides:
+    def strides(shape: Shape) -> Shape | None:
+        order = list(range(len(shape)))
+        if len(shape) < -a:
             return None
         order[a], order[b] = order[b], order[a]
-        return permuted(x, order)
+        return dense_strides(shape, order)
 
-    return arrange
-
-
-def _innermost(axis: int) -> Arrange:
-    def arrange(x: Tensor) -> Tensor | None:
-        return permuted(x, sorted(range(x.ndim), key=lambda other: other == axis % x.ndim)) if x.ndim > 2 else None
-
-    return arrange
+    return strides
 
 
-def _padded_rows(x: Tensor) -> Tensor | None:
-    return strided(x, dense_strides((*x.shape[:-1], x.shape[-1] + 3))) if x.ndim > 1 else None
+def _reversed(shape: Shape) -> Shape:
+    return dense_strides(shape, range(len(shape))[::-1])
 
 
-def _stepped(x: Tensor, order: Sequence[int] | None = None) -> Tensor:
-    return strided(x, [2 * stride for stride in dense_strides(tuple(x.shape), order)])
+def _innermost(axis: int) -> Strides:
+    return lambda shape: dense_strides(shape, sorted(range(len(shape)), key=lambda other: other == axis % len(shape)))
 
 
-def _expanded(axes: slice) -> Arrange:
-    def arrange(x: Tensor) -> Tensor | None:
-        shared = range(x.ndim)[axes]
-        compact = dense_strides(tuple(1 if axis in shared else size for axis, size in enumerate(x.shape)))
-        return strided(x, [0 if axis in shared else stride for axis, stride in enumerate(compact)]) if shared else None
-
-    return arrange
+def _from_rank(least: int, strides: Strides) -> Strides:
+    return lambda shape: strides(shape) if len(shape) >= least else None
 
 
-def _odd_unit_strides(x: Tensor) -> Tensor | None:
-    strides = [1_000_003 if size == 1 else stride for size, stride in zip(x.shape, _contiguous_strides(x), strict=True)]
-    return strided(x, strides) if 1 in x.shape else None
+def _padded_rows(shape: Shape) -> Shape:
+    return dense_strides((*shape[:-1], shape[-1] + 3))
 
 
-def _overlapping(x: Tensor) -> Tensor | None:
-    if x.ndim < 2:
-        return None
-    *outer, _ = dense_strides((*x.shape[:-2], x.shape[-2] + x.shape[-1]))
-    return strided(x, [*outer, 1, 1])
+def _stepped(dense: Callable[[Shape], Shape]) -> Strides:
+    return lambda shape: [2 * stride for stride in dense(shape)]
 
 
-def _far_apart(x: Tensor) -> Tensor | None:
+def _expanded(axes: slice) -> Strides:
+    def strides(shape: Shape) -> list[int] | None:
+        shared = range(len(shape))[axes]
+        compact = dense_strides(tuple(1 if axis in shared else size for axis, size in enumerate(shape)))
+        return [0 if axis in shared else stride for axis, stride in enumerate(compact)] if shared else None
+
+    return strides
+
+
+def _odd_unit_strides(shape: Shape) -> list[int] | None:
+    strides = [1_000_003 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True)]
+    return strides if 1 in shape else None
+
+
+def _overlapping(shape: Shape) -> list[int]:
+    *outer, _ = dense_strides((*shape[:-2], shape[-2] + shape[-1]))
+    return [*outer, 1, 1]
+
+
+def _far_apart(shape: Shape) -> list[int] | None:
     """One axis reaches past element 2³¹, over memory that is reserved and never touched."""
-    axes = [axis for axis, size in enumerate(x.shape) if size > 1]
-    if not axes or not x.numel() or not x.is_cpu:
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    if not axes or not 0 < math.prod(shape) < 2**28:
         return None
-    axis, strides = axes[len(axes) // 2], _contiguous_strides(x)
-    strides[axis] = 2**31 // (x.shape[axis] - 1) + x.numel()
-    try:
-        return x.new_empty_strided(x.shape, strides).copy_(x.detach())
-    except RuntimeError:  # this system will not promise that much memory
-        return None
+    axis, strides = axes[len(axes) // 2], list(dense_strides(shape))
+    strides[axis] = 2**31 // (shape[axis] - 1) + math.prod(shape)
+    return strides
 
 
-def _negative_bit(x: Tensor) -> Tensor | None:
-    if x.dtype not in (torch.float32, torch.float64):
-        return None
-    return torch.complex(torch.full_like(x, math.nan), -x.detach()).conj().imag
-
-
-LAYOUTS: dict[str, Arrange] = {
-    "contiguous": lambda x: strided(x, _contiguous_strides(x)),
-    "outer axes exchanged": _exchanged(-3, -2),
-    "transposed": _exchanged(-2, -1),
-    "axes reversed": lambda x: permuted(x, range(x.ndim)[::-1]) if x.ndim > 2 else None,
-    "first axis innermost": _innermost(0),
-    "channels last": _innermost(-3),
-    "padded rows": _padded_rows,
-    "stepped": _stepped,
-    "stepped and reversed": lambda x: _stepped(x, range(x.ndim)[::-1]) if x.ndim > 1 else None,
-    "unaligned": lambda x: strided(x, _contiguous_strides(x), offset=1),
-    "expanded last axis": _expanded(slice(-1, None)),
-    "expanded rows": _expanded(slice(-2, -1)),
-    "expanded leading axes": _expanded(slice(None, -2)),
-    "expanded scalar": _expanded(slice(None)),
-    "any stride on size 1": _odd_unit_strides,
-    "overlapping": _overlapping,
-    "offsets past 2**31": _far_apart,
-    "negative bit": _negative_bit,
-    "conjugate bit": lambda x: x.detach().conj_physical().conj() if x.is_complex() else None,
+RECIPES: dict[str, Recipe] = {
+    CONTIGUOUS: Recipe("x.contiguous()", dense_strides),
+    "outer axes exchanged": Recipe("x.transpose(-3, -2), as in splitting heads", _exchanged(-3, -2)),
+    "transposed": Recipe("x.mT, or the gradient of a transpose", _exchanged(-2, -1)),
+    "axes reversed": Recipe("x.permute(2, 1, 0), or an array in Fortran order", _from_rank(3, _reversed)),
+    "first axis innermost": Recipe("x.movedim(-1, 0)", _from_rank(3, _innermost(0))),
+    "channels last": Recipe("x.movedim(-1, -3), or torch.channels_last", _from_rank(3, _innermost(-3))),
+    "channels last 3d": Recipe("x.movedim(-1, -4), or torch.channels_last_3d", _from_rank(5, _innermost(-4))),
+    "padded rows": Recipe("wide[..., :n], qkv.chunk(3, -1), or the gradient of cat", _from_rank(2, _padded_rows)),
+    "stepped": Recipe("wide[..., ::2], or the gradient of stack", _stepped(dense_strides)),
+    "stepped and reversed": Recipe("wide[..., ::2].mT", _from_rank(2, _stepped(_reversed))),
+    "unaligned": Recipe("buffer[1:], whose storage offset .contiguous() keeps", dense_strides, offset=1),
+    "expanded last axis": Recipe("x[..., :1].expand_as(x), or the gradient of sum(-1)", _expanded(slice(-1, None))),
+    "expanded rows": Recipe("x[..., :1, :].expand_as(x), or the gradient of sum(-2)", _expanded(slice(-2, -1))),
+    "expanded leading axes": Recipe("matrix.expand(batch, -1, -1)", _expanded(slice(None, -2))),
+    "expanded scalar": Recipe("scalar.expand(shape), or the gradient of sum()", _expanded(slice(None))),
+    "any stride on size 1": Recipe("wide[:1, :n], which counts as contiguous, or torch.compile", _odd_unit_strides),
+    "overlapping": Recipe("signal.unfold(-1, n, 1), a sliding window", _from_rank(2, _overlapping)),
+    FAR_APART: Recipe("huge[:, :n], a small slice of a tensor of more than 2**31 elements", _far_apart),
+    "negative bit": Recipe("z.conj().imag, as in a complex backward", dense_strides, bit="negative"),
+    "conjugate bit": Recipe("z.conj() or z.mH, as in a complex backward", dense_strides, bit="conjugate"),
 }
+
+LAYOUTS: dict[str, Arrange] = {name: recipe.arrange for name, recipe in RECIPES.items()}
 """Expanded and overlapping layouts change the values. All others keep them."""
 
 

@@ -1,7 +1,6 @@
 """Holding an operator to the promise: float64's values and gradients, on the back end asked for, with no copy."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +8,12 @@ from torch import Tensor
 
 from anystride.core.backends import use_backend
 from anystride.core.tracing import trace
+from anystride.testing.calls import GRADIENT
+from anystride.testing.comparison import TOLERANCES
+from anystride.testing.conditions import accelerators, fresh_memory_is_nan, same_draws
 from anystride.testing.layouts import LAYOUTS, layouts
 from anystride.testing.memory import allocations
-
-GRADIENT = "grad"
-_TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-_SNAPSHOT_BYTES = 1 << 28
+from anystride.testing.storage import Snapshot
 
 
 @dataclass(frozen=True)
@@ -35,29 +34,28 @@ class Subject:
 
         `slack` multiplies the tolerance, for a call that is known to be ill-conditioned.
         """
-        before = [_snapshot(x) for x in operands.values()]
-        with _same_draws(), trace() as launches, _fresh_memory_is_nan():
+        devices = accelerators(operands.values())
+        before = {name: Snapshot(x) for name, x in operands.items()}
+        with same_draws(devices), trace() as launches, fresh_memory_is_nan():
             found, gradient = self._run(operands, gradient)
         assert {launch.backend for launch in launches} == {self.backend}, f"launches were {launches}"
-        for name, old in zip(operands, before, strict=True):
-            assert torch.equal(old, _snapshot(operands[name])), f"the memory of {name} was written to"
+        for name, snapshot in before.items():
+            assert not any(snapshot.writes()), f"the memory of {name} was written to"
 
         exact = {name: _exact(x) for name, x in operands.items()}
-        with _same_draws():
+        with same_draws(devices):
             expected = _differentiate(self.oracle(**exact), exact, _exact(gradient).detach())
-        coarsest = max((x.dtype.to_real() for x in found.values()), key=_TOLERANCES.__getitem__)
+        coarsest = max((x.dtype.to_real() for x in found.values()), key=TOLERANCES.__getitem__)
         # A gradient may cancel to nothing, as the key's does if there is one key. Its rounding doesn't.
         size = max(map(_magnitude, expected.values()))
         for name, tensor in found.items():
             # A float32 mask beside float64 operands coarsens only its own gradient.
             precise = found["result"].dtype.to_real() == tensor.dtype.to_real() == torch.float64
-            assert_close(
-                tensor, expected[name], slack * _TOLERANCES[torch.float64 if precise else coarsest], name, size
-            )
+            assert_close(tensor, expected[name], slack * TOLERANCES[torch.float64 if precise else coarsest], name, size)
 
         if measure and self.backend != "reference":
             assert not any(launch.copied for launch in launches), f"launches were {launches}"
-            with _same_draws(), allocations() as allocated:
+            with same_draws(devices), allocations(found["result"].device) as allocated:
                 again, _ = self._run(operands, gradient)
             extra = allocated.total - sum(x.nbytes for x in found.values())
             assert extra <= self.workspace, f"{extra} bytes were allocated beyond the result and gradients"
@@ -79,7 +77,10 @@ class Subject:
         with use_backend(self.backend):
             result = self.operator(**operands)
         if gradient is None:
-            gradient = torch.randn(result.shape, dtype=result.dtype, generator=torch.Generator().manual_seed(1))
+            generator = torch.Generator().manual_seed(1)
+            gradient = torch.randn(result.shape, dtype=result.dtype, device="cpu", generator=generator).to(
+                result.device
+            )
         return _differentiate(result, operands, gradient), gradient
 
 
@@ -112,26 +113,3 @@ def _differentiate(result: Tensor, operands: Mapping[str, Tensor], gradient: Ten
 def _exact(x: Tensor) -> Tensor:
     dtype = torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype
     return torch.empty(x.shape, dtype=dtype, device=x.device).copy_(x.detach()).requires_grad_(x.requires_grad)
-
-
-def _snapshot(x: Tensor) -> Tensor:
-    """The bytes of a tensor's whole storage, gaps included; or its values, if the storage is vast."""
-    if x.untyped_storage().nbytes() > _SNAPSHOT_BYTES:
-        return x.detach().clone()
-    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()).clone()
-
-
-def _same_draws() -> AbstractContextManager[None]:
-    """Rewinds PyTorch's generator afterwards, so that every run of a random operator, and its oracle, draw alike."""
-    return torch.random.fork_rng(devices=[])
-
-
-@contextmanager
-def _fresh_memory_is_nan() -> Iterator[None]:
-    """So that a part of a result that was never written cannot pass."""
-    enabled = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(enabled)

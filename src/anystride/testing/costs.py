@@ -1,0 +1,66 @@
+"""The time and memory that a layout costs, which is how hidden copies and fallbacks show."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from anystride.testing.cases import Case
+from anystride.testing.conditions import synchronize
+from anystride.testing.findings import Cost, Phase
+from anystride.testing.memory import MEASURABLE, Allocations, allocations
+from anystride.testing.running import Around, Prepare
+
+Runner = Callable[[Prepare, Around], object]
+
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 25, 0.05
+
+
+def cost_of(case: Case, runner: Runner, device: torch.device) -> Cost:
+    """The best of several runs. The two layouts take turns, so that a busy spell of the machine slows both."""
+    pairs: list[tuple[float, float]] = []
+    deadline = time.perf_counter() + _SECONDS
+    while len(pairs) < _FEWEST_RUNS or (len(pairs) < _MOST_RUNS and time.perf_counter() < deadline):
+        pairs.append(
+            (_seconds(runner, case.preparation(), device), _seconds(runner, case.contiguous_preparation(), device))
+        )
+    seconds, contiguous = map(min, zip(*pairs, strict=True))
+    extra = None
+    if device.type in MEASURABLE:
+        extra = _bytes(runner, case.preparation(), device) - _bytes(runner, case.contiguous_preparation(), device)
+    return Cost(
+        operand=case.operand,
+        name=case.name,
+        layout=case.layout,
+        seconds=seconds,
+        slowdown=seconds / contiguous,
+        extra_bytes=extra,
+    )
+
+
+def _seconds(runner: Runner, prepare: Prepare, device: torch.device) -> float:
+    spans = []
+
+    @contextmanager
+    def timed(_: Phase) -> Iterator[None]:
+        synchronize([device] * (device.type != "cpu"))
+        start = time.perf_counter()
+        yield
+        spans.append(time.perf_counter() - start)
+
+    runner(prepare, timed)
+    return sum(spans)
+
+
+def _bytes(runner: Runner, prepare: Prepare, device: torch.device) -> int:
+    phases: list[Allocations] = []
+
+    @contextmanager
+    def counted(_: Phase) -> Iterator[None]:
+        with allocations(device) as allocated:
+            phases.append(allocated)
+            yield
+
+    runner(prepare, counted)
+    return sum(x.total for x in phases)

@@ -1,0 +1,52 @@
+"""The checker's options, and their validation."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from anystride.testing.layouts import RECIPES
+
+AS_GIVEN = "as given"
+ALIASED = "aliased"
+AGAIN = "contiguous again"
+LAYOUT_NAMES = (*RECIPES, AS_GIVEN, ALIASED, AGAIN)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    operands: Collection[int | str] | None = None
+    layouts: Collection[str] | None = None
+    in_place: Collection[int | str] = ()
+    tolerance: float | None = None
+    seed: int = 0
+    measure: bool = False
+
+    def __post_init__(self) -> None:
+        for name, kinds in (
+            ("operands", "positions and names"),
+            ("layouts", "names"),
+            ("in_place", "positions and names"),
+        ):
+            given = getattr(self, name)
+            if given is None and name != "in_place":
+                continue
+            listed = isinstance(given, Collection) and not isinstance(given, str)
+            if not listed or not all(type(x) in (int, str) for x in given):
+                raise TypeError(f"{name} is {given!r}, but must be a list of {kinds}")
+            if not given and name != "in_place":
+                raise ValueError(f"{name} is empty, but must name at least one, or be None for all")
+            object.__setattr__(self, name, tuple(given))
+        for layout in self.layouts or ():
+            if layout not in LAYOUT_NAMES:
+                raise ValueError(f"layouts has {layout!r}, but the layouts are {', '.join(map(repr, LAYOUT_NAMES))}")
+        if self.tolerance is not None:
+            if isinstance(self.tolerance, bool) or not isinstance(self.tolerance, int | float):
+                raise TypeError(f"tolerance is {self.tolerance!r}, but must be a number or None")
+            if not 0 <= self.tolerance < math.inf:
+                raise ValueError(f"tolerance is {self.tolerance}, but must be finite and at least 0")
+        if type(self.seed) is not int:
+            raise TypeError(f"seed is {self.seed!r}, but must be an integer")
+        if not 0 <= self.seed < 2**32:
+            raise ValueError(f"seed is {self.seed}, but must be from 0 to 2**32 - 1")
+        if not isinstance(self.measure, bool):
+            raise TypeError(f"measure is {self.measure!r}, but must be True or False")

@@ -1,0 +1,143 @@
+"""Dense, jagged and strided nested tensors, behind the few operations that the checker needs."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from anystride.core.layouts import dense_strides, may_overlap, memory_order
+from anystride.core.nested import open_jagged
+from anystride.testing.layouts import CONTIGUOUS, RECIPES, Recipe, strided
+
+
+def _is_jagged(x: Tensor) -> bool:
+    return x.layout == torch.jagged
+
+
+def has_strides(x: Tensor) -> bool:
+    """False for sparse, quantised and meta tensors, and for subclasses, whose memory may mean anything."""
+    ordinary = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    return (ordinary or _is_jagged(x)) and not x.is_quantized and not x.is_meta
+
+
+def memory_of(x: Tensor) -> Tensor:
+    """The dense view that holds the values of `x`."""
+    return x.detach().values() if x.is_nested else x.detach()
+
+
+def values_of(x: Tensor) -> Tensor:
+    """A dense copy to compare. A nested tensor gives its components end to end, without any holes."""
+    x = x.detach()
+    if x.is_nested:
+        return torch.cat([part.flatten() for part in x.unbind()] or [x.values()])
+    dense = x.dequantize() if x.is_quantized else x.to_dense()
+    return dense.clone(memory_format=torch.contiguous_format)
+
+
+def mapped(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """A tensor of the same kind, with its dense parts changed."""
+    x = x.detach()
+    if _is_jagged(x):
+        values, jagged = open_jagged(x)
+        return jagged.wrap(change(values))
+    return torch.nested.nested_tensor([change(part) for part in x.unbind()]) if x.is_nested else change(x)
+
+
+def plain(x: Tensor) -> Tensor:
+    """A contiguous copy with no offset. Zeros follow it, so that a kernel that overruns it harms nothing."""
+    return mapped(x, lambda part: strided(part, dense_strides(tuple(part.shape)), lead=0, fill=0).detach())
+
+
+def arranged(x: Tensor, recipe: Recipe) -> Tensor | None:
+    """A copy in this layout, if it applies. Nothing comes before it, so only a recipe's own offset is tested."""
+    if x.is_nested and not _is_jagged(x):
+        return _permuted_components(x.detach(), recipe)
+    view = recipe.arrange(memory_of(x), lead=0)
+    return None if view is None else mapped(x, lambda _: view.detach())
+
+
+def _permuted_components(x: Tensor, recipe: Recipe) -> Tensor | None:
+    """Strided nested tensors take only the layouts that transposes make, since autograd can carry no others."""
+    shape = tuple(range(2, x.dim() + 1))  # any distinct sizes
+    strides = recipe.strides(shape)
+    if strides is None or recipe.offset or recipe.bit:
+        return None
+    order = memory_order(shape, tuple(strides))
+    if tuple(strides) != dense_strides(shape, order):
+        return None
+    nested = mapped(x, lambda part: part.permute(order).contiguous())
+    for axis in range(len(order)):
+        if (other := order.index(axis)) != axis:
+            nested = nested.transpose(axis + 1, other + 1)
+            order[axis], order[other] = order[other], order[axis]
+    return nested.detach()
+
+
+def with_layout(x: Tensor, layout: str) -> Tensor:
+    """A copy of `x` in one of the checker's layouts. It is a leaf, and requires a gradient if `x` does.
+
+    Expanded and overlapping layouts keep only some of the values. Gaps hold NaN.
+
+    >>> with_layout(torch.ones(2, 5), "padded rows").stride()
+    (8, 1)
+    """
+    if not isinstance(x, Tensor) or not has_strides(x):
+        got = f"a {x.layout} {type(x).__name__} on {x.device}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
+        raise TypeError(f"x is {got}, but must be a dense or nested tensor that holds values")
+    if layout not in RECIPES:
+        raise ValueError(f"layout is {layout!r}, but must be one of {', '.join(map(repr, RECIPES))}")
+    view = arranged(x, RECIPES[layout])
+    if view is None:
+        raise ValueError(f"layout is {layout!r}, which does not apply to x, {describe(x)}; {CONTIGUOUS!r} always does")
+    return view.requires_grad_(x.requires_grad)
+
+
+def shares_elements(x: Tensor) -> bool:
+    """Whether two elements may lie in one place, so that the tensor cannot hold any values, nor be written."""
+    memory = memory_of(x)
+    return may_overlap(tuple(memory.shape), memory.stride())
+
+
+def keeps_axis_order(x: Tensor) -> bool:
+    """Whether PyTorch would walk through `x`, and lay out a tensor like it, as it does a contiguous one."""
+    return torch.empty_like(memory_of(x), device="meta").is_contiguous() and (not x.is_nested or x.is_contiguous())
+
+
+def describe(x: Tensor) -> str:
+    """The type, shape and layout."""
+    if x.is_nested and not _is_jagged(x):
+        return "nested, starting with " + "".join(describe(part) for part in x.detach().unbind()[:1])
+    view = memory_of(x)
+    words = [f"{str(x.dtype).removeprefix('torch.')} {tuple(view.shape)} with strides {view.stride()}"]
+    words += [f"offset {view.storage_offset()}"] * bool(view.storage_offset())
+    words += ["negated"] * view.is_neg() + ["conjugated"] * view.is_conj()
+    return "jagged, over " * x.is_nested + ", ".join(words)
+
+
+def random_like(x: Tensor, seed: int) -> Tensor:
+    """Contiguous normal values, which are the same on every device and leave PyTorch's generators alone."""
+    generator = torch.Generator().manual_seed(seed)
+    return mapped(x, lambda part: _normal(part, generator).to(part.device, part.dtype))
+
+
+def nudged(x: Tensor, seed: int) -> Tensor:
+    """The values moved at random by about one rounding error, or a few for the types that are summed in themselves."""
+    if not (x.is_floating_point() or x.is_complex()):
+        return x
+    generator, step = torch.Generator().manual_seed(seed), torch.finfo(x.dtype).eps * (8 if x.itemsize > 2 else 1)
+
+    def nudge(part: Tensor) -> Tensor:
+        moved = (widened(part) * (1 + step * _normal(part, generator))).to(part.dtype)
+        return torch.where(widened(moved).isfinite(), moved, part.cpu()).to(part.device)
+
+    return mapped(x, nudge)
+
+
+def widened(x: Tensor) -> Tensor:
+    """In double precision, on the CPU, since not every device has that type."""
+    return x.cpu().to(torch.complex128 if x.is_complex() else torch.float64)
+
+
+def _normal(like: Tensor, generator: torch.Generator) -> Tensor:
+    dtype = torch.complex128 if like.is_complex() else torch.float64
+    return torch.randn(like.shape, dtype=dtype, device="cpu", generator=generator)
