@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--measure", action="store_true", help="also measure each layout's time and memory against contiguous")
     add("--operand", action="append", type=_operand, help="vary only this position or name; may be repeated")
     add("--layout", action="append", help="try only this layout; may be repeated")
+    add("--skip", action="append", metavar="LAYOUT", help="leave this layout out; may be repeated")
     add("--in-place", action="append", type=_operand, metavar="OPERAND", help="an argument that is meant to be written")
     add("--tolerance", type=float, help="the relative error to allow, in place of each type's own")
     add("--seed", type=int, default=0, help="for the target, the gradients and the operator's draws (default: 0)")
@@ -58,6 +59,7 @@ def _options(arguments: argparse.Namespace) -> Options:
         return Options(
             operands=arguments.operand,
             layouts=arguments.layout,
+            skip=arguments.skip or (),
             in_place=arguments.in_place or (),
             tolerance=arguments.tolerance,
             seed=arguments.seed,

@@ -45,7 +45,6 @@ class Target:
         """Run the user's function. Gives its call, and source that defines `fn`, `args` and `kwargs` likewise."""
         sys.path[:0] = [str(Path(self.folder).resolve()), str(Path.cwd())]
         with same_draws(seed=seed):  # Each child process must make the same arguments, even if an import draws them.
-            torch.manual_seed(seed)
             try:
                 module = importlib.import_module(self.module)
             except ModuleNotFoundError as error:

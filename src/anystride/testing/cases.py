@@ -94,19 +94,27 @@ class Case:
 BASELINE = Case(CONTIGUOUS)
 
 
-def plan(tensors: Mapping[Slot, Tensor], outputs: Collection[Slot], layouts: Collection[str]) -> list[Case]:
-    """The cases in the order to run them. Layouts that come to the same thing for these shapes are run once."""
+def plan(
+    tensors: Mapping[Slot, Tensor], written: Collection[Slot], declared: Collection[Slot], layouts: Collection[str]
+) -> list[Case]:
+    """The cases in the order to run them. Layouts that come to the same thing for these shapes are run once.
+
+    `written` are the tensors that the function writes to, and `declared` those of them that PyTorch knows about.
+    """
     cases: dict[tuple[tuple[Slot, str], ...], Case] = {}
     for layout in layouts:
-        members = [x for x in _members(tensors, layout) if not (x.changes_values and _is_written(x, outputs))]
+        members = [x for x in _members(tensors, layout) if _is_legal(x, written, declared)]
         groups = [(x,) for x in members]
         for group in [*groups, tuple(members)] if len(members) > 1 else groups:
             cases.setdefault(tuple((x.slot, x.view) for x in group), Case(layout, group))
     return [*cases.values(), *[Case(AGAIN)] * (AGAIN in layouts)]
 
 
-def _is_written(member: Member, outputs: Collection[Slot]) -> bool:
-    return member.slot in outputs or member.alias_of in outputs
+def _is_legal(member: Member, written: Collection[Slot], declared: Collection[Slot]) -> bool:
+    if member.slot not in written and member.alias_of not in written:
+        return True
+    # PyTorch resolves a lazy bit in a copy, and copies back only the writes that it knows of.
+    return not member.changes_values and (member.slot in declared or not (member.recipe and member.recipe.bit))
 
 
 def _members(tensors: Mapping[Slot, Tensor], layout: str) -> Iterator[Member]:

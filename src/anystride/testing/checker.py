@@ -21,6 +21,7 @@ class Checker(Options):
     Args:
         operands: Vary only these: positions, keywords, names from the report, "grad", or "all" for all together.
         layouts: Try only the layouts of these names.
+        skip: Leave out the layouts of these names, such as those that `fn` refuses on purpose.
         in_place: Arguments that `fn` means to write, where the checker cannot tell.
         tolerance: The relative error to allow, in place of each floating type's own.
         seed: For the incoming gradients, and for `fn`'s own random draws.

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,7 +62,7 @@ def fresh_memory_is_nan(fill: bool = True) -> Iterator[None]:
     """
     # torch.use_deterministic_algorithms would import the compiler, which takes longer than a whole check.
     switch = torch._C._set_deterministic_algorithms
-    settings = vars(torch.utils)["deterministic"]
+    settings: Any = torch.utils.deterministic
     enabled, lenient = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),

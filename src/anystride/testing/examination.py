@@ -15,7 +15,7 @@ from anystride.testing.conditions import fresh_memory_is_nan, looks_fresh, wash_
 from anystride.testing.costs import cost_of
 from anystride.testing.findings import PHASES, Failure, Phase, Problem, Verdict
 from anystride.testing.layouts import CONTIGUOUS, FAR_APART
-from anystride.testing.options import LAYOUT_NAMES, Options
+from anystride.testing.options import Options, chosen_layouts
 from anystride.testing.running import Around, Prepare, Run, Write, run
 from anystride.testing.tensors import describe, keeps_axis_order, plain
 
@@ -36,7 +36,7 @@ class Examination:
         self._simple = False
         """Whether the function returns one tensor and writes to none."""
 
-        first = self._baseline = self._contiguous_run()
+        first = self._contiguous_run()
         self._outputs = self._find_outputs(first)
         self._baseline = self._contiguous_run()
         if not any(self._baseline.values.values()):
@@ -47,6 +47,8 @@ class Examination:
         # Measured now, because a function that caches a plan may no longer be right on contiguous tensors later.
         self._noise = self._noisy_runs(BASELINE)
 
+        self.names = [*(slot.name for slot in self._baseline.given), ALL]
+        """The columns of the table."""
         self.cases = self._plan()
         self.opening = list(self._judge_baseline())
         """Failures that need no unusual layout."""
@@ -62,7 +64,7 @@ class Examination:
                 return Verdict(case.name, case.layout, skipped="a step of 2 already fails, so this could only crash")
             case = case.without(unsafe)
         if len(case.members) > 1:
-            blamed = {(x.name, x.view) for x in failures if x.layout != CONTIGUOUS or case.layout == CONTIGUOUS}
+            blamed = {(x.name, x.view) for x in failures}
             case = case.without([x.slot.name for x in case.members if (x.slot.name, x.view) in blamed])
             if len(case.members) < 2:
                 return Verdict(ALL, case.layout, skipped="its operands already fail alone")
@@ -151,17 +153,18 @@ class Examination:
 
     def _plan(self) -> list[Case]:
         gradients = {slot: x for slot, x in self._baseline.given.items() if slot.role == "gradient"}
-        tensors, operands, layouts = self._call.tensors | gradients, self._options.operands, self._options.layouts
-        self.names = [*(slot.name for slot in tensors), ALL]
-        """The columns of the table."""
-        cases = plan(tensors, self._outputs, [x for x in LAYOUT_NAMES if layouts is None or x in layouts])
+        tensors, operands, layouts = (
+            self._call.tensors | gradients,
+            self._options.operands,
+            chosen_layouts(self._options),
+        )
+        written = self._outputs | {x.slot for x in self._baseline.writes if not x.in_gaps}
+        cases = plan(tensors, written, self._baseline.declared, layouts)
         if operands is not None:
             names = {slot.name for slot in self._select("operands", operands, tensors, ALL)}
             cases = [case for case in cases if case.name in names or (case.name == ALL and ALL in operands)]
         if not cases:
-            raise ValueError(
-                f"layouts is {layouts} and operands is {operands}, but no such layout applies to such an operand"
-            )
+            raise ValueError(f"the layouts chosen are {layouts}, but none applies to {list(operands or self.names)}")
         return cases
 
     def _judge_baseline(self) -> Iterator[Verdict]:
@@ -195,7 +198,7 @@ class Examination:
     # Judging a case
 
     def _compare(self, case: Case, found: Run, expected: Run, noise: Callable[[], Sequence[Run]]) -> Verdict:
-        damage = [x for x in self._damage(found) if x not in self._baseline.writes]
+        damage = [x for x in self._damage(found) if x not in self._baseline.writes and x not in expected.writes]
         only_gradients = bool(case.members) and all(x.slot.role == "gradient" for x in case.members)
         for phase in PHASES:
             for write in damage:

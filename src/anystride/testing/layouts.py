@@ -26,7 +26,7 @@ def strided(
 ) -> Tensor:
     """The values of `x` at these strides, with `fill` in the gaps, in `lead` elements before, and after.
 
-    The fill is NaN by default, or for integers a value in their own range. Of elements that share memory, the last stays.
+    The default fill is NaN, or an integer in the values' own range. Of elements that share memory, the last stays.
     """
     # A kernel that takes this tensor to be dense, or to have another's strides, should still stay inside our memory.
     room = max(_extent(x, strides), x.numel(), min(4 * x.numel(), 2**22))
@@ -56,8 +56,14 @@ def _store(x: Tensor, memory: Tensor, strides: Sequence[int], offset: int) -> Te
         # Each place is written once, since a race between its elements would make the values differ from run to run.
         places, order = places.flatten().sort(stable=True)
         last = torch.cat([places[1:] != places[:-1], places.new_ones(1, dtype=torch.bool)])
-        memory[places[last]] = source.flatten()[order[last]]
+        values = source.clone(memory_format=torch.contiguous_format)
+        _as_bytes(memory)[places[last]] = _as_bytes(values)[order[last]]
     return view
+
+
+def _as_bytes(x: Tensor) -> Tensor:
+    """A row for each element, since not every type can be indexed."""
+    return x.view(-1, 1).view(torch.uint8)
 
 
 @dataclass(frozen=True)

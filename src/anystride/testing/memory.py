@@ -1,5 +1,6 @@
 """Measuring what a piece of code allocates."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ def allocations(device: torch.device | str = "cpu") -> AbstractContextManager[Al
 @contextmanager
 def _on_cpu() -> Iterator[Allocations]:
     measured = Allocations()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or else the profiler prints two lines each time.
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         yield measured
     cpu = torch._C._autograd.DeviceType.CPU

@@ -16,29 +16,28 @@ LAYOUT_NAMES = (*RECIPES, AS_GIVEN, ALIASED, AGAIN)
 class Options:
     operands: Collection[int | str] | None = None
     layouts: Collection[str] | None = None
+    skip: Collection[str] = ()
     in_place: Collection[int | str] = ()
     tolerance: float | None = None
     seed: int = 0
     measure: bool = False
 
     def __post_init__(self) -> None:
-        for name, kinds in (
-            ("operands", "positions and names"),
-            ("layouts", "names"),
-            ("in_place", "positions and names"),
-        ):
-            given = getattr(self, name)
-            if given is None and name != "in_place":
+        for name in ("operands", "layouts", "skip", "in_place"):
+            given, selects = getattr(self, name), name in ("operands", "layouts")
+            if given is None and selects:
                 continue
+            of_layouts = name in ("layouts", "skip")
             listed = isinstance(given, Collection) and not isinstance(given, str)
             if not listed or not all(type(x) in (int, str) for x in given):
-                raise TypeError(f"{name} is {given!r}, but must be a list of {kinds}")
-            if not given and name != "in_place":
+                raise TypeError(
+                    f"{name} is {given!r}, but must be a list of {'positions and ' * (not of_layouts)}names"
+                )
+            if selects and not given:
                 raise ValueError(f"{name} is empty, but must name at least one, or be None for all")
+            if of_layouts and (unknown := [x for x in given if x not in LAYOUT_NAMES]):
+                raise ValueError(f"{name} has {unknown[0]!r}, but the layouts are {', '.join(map(repr, LAYOUT_NAMES))}")
             object.__setattr__(self, name, tuple(given))
-        for layout in self.layouts or ():
-            if layout not in LAYOUT_NAMES:
-                raise ValueError(f"layouts has {layout!r}, but the layouts are {', '.join(map(repr, LAYOUT_NAMES))}")
         if self.tolerance is not None:
             if isinstance(self.tolerance, bool) or not isinstance(self.tolerance, int | float):
                 raise TypeError(f"tolerance is {self.tolerance!r}, but must be a number or None")
@@ -50,3 +49,7 @@ class Options:
             raise ValueError(f"seed is {self.seed}, but must be from 0 to 2**32 - 1")
         if not isinstance(self.measure, bool):
             raise TypeError(f"measure is {self.measure!r}, but must be True or False")
+
+
+def chosen_layouts(options: Options) -> list[str]:
+    return [x for x in LAYOUT_NAMES if (options.layouts is None or x in options.layouts) and x not in options.skip]

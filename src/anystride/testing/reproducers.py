@@ -13,7 +13,8 @@ from anystride.testing.options import AGAIN, Options
 def by_checker(case: Case, options: Options) -> str:
     """The check, narrowed to one case. This serves every failure."""
     if case.layout != AGAIN:  # That one needs all the calls before it.
-        options = dataclasses.replace(options, operands=[case.name] if case.members else None, layouts=[case.layout])
+        operands = [case.name] if case.members else None
+        options = dataclasses.replace(options, operands=operands, layouts=[case.layout], skip=())
     given = {
         x.name: getattr(options, x.name) for x in dataclasses.fields(Options) if getattr(options, x.name) != x.default
     }

@@ -50,6 +50,8 @@ def plain(x: Tensor) -> Tensor:
 
 def arranged(x: Tensor, recipe: Recipe) -> Tensor | None:
     """A copy in this layout, if it applies. Nothing comes before it, so only a recipe's own offset is tested."""
+    if x.is_nested and recipe.bit:  # PyTorch's nested tensors drop the lazy bits of their values.
+        return None
     if x.is_nested and not _is_jagged(x):
         return _permuted_components(x.detach(), recipe)
     view = recipe.arrange(memory_of(x), lead=0)
@@ -60,7 +62,7 @@ def _permuted_components(x: Tensor, recipe: Recipe) -> Tensor | None:
     """Strided nested tensors take only the layouts that transposes make, since autograd can carry no others."""
     shape = tuple(range(2, x.dim() + 1))  # any distinct sizes
     strides = recipe.strides(shape)
-    if strides is None or recipe.offset or recipe.bit:
+    if strides is None or recipe.offset:
         return None
     order = memory_order(shape, tuple(strides))
     if tuple(strides) != dense_strides(shape, order):

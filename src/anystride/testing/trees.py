@@ -10,6 +10,8 @@ def _children(tree: Any) -> list[tuple[str, Any, Any]] | None:
     """Each one's step, as Python would write it, its key, and itself. A leaf has None."""
     if isinstance(tree, dict):
         return [(f"[{key!r}]", key, child) for key, child in tree.items()]
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return [(f".{name}", name, child) for name, child in zip(tree._fields, tree, strict=True)]
     if isinstance(tree, tuple | list):
         return [(f"[{index}]", index, child) for index, child in enumerate(tree)]
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
