@@ -178,7 +178,8 @@ def test_notes_say_what_was_not_checked():
         "Backward was not checked: no argument requires a gradient.",
     ]
     private = np.random.default_rng(0)
-    assert "Two equal calls differ" in QUICK.check_layouts(lambda x: x + private.random(), torch.ones(3, 5)).notes[-1]
+    assert "Two equal calls differ" in str(QUICK.check_layouts(lambda x: x + private.random(), torch.ones(3, 5)))
+    assert "even zeros would pass" in str(QUICK.check_layouts(lambda x: (1e9 * x).sin(), torch.randn(3, 5)))
 
 
 def test_tolerance_and_skip():

@@ -213,6 +213,14 @@ def test_nothing_after_a_fault_hides_it(then):
     assert blame(report) == {(0, "forward", WRONG)} and report.failures[-1].layout == "padded rows"
 
 
+def test_a_floating_mask_does_not_pass_for_noise():
+    def softmax(x, mask):
+        return (faults.assume_dense(x) + (1 - mask) * -1e9).softmax(-1)
+
+    report = Checker(layouts=["transposed"]).check_layouts(softmax, torch.randn(3, 5), torch.ones(3, 5).tril(1))
+    assert blame(report) == {(0, "forward", WRONG)}
+
+
 def test_misread_indices_stay_in_range():
     def take(table, index):
         return table[index.as_strided(index.shape, faults.dense(index))]

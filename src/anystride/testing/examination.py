@@ -17,7 +17,7 @@ from anystride.testing.findings import PHASES, Failure, Phase, Problem, Verdict
 from anystride.testing.layouts import CONTIGUOUS, FAR_APART
 from anystride.testing.options import Options, chosen_layouts
 from anystride.testing.running import Around, Prepare, Run, Write, run
-from anystride.testing.tensors import describe, keeps_axis_order, plain
+from anystride.testing.tensors import describe, keeps_axis_order, plain, widened
 
 Watch = Callable[[Verdict], None]
 """Told, before the function is entered, what the verdict is if it never returns."""
@@ -192,8 +192,13 @@ class Examination:
         for phase, values in first.values.items():
             again = {name: x for name, x in self._baseline.values.get(phase, {}).items() if name in values}
             if mismatch := compare(again, {name: values[name] for name in again}):
-                yield f"Two equal calls differ, and faults of that size go unseen: {mismatch.text}."
+                yield f"Two equal calls differ, so faults of that size go unseen: {mismatch.text}."
                 break
+        for phase, values in self._baseline.values.items():
+            noise = partial(_values_in, phase, lambda: self._noise)
+            for name, x in values.items():
+                if widened(x).any() and not compare({name: torch.zeros_like(x)}, {name: x}, noise):
+                    yield f"Rounding changes the {name} so much that even zeros would pass for it."
 
     # Judging a case
 
@@ -221,13 +226,10 @@ class Examination:
     def _mismatch(
         self, case: Case, found: Run, expected: Run, phase: Phase, noise: Callable[[], Sequence[Run]]
     ) -> Mismatch | None:
-        def others() -> list[Values]:
-            return [x.values.get(phase, {}) for x in noise()]
-
         # Changed values may be outside the function's domain, and far-apart runs don't fill fresh memory.
         only_finite = case.changes_values or case.layout == FAR_APART
         values = found.values.get(phase, {}), expected.values.get(phase, {})
-        return compare(*values, others, self._options.tolerance, only_finite)
+        return compare(*values, partial(_values_in, phase, noise), self._options.tolerance, only_finite)
 
     def _drew_in_another_order(self, case: Case, found: Run, expected: Run) -> bool:
         """PyTorch's dropout, for one, hands out its draws in memory order. Such a result is like another seed's."""
@@ -283,6 +285,10 @@ class Examination:
             reproducer=reproducer,
         )
         return Verdict(case.name, case.layout, failure)
+
+
+def _values_in(phase: Phase, runs: Callable[[], Sequence[Run]]) -> list[Values]:
+    return [x.values.get(phase, {}) for x in runs()]
 
 
 def _describe_write(write: Write, record: Run) -> str:

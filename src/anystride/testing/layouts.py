@@ -96,8 +96,9 @@ class Recipe:
 
 def recipe_of(x: Tensor) -> Recipe:
     """The layout that `x` has now. Of its offset, only the alignment is kept, and that it isn't 0."""
-    strides, offset = x.stride(), x.storage_offset() and (int(x.storage_offset()) - 1) % MARGIN + 1
-    return Recipe("the arguments of this check", lambda _: strides, int(offset), "conjugate" if x.is_conj() else None)
+    strides, offset = x.stride(), int(x.storage_offset())
+    offset = offset and (offset % MARGIN or MARGIN)
+    return Recipe("the arguments of this check", lambda _: strides, offset, "conjugate" if x.is_conj() else None)
 
 
 def _exchanged(a: int, b: int) -> Strides:

@@ -123,8 +123,13 @@ def random_like(x: Tensor, seed: int) -> Tensor:
 
 
 def nudged(x: Tensor, seed: int) -> Tensor:
-    """The values moved at random by about one rounding error, or a few for the types that are summed in themselves."""
+    """The values moved at random by about one rounding error, or a few for the types that are summed in themselves.
+
+    A tensor of whole numbers is taken to be exact: it may be a mask, as in `(1 - mask) * -1e9`.
+    """
     if not (x.is_floating_point() or x.is_complex()):
+        return x
+    if not x.is_complex() and not widened(values_of(x)).frac().nan_to_num().any():
         return x
     generator, step = torch.Generator().manual_seed(seed), torch.finfo(x.dtype).eps * (8 if x.itemsize > 2 else 1)
 
