@@ -32,7 +32,7 @@ def test_importing_is_lazy_and_a_check_imports_no_compiler(python):
         import sys, torch, anystride
         assert "anystride.testing" not in sys.modules and "rich" not in sys.modules
         assert anystride.testing.check_layouts(torch.sin, torch.randn(3, 5, requires_grad=True)).ok
-        print([name for name in ("torch._dynamo", "torch._inductor", "rich") if name in sys.modules])
+        print([name for name in ("torch._dynamo", "torch._inductor", "sympy", "rich") if name in sys.modules])
     """
     assert python(script) == "[]"
     assert not hasattr(anystride, "testnig")
@@ -132,6 +132,16 @@ def test_values_that_the_function_rejects_are_skipped():
     report = check_layouts(lambda x: torch.linalg.cholesky(x.triu().mT), torch.eye(3))
     skipped = {x["layout"]: x["reason"] for x in report.to_dict()["skipped"]}
     assert report.ok and "not positive-definite" in skipped["expanded scalar"]
+
+
+def test_vast_strides_are_not_tried_if_the_function_would_allocate_them():
+    def copy(x):
+        return torch.empty_strided(x.shape, x.stride()).copy_(x)
+
+    checker = Checker(layouts=["offsets past 2**31"])
+    (skipped,) = checker.check_layouts(copy, torch.randn(3, 5)).to_dict()["skipped"]
+    assert "allocates the gaps" in skipped["reason"]
+    assert checker.check_layouts(torch.clone, torch.randn(3, 5)).to_dict()["passed"]
 
 
 def test_jagged_tensors():

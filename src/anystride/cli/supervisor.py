@@ -126,8 +126,7 @@ def _context() -> Any:
     if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    # Autograd imports the second at its first backward.
-    context.set_forkserver_preload(["anystride.cli.worker", "torch.fx.experimental.symbolic_shapes"])
+    context.set_forkserver_preload(["anystride.cli.worker"])
     return context
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from anystride.testing.calls import ALL, Slot
-from anystride.testing.layouts import CONTIGUOUS, RECIPES, Recipe, recipe_of
+from anystride.testing.layouts import CONTIGUOUS, RECIPES, Recipe, reaching, recipe_of
 from anystride.testing.options import AGAIN, ALIASED, AS_GIVEN
 from anystride.testing.running import Prepare
 from anystride.testing.tensors import arranged, describe, memory_of, nudged, plain, shares_elements
@@ -28,6 +28,7 @@ class Member:
     changes_values: bool = False
     recipe: Recipe | None = None
     alias_of: Slot | None = None
+    elements: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class Case:
 
     def without(self, names: Collection[str]) -> "Case":
         return replace(self, members=tuple(x for x in self.members if x.slot.name not in names))
+
+    def spread(self, distance: int) -> "Case":
+        """The same members, each reaching past this many elements."""
+        recipe = Recipe(self.origin, reaching(distance))
+        return replace(self, members=tuple(replace(x, recipe=recipe) for x in self.members))
 
     def preparation(self) -> Prepare:
         """For one run in the layout."""
@@ -124,7 +130,7 @@ def _members(tensors: Mapping[Slot, Tensor], layout: str) -> Iterator[Member]:
     for slot, x in tensors.items():
         recipe = _given_recipe(slot, x) if layout == AS_GIVEN else RECIPES.get(layout)
         if recipe and (view := arranged(x, recipe)) is not None:
-            yield Member(slot, describe(view), shares_elements(view), recipe)
+            yield Member(slot, describe(view), shares_elements(view), recipe, elements=memory_of(x).numel())
 
 
 def _given_recipe(slot: Slot, x: Tensor) -> Recipe | None:

@@ -15,6 +15,7 @@ from anystride.testing.running import Around, Prepare
 Runner = Callable[[Prepare, Around], object]
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 25, 0.05
+_NEAR = 2**13
 
 
 def cost_of(case: Case, runner: Runner, device: torch.device) -> Cost:
@@ -37,6 +38,16 @@ def cost_of(case: Case, runner: Runner, device: torch.device) -> Cost:
         slowdown=seconds / contiguous,
         extra_bytes=extra,
     )
+
+
+def allocates_the_gaps(case: Case, runner: Runner) -> bool:
+    """Whether the function's CPU memory grows with the distance between its operands' elements.
+
+    The derivative of `as_strided` does that, for one. Two small distances are tried: 2³¹ would take gigabytes.
+    """
+    near = max(_NEAR, *(x.elements for x in case.members))
+    first, second = (_bytes(runner, case.spread(n).preparation(), torch.device("cpu")) for n in (near, 3 * near))
+    return second - first >= near
 
 
 def _seconds(runner: Runner, prepare: Prepare, device: torch.device) -> float:

@@ -12,9 +12,10 @@ from anystride.testing.calls import ALL, Call, Slot
 from anystride.testing.cases import BASELINE, Case, Member, plan
 from anystride.testing.comparison import Mismatch, Values, compare
 from anystride.testing.conditions import fresh_memory_is_nan, looks_fresh, wash_free_memory
-from anystride.testing.costs import cost_of
+from anystride.testing.costs import allocates_the_gaps, cost_of
 from anystride.testing.findings import PHASES, Failure, Phase, Problem, Verdict
 from anystride.testing.layouts import CONTIGUOUS, FAR_APART
+from anystride.testing.memory import is_profiling
 from anystride.testing.options import Options, chosen_layouts
 from anystride.testing.running import Around, Prepare, Run, Write, run
 from anystride.testing.tensors import describe, keeps_axis_order, plain, widened
@@ -56,18 +57,14 @@ class Examination:
 
     def judge(self, case: Case, earlier: Sequence[Verdict]) -> Verdict:
         """Run one case. Operands that are known to fail are left out where they would only hide or harm."""
-        failures = [x.failure for x in earlier if x.failure]
-        if case.layout == FAR_APART:
-            # A kernel that misapplies small strides would leave all memory with these.
-            unsafe = {x.name for x in failures if x.layout == "stepped" and x.problem != "error"}
-            if len(case.without(unsafe).members) < min(len(case.members), 2):
-                return Verdict(case.name, case.layout, skipped="a step of 2 already fails, so this could only crash")
-            case = case.without(unsafe)
+        name = case.name
+        if case.layout == FAR_APART and (danger := self._danger_far_apart(case, earlier)):
+            return Verdict(name, case.layout, skipped=danger)
         if len(case.members) > 1:
-            blamed = {(x.name, x.view) for x in failures}
+            blamed = {(x.name, x.failure.view) for x in earlier if x.failure}
             case = case.without([x.slot.name for x in case.members if (x.slot.name, x.view) in blamed])
             if len(case.members) < 2:
-                return Verdict(ALL, case.layout, skipped="its operands already fail alone")
+                return Verdict(name, case.layout, skipped="its operands already fail alone")
 
         expected, noise = self._baseline, lambda: self._noise
         if case.changes_values:
@@ -82,6 +79,18 @@ class Examination:
         if self._options.measure and case.members and not verdict.failure and not verdict.skipped:
             return Verdict(case.name, case.layout, cost=cost_of(case, partial(self._measured_run, case), self._device))
         return verdict
+
+    def _danger_far_apart(self, case: Case, earlier: Sequence[Verdict]) -> str | None:
+        """Why strides of gigabytes would bring the process down, if they would."""
+        names = {x.slot.name for x in case.members}
+        for x in earlier:
+            if x.failure and x.name in names and x.layout == "stepped" and x.failure.problem != "error":
+                return "a step of 2 already fails, so a vast one could only crash"
+        if is_profiling():
+            return "a profiler is running, so what vast strides would allocate cannot be measured"
+        if allocates_the_gaps(case, partial(self._measured_run, case)):
+            return "the function allocates the gaps between elements, which vast strides would make gigabytes"
+        return None
 
     # Running
 

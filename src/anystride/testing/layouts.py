@@ -151,13 +151,17 @@ def _overlapping(shape: Shape) -> list[int]:
     return [*outer, 1, 1]
 
 
-def _far_apart(shape: Shape) -> list[int] | None:
-    """One axis reaches past element 2³¹, over memory that is reserved and never touched."""
-    axes = [axis for axis, size in enumerate(shape) if size > 1]
-    if not axes or not 0 < math.prod(shape) < 2**28:
-        return None
-    axis, strides = axes[len(axes) // 2], list(dense_strides(shape))
-    strides[axis] = 2**31 // (shape[axis] - 1) + math.prod(shape)
+def reaching(distance: int) -> Strides:
+    """One axis reaches past this many elements."""
+
+    def strides(shape: Shape) -> list[int] | None:
+        axes = [axis for axis, size in enumerate(shape) if size > 1]
+        if not axes or not 0 < math.prod(shape) < 2**28:
+            return None
+        axis, spread = axes[len(axes) // 2], list(dense_strides(shape))
+        spread[axis] = distance // (shape[axis] - 1) + math.prod(shape)
+        return spread
+
     return strides
 
 
@@ -179,7 +183,7 @@ RECIPES: dict[str, Recipe] = {
     "expanded scalar": Recipe("scalar.expand(shape), or the gradient of sum()", _expanded(slice(None))),
     "any stride on size 1": Recipe("wide[:1, :n], which counts as contiguous, or torch.compile", _odd_unit_strides),
     "overlapping": Recipe("signal.unfold(-1, n, 1), a sliding window", _from_rank(2, _overlapping)),
-    FAR_APART: Recipe("huge[:, :n], a small slice of a tensor of more than 2**31 elements", _far_apart),
+    FAR_APART: Recipe("huge[:, :n], a small slice of a tensor of more than 2**31 elements", reaching(2**31)),
     "negative bit": Recipe("z.conj().imag, as in a complex backward", dense_strides, bit="negative"),
     "conjugate bit": Recipe("z.conj() or z.mH, as in a complex backward", dense_strides, bit="conjugate"),
 }

@@ -27,6 +27,11 @@ def allocations(device: torch.device | str = "cpu") -> AbstractContextManager[Al
     return _on_cuda(device) if device.type == "cuda" else _on_cpu()
 
 
+def is_profiling() -> bool:
+    """Whether PyTorch's profiler is in use, so that CPU allocations cannot be measured."""
+    return bool(torch._C._autograd._profiler_enabled())
+
+
 @contextmanager
 def _on_cpu() -> Iterator[Allocations]:
     measured = Allocations()

@@ -59,6 +59,22 @@ class _Intermediate(torch.autograd.Function):
         return gradient
 
 
+class _Loss(torch.autograd.Function):
+    """A scalar whose derivatives are the given tensors, just as they lie.
+
+    Passing them as `grad_outputs` would import SymPy, which takes longer than a whole check.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, incoming: list[Tensor], *results: Tensor) -> Tensor:
+        ctx.incoming = incoming
+        return torch.zeros((), device=results[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.incoming
+
+
 def run(call: Call, prepare: Prepare, around: Around, seed: int, outputs: Collection[Slot] = ()) -> Run:
     """Arguments in `outputs` are results too. An exception from the function is recorded, not raised."""
     record = Run()
@@ -96,7 +112,8 @@ def run(call: Call, prepare: Prepare, around: Around, seed: int, outputs: Collec
 def _differentiate(
     roots: Mapping[str, Tensor], wanted: Mapping[str, Tensor], incoming: list[Tensor]
 ) -> dict[str, Tensor]:
-    gradients = torch.autograd.grad(list(roots.values()), list(wanted.values()), incoming, allow_unused=True)
+    loss = _Loss.apply(incoming, *roots.values())  # type: ignore[no-untyped-call]
+    gradients = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
     return {name: x for name, x in zip(wanted, gradients, strict=True) if x is not None}
 
 
