@@ -61,6 +61,7 @@ OPERATORS = {
     "cholesky": (lambda x: torch.linalg.cholesky(x.float() @ x.float().mT), ROWS),
     "singular values": (lambda x: torch.linalg.svdvals(x.float()), ROWS),
     "fft": (lambda x: torch.fft.rfft(x.float()), (3, 12)),
+    "stft": (lambda x: x.float().stft(8, window=torch.ones(8), center=False, return_complex=True), (3, 20)),
     "cat": (lambda x, y: torch.cat([x, y], 1), ROWS, (3, 2)),
     "split": (torch.split, ROWS, 2, 1),
     "reshape": (torch.flatten, CUBE),

@@ -18,7 +18,7 @@ from anystride.testing.layouts import CONTIGUOUS, FAR_APART
 from anystride.testing.memory import is_profiling
 from anystride.testing.options import Options, chosen_layouts
 from anystride.testing.running import Around, Prepare, Run, Write, run
-from anystride.testing.tensors import describe, keeps_axis_order, plain, widened
+from anystride.testing.tensors import describe, keeps_axis_order, plain, pooled, widened
 
 Watch = Callable[[Verdict], None]
 """Told, before the function is entered, what the verdict is if it never returns."""
@@ -238,7 +238,18 @@ class Examination:
         # Changed values may be outside the function's domain, and far-apart runs don't fill fresh memory.
         only_finite = case.changes_values or case.layout == FAR_APART
         values = found.values.get(phase, {}), expected.values.get(phase, {})
-        return compare(*values, partial(_values_in, phase, noise), self._options.tolerance, only_finite)
+        judge = partial(compare, tolerance=self._options.tolerance, only_finite=only_finite)
+        mismatch = judge(*values, partial(_values_in, phase, noise))
+        if mismatch and phase == "backward" and case.changes_values:
+            # Only the sum of the gradients of elements that share memory flows on, and `as_strided` evens them out.
+            views = {f"gradient of {slot.name}": x for slot, x in found.given.items()}
+
+            def pool(gradients: Values) -> Values:
+                return {name: pooled(x, views[name]) for name, x in gradients.items()}
+
+            if not judge(pool(values[0]), pool(values[1]), lambda: [pool(x) for x in _values_in(phase, noise)]):
+                return None
+        return mismatch
 
     def _drew_in_another_order(self, case: Case, found: Run, expected: Run) -> bool:
         """PyTorch's dropout, for one, hands out its draws in memory order. Such a result is like another seed's."""

@@ -50,15 +50,20 @@ def _store(x: Tensor, memory: Tensor, strides: Sequence[int], offset: int) -> Te
     if not may_overlap(tuple(target.shape), target.stride()):
         target.copy_(source)
     elif x.numel():
-        places = torch.tensor(offset, device=x.device)
-        for size, stride in zip(target.shape, strides, strict=True):
-            places = places[..., None] + stride * torch.arange(size, device=x.device)
         # Each place is written once, since a race between its elements would make the values differ from run to run.
-        places, order = places.flatten().sort(stable=True)
+        places, order = places_of(target).sort(stable=True)
         last = torch.cat([places[1:] != places[:-1], places.new_ones(1, dtype=torch.bool)])
         values = source.clone(memory_format=torch.contiguous_format)
         _as_bytes(memory)[places[last]] = _as_bytes(values)[order[last]]
     return view
+
+
+def places_of(view: Tensor) -> Tensor:
+    """Where each element lies in the storage, in a flat list."""
+    places = torch.tensor(view.storage_offset(), device=view.device)
+    for size, stride in zip(view.shape, view.stride(), strict=True):
+        places = places[..., None] + stride * torch.arange(size, device=view.device)
+    return places.flatten()
 
 
 def _as_bytes(x: Tensor) -> Tensor:

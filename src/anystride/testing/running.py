@@ -112,8 +112,12 @@ def run(call: Call, prepare: Prepare, around: Around, seed: int, outputs: Collec
 def _differentiate(
     roots: Mapping[str, Tensor], wanted: Mapping[str, Tensor], incoming: list[Tensor]
 ) -> dict[str, Tensor]:
-    loss = _Loss.apply(incoming, *roots.values())  # type: ignore[no-untyped-call]
-    gradients = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
+    results, inputs = list(roots.values()), list(wanted.values())
+    if any(x.is_nested for x in results):  # A custom function cannot take every kind.
+        gradients = torch.autograd.grad(results, inputs, incoming, allow_unused=True)
+    else:
+        loss = _Loss.apply(incoming, *results)  # type: ignore[no-untyped-call]
+        gradients = torch.autograd.grad(loss, inputs, allow_unused=True)
     return {name: x for name, x in zip(wanted, gradients, strict=True) if x is not None}
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anystride.core.layouts import dense_strides, may_overlap, memory_order
 from anystride.core.nested import open_jagged
-from anystride.testing.layouts import CONTIGUOUS, RECIPES, Recipe, strided
+from anystride.testing.layouts import CONTIGUOUS, RECIPES, Recipe, places_of, strided
 
 
 def _is_jagged(x: Tensor) -> bool:
@@ -98,6 +98,16 @@ def shares_elements(x: Tensor) -> bool:
     """Whether two elements may lie in one place, so that the tensor cannot hold any values, nor be written."""
     memory = memory_of(x)
     return may_overlap(tuple(memory.shape), memory.stride())
+
+
+def pooled(gradient: Tensor, view: Tensor) -> Tensor:
+    """The gradient of `view`, with the elements that share memory given their mean."""
+    if view.is_nested or not shares_elements(view):
+        return gradient
+    _, group, members = places_of(view).cpu().unique(return_inverse=True, return_counts=True)
+    values = widened(gradient).flatten()
+    means: Tensor = values.new_zeros(len(members)).index_add_(0, group, values) / members
+    return means[group].view(gradient.shape).to(gradient.dtype)
 
 
 def keeps_axis_order(x: Tensor) -> bool:
