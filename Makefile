@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo test benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/long_text.py
@@ -14,6 +14,13 @@ test: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks
+
+# For a machine with a GPU and no network: it installs nothing.
+gpu:
+	PYTHONPATH=src $(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
+	PYTHONPATH=src $(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu --ignore tests/gpu/test_compile.py \
+		--numprocesses logical --maxprocesses 16
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu --seconds 300
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -33,11 +33,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, fused: bool) -> Tenso
 
 def _pair_bias(fused: bool, s: Tensor, q: Tensor, k: Tensor, v: Tensor, z: Tensor, mask: Tensor, **x: Tensor) -> Tensor:
     bias = linear(layer_norm(z, (PAIR,), x["w_ln_z"], x["b_ln_z"]), x["w_proj_z"], x["b_proj_z"]).movedim(-1, 1)
-    mixed = _attend(q, k, v, bias - 1e6 * ~mask[:, None, None], fused).transpose(1, 2).flatten(2)
+    mixed = _attend(q, k, v, bias - 1e6 * (~mask[:, None, None]).to(bias.dtype), fused).transpose(1, 2).flatten(2)
     return linear(linear(s, x["w_proj_g"], x["b_proj_g"]).sigmoid() * mixed, x["w_proj_o"], x["b_proj_o"])
 
 
-def _pair_bias_row(tokens: int, width: int, speedup: float) -> Row:
+def pair_bias_row(tokens: int, width: int, speedup: float) -> Row:
     inner = HEADS * width
     shapes = {"s": (1, tokens, SINGLE), **dict.fromkeys("qkv", (1, HEADS, tokens, width))}
     shapes |= {"z": (1, tokens, tokens, PAIR), "w_ln_z": (PAIR,), "b_ln_z": (PAIR,)}
@@ -56,15 +56,15 @@ def _pair_bias_row(tokens: int, width: int, speedup: float) -> Row:
 
 
 def _triangle_attention(fused: bool, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
-    return _attend(q[0], k[0], v[0], (bias - 1e9 * ~mask)[0], fused)[None]
+    return _attend(q[0], k[0], v[0], (bias - 1e9 * (~mask).to(bias.dtype))[0], fused)[None]
 
 
-def _triangle_attention_row(heads: int = 4, width: int = 32) -> Row:
-    shapes = {**dict.fromkeys("qkv", (1, TOKENS, heads, TOKENS, width)), "bias": (1, 1, heads, TOKENS, TOKENS)}
-    product, tensor = 2 * TOKENS**3 * heads * width, 4 * TOKENS**2 * heads * width
+def triangle_attention_row(tokens: int = TOKENS, heads: int = 4, width: int = 32) -> Row:
+    shapes = {**dict.fromkeys("qkv", (1, tokens, heads, tokens, width)), "bias": (1, 1, heads, tokens, tokens)}
+    product, tensor = 2 * tokens**3 * heads * width, 4 * tokens**2 * heads * width
     return Row(
         "Triangle attention",
-        partial(_drawn, shapes, (1, TOKENS, 1, 1, TOKENS)),
+        partial(_drawn, shapes, (1, tokens, 1, 1, tokens)),
         anystride.triangle_attention,
         _peers({"plain": partial(_triangle_attention, False), "fused attention": partial(_triangle_attention, True)}),
         [Cost(2 * product, 4 * tensor), Cost(7 * product, 12 * tensor)],
@@ -79,15 +79,15 @@ def _update(x: Tensor, mask: Tensor, **w: Tensor) -> Tensor:
     return linear(t, w["p_out_weight"]) * linear(h, w["g_out_weight"]).sigmoid()
 
 
-def _update_row() -> Row:
-    shapes = {"x": (1, TOKENS, TOKENS, PAIR)}
+def update_row(tokens: int = TOKENS) -> Row:
+    shapes = {"x": (1, tokens, tokens, PAIR)}
     for step, width in (("in", 2 * PAIR), ("out", PAIR)):
         shapes |= {f"norm_{step}_{part}": (PAIR,) for part in ("weight", "bias")}
         shapes |= {f"{side}_{step}_weight": (width, PAIR) for side in "pg"}
-    operations, tensor = 2 * TOKENS**2 * PAIR * (6 * PAIR + TOKENS), 4 * TOKENS**2 * PAIR
+    operations, tensor = 2 * tokens**2 * PAIR * (6 * PAIR + tokens), 4 * tokens**2 * PAIR
     return Row(
         "Triangle multiplication",
-        partial(_drawn, shapes, (1, TOKENS, TOKENS)),
+        partial(_drawn, shapes, (1, tokens, tokens)),
         anystride.triangle_multiplicative_update,
         _peers({"plain": _update}),
         [Cost(operations, 2 * tensor), Cost(3 * operations, 5 * tensor)],
@@ -125,10 +125,10 @@ def _pairformer_row() -> Row:
 
 FAMILY = Family(
     rows=[
-        _pair_bias_row(248, 32, 3),
-        *(_pair_bias_row(768, width, 6) for width in (32, 24, 48)),
-        _triangle_attention_row(),
-        _update_row(),
+        pair_bias_row(248, 32, 3),
+        *(pair_bias_row(768, width, 6) for width in (32, 24, 48)),
+        triangle_attention_row(),
+        update_row(),
         _pairformer_row(),
     ],
     first_call="w = x[0, :8, :8]; result = anystride.triangle_multiplicative_update(x.view(32, 32, 8), "

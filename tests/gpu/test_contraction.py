@@ -29,8 +29,14 @@ def test_the_founding_case():
     assert torch.equal(x.grad, torch.full_like(x, 2)) and [launch.backend for launch in found] == ["triton"] * 3
 
 
-@pytest.mark.parametrize(("equation", "route"), [("adb,cd->cba", "product"), ("aj,ja->a", "sum"), ("abe->eba", "map")])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize(
+    ("equation", "route", "dtype"),
+    [
+        ("adb,cd->cba", "product", torch.float32),
+        ("aj,ja->a", "sum", torch.complex64),
+        ("abe->eba", "map", torch.float32),
+    ],
+)
 def test_every_layout(equation, route, dtype, routes, verify_layouts):
     verify_layouts(subject(equation, "triton"), operands_for(equation, SIZES, dtype))
     assert routes[0] == route

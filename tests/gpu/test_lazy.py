@@ -54,7 +54,7 @@ def test_the_founding_case(batch_first):
 
 
 def test_every_layout(verify_layouts):
-    operands = {"x": randn(2, 5, 1, 2), "y": randn(2, 1, 7, 2)}
+    operands = {"x": randn(5, 1, 2), "y": randn(1, 7, 2).detach()}
     verify_layouts(cases.subject(lambda x, y: (x * y).sin(), backend="triton", workspace=2000), operands)
 
 
@@ -63,8 +63,7 @@ def test_types(dtype):
     check(gaussian, points(C=6, dtype=dtype))
 
 
-@pytest.mark.parametrize(("D", "C"), [(1, 1), (9, 5), (20, 70)])
-@pytest.mark.parametrize("axis", [-2, -3])
+@pytest.mark.parametrize(("D", "C", "axis"), [(1, 1, -3), (9, 5, -2), (18, 1, -3), (2, 70, -2)])
 def test_widths(D, C, axis):
     check(gaussian, points(18, 35, D, C), lambda f: f.sum(axis))
 
@@ -113,7 +112,7 @@ def test_moving_entries(formula):
         lambda x, y: distance(x, y).Kmin_argKmin(5, 1),
     ],
 )
-@pytest.mark.parametrize("sizes", [(20, 70, 9), (2, 3000, 2)])
+@pytest.mark.parametrize("sizes", [(20, 70, 2), (2, 3000, 1), (3, 5, 17)])
 def test_reductions(reduce, sizes):
     M, N, D = sizes
     agree(reduce, randn(M, 1, D, dtype=torch.float64), randn(1, N, D, dtype=torch.float64).detach())

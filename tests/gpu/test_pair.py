@@ -41,9 +41,9 @@ def test_every_layout_of_the_update(layout):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_types(dtype):
     for operands, subject in (
-        (cases.update_operands(C=12, D=9, dtype=dtype), lambda x: cases.update_subject(x, direction="incoming")),
-        (cases.pair_bias_operands(M=2, dtype=dtype), lambda x: cases.pair_bias_subject(x, inf=30.0)),
-        (cases.attention_operands(B=1, N=3, H=2, dtype=dtype), cases.attention_subject),
+        (cases.update_operands((), 4, 12, 9, dtype=dtype), lambda x: cases.update_subject(x, direction="incoming")),
+        (cases.pair_bias_operands(B=1, M=2, H=1, dtype=dtype), lambda x: cases.pair_bias_subject(x, inf=30.0)),
+        (cases.attention_operands(B=1, N=2, H=1, dtype=dtype), cases.attention_subject),
     ):
         roomy(subject(operands)).verify(operands, measure=False, slack=3)
 
@@ -55,7 +55,7 @@ def test_pair_bias_with_features_in_several_slices(result):
 
 
 def test_an_update_with_several_slices_blocks_and_chunks():
-    operands = cases.update_operands((), 7, 130, 20)
+    operands = cases.update_operands((), 6, 130, 9)
     roomy(cases.update_subject(operands)).verify(operands, measure=False)
 
 

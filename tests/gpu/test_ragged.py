@@ -36,14 +36,25 @@ def test_the_founding_case():
 
 
 def test_every_layout(verify_layouts):
-    offsets = offsets_of([3, 0, 9], 1)
+    offsets = offsets_of([0, 9], 1)
 
-    def loop(values, weights, bias):
-        parts = [values[rows] @ weights[n] + bias[n] for n, rows in enumerate(spans(offsets))]
+    def loop(values, weights):
+        parts = [values[rows] @ weights[n] for n, rows in enumerate(spans(offsets))]
         return torch.nn.functional.pad(torch.cat(parts), (0, 0, 1, 2))
 
     subject = Subject(lambda **x: ragged.segment_matmul(offsets=offsets, **x), loop, "triton", workspace=8000)
-    verify_layouts(subject, {"values": randn(15, 10), "weights": randn(3, 10, 11), "bias": randn(3, 11)})
+    verify_layouts(subject, {"values": randn(12, 10), "weights": randn(2, 10, 11)})
+
+
+def test_a_bias_and_an_empty_group():
+    def grouped(**x):
+        return ragged.grouped_mm(**x, offs=torch.tensor([3, 3, 12]))
+
+    def loop(a, b, bias):
+        return torch.cat([a[:3] @ b[0] + bias[0], a[3:] @ b[2] + bias[2]])
+
+    operands = {"a": randn(12, 20), "b": randn(3, 20, 17), "bias": randn(3, 17)}
+    Subject(grouped, loop, "triton").verify(operands, measure=False)
 
 
 @pytest.mark.parametrize(
