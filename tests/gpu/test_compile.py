@@ -38,6 +38,23 @@ def test_every_kernel_compiles(target, dtype):
         assert [x for x in products if x["matrix"]] == []
 
 
+def test_float64_beside_narrower_operands_compiles():
+    script = """if True:
+        import json, torch, anystride
+        from tests.gpu import ahead_of_time
+
+        def calls(new):
+            x, mask = new(2, 16, 16).detach(), torch.ones(16, 16, dtype=torch.bool)
+            yield anystride.einsum("abc,cd->dba", x.mT.half(), x[0])
+            yield anystride.scaled_dot_product_attention(x, x, x, mask)
+
+        ahead_of_time.pretend("sm_90")
+        for kernel in ahead_of_time.compiled_by(calls, torch.float64):
+            print(json.dumps(kernel.name))
+    """
+    assert printed("-c", script) == ["contract", "attend"]
+
+
 def test_tf32_is_obeyed_and_a_launch_shrinks_until_it_fits():
     script = """if True:
         import json, torch, anystride

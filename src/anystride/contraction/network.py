@@ -2,14 +2,13 @@
 
 import math
 import numbers
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from anystride.contraction.notation import Network, tally
 from anystride.contraction.problem import Labels, label_sizes
 from anystride.core.layouts import Shape
-from anystride.core.operators import evaluated_while_compiling
+from anystride.core.operators import evaluated_while_compiling, typical
 
 Path: TypeAlias = tuple[tuple[int, ...], ...]
 """As in opt_einsum: each entry names positions in the list of tensors left, whose product goes to its end."""
@@ -40,7 +39,7 @@ def find_path(network: Network, sizes: Mapping[int, int], optimize: Any) -> Path
         return (tuple(range(count)),)
     if not isinstance(optimize, str | bool) and not callable(optimize):
         raise TypeError(f"optimize is {optimize!r}, but a strategy's name, a path or a path finder is expected")
-    known = tuple([(label, max(operator.index(size), 1)) for label, size in sizes.items() if count > 2])
+    known = tuple([(label, max(typical(size), 1)) for label, size in sizes.items() if count > 2])
     return _checked(_search(network.operands, network.result, known, "auto" if optimize is True else optimize), count)
 
 

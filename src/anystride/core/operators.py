@@ -259,6 +259,16 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def typical(size: int) -> int:
+    """The value that a dynamic size has now, for a choice that is right for any other too. It adds no guard."""
+    if not torch.compiler.is_compiling() and type(size) is int:
+        return size
+    from torch.fx.experimental import symbolic_shapes  # slow to import
+
+    hint: int = (getattr(symbolic_shapes, "optimization_hint", None) or symbolic_shapes.size_hint)(size)  # type: ignore[attr-defined]
+    return hint
+
+
 def evaluated_while_compiling(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

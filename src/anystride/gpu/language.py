@@ -100,6 +100,8 @@ def store_imaginary(view: View, pointers: tl.tensor, inside: tl.tensor, x: tl.te
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, types: tl.constexpr) -> tl.tensor:
     """total + a b, on the matrix unit where the types allow."""
     a, b = a.to(types.factor), b.to(types.factor)
+    if types.factor == tl.float64:  # Triton fails on a factor that it can trace to a narrower load, but not past a sum.
+        a, b = tl.sum(a[:, :, None], 2), tl.sum(b[:, :, None], 2)
     return tl.dot(a, b, total, input_precision=types.precision, out_dtype=types.wide)
 
 

@@ -81,4 +81,6 @@ def _filler(argument: Any) -> Callable[[Named], Any] | None:
 def _stored(tensor: torch.Tensor) -> torch.Tensor:
     """The real number that lies first in a tensor's memory, with no lazy bit."""
     start = tensor.storage_offset() * (1 + tensor.is_complex())
-    return torch.empty(0, dtype=tensor.dtype.to_real(), device=tensor.device).set_(tensor.untyped_storage(), start, ())
+    return torch.empty(0, dtype=tensor.dtype.to_real(), device=tensor.device).set_(
+        tensor.untyped_storage(), start, (), ()
+    )

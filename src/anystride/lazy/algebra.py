@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Sequence
 
-from anystride.core.layouts import dense_strides
 from anystride.lazy.functions import select
 from anystride.lazy.graph import Node, Places, apply, constant, gather, iota, scatter, spread, total
 
@@ -83,13 +82,13 @@ def tensordot(
 ) -> Node:
     """As NumPy's, on vectors that stand for row-major arrays. The result's axes are then taken in `order`."""
     for x, shape, summed in ((a, a_shape, a_summed), (b, b_shape, b_summed)):
-        if math.prod(shape) != x.width or min(shape, default=1) < 1:
+        if math.prod(shape) != x.width or min([1, *shape]) < 1:
             raise ValueError(f"a formula has width {x.width}, but one of shape {tuple(shape)} is expected")
         if len(set(summed)) != len(summed) or not set(summed) <= set(range(len(shape))):
             raise ValueError(f"the summed axes are {tuple(summed)}, but distinct axes of {tuple(shape)} are expected")
     if [a_shape[n] for n in a_summed] != [b_shape[n] for n in b_summed]:
         raise ValueError(f"the summed axes of {tuple(a_shape)} and {tuple(b_shape)} are expected to have equal sizes")
-    a_strides, b_strides = dense_strides(tuple(a_shape)), dense_strides(tuple(b_shape))
+    a_strides, b_strides = ([math.prod(x[n + 1 :]) for n in range(len(x))] for x in (a_shape, b_shape))
     free = [(size, a_strides[n], 0) for n, size in enumerate(a_shape) if n not in a_summed]
     free += [(size, 0, b_strides[n]) for n, size in enumerate(b_shape) if n not in b_summed]
     if order is not None:
@@ -100,7 +99,7 @@ def tensordot(
     left, right = (
         gather(x, Places(0, tuple([(axis[0], axis[side]) for axis in axes]))) for side, x in ((1, a), (2, b))
     )
-    width = math.prod(size for size, _, _ in free)
+    width = math.prod([size for size, _, _ in free])
     products = left * right
     return (
         products

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -57,7 +58,7 @@ class Expression:
         if axis not in (None, 0, 1, PARAMETER):
             raise ValueError(f"axis is {axis!r}, but 0, 1 or None is expected")
         if isinstance(x, Expression):
-            vars(self).update(vars(x))
+            self._parts, self._sizes, self.ranges, self.backend = x._parts, x._sizes, x.ranges, x.backend
         elif isinstance(x, Tensor):
             self._hold(x, axis)
         elif isinstance(x, numbers.Real):
@@ -90,7 +91,7 @@ class Expression:
                 f"x has shape {tuple(x.shape)}, but with axis={axis} its axis {-2 - axis} is expected to be 1"
             )
         kind = axis if axis is not None else 0 if x.shape[-2] == 1 else 1
-        source, self._sizes = Source(x.shape[-1], x, kind=kind), tuple(x.shape[:-1])
+        source, self._sizes = Source(operator.index(x.shape[-1]), x, kind=kind), tuple(x.shape[:-1])
         self._parts = tuple(
             [leaf(Variable(source, part), source.width) for part in (("real", "imag") if x.is_complex() else [""])]
         )

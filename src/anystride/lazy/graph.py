@@ -12,6 +12,8 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from anystride.core.operators import evaluated_while_compiling
+
 MOST_WIDTH = 1 << 16
 ALONG_WIDTH = ("sum", "min", "argmin")
 STRUCTURAL = ("leaf", "constant", "iota", "gather", "scatter", *ALONG_WIDTH)
@@ -26,7 +28,7 @@ class Places(NamedTuple):
 
     @property
     def size(self) -> int:
-        return math.prod(size for size, _ in self.axes)
+        return math.prod([size for size, _ in self.axes])
 
     def at(self, number: Any) -> Any:
         """The position with this number, which may be a kernel's value or a tensor."""
@@ -52,7 +54,7 @@ class Node:
         self.op, self.arguments, self.width = op, arguments, width
         self.detail = detail
         """A leaf's key, a constant's value, or the `Places` of a gather or a scatter."""
-        self.depth: int = 1 + max([x.depth for x in arguments], default=0)
+        self.depth: int = 1 + max([0, *[x.depth for x in arguments]])
 
     def __add__(self, other: Operand) -> Node:
         return apply("add", self, other)
@@ -210,7 +212,12 @@ def to_text(roots: Sequence[Node]) -> tuple[str, list[Any]]:
         detail = keys.setdefault(node.detail, len(keys)) if node.op == "leaf" else node.detail
         row = node.op, tuple(sorted(arguments) if node.op in ("add", "mul") else arguments), node.width, detail
         numbers[node] = rows.setdefault(row, len(rows))
-    return json.dumps([list(rows), [numbers[root] for root in roots]], separators=(",", ":")), list(keys)
+    return _spelled(tuple(rows), tuple([numbers[root] for root in roots])), list(keys)
+
+
+@evaluated_while_compiling
+def _spelled(rows: tuple[Any, ...], roots: tuple[int, ...]) -> str:
+    return json.dumps([rows, roots], separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=1024)

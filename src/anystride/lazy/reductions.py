@@ -177,7 +177,7 @@ class Call:
     ) -> Sequence[Tensor]:
         text, used = to_text(roots)
         settings = Settings(text, kind, keep, sizes, reduced, (), self._wide, dtype, self._backend)
-        if leaves[-1].is_cpu:
+        if leaves[-1].is_cpu and not torch.compiler.is_dynamo_compiling():
             check_fits("the result", settings.layouts[0].shape, dtype)
         return reduce([leaves[number] for number in used or [-1]], ranges, settings)
 

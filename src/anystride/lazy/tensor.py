@@ -7,6 +7,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anystride.core.operands import integer, real_number
@@ -22,9 +23,18 @@ _OPERATORS = {
     **dict.fromkeys(("div", "true_divide", "__truediv__"), operator.truediv),
     **dict.fromkeys(("pow", "__pow__"), operator.pow),
     **{name: getattr(operator, name) for name in ("neg", "lt", "le", "gt", "ge", "eq", "ne", "__or__")},
+    "bitwise_or": operator.or_,
     "real": operator.attrgetter("real"),
     "imag": operator.attrgetter("imag"),
 }
+_REFLECTED = {
+    "__rsub__": "__sub__",
+    "__rdiv__": "__truediv__",
+    "__rpow__": "__pow__",
+    "__ror__": "__or__",
+    "matmul": "__matmul__",
+}
+"""`torch.compile` presents `lazy - tensor` as the tensor's reflected method, and `lazy @ tensor` as its `matmul`."""
 _FUNCTIONS = frozenset(
     "abs acos angle asin atan atan2 clamp conj cos erf exp floor log logsumexp relu round rsqrt sigmoid sign sin sinc "  # noqa: SIM905
     "sqrt square sum tanh".split()
@@ -246,8 +256,10 @@ class LazyTensor(Expression):
         name = getattr(function, "__name__", "")
         if name == "cat":
             return cls.cat(*arguments, **(keywords or {}))
+        if name in _REFLECTED and torch.compiler.is_dynamo_compiling():
+            return getattr(arguments[1], _REFLECTED[name])(arguments[0])
         if name in _OPERATORS and not keywords:
-            return _OPERATORS[name](cls(arguments[0]), *arguments[1:])
+            return _OPERATORS[name](cls(arguments[0]), *[cls(x) if isinstance(x, Tensor) else x for x in arguments[1:]])
         if name in _FUNCTIONS:
             return getattr(cls(arguments[0]), name)(*arguments[1:], **(keywords or {}))
         return NotImplemented

@@ -49,7 +49,7 @@ def sources_of(roots: Sequence[Node]) -> list[Source]:
 
 def given(placeholders: Sequence[Source], arguments: Sequence[object]) -> dict[Source, Tensor]:
     """Each placeholder's tensor among a call's arguments."""
-    count = 1 + max((source.position or 0 for source in placeholders), default=-1)
+    count = 1 + max([-1, *[source.position or 0 for source in placeholders]])
     if len(arguments) != count:
         raise TypeError(f"{len(arguments)} arguments are given, but {count} are expected")
     tensors = {}

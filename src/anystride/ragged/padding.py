@@ -37,7 +37,7 @@ def to_padded_tensor(
     padding = _representable(padding, batch.tensor.dtype)
     labels = tuple(range(1, batch.rank + 1))
     role, ragged = batch.role(labels), batch.jagged.axis if batch.jagged else None
-    if ragged is not None and not torch.compiler.is_compiling():
+    if ragged is not None and not torch.compiler.is_compiling() and not batch.tensor.is_meta:
         read_segments("nested", batch.table, batch.tensor.shape[ragged])
 
     def needed(axis: int) -> int:
