@@ -9,18 +9,20 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks
 
-# For a machine with a GPU and no network: it installs nothing.
+# For a machine with a GPU and no network. It installs nothing, ends within ten minutes, and times even if a test fails.
+gpu: export PYTHONPATH := src
 gpu:
-	PYTHONPATH=src $(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
-	PYTHONPATH=src $(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu --ignore tests/gpu/test_compile.py \
-		--numprocesses logical --maxprocesses 16
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu --seconds 300
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
+	timeout 290 $(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu --ignore tests/gpu/test_compile.py \
+		--numprocesses logical --maxprocesses 16; tested=$$?; \
+	timeout 290 $(PYTHON) -m benchmarks.gpu && exit $$tested
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

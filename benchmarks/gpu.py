@@ -23,6 +23,8 @@ from anystride import LazyTensor, ragged
 from benchmarks import pair
 from benchmarks.rows import Operands, Operator
 
+DISAGREES = "ITS VALUES DIFFER FROM OURS"
+
 
 class Row(NamedTuple):
     name: str
@@ -118,7 +120,7 @@ def _seconds(run: Callable[[], object], repeats: int) -> float:
 
 
 def measure(row: Row, rounds: int) -> dict[str, Any]:
-    """Contestants alternate. A peer that cannot run is left out, and one that disagrees with ours raises."""
+    """Contestants alternate. A peer that cannot run, or that disagrees with ours, is left out with the reason."""
     with torch.no_grad():
         gradient = torch.randn_like(row.ours(**row.operands))
 
@@ -138,7 +140,8 @@ def measure(row: Row, rounds: int) -> dict[str, Any]:
         if not all(
             (a - b).float().norm() <= 0.05 * b.float().norm() + 2e-3 * scale for a, b in zip(found, theirs, strict=True)
         ):
-            raise AssertionError(f"{row.name}: ours and '{how}' disagree")
+            absent[how] = DISAGREES
+            continue
         runs[how] = partial(step, peer)
     times: dict[str, list[float]] = {how: [] for how in runs}
     repeats = {how: max(1, int(0.02 / _seconds(run, 1))) for how, run in runs.items()}
@@ -159,24 +162,22 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--rows", default="", metavar="TEXT", help="only the rows whose names contain this")
     parser.add_argument("--rounds", type=int, default=7, help="how often the contestants alternate")
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="after which no further row is begun")
     parser.add_argument("--output", type=Path, default=Path("build/gpu.json"))
-    arguments, start = parser.parse_args(), time.monotonic()
+    arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     torch.set_default_device("cuda")
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": []}
     for row in (row for row in rows() if arguments.rows.lower() in row.name.lower()):
-        if time.monotonic() - start > arguments.seconds:
-            print(f"{row.name}: not run, for lack of time")
-            continue
         with anystride.use_backend("triton"):
             results["rows"].append(figures := measure(row, arguments.rounds))
         against = [f"{x:.2f}× {how}" for how, x in figures["speedups"].items()]
         against += [f"no {how} ({why})" for how, why in figures["absent"].items()]
         print(f"{row.name}: {figures['seconds'] * 1e3:.2f} ms; {', '.join(against)}; target {row.target}×", flush=True)
         arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+    if any(DISAGREES in row["absent"].values() for row in results["rows"]):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,10 @@ def target(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
-    os.environ.setdefault("ANYSTRIDE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+    """Each run starts with an empty cache, which its workers share."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("ANYSTRIDE_CACHE_DIR", str(base / "kernels"))
 
 
 @pytest.fixture(autouse=True)

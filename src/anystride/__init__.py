@@ -12,6 +12,7 @@ from anystride.core.tracing import trace
 from anystride.lazy.tensor import LazyTensor, Pm, Vi, Vj
 from anystride.pair.pair_bias import attention_pair_bias
 from anystride.pair.triangle import triangle_attention, triangle_multiplicative_update
+from anystride.routing import accelerate
 
 if TYPE_CHECKING:
     from anystride import testing
@@ -21,6 +22,7 @@ __all__ = [
     "Pm",
     "Vi",
     "Vj",
+    "accelerate",
     "attention_pair_bias",
     "compat",
     "contract_path",

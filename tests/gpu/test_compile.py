@@ -55,6 +55,19 @@ def test_float64_beside_narrower_operands_compiles():
     assert printed("-c", script) == ["contract", "attend"]
 
 
+def test_a_formula_keeps_denormals():
+    script = """if True:
+        import json, torch, anystride
+        from tests.gpu import ahead_of_time
+
+        ahead_of_time.pretend("sm_90")
+        x = anystride.Vi(torch.ones(50, 1))
+        (kernel,) = ahead_of_time.compiled_by(lambda _: [(x.sqrt() + x.log()).dense()], torch.float32)
+        print(json.dumps([word for word in kernel.asm["ptx"].split() if "ftz" in word or "sqrt." in word]))
+    """
+    assert set(*printed("-c", script)) == {"sqrt.rn.f32"}
+
+
 def test_tf32_is_obeyed_and_a_launch_shrinks_until_it_fits():
     script = """if True:
         import json, torch, anystride

@@ -4,6 +4,7 @@ import torch
 import anystride
 from anystride.contraction import library
 from anystride.contraction.gpu import launches
+from anystride.gpu.machine import machine_for, types_for
 from anystride.testing.layouts import layouts
 from anystride.testing.verify import assert_close
 from tests.contraction.cases import operands_for, randn, subject
@@ -74,6 +75,14 @@ def test_out_in_any_layout(alpha, beta):
         if name in ("transposed", "stepped", "conjugate bit"):
             anystride.einsum("adb,cd->cba", x, y.real, out=out, alpha=alpha, beta=beta, backend="triton")
             assert_close(out, beta * start + alpha * torch.einsum("adb,cd->cba", x, y.real + 0j), 1e-12)
+
+
+def test_indices_are_wide_before_the_chunks_of_a_sum_could_overflow_them(device):
+    machine = machine_for(device)
+    widths = [
+        types_for(machine, torch.float32, [], [], [n]).index.primitive_bitwidth for n in (2**30, 2**31 - 2_000_000)
+    ]
+    assert widths == [32, 64]
 
 
 def test_a_half_result_does_not_overflow_on_the_way():

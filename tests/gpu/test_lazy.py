@@ -80,12 +80,12 @@ def test_batches_that_broadcast():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_function(name):
-    row = torch.tensor([0, -0.5, 0.5, 1, 2.5, -3, 40, math.inf, -math.inf, math.nan])
+    row = torch.tensor([0, 1e-40, -0.5, 0.5, 1, 2.5, -3, 40, math.inf, -math.inf, math.nan])
     count = 1 + sum(f"{{{n}}}" in FUNCTIONS[name].triton for n in (1, 2))
     leaves = [row.view(-1, 1, 1), row.view(1, -1, 1), row.flip(0).view(-1, 1, 1)][:count]
     text, _ = to_text([Node(name, tuple(leaf(n, 1) for n in range(count)), 1)])
-    settings = Settings(text, "sum", 1, (10, 10), (), (), torch.float32, torch.float32, "triton")
-    expected = FUNCTIONS[name].reference(*leaves).expand(10, 10, 1)
+    settings = Settings(text, "sum", 1, (11, 11), (), (), torch.float32, torch.float32, "triton")
+    expected = FUNCTIONS[name].reference(*leaves).expand(11, 11, 1)
     torch.testing.assert_close(operator(leaves, (), settings)[0], expected, equal_nan=True, rtol=1e-5, atol=1e-6)
 
 

@@ -126,3 +126,18 @@ def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
     (tmp_path / "taken").mkdir()
     cache.write(cache.Code("taken", b"code", [], {}))
     assert [x.name for x in tmp_path.iterdir()] == ["taken"] and cache.read("taken") is None
+
+
+def test_code_is_not_filed_under_a_version_that_arrived_after_the_import(python, tmp_path):
+    shutil.copytree(Path(anystride.__file__).parent, tmp_path / "anystride", ignore=shutil.ignore_patterns("*.pyc"))
+    script = """
+        import os, pathlib, torch, anystride
+        if os.environ["UPGRADE"]:
+            with pathlib.Path(anystride.__file__).open("a") as file:
+                file.write("# another version\\n")
+        anystride.einsum("i->", torch.ones(3))
+        print(len(os.listdir(os.environ["ANYSTRIDE_CACHE_DIR"])))
+    """
+    places = {"PYTHONPATH": str(tmp_path), "ANYSTRIDE_CACHE_DIR": str(tmp_path / "kernels")}
+    mixed, upgraded = (int(python(script, UPGRADE=x, **places)) for x in ("1", ""))
+    assert upgraded == 2 * mixed

@@ -7,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import anystride
+from anystride.pair.autograd import projection
+from anystride.pair.problem import Settings
 from tests.product.operators import JAGGED, OPERATORS, differentiated
 
 every = pytest.mark.parametrize("name", OPERATORS)
@@ -155,6 +157,10 @@ def test_every_registered_operator_passes_opcheck():
     for case in OPERATORS.values():
         with Record():
             differentiated(case.function, case.operands())
+    with Record():  # which the triangle update takes by itself on DTensors
+        x, weight = torch.randn(5, 4, requires_grad=True), torch.randn(3, 4)
+        operands = x, None, None, weight, None, None, None, None, -weight, None, None
+        projection(operands, Settings(1e-5, x.dtype, "cpu"))[0].sum().backward()
     assert {operator.name().removeprefix("anystride::") for operator in calls} == {
         name.removeprefix("anystride::") for name in torch._C._dispatch_get_all_op_names() if "anystride::" in name
     }
@@ -173,5 +179,5 @@ def test_an_operand_changed_in_place_before_backward_raises(name):
     first = first * 1
     result = case.function(first, *others)
     first.mul_(2)
-    with pytest.raises(RuntimeError, match="modified (by an )?inplace"):
+    with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
         result.sum().backward()

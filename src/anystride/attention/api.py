@@ -11,10 +11,12 @@ from anystride.attention.autograd import attention
 from anystride.attention.options import band, checked_numbers, narrower
 from anystride.attention.packed import Options, jagged_attention
 from anystride.attention.problem import Settings, check_broadcasts, scores_shape
+from anystride.attention.sharded import sharded_attention
 from anystride.core import backends
 from anystride.core.layouts import Shape
 from anystride.core.memo import recall
 from anystride.core.operands import HALF, autocast_type, check_operands, flag, result_type
+from anystride.core.sharding import is_sharded
 
 
 def scaled_dot_product_attention(
@@ -72,14 +74,14 @@ def scaled_dot_product_attention(
 
     left, right = band(window, is_causal)
     causal_bias = None
-    if attn_mask is not None and _is_causal_bias(attn_mask):
+    if attn_mask is not None and is_causal_bias(attn_mask):
         causal_bias, attn_mask = attn_mask, None
 
     operands = {"query": query, "key": key, "value": value}
     if attn_mask is not None:
         operands["attn_mask"] = attn_mask
     if bias is not None:
-        if _is_causal_bias(bias):
+        if is_causal_bias(bias):
             raise TypeError("bias is a CausalBias, but a tensor of numbers is expected: pass it as attn_mask")
         operands["bias"] = bias
     device = check_operands(operands)
@@ -92,6 +94,8 @@ def scaled_dot_product_attention(
     scale, softcap, dropout_p = checked_numbers(scale, softcap, dropout_p)
     settings = Settings(scale, softcap, left, right, dropout_p, dtype, backends.choose(backend, device))
     seed = dropout.draw_seed(device) if dropout_p > 0 else None
+    if is_sharded(query, key, value, attn_mask, bias):
+        return sharded_attention((query, key, value, attn_mask, bias, seed), settings)[0]
     return attention((query, key, value, attn_mask, bias, seed), settings)[0]
 
 
@@ -111,7 +115,7 @@ def _check(
     return result
 
 
-def _is_causal_bias(mask: object) -> bool:
+def is_causal_bias(mask: object) -> bool:
     # That module imports the whole compiler. If nobody has imported it, there are none of its objects.
     module = None if type(mask) is Tensor else sys.modules.get("torch.nn.attention.bias")
     return module is not None and isinstance(mask, module.CausalBias)

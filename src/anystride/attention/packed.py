@@ -11,6 +11,7 @@ from anystride.attention.autograd import SETTINGS_SCHEMA
 from anystride.attention.options import band, checked_numbers
 from anystride.attention.problem import PACKED_OPERANDS, Settings, read_sequences
 from anystride.attention.reference import Formulas
+from anystride.attention.sharded import own_seed
 from anystride.core import backends
 from anystride.core.fused import Definition, register
 from anystride.core.layouts import Layout, dense_strides
@@ -18,6 +19,7 @@ from anystride.core.nested import open_jagged
 from anystride.core.operands import autocast_type, check_operands, compute_type, flag, result_type
 from anystride.core.operators import Tensors, on_host
 from anystride.core.segments import check_agree, check_indices, segments_of
+from anystride.core.sharding import Shard, is_sharded, on_shards
 
 
 class Options(NamedTuple):
@@ -114,6 +116,14 @@ def _attend(operands: dict[str, Tensor], queries: Tensor, keys: Tensor, options:
     backend = backends.choose(options.backend, q.device)
     settings = Settings(scale, softcap, *band(options.window, options.is_causal), dropout_p, dtype, backend)
     seed = dropout.draw_seed(q.device) if dropout_p > 0 else None
+    if is_sharded(q, k, v, queries, keys):
+        labels = ("head", None)
+        parts = [(q, labels), (k, labels), (v, labels), (queries, ()), (keys, ())]
+
+        def local(shard: Shard) -> Tensors:
+            return _operator((*shard.tensors[:3], own_seed(shard, seed), *shard.tensors[3:]), settings)[:1]
+
+        return on_shards(local, parts, [labels])[0]
     return _operator((q, k, v, seed, queries, keys), settings)[0]
 
 

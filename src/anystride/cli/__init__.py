@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 import anystride
-from anystride.cli import check
+from anystride.cli import check, doctor
 
-COMMANDS = {"check": check}
+COMMANDS = {"check": check, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

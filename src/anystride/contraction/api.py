@@ -23,6 +23,7 @@ from anystride.core import backends
 from anystride.core.layouts import Layout, dense_strides, layout_of
 from anystride.core.memo import recall
 from anystride.core.operands import autocast_type, check_operands, flag
+from anystride.core.sharding import is_sharded
 
 
 def einsum(
@@ -234,7 +235,9 @@ def _schedule(
     """Check a call and order its steps, once for each set of arguments, shapes and types."""
     device = check_operands(_by_name(tensors))
     device_type = "cpu" if tensors[0].is_cpu else device.type
-    context = Context(device, backends.named(backend), autocast_type(device_type) if autocast else None, scalars)
+    context = Context(
+        device, backends.named(backend), autocast_type(device_type) if autocast else None, scalars, is_sharded(*tensors)
+    )
     operands = tuple([(tuple(x.shape), x.dtype) for x in tensors])
     return recall(make, _frozen(arguments), operands, context)
 

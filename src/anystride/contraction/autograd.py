@@ -13,6 +13,7 @@ from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order, layout_of
 from anystride.core.operands import HALF
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, settings_from
+from anystride.core.sharding import Shard, is_sharded, on_shards
 
 
 def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
@@ -38,6 +39,19 @@ def accumulate(tensors: Tensors, settings: Settings, out: Tensor, beta: complex,
         tracing.record("contraction", settings.backend, (*OPERANDS, "out"), (*tensors, out), 0)
 
 
+def step(tensors: Tensors, settings: Settings) -> Tensor:
+    """The operator, also for DTensors. A sharded label that is summed leaves a partial sum."""
+    if not is_sharded(*tensors):
+        return contraction(tensors, settings)[0]
+    labels = settings.first, settings.second
+
+    def local(shard: Shard) -> Results:
+        sizes = label_sizes([(own, x.shape) for own, x in zip(labels, shard.tensors, strict=True) if x is not None])
+        return contraction(shard.tensors, settings._replace(shape=tuple([sizes[x] for x in settings.result])))
+
+    return on_shards(local, list(zip(tensors, labels, strict=True)), [settings.result])[0]
+
+
 def contract(
     equation: str,
     first: Tensor,
@@ -53,7 +67,7 @@ def contract(
     settings = Settings(
         terms[0], () if second is None else terms[1], result, shape, order, 1, dtype, backend, precision
     )
-    return contraction((first, second), settings)[0]
+    return step((first, second), settings)
 
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anystride.contraction.autograd import accumulate, contraction
+from anystride.contraction import autograd
 from anystride.contraction.network import Path, Step, steps_of
 from anystride.contraction.notation import Network
 from anystride.contraction.problem import Settings
@@ -31,6 +31,7 @@ class Context(NamedTuple):
     autocast: torch.dtype | None
     scalars: tuple[torch.dtype, ...]
     """The types of alpha and beta, where they are not the integers that they default to."""
+    sharded: bool = False
 
 
 Schedule = tuple[tuple[tuple[int, ...], Settings], ...]
@@ -57,7 +58,7 @@ def schedule(network: Network, path: Path, operands: Described, context: Context
         complexes.append(any(complexes[number] for number in step.tensors))
         last = len(found) == len(steps) - 1
         dtype = final if last or category(final) < 2 else with_parts_of(final, complexes[-1])
-        if context.device.type == "cpu":
+        if context.device.type == "cpu" and not context.sharded:
             check_fits("the result" if last else f"the intermediate of step {len(found) + 1}", step.shape, dtype)
         first, second = (*step.operands, ())[:2]
         order = tuple(range(len(step.shape)))
@@ -92,7 +93,7 @@ def scalar_type(name: str, scalar: Any, device: torch.device) -> torch.dtype:
 
 
 def evaluate(steps: Schedule, operands: Sequence[Tensor]) -> Tensor:
-    return contraction(_all_but_last(steps, operands), steps[-1][1])[0]
+    return autograd.step(_all_but_last(steps, operands), steps[-1][1])
 
 
 def evaluate_scaled(steps: Schedule, operands: Sequence[Tensor], out: Tensor | None, alpha: Any, beta: Any) -> Tensor:
@@ -108,9 +109,9 @@ def evaluate_scaled(steps: Schedule, operands: Sequence[Tensor], out: Tensor | N
     if settings.backend != "reference" and on_host and unwatched([*operands, *scalars, out]):
         settings = settings._replace(alpha=_number(alpha))
         if out is None:
-            return contraction(_all_but_last(steps, operands), settings)[0]
+            return autograd.step(_all_but_last(steps, operands), settings)
         torch.autograd.graph.increment_version(out)
-        accumulate(_all_but_last(steps, operands), settings, out, _number(beta))
+        autograd.accumulate(_all_but_last(steps, operands), settings, out, _number(beta))
         return out
 
     # Autograd or the compiler has to see each part, and a tensor's value is not read on the host.
@@ -119,7 +120,7 @@ def evaluate_scaled(steps: Schedule, operands: Sequence[Tensor], out: Tensor | N
         settings = settings._replace(dtype=with_parts_of(final, final.is_complex))  # half types are rounded once
     if not isinstance(alpha, Tensor):
         settings = settings._replace(alpha=_number(alpha))
-    result = contraction(_all_but_last(steps, operands), settings)[0]
+    result = autograd.step(_all_but_last(steps, operands), settings)
     if isinstance(alpha, Tensor):
         result = result * alpha
     if out is None:
@@ -159,5 +160,5 @@ def _all_but_last(steps: Schedule, operands: Sequence[Tensor]) -> Tensors:
         return pair
 
     for numbers_, settings in steps[:-1]:
-        tensors.append(contraction(take(numbers_), settings)[0])
+        tensors.append(autograd.step(take(numbers_), settings))
     return take(steps[-1][0])

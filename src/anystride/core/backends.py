@@ -11,6 +11,7 @@ from types import ModuleType
 
 import torch
 
+from anystride.core import process
 from anystride.core.operators import evaluated_while_compiling
 
 NAMES = ("cpu", "triton", "reference")
@@ -54,11 +55,15 @@ def named(name: str | None) -> str | None:
     return _default.name if name is None else name
 
 
+def tuned_for(device_type: str) -> str:
+    return "cpu" if device_type == "cpu" else "triton" if device_type == "cuda" else "reference"
+
+
 def choose(name: str | None, device: torch.device) -> str:
     """The back end for a call: the one it names, or else the thread's default, or else the device's own."""
     name, device_type = named(name), device.type
     if name is None:
-        tuned = "cpu" if device_type == "cpu" else "triton" if device_type == "cuda" else "reference"
+        tuned = tuned_for(device_type)
         if (reason := obstacle(tuned, device_type, device.index)) is None:
             return tuned
         _warn_once(f"anystride runs {device_type} tensors on its slow 'reference' back end: {reason}")
@@ -106,7 +111,9 @@ def _against_triton(device_type: str, index: int | None) -> str | None:
 @functools.cache
 def kernels(family: str, backend: str) -> ModuleType:
     """A family's package for the `cpu` or the `triton` back end, imported at first use."""
-    return importlib.import_module(f"anystride.{family}.{'cpu' if backend == 'cpu' else 'gpu'}")
+    package = importlib.import_module(f"anystride.{family}.{'cpu' if backend == 'cpu' else 'gpu'}")
+    process.note_changes()
+    return package
 
 
 def _check_name(name: object) -> None:

@@ -51,6 +51,8 @@ class Launch:
 
     def _run(self, tiling: Tiling, programs: int, arguments: Sequence[Any]) -> None:
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
+        if self._machine.nvidia:  # or its library takes a denormal for 0, and the logarithm of one is infinite
+            options["enable_reflect_ftz"] = False
         with entered(self._machine.device):
             for first in range(0, programs, MOST_PROGRAMS):
                 launch = self._kernel[(min(programs - first, MOST_PROGRAMS),)]

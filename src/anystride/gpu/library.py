@@ -18,7 +18,6 @@ _STAND_INS = {
     "atan2": numpy.arctan2,
     "pow": numpy.power,
     "rint": numpy.rint,
-    "sqrt": numpy.sqrt,
     "tanh": numpy.tanh,
 }
 

@@ -16,7 +16,7 @@ from anystride.core.operands import HALF
 INTERPRETED: bool = triton.knobs.runtime.interpret
 TYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
-_NARROW = 2**31 - 2**16  # Indices run past an axis's end by up to a tile.
+_NARROW = 2**31 - 2**24  # Indices run past an axis's end, by up to a tile for each chunk of a sum.
 _interpreter = threading.Lock()  # It keeps a program's number in a global.
 
 
@@ -27,8 +27,9 @@ class Machine(NamedTuple):
     processors: int
     precisions: tuple[str, ...]
     """The ways in which its matrix unit multiplies float32."""
+    nvidia: bool
     tf32: bool
-    """Whether PyTorch's setting allows the coarse one."""
+    """Whether PyTorch's setting allows TF32."""
 
 
 def machine_for(device: torch.device) -> Machine:
@@ -41,14 +42,14 @@ def entered(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @functools.cache
-def _properties(device: torch.device) -> tuple[int, int, tuple[str, ...]]:
+def _properties(device: torch.device) -> tuple[int, int, tuple[str, ...], bool]:
     if INTERPRETED:
-        return 227 * 1024, 4, ("tf32", "tf32x3")
+        return 227 * 1024, 4, ("tf32", "tf32x3"), False
     with entered(device):
         driver = triton.runtime.driver.active
         found, target = driver.utils.get_device_properties(driver.get_current_device()), driver.get_current_target()
     precisions = ("tf32", "tf32x3") if target.backend == "cuda" else ("tf32",) if target.arch == "gfx942" else ()
-    return found["max_shared_mem"], found["multiprocessor_count"], precisions
+    return found["max_shared_mem"], found["multiprocessor_count"], precisions, target.backend == "cuda"
 
 
 class Types(NamedTuple):

@@ -3,6 +3,7 @@
 Each function is compiled, cached and linked on its own, so kernels share the routines that they have in common.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -17,23 +18,22 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from anystride.core import process
 from anystride.jit import bounds, cache
 from anystride.jit.cache import Code
 from anystride.jit.function import Function, writing
 from anystride.jit.target import Target
 
-_PACKAGE = Path(__file__).parent.parent
-
 
 def _digest_of_package() -> str:
     digest = hashlib.sha256()
-    for path in sorted(_PACKAGE.rglob("*.py*")):
-        if path.parent.name != "__pycache__" and path.is_file():
-            digest.update(path.read_bytes())
+    for path in process.sources:
+        with contextlib.suppress(OSError):  # which the check for changes then notices
+            digest.update(Path(path).read_bytes())
+    process.note_changes()
     return digest.hexdigest()
 
 
-# Taken on import: if the files change under a running process, its code must not be filed under their digest.
 _SOURCE = _digest_of_package()
 
 _lock = threading.RLock()
@@ -50,7 +50,7 @@ def symbol_for(source: Callable[..., None], variant: object, target: Target) -> 
     ours = source.__module__.startswith("anystride.")
     text = "" if ours else inspect.getsource(inspect.getmodule(source) or source)
     versions = llvmlite.__version__, llvm.llvm_version_info
-    identity = _SOURCE, text, source.__module__, source.__qualname__, variant, target, versions
+    identity = _SOURCE, process.salt, text, source.__module__, source.__qualname__, variant, target, versions
     return f"{source.__name__.strip('_')}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
 
 

@@ -2,25 +2,15 @@
 
 import ctypes
 import functools
-import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+from anystride.core import process
+
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 @functools.cache
@@ -36,11 +26,15 @@ def _openmp() -> Callable[..., None] | None:
     return None
 
 
+def has_pool() -> bool:
+    return not process.forked and _openmp() is not None
+
+
 def run(entry: Callable[[int], None], argument: int, threads: int) -> None:
     """Call `entry(argument)` on up to `threads` threads, without the interpreter lock, and wait for all of them."""
     if threads == 1:
         entry(argument)
-    elif not _forked and (parallel := _openmp()):  # a forked child would hang in the pool that it inherited
+    elif not process.forked and (parallel := _openmp()):  # a forked child would hang in the pool that it inherited
         parallel(entry, argument, threads, 0)
     else:
         _run_on_plain_threads(entry, argument, threads)

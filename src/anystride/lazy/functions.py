@@ -72,11 +72,11 @@ FUNCTIONS: dict[str, Function] = {
     "neg": Function(torch.neg, operator.neg, "{0} * -1", 1, (lambda g, *_: -g,)),
     "square": Function(torch.square, lambda x: x * x, "{0} * {0}", 1, (lambda g, _, x: (g * 2) * x,)),
     "abs": Function(torch.abs, transcendental.absolute, "tl.abs({0})", 1, (lambda g, _, x: g * sign(x),)),
-    "sqrt": Function(torch.sqrt, jit.sqrt, "libdevice.sqrt({0})", 10, (lambda g, _, x: g * 0.5 * apply("rsqrt", x),)),
+    "sqrt": Function(torch.sqrt, jit.sqrt, "root({0})", 10, (lambda g, _, x: g * 0.5 * apply("rsqrt", x),)),
     "rsqrt": Function(  # It is 0 at 0, as in KeOps, so that a norm has a gradient there.
         lambda x: torch.where(x == 0, 0, x.rsqrt()),
         lambda x: jit.where(x == 0, 0, 1 / jit.sqrt(x)),
-        "tl.where({0} == 0, 0, 1 / libdevice.sqrt({0}))",
+        "tl.where({0} == 0, 0, 1 / root({0}))",
         20,
         (lambda g, y, x: g * -0.5 * y * y * y,),
     ),

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from anystride.core.operands import integer, real_number
+from anystride.core.sharding import is_sharded
 from anystride.lazy.expression import Expression
 from anystride.lazy.reductions import SELECTIONS, Call, Options, check_out, reduction_named
+from anystride.lazy.sharded import sharded_reduction
 from anystride.lazy.solve import System
-from anystride.lazy.variables import PARAMETER, Source, Variable, bind, given, sources_of, spaced
+from anystride.lazy.variables import PARAMETER, Bound, Source, Variable, bind, given, sources_of, spaced
 
 _OPERATORS = {
     **dict.fromkeys(("add", "__add__"), operator.add),
@@ -289,9 +291,16 @@ class Deferred:
         bound = bind(self._roots, formula._sizes, tensors, options.double)
         if options.out is not None:
             check_out(options.out, bound, name, self._side, self._keep)
-        call = Call(bound, self._side, options)
-        plain = {"sum": call.total, "logsumexp": call.log_sum_exp, "sumsoftmaxweight": call.softmax_average}
-        result = call.selection(name, self._keep) if name in SELECTIONS else plain[name]()
+
+        def reduce(bound: Bound) -> Any:
+            call = Call(bound, self._side, options)
+            plain = {"sum": call.total, "logsumexp": call.log_sum_exp, "sumsoftmaxweight": call.softmax_average}
+            return call.selection(name, self._keep) if name in SELECTIONS else plain[name]()
+
+        if is_sharded(*bound.leaves):
+            result = sharded_reduction(reduce, bound, self._side, name, bool(options.ranges))
+        else:
+            result = reduce(bound)
         result = result if options.out is None else options.out.copy_(result)
         returned = type(formula)._returned
         return returned(result) if isinstance(result, Tensor) else tuple(map(returned, result))

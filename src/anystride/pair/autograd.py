@@ -1,8 +1,16 @@
-"""The two fused operators."""
+"""The fused operators."""
 
 from anystride.core.fused import Definition, register
 from anystride.pair import reference, steps
-from anystride.pair.problem import PAIR_BIAS, UPDATE, Settings, pair_bias_layouts, update_layouts
+from anystride.pair.problem import (
+    PAIR_BIAS,
+    PROJECTION,
+    UPDATE,
+    Settings,
+    pair_bias_layouts,
+    projection_layouts,
+    update_layouts,
+)
 
 _SCHEMA = "float eps, ScalarType dtype, str backend, bool incoming, bool centred, str precision"
 
@@ -32,5 +40,19 @@ triangle_update = register(
         gradient_formula=reference.update_gradients,
         kernel=steps.update,
         backward_kernel=steps.update_backward,
+    )
+)
+projection = register(
+    Definition(
+        name="gated_projection",
+        operands=PROJECTION,
+        saved=(),
+        settings=Settings,
+        schema=_SCHEMA,
+        layouts=projection_layouts,
+        formula=reference.projection,
+        gradient_formula=reference.projection_gradients,
+        kernel=steps.projection,
+        backward_kernel=steps.projection_backward,
     )
 )

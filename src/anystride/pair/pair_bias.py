@@ -1,7 +1,7 @@
 """Attention with a bias projected from the pair representation."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from anystride.attention.autograd import attention
 from anystride.contraction.autograd import contract
 from anystride.core.layouts import Shape
 from anystride.core.operands import compute_type, flag, integer, real_number
+from anystride.core.operators import Tensors
+from anystride.core.sharding import is_sharded, on_shards, spelled
 from anystride.pair.autograd import pair_bias
 from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps, checked_inf
 from anystride.pair.problem import Settings, product_type
@@ -86,7 +88,7 @@ def attention_pair_bias(
     dtype, backend = check_tensors({"q": q, "k": k, "v": v, "s": s}, others, required, backend)
     _check_single(s, q, k, v, integer("num_heads", num_heads))
     output.check(q.shape[1] * q.shape[3], s.shape[2])
-    copies = check_pair(("z", z), of_z, mask, (*q.shape[:3], k.shape[2]), cached)
+    check_pair(("z", z), of_z, mask, (*q.shape[:3], k.shape[2]), cached)
     wide, structures = compute_type(dtype), z.shape[0]
     if multiplicity is not None and integer("multiplicity", multiplicity) * structures != s.shape[0]:
         raise ValueError(
@@ -95,15 +97,61 @@ def attention_pair_bias(
     inf, eps, returns = checked_inf(inf), checked_eps(eps), flag("return_z_proj", return_z_proj)
     scale = None if attn_scale is None else real_number("attn_scale", attn_scale)
 
-    if projects:
-        projection = pair_bias((z, *of_z.values()), Settings(eps, wide, backend))[0]
-    else:
-        projection = z if cached else z.movedim(-1, 1)
-    mask, samples = mask_by_sample(mask, structures, copies), [x.unflatten(0, (structures, copies)) for x in (q, k, v)]
     settings = problem.Settings(scale, None, None, None, 0.0, product_type(dtype, backend), backend, inf)
-    mixed = attention((*samples, mask, projection[:, None], None), settings)[0]
-    result = output.apply(s, mixed.flatten(0, 1), dtype, backend)
-    return result, returned_projection(projection, projects, mask, copies, inf, wide, backend) if returns else None
+
+    def compute(s: Tensor, q: Tensor, k: Tensor, v: Tensor, z: Tensor, mask: Tensor | None, *weights: Any) -> Tensors:
+        structures, copies = z.shape[0], s.shape[0] // z.shape[0] if z.shape[0] else 1
+        if projects:
+            projection = pair_bias((z, *weights[4:]), Settings(eps, wide, backend))[0]
+        else:
+            projection = z if cached else z.movedim(-1, 1)
+        mask, samples = (
+            mask_by_sample(mask, structures, copies),
+            [x.unflatten(0, (structures, copies)) for x in (q, k, v)],
+        )
+        mixed = attention((*samples, mask, projection[:, None], None), settings)[0]
+        result = Output(*weights[:4]).apply(s, mixed.flatten(0, 1), dtype, backend)
+        return (
+            [result, returned_projection(projection, projects, mask, copies, inf, wide, backend)]
+            if returns
+            else [result]
+        )
+
+    operands: Any = s, q, k, v, z, mask, *output, *of_z.values()
+    if not is_sharded(*operands):
+        result, *returned = compute(*operands)
+    else:  # Split by heads, the result is a partial sum, to which the last bias is added once.
+        labels = (
+            "bu.",
+            "bhu.",
+            "bh..",
+            "bh..",
+            "bhu." if cached else "bu.." if projects else "bu.h",
+            "b.",
+            "h.",
+            "h",
+            ".h",
+            "",
+            "",
+            "",
+            "h.",
+            "h",
+        )
+        operands = *operands[:9], None, *operands[10:]
+        labelled = list(zip(operands, map(spelled, labels), strict=False))
+        result, *returned = on_shards(
+            lambda shard: compute(*shard.tensors), labelled, [spelled(x) for x in ("bu.", "bhu.")[: 1 + returns]]
+        )
+        result = result if b_proj_o is None else _with_bias(result, b_proj_o)
+    assert result is not None
+    return result, returned[0] if returns else None
+
+
+def _with_bias(result: Any, bias: Tensor) -> Tensor:
+    labelled = [(result, spelled("bu.")), (bias, ())]
+    return on_shards(
+        lambda shard: [(shard.tensors[0] + shard.tensors[1]).to(result.dtype)], labelled, [spelled("bu.")]
+    )[0]
 
 
 class Output(NamedTuple):

@@ -109,6 +109,13 @@ def pair_bias_layouts(operands: Sequence[Layout | None], settings: Settings) -> 
     return (Layout(shape, (*dense_strides(shape)[:-2], *pair), settings.dtype),)
 
 
+def projection_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
+    source, weight = operands[0], operands[PROJECTION.index("value_weight")]
+    assert source is not None and weight is not None
+    shape = (*source.shape[:-1], weight.shape[0])
+    return (Layout(shape, dense_strides(shape), settings.dtype),)
+
+
 def update_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
     """The result; a and b side by side; and t."""
     x, weight = operands[0], operands[UPDATE.index("p_in_weight")]

@@ -17,6 +17,17 @@ def pair_bias_gradients(operands: Tensors, incoming: Tensor, settings: Settings)
     return _Branch(_widened(operands, settings), settings).gradients(incoming.movedim(-3, -1))
 
 
+def projection(operands: Tensors, settings: Settings) -> Tensors:
+    return [_Gated(_widened(operands, settings), settings).result]
+
+
+def projection_gradients(operands: Tensors, incoming: Tensor, settings: Settings) -> Tensors:
+    of_value, of_gate, of_mask = _Gated(_widened(operands, settings), settings).gradients(incoming)
+    if operands[len(BRANCH)] is None:  # The gate reads the value's source.
+        of_value[0] = of_value[0] + of_gate[0]
+    return *of_value, *of_gate, of_mask
+
+
 def update(operands: Tensors, settings: Settings) -> Tensors:
     entering, t, leaving = _update(operands, settings)
     return leaving.result, entering.result, t

@@ -10,7 +10,7 @@ from anystride.core import backends
 from anystride.core.allocation import allocate
 from anystride.core.layouts import Shape, layout_of
 from anystride.core.operators import Results, Tensors
-from anystride.pair.problem import BRANCH, PROJECTION, Settings, triangle_labels, update_steps
+from anystride.pair.problem import BRANCH, MOVING, PROJECTION, Settings, triangle_labels, update_steps
 
 _UNGATED = (None,) * (len(PROJECTION) - len(BRANCH))
 
@@ -24,6 +24,17 @@ def pair_bias_backward(operands: Tensors, _: Results, incoming: Tensor, gradient
     _kernels(settings).project_backward(
         (*operands, *_UNGATED), None, incoming.movedim(-3, -1), (*gradients, *_UNGATED), settings
     )
+
+
+def projection(operands: Tensors, results: Results, settings: Settings) -> None:
+    _kernels(settings).project(operands, results[0], settings)
+
+
+def projection_backward(
+    operands: Tensors, _: Results, incoming: Tensor, gradients: Tensors, settings: Settings
+) -> None:
+    _clear([x for name, x in zip(PROJECTION, gradients, strict=True) if name not in MOVING])
+    _kernels(settings).project_backward(operands, None, incoming, gradients, settings)
 
 
 def update(operands: Tensors, results: Results, settings: Settings) -> None:

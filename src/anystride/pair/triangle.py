@@ -6,11 +6,14 @@ from torch import Tensor
 
 from anystride.attention import problem
 from anystride.attention.autograd import attention
+from anystride.attention.sharded import sharded_attention
 from anystride.core.layouts import broadcast
 from anystride.core.operands import INTEGERS, check_operands, flag, real_number
+from anystride.core.sharding import is_sharded
 from anystride.pair.autograd import triangle_update
 from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps
 from anystride.pair.problem import UPDATE, Settings
+from anystride.pair.sharded import sharded_update
 
 _PENALTY = 1e9
 _PRECISIONS = ("none", "default", "ieee", "tf32", "tf32x3", "bfloat16")
@@ -99,9 +102,15 @@ def triangle_attention(
     scale = None if scale is None else real_number("scale", scale)
     settings = problem.Settings(scale, None, None, None, 0.0, dtype, backend, None if mask is None else _PENALTY)
     operands = q, k, v, kv_lengths if mask is None else mask, bias, None
-    if not flag("return_aux", return_aux):
+    returns_aux = flag("return_aux", return_aux)
+    if is_sharded(*operands):
+        result, statistics = sharded_attention(operands, settings)
+    elif returns_aux:
+        result, statistics = attention.overload(*operands, *settings)
+    else:
         return attention(operands, settings)[0]
-    result, statistics = attention.overload(*operands, *settings)
+    if not returns_aux:
+        return result
     peak, mass = statistics.unbind(-1)
     return result, peak + mass.log(), peak.clone()
 
@@ -178,7 +187,8 @@ def triangle_multiplicative_update(
     _check_update(x, mask, parameters)
     chosen = named if backend == "triton" and named not in ("none", "default") else ""
     settings = Settings(checked_eps(eps), dtype, backend, direction == "incoming", precision=chosen)
-    return triangle_update((x, None if mask is None else mask.expand(x.shape[:-1]), *entering, *leaving), settings)[0]
+    operands = x, None if mask is None else mask.expand(x.shape[:-1]), *entering, *leaving
+    return sharded_update(operands, settings) if is_sharded(*operands) else triangle_update(operands, settings)[0]
 
 
 def _check_update(x: Tensor, mask: Tensor | None, parameters: dict[str, Tensor | None]) -> None:

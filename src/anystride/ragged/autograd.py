@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anystride.contraction.problem import label_sizes
 from anystride.core import backends, tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import Shape, gradient_order, layout_of
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
+from anystride.core.sharding import Shard, is_sharded, on_shards
 from anystride.ragged import reference
 from anystride.ragged.geometry import COMPONENT, UNPACKED, Role
 from anystride.ragged.problem import OPERANDS, TABLES, Settings
@@ -52,9 +54,25 @@ def product(factors: Sequence[Term], addend: Term | None, outcome: Outcome, back
         names,
     )
     tensors = *(term.tensor for term in terms), *(role.table for role in roles), outcome.incoming
-    return _operator(tensors, Settings(roles[0].labels, roles[1].labels, roles[2].labels, roles[3].labels, *described))[
-        0
+    settings = Settings(roles[0].labels, roles[1].labels, roles[2].labels, roles[3].labels, *described)
+    return _sharded(tensors, settings) if is_sharded(*tensors) else _operator(tensors, settings)[0]
+
+
+def _sharded(tensors: Tensors, settings: Settings) -> Tensor:
+    """Split by any label but those that the tables cut; and by a summed one only if no part would repeat an addend."""
+    roles = settings.roles(tensors)
+    whole = [x for role in roles if role.table is not None for x in (COMPONENT, role.labels[role.packed])]
+    labels = [
+        [None if x in whole or (tensors[2] is not None and x not in settings.result) else x for x in role.labels]
+        for role in roles
     ]
+
+    def local(shard: Shard) -> Results:
+        sizes = label_sizes([(role.labels, x.shape) for role, x in zip(roles[:2], shard.tensors, strict=False)])
+        shape = [n if x is None else sizes[x] for x, n in zip(labels[-1], settings.shape, strict=True)]
+        return _operator(shard.tensors, settings._replace(shape=tuple(shape)))
+
+    return on_shards(local, list(zip(tensors, [*labels[:_COUNT], *[()] * len(TABLES)], strict=True)), labels[-1:])[0]
 
 
 def _device(tensors: Tensors) -> torch.device:

@@ -83,7 +83,7 @@ def formula_for(schedule: Schedule, entries: int) -> Formula:
     source = source_of(schedule, entries)
     name = f"<anystride formula {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # Triton reads it from there.
-    names = {x: getattr(leaves, x) for x in ("read", "divide", "lesser")} | {"tl": tl, "libdevice": libdevice}
+    names = {x: getattr(leaves, x) for x in ("read", "divide", "root", "lesser")} | {"tl": tl, "libdevice": libdevice}
     names |= {x: getattr(language, x) for x in ("INFINITY", "multiply", "sigmoid")} | {"__name__": __name__}
     exec(compile(source, name, "exec"), names)
     return Formula(language.on_gpu(names["before"]), language.on_gpu(names["within"]))

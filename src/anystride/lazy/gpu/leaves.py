@@ -56,6 +56,11 @@ def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @on_gpu
+def root(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@on_gpu
 def lesser(best: tl.tensor, place: tl.tensor, x: tl.tensor, entry: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """NaN is least, and the first of equals wins."""
     better = (x < best) | ((x != x) & (best == best))

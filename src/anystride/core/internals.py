@@ -1,0 +1,42 @@
+"""What `accelerate` needs to know of PyTorch, and can learn only through private names."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+GROUPED_MM = torch._grouped_mm
+"""What `torch.nn.functional.grouped_mm` calls. A mode sees only this one."""
+
+
+def function_modes() -> list[Any]:
+    modes: list[Any] = torch.overrides._get_current_function_mode_stack()
+    return modes
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """A plain tensor or parameter, or what stands for one while PyTorch traces."""
+    tracing = torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter, *tracing)
+
+
+def within_a_custom_forward() -> bool:
+    """Nothing else switches forward mode off, but for inference mode."""
+    if torch.compiler.is_compiling():
+        return False
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+@functools.cache
+def around_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on, what non-reentrant checkpointing keeps to run again is `wrap(function)`. It has no hook for that."""
+    module: Any = torch.utils.checkpoint
+    original = module._checkpoint_without_reentrant_generator
+
+    @functools.wraps(original)
+    def wrapping(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        return original(wrap(function), *arguments, **keywords)
+
+    module._checkpoint_without_reentrant_generator = wrapping

@@ -1,0 +1,49 @@
+"""The triangle update on DTensors.
+
+Sharded over the batch, it is the fused operator. Sharded over rows or columns, its three steps run apart, so that only
+the product communicates: it gathers one of a and b, or scatters a partial sum.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from anystride.contraction import problem
+from anystride.contraction.autograd import step
+from anystride.core.operators import Tensors
+from anystride.core.sharding import Labels, Shard, on_shards
+from anystride.pair.autograd import projection, triangle_update
+from anystride.pair.problem import PROJECTION, Settings, product_type, triangle_labels, update_steps
+
+
+def sharded_update(operands: Tensors, settings: Settings) -> Tensor:
+    x, mask, *parameters = operands
+    assert x is not None
+    if not any(axis.is_shard() and x.ndim - 3 <= axis.dim < x.ndim - 1 for axis in getattr(x, "placements", ())):
+        batch = *range(x.ndim - 3), None, None
+        labelled = [(x, (*batch, None)), (mask, batch), *[(y, ()) for y in parameters]]
+        return on_shards(lambda shard: triangle_update(shard.tensors, settings)[:1], labelled, [(*batch, None)])[0]
+
+    hidden = settings._replace(dtype=product_type(settings.dtype, settings.backend))
+    a, b = _projected(update_steps(operands, None).entering, hidden, 2)
+    shape, order = tuple(a.shape), tuple(range(a.ndim))
+    labels = triangle_labels(a.ndim, settings.incoming)
+    t = step((a, b), problem.Settings(*labels, shape, order, 1, hidden.dtype, settings.backend))
+    return _projected(update_steps(operands, t).leaving, settings, 1)[0]
+
+
+def _projected(operands: Tensors, settings: Settings, parts: int) -> Sequence[Tensor]:
+    """With its features cut into so many parts."""
+    assert operands[0] is not None
+    positions = tuple(range(operands[0].ndim - 1))
+    labels: dict[str, Labels] = {
+        "value_source": (*positions, None),
+        "gate_source": (*positions, None),
+        "mask": positions,
+    }
+
+    def local(shard: Shard) -> Sequence[Tensor]:
+        return projection(shard.tensors, settings)[0].tensor_split(parts, -1)
+
+    labelled = [(x, labels.get(name, ())) for name, x in zip(PROJECTION, operands, strict=True)]
+    return on_shards(local, labelled, [(*positions, None)] * parts)

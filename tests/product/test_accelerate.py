@@ -1,0 +1,123 @@
+import concurrent.futures
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import anystride
+from tests.ragged.cases import jagged, randn, strided_nested
+
+LAYER = torch.nn.MultiheadAttention(8, 2, batch_first=True)
+ENDS = torch.tensor([8, 16], dtype=torch.int32)
+
+
+class Logged(torch.Tensor):
+    pass
+
+
+def ops_of(function, *operands):
+    """What ran on anystride, after checking the result and the gradients against PyTorch's."""
+
+    def run():
+        result = function(*operands)
+        wanted = [x for x in operands if x.requires_grad]
+        return result, *(torch.autograd.grad(result, wanted, result.detach().contiguous()) if wanted else ())
+
+    with anystride.trace() as launches, anystride.accelerate():
+        found = run()
+    assert_close(found, run(), rtol=1e-4, atol=1e-4)
+    return {launch.op.removesuffix("_backward") for launch in launches}
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "shapes"),
+    [
+        ("attention", F.scaled_dot_product_attention, [(2, 5, 4), (2, 7, 4), (2, 7, 3), (5, 7)]),
+        (
+            "attention",
+            lambda x: F.scaled_dot_product_attention(x, value=x, key=x, is_causal=True, scale=2),
+            [(2, 5, 4)],
+        ),
+        (
+            "attention",
+            lambda q, k: F.scaled_dot_product_attention(q, k, k, causal_lower_right(5, 7)),
+            [(1, 2, 5, 4), (1, 2, 7, 4)],
+        ),
+        ("attention", lambda x: LAYER(x, x, x, need_weights=False, attn_mask=x[0, :, :5])[0], [(2, 5, 8)]),
+        ("contraction", lambda *x: torch.einsum("ij,jk,kl", *x), [(2, 3), (3, 4), (4, 5)]),
+        ("contraction", lambda *x: torch.einsum("ij,jk", list(x)), [(2, 3), (3, 4)]),
+        ("contraction", lambda a, b: torch.einsum(a, [0, 1], b, [1, 2], [2, 0]), [(2, 3), (3, 4)]),
+        ("contraction", lambda a, b: torch.tensordot(a, b, ([0], [1])), [(2, 3), (4, 2)]),
+        ("ragged_product", lambda a, b, w: torch.bmm(jagged([a, b]), w).values(), [(2, 3), (4, 3), (2, 3, 5)]),
+        (
+            "ragged_product",
+            lambda a: strided_nested([a, a[:1]]).bmm(strided_nested([a.T] * 2)).to_padded_tensor(0),
+            [(2, 3)],
+        ),
+        ("ragged_product", lambda x, w: F.grouped_mm(x, w, offs=ENDS), [(16, 8), (2, 8, 4)]),
+        (None, torch.bmm, [(2, 3, 4), (2, 4, 5)]),
+        (None, lambda x: LAYER(x, x, x)[0], [(2, 5, 8)]),
+        (None, lambda x: torch.einsum("ij,jk", x.as_subclass(Logged), x), [(3, 3)]),
+        (None, lambda x: torch.einsum("ij,jk", x.long(), x.long()) * x, [(3, 3)]),
+    ],
+)
+def test_a_call_is_routed_or_left_alone(op, function, shapes):
+    assert ops_of(function, *(randn(*shape) for shape in shapes)) == ({op} if op else set())
+
+
+def test_views_and_out_stay_pytorchs():
+    x, out = torch.ones(3, 3), torch.empty(0)
+    with anystride.accelerate():
+        torch.einsum("ii->i", x).zero_()
+        torch.tensordot(x, x, 1, out=out)
+    assert x.trace() == 0 and torch.equal(out, x @ x)
+
+
+def test_a_bad_call_gets_pytorchs_error():
+    with anystride.accelerate(), pytest.raises(RuntimeError, match="einsum"):
+        torch.einsum("ij,jk", torch.ones(2, 3), torch.ones(4, 5))
+
+
+def test_it_nests_ends_and_belongs_to_its_thread():
+    def product():
+        return torch.einsum("i,i", torch.ones(3), torch.ones(3))
+
+    with anystride.trace() as launches, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with pytest.raises(KeyError), anystride.accelerate(), anystride.accelerate():
+            product()
+            pool.submit(product).result()
+            raise KeyError
+        product()
+        anystride.accelerate()(product)()
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_the_same_dropout(reentrant, inside):
+    def attend(values):
+        return F.scaled_dot_product_attention(torch.zeros(1, 30, 1), torch.zeros(1, 30, 1), values, dropout_p=0.5)
+
+    values = torch.eye(30)[None].requires_grad_()
+    with anystride.trace() as launches:
+        with anystride.accelerate():
+            result = checkpoint(attend, values, use_reentrant=reentrant)
+            if inside:
+                result.sum().backward()
+        if not inside:
+            result.sum().backward()
+    assert_close(values.grad[0, :, 0], result[0].sum(0))
+    assert len(launches) == (0 if reentrant else 3)
+
+
+def test_compiled_code_is_routed(fresh_compiler):
+    def layer(x):
+        return torch.einsum("bld,bmd->blm", F.scaled_dot_product_attention(x, x, x), x)
+
+    assert ops_of(torch.compile(layer, fullgraph=True, backend="aot_eager"), randn(2, 5, 4)) == {
+        "attention",
+        "contraction",
+    }
