@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from anystride.ragged.cpu.product import multiply_pieces
 from elftools.elf.elffile import ELFFile
 
 import anystride
@@ -19,6 +18,7 @@ from anystride.jit import Kernel, cache, compiler, transfer
 from anystride.jit.function import VOID, current
 from anystride.jit.target import TARGETS, runnable, selected
 from anystride.pair.cpu.kernels import project, project_backward
+from anystride.ragged.cpu.product_kernel import multiply_pieces
 from anystride.ragged.cpu.softmax import softmax_pieces
 from tests.jit.running import run
 

@@ -1,4 +1,4 @@
-"""What has happened to this process since anystride was imported. The kernels are imported later, and could not tell."""
+"""What has happened to this process since anystride was imported. The kernels, imported later, cannot tell."""
 
 import os
 from pathlib import Path

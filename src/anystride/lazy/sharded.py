@@ -24,7 +24,7 @@ def sharded_reduction(reduce: Callable[[Bound], Any], bound: Bound, side: int | 
         for part, leaf in zip(shard.tensors, bound.leaves, strict=True):
             sizes = [n if leaf.shape[axis] == 1 else part.shape[axis] for axis, n in enumerate(sizes)]
         found = reduce(bound._replace(leaves=shard.tensors, sizes=tuple(sizes)))
-        return found if count > 1 else [found]  # type: ignore[no-any-return]
+        return found if count > 1 else [found]
 
     results = on_shards(local, [(x, (*axes, None)) for x in bound.leaves], [kept] * count)
     return tuple(results) if count > 1 else results[0]

@@ -1,6 +1,6 @@
 """Attention with a bias projected from the pair representation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,11 @@ from anystride.attention.autograd import attention
 from anystride.contraction.autograd import contract
 from anystride.core.layouts import Shape
 from anystride.core.operands import compute_type, flag, integer, real_number
-from anystride.core.operators import Tensors
-from anystride.core.sharding import is_sharded, on_shards, spelled
+from anystride.core.sharding import is_sharded
 from anystride.pair.autograd import pair_bias
 from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps, checked_inf
 from anystride.pair.problem import Settings, product_type
+from anystride.pair.sharded import sharded_pair_bias
 
 
 def attention_pair_bias(
@@ -99,59 +99,28 @@ def attention_pair_bias(
 
     settings = problem.Settings(scale, None, None, None, 0.0, product_type(dtype, backend), backend, inf)
 
-    def compute(s: Tensor, q: Tensor, k: Tensor, v: Tensor, z: Tensor, mask: Tensor | None, *weights: Any) -> Tensors:
-        structures, copies = z.shape[0], s.shape[0] // z.shape[0] if z.shape[0] else 1
+    def compute(x: Mapping[str, Any]) -> Sequence[Tensor]:
+        z, structures = x["z"], x["z"].shape[0]
+        copies = x["s"].shape[0] // structures if structures else 1
         if projects:
-            projection = pair_bias((z, *weights[4:]), Settings(eps, wide, backend))[0]
+            projection = pair_bias((z, *[x[name] for name in of_z]), Settings(eps, wide, backend))[0]
         else:
             projection = z if cached else z.movedim(-1, 1)
-        mask, samples = (
-            mask_by_sample(mask, structures, copies),
-            [x.unflatten(0, (structures, copies)) for x in (q, k, v)],
-        )
+        mask = mask_by_sample(x["mask"], structures, copies)
+        samples = [x[name].unflatten(0, (structures, copies)) for name in "qkv"]
         mixed = attention((*samples, mask, projection[:, None], None), settings)[0]
-        result = Output(*weights[:4]).apply(s, mixed.flatten(0, 1), dtype, backend)
-        return (
-            [result, returned_projection(projection, projects, mask, copies, inf, wide, backend)]
-            if returns
-            else [result]
-        )
+        result = Output(*[x[name] for name in Output._fields]).apply(x["s"], mixed.flatten(0, 1), dtype, backend)
+        return [
+            result,
+            *([returned_projection(projection, projects, mask, copies, inf, wide, backend)] if returns else []),
+        ]
 
-    operands: Any = s, q, k, v, z, mask, *output, *of_z.values()
-    if not is_sharded(*operands):
-        result, *returned = compute(*operands)
-    else:  # Split by heads, the result is a partial sum, to which the last bias is added once.
-        labels = (
-            "bu.",
-            "bhu.",
-            "bh..",
-            "bh..",
-            "bhu." if cached else "bu.." if projects else "bu.h",
-            "b.",
-            "h.",
-            "h",
-            ".h",
-            "",
-            "",
-            "",
-            "h.",
-            "h",
-        )
-        operands = *operands[:9], None, *operands[10:]
-        labelled = list(zip(operands, map(spelled, labels), strict=False))
-        result, *returned = on_shards(
-            lambda shard: compute(*shard.tensors), labelled, [spelled(x) for x in ("bu.", "bhu.")[: 1 + returns]]
-        )
-        result = result if b_proj_o is None else _with_bias(result, b_proj_o)
-    assert result is not None
-    return result, returned[0] if returns else None
-
-
-def _with_bias(result: Any, bias: Tensor) -> Tensor:
-    labelled = [(result, spelled("bu.")), (bias, ())]
-    return on_shards(
-        lambda shard: [(shard.tensors[0] + shard.tensors[1]).to(result.dtype)], labelled, [spelled("bu.")]
-    )[0]
+    operands = {"s": s, "q": q, "k": k, "v": v, **others}
+    if is_sharded(*operands.values()):
+        results = sharded_pair_bias(compute, operands, "bhu." if cached else "bu.." if projects else "bu.h", returns)
+    else:
+        results = compute(operands)
+    return results[0], results[1] if returns else None
 
 
 class Output(NamedTuple):
