@@ -121,7 +121,7 @@ def ones(*shape):
 LONG_CALLS = [
     lambda n: anystride.scaled_dot_product_attention(*[ones(50 * n, 1)] * 3),
     lambda n: anystride.einsum("ij,ij->", ones(30 * n, 30 * n), ones(30 * n, 30 * n)),
-    lambda n: anystride.ragged.grouped_mm(ones(2000, 50 * n), ones(1, 50 * n, 200), offs=torch.tensor([2000])),
+    lambda n: anystride.ragged.grouped_mm(ones(n // 4, n), ones(1, n, 1000), offs=torch.tensor([n // 4])),
     lambda n: (anystride.Vi(ones(30 * n, 1)) * anystride.Vj(ones(30 * n, 1))).sin().sum(1),
 ]
 
@@ -129,11 +129,12 @@ LONG_CALLS = [
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGALRM")
 def test_ctrl_c_ends_a_kernel_that_would_take_minutes_or_days():
     script = """
-import signal
+import faulthandler, signal
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 for call in LONG_CALLS:
     before = call(20)
     signal.setitimer(signal.ITIMER_REAL, 0.5)
+    faulthandler.dump_traceback_later(60, exit=True)  # which ends a process that is deaf
     try:
         call(200_000)
     except KeyboardInterrupt:

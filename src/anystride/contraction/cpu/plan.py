@@ -19,6 +19,7 @@ PARTIAL_BYTES = 8_000_000  # for each thread
 _THREAD_CYCLES, _SPLIT_CYCLES = 15_000, 200_000  # that repay waking a thread, and combining its partial sums
 _STREAMING_BYTES, _PRODUCT_BYTES, _DEEP_PRODUCT_BYTES = 200_000, 1_000_000, 2_000_000
 _TASK_CYCLES = 1e9  # Ctrl-C is answered only between tasks
+_TILE_POINTS = 1 << 28  # Bytes do not bound a tile along an axis on which both operands are expanded.
 _CACHED_BYTES = 256_000
 
 
@@ -92,7 +93,7 @@ def plan_contraction(axes: Sequence[Axis], itemsizes: tuple[int, int, int], mach
     whole = replace(plan, blocks=tuple(axis.size for axis in plan.axes))
     threads = max(1, min(machine.threads, int(_cycles(whole, machine) // _THREAD_CYCLES)))
     machine, budget = replace(machine, threads=threads), _budget(plan)
-    if threads == 1 and _tile_bytes(whole, machine) <= budget:
+    if threads == 1 and _tile_bytes(whole, machine) <= budget and extent(whole.axes) <= _TILE_POINTS:
         return whole
 
     plan = _with_block(plan, plan.column, 2 * machine.lanes)
@@ -101,7 +102,8 @@ def plan_contraction(axes: Sequence[Axis], itemsizes: tuple[int, int, int], mach
         gains = []
         for axis, block in enumerate(plan.blocks):
             grown = _with_block(plan, axis, 2 * block)
-            if plan.cells[axis] > 1 and (new_size := _tile_bytes(grown, machine)) <= budget:
+            grows = plan.cells[axis] > 1 and math.prod(grown.blocks) <= _TILE_POINTS
+            if grows and (new_size := _tile_bytes(grown, machine)) <= budget:
                 gains.append(((cycles - _duration(grown, machine)) / (new_size - size + 1), axis))
         gain, axis = max(gains, default=(0, 0))
         if gain <= 0:

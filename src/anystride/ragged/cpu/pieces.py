@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anystride.core.layouts import Layout
 from anystride.core.operands import check_storage, reaches_of
-from anystride.core.segments import Integers
+from anystride.core.segments import Integers, numbered
 from anystride.jit import Cell, Kernel, Operand, Value, View, lift, loop
 from anystride.jit.launch import Argument, Counter, Grid, Launch, Placement
 from anystride.jit.target import selected
@@ -54,9 +54,9 @@ class Pieces:
             return self
         lengths = numpy.maximum(-(-sizes // (numpy.maximum(-(-sizes // most), 1) * multiple)), 1) * multiple
         counts = numpy.maximum(-(-sizes // lengths), 1)
-        parents = numpy.repeat(numpy.arange(len(self)), counts)
+        parents, numbers = numbered(counts)
         parts, lengths = self.taken(parents), lengths[parents]
-        passed = (numpy.arange(len(parents)) - (numpy.cumsum(counts) - counts)[parents]) * lengths
+        passed = numbers * lengths
         parts.corners[label] += passed
         parts.sizes[label] = numpy.minimum(lengths, parts.sizes[label] - passed)
         return parts
