@@ -4,6 +4,8 @@ BIN := .venv/bin
 .PHONY: demo test benchmark gpu
 
 demo: .venv/installed
+	$(BIN)/python examples/founding_cases.py
+	@echo
 	$(BIN)/python examples/long_text.py
 
 test: .venv/installed

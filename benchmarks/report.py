@@ -6,6 +6,18 @@ from statistics import geometric_mean, mean
 from typing import Any
 
 DOCS = Path(__file__).parent.parent / "docs"
+_HEADLINE = {
+    "Plain": "Plain attention",
+    "Transposed mask": "Attention, transposed mask",
+    "Dropout 0.1": "Attention with dropout",
+    "ce,deba->dcba": "Contraction ce,deba->dcba",
+    "Product of 2048² matrices": "Plain matrix product",
+    "Triangle attention": "Triangle attention",
+    "Boltz's Pairformer layer": "Boltz's Pairformer layer",
+    "1024 components, longest 200, weights 64 × 64": "Ragged product, 64 × 64 weights",
+    "Gaussian product, 20,000² in 3 dimensions": "Gaussian kernel product",
+}
+"""The rows of the README's chart, and its names for them."""
 _COLUMNS = [
     "Row",
     "Pass",
@@ -79,11 +91,12 @@ def markdown(results: dict[str, Any]) -> str:
 
 
 def record(results: dict[str, Any]) -> None:
-    """Put the table and the chart in the docs."""
+    """Put the tables in the docs, and draw the README's chart."""
     page = DOCS / "benchmarks.md"
     measured = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- end -->)", re.DOTALL)
     page.write_text(measured.sub(lambda _: markdown(results), page.read_text("utf-8")), "utf-8")
-    _chart([figures for run in results.values() for figures in run["rows"]], DOCS / "speedups.svg")
+    rows = [figures for run in results.values() for figures in run["rows"]]
+    _chart([x | {"row": _HEADLINE[x["row"]]} for x in rows if x["row"] in _HEADLINE], DOCS / "speedups.svg")
 
 
 def _chart(rows: list[dict[str, Any]], path: Path) -> None:

@@ -32,6 +32,12 @@ def test_the_demo_without_a_network(python, tmp_path):
     assert float(re.search(r"agree to (\S+)", printed)[1]) < 1e-3
 
 
+def test_the_founding_cases_agree_with_stock_pytorch(python):
+    script = f"import runpy; print(runpy.run_path({str(ROOT / 'examples' / 'founding_cases.py')!r})['main'](rounds=1))"
+    printed = python(script, ANYSTRIDE_DEBUG="0")
+    assert printed.count("launches on cpu, 0 bytes copied") == 5 and float(printed.split()[-1]) < 1e-4
+
+
 def test_the_spin_chain_finds_its_ground_state():
     found, exact = runpy.run_path(str(ROOT / "examples" / "spin_chain.py"))["main"]()
     assert exact == pytest.approx(-3.37493260) and exact <= found < exact + 1e-3

@@ -4,15 +4,18 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from anystride import compat, ragged
-from anystride.attention.api import scaled_dot_product_attention
-from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose
-from anystride.core.backends import use_backend
-from anystride.core.tracing import trace
-from anystride.lazy.tensor import LazyTensor, Pm, Vi, Vj
-from anystride.pair.pair_bias import attention_pair_bias
-from anystride.pair.triangle import triangle_attention, triangle_multiplicative_update
-from anystride.routing import accelerate
+from anystride.core.process import importing as _importing
+
+with _importing():
+    from anystride import compat, ragged
+    from anystride.attention.api import scaled_dot_product_attention
+    from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose
+    from anystride.core.backends import use_backend
+    from anystride.core.tracing import trace
+    from anystride.lazy.tensor import LazyTensor, Pm, Vi, Vj
+    from anystride.pair.pair_bias import attention_pair_bias
+    from anystride.pair.triangle import triangle_attention, triangle_multiplicative_update
+    from anystride.routing import accelerate
 
 if TYPE_CHECKING:
     from anystride import testing

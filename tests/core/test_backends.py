@@ -57,7 +57,7 @@ def test_a_named_back_end_does_not_fall_back():
 def test_triton_takes_cpu_tensors_only_under_its_interpreter(python):
     script = """
         import sys, torch, anystride
-        assert not {"triton", "llvmlite"} & sys.modules.keys()
+        assert "triton" not in sys.modules
         for _ in range(2):
             try:
                 anystride.einsum("i->", torch.ones(3), backend="triton")

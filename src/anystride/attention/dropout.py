@@ -4,14 +4,13 @@ A weight's fate depends only on the seed, the number of its row among all rows o
 is the same for every layout, thread count and back end, and backward can draw it again.
 """
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
 
-if TYPE_CHECKING:
-    from anystride.jit import Value
+from anystride.jit import Value
 
-_Integers = TypeVar("_Integers", torch.Tensor, "Value")
+_Integers = TypeVar("_Integers", torch.Tensor, Value)
 STEP = 0x9E3779B97F4A7C15 - 2**64
 ROW_MIX = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 COLUMN_MIX = (0x21F0AAAD, 0x735A2D97)

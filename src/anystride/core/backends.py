@@ -111,7 +111,8 @@ def _against_triton(device_type: str, index: int | None) -> str | None:
 @functools.cache
 def kernels(family: str, backend: str) -> ModuleType:
     """A family's package for the `cpu` or the `triton` back end, imported at first use."""
-    package = importlib.import_module(f"anystride.{family}.{'cpu' if backend == 'cpu' else 'gpu'}")
+    with process.importing():
+        package = importlib.import_module(f"anystride.{family}.{'cpu' if backend == 'cpu' else 'gpu'}")
     process.note_changes()
     return package
 

@@ -1,7 +1,12 @@
 """What has happened to this process since anystride was imported. The kernels, imported later, cannot tell."""
 
+import contextlib
+import gc
 import os
+from collections.abc import Iterator
 from pathlib import Path
+
+_NO_CPU_CODE = ("__pycache__", "cli", "compat", "gpu", "testing")
 
 forked = False
 """Whether this is a forked child, which would hang in the pool of threads that it inherited."""
@@ -21,7 +26,7 @@ def _stamps(folder: str) -> list[tuple[str, int, int]]:
     for entry in os.scandir(folder):
         if entry.name.endswith((".py", ".pyc")):
             found.append((entry.path, entry.stat().st_size, entry.stat().st_mtime_ns))
-        elif entry.name != "__pycache__" and entry.is_dir():
+        elif entry.name not in _NO_CPU_CODE and entry.is_dir():
             found += _stamps(entry.path)
     return sorted(found)
 
@@ -43,3 +48,16 @@ def note_changes() -> None:
         changed = True
     if changed and not salt:
         salt = os.urandom(16).hex()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Pause the garbage collector. Our many new objects would set off a pass over all of PyTorch's, which takes longer
+    than the import itself."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

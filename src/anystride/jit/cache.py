@@ -12,8 +12,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 
 @dataclass(frozen=True)
 class Code:
@@ -27,7 +25,11 @@ class Code:
 
 
 def directory() -> Path:
-    return Path(os.environ.get("ANYSTRIDE_CACHE_DIR") or platformdirs.user_cache_dir("anystride")).expanduser()
+    if named := os.environ.get("ANYSTRIDE_CACHE_DIR"):
+        return Path(named).expanduser()
+    import platformdirs  # which a GPU can do without
+
+    return Path(platformdirs.user_cache_dir("anystride"))
 
 
 def _seal(symbol: str, content: bytes) -> bytes:

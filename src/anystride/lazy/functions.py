@@ -1,37 +1,21 @@
 """The elementwise functions. A row gives one its reference, CPU and Triton forms, its cost and its derivatives."""
 
-import importlib
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from anystride import jit
+from anystride.jit import Value, transcendental
 from anystride.lazy.graph import Node, Operand, apply
-
-
-class _Deferred:
-    """A module of functions that is imported when one is first called. A GPU has no use for LLVM."""
-
-    def __init__(self, module: str) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *arguments: getattr(importlib.import_module(self._module), name)(*arguments)
-
-
-if TYPE_CHECKING:
-    from anystride import jit
-    from anystride.jit import Value, transcendental
-else:
-    jit, transcendental = _Deferred("anystride.jit"), _Deferred("anystride.jit.transcendental")
 
 
 class Function(NamedTuple):
     reference: Callable[..., Tensor]
-    cpu: Callable[..., "Value"]
+    cpu: Callable[..., Value]
     triton: str
     """An expression, with a numbered field for each argument's name."""
     cost: int
@@ -48,7 +32,7 @@ def _comparison(compare: Callable[..., Any], symbol: str) -> Function:
     def reference(a: Tensor, b: Tensor) -> Tensor:
         return torch.as_tensor(compare(a, b)).to(a.dtype)
 
-    def cpu(a: "Value", b: "Value") -> "Value":
+    def cpu(a: Value, b: Value) -> Value:
         return jit.where(compare(a, b), jit.constant(1, a.dtype), 0)
 
     return Function(reference, cpu, f"({{0}} {symbol} {{1}}).to({{0}}.dtype)", 2)
