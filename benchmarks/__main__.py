@@ -15,7 +15,7 @@ from rich.progress import track
 
 from anystride.jit.target import selected
 from benchmarks import ceilings, report
-from benchmarks.measure import measure_first_call, measure_row
+from benchmarks.measure import measure_first_call, measure_row, measure_tenfold
 
 FAMILIES = ["attention", "contraction", "pair", "ragged", "lazy"]
 
@@ -33,7 +33,8 @@ def _run(name: str, part: str, rounds: int) -> dict[str, Any]:
     }
     # The bar is redrawn between rows only: a thread that drew it would compete for the cores.
     rows = [figures for row in track(chosen, name, auto_refresh=False) for figures in measure_row(row, rounds)]
-    return {"machine": machine, "first_call": measure_first_call(family), "rows": rows}
+    tenfold = measure_tenfold(family, min(rounds, 3)) if family.tenfold[0] in chosen else []
+    return {"machine": machine, "first_call": measure_first_call(family), "rows": rows, "tenfold": tenfold}
 
 
 def main() -> None:

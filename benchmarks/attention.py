@@ -31,11 +31,13 @@ def _one_query() -> Operands:
     return _operands(heads=8, length=8192) | {"query": torch.randn(1, 32, 1, WIDTH)}
 
 
-def _costs(share: float = 1, itemsize: int = 4, mask_moves: tuple[int, int] = (0, 0)) -> list[Cost]:
+def _costs(
+    share: float = 1, itemsize: int = 4, mask_moves: tuple[int, int] = (0, 0), length: int = LENGTH
+) -> list[Cost]:
     """Two products forward and five backward, over the share of the scores that is visible."""
-    product = 2 * HEADS * LENGTH**2 * WIDTH * share
-    tensor = HEADS * LENGTH * WIDTH * itemsize
-    mask = HEADS * LENGTH**2 * 4
+    product = 2 * HEADS * length**2 * WIDTH * share
+    tensor = HEADS * length * WIDTH * itemsize
+    mask = HEADS * length**2 * 4
     return [Cost(2 * product, 4 * tensor + mask_moves[0] * mask), Cost(7 * product, 12 * tensor + mask_moves[1] * mask)]
 
 
@@ -122,5 +124,6 @@ FAMILY = Family(
             overhead=30e-6,
         ),
     ],
+    tenfold=(_PLAIN, lambda: _row("Plain", partial(_operands, length=6476), _costs(length=6476), {}, {})),
     first_call="result = anystride.scaled_dot_product_attention(x, x, x)",
 )

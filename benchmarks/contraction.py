@@ -61,12 +61,15 @@ def _sized(labels: str, *sizes: int) -> dict[str, int]:
     return dict(zip(labels, sizes, strict=False))
 
 
+def _tccg_row(equation: str, *sizes: int) -> Row:
+    return _row(equation, equation, _sized("abcdefg", *sizes), backward=False, speedup=2, efficiency=0.3)
+
+
+_TCCG_ROWS = [_tccg_row(equation, *sizes) for equation, sizes in _TCCG.items()]
+
 FAMILY = Family(
     rows=[
-        *(
-            _row(x, x, _sized("abcdefg", *sizes), backward=False, speedup=2, efficiency=0.3)
-            for x, sizes in _TCCG.items()
-        ),
+        *_TCCG_ROWS,
         _row("Product of 2048² matrices", "ij,jk->ik", dict.fromkeys("ijk", 2048), speedup=0.9),
         _row("Matrix of 4096² times vector", "ij,j->i", dict.fromkeys("ij", 4096), speedup=0.9),
         _row("100,000 products of 4 × 4", "bij,bjk->bik", _sized("bijk", 100_000, 4, 4, 4), speedup=0.9),
@@ -89,5 +92,6 @@ FAMILY = Family(
         ),
         _row("Product of 3 × 3", "ij,jk->ik", dict.fromkeys("ijk", 3), backward=False, overhead=30e-6),
     ],
+    tenfold=(_TCCG_ROWS[4], lambda: _tccg_row("ce,deba->dcba", 152, 133, 133, 133, 152)),
     first_call='result = anystride.einsum("bij,bkj->bik", x, x)',
 )

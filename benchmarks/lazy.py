@@ -119,16 +119,16 @@ def _sinkhorn(real: bool, x: Tensor, y: Tensor) -> Tensor:
     return _geomloss(real).SamplesLoss("sinkhorn", blur=0.05, diameter=2.0, backend="online")(x, y)
 
 
+def _gaussian_row(count: int) -> Row:
+    name, compiled = f"Gaussian product, {count:,}² in 3 dimensions", (lambda **x: _compiled_gaussian()(**x), 4)
+    return _row(name, partial(_points, count, 3, 1), _gaussian, count**2 * 12, 25, compiled=compiled)
+
+
+_GAUSSIAN = _gaussian_row(20_000)
+
 FAMILY = Family(
     rows=[
-        _row(
-            "Gaussian product, 20,000² in 3 dimensions",
-            partial(_points, 20_000, 3, 1),
-            _gaussian,
-            20_000**2 * 12,
-            25,
-            compiled=(lambda **x: _compiled_gaussian()(**x), 4),
-        ),
+        _GAUSSIAN,
         _row("Log-sum-exp of the same", partial(_points, 20_000, 3), _log_sum_exp, 20_000**2 * 12, 15),
         *(
             _row(
@@ -160,5 +160,6 @@ FAMILY = Family(
             10,
         ),
     ],
+    tenfold=(_GAUSSIAN, partial(_gaussian_row, 63_246)),
     first_call="result = (-anystride.Vi(x[0, :, :3]).sqdist(anystride.Vj(x[1, :, :3]))).exp().sum(1)",
 )

@@ -1,5 +1,6 @@
 """Timing a row. Contestants alternate in one process, and every ratio is the median of the ratios round by round."""
 
+import compileall
 import functools
 import itertools
 import json
@@ -10,11 +11,13 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
+import anystride
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
 from benchmarks import ceilings
@@ -66,6 +69,27 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
             "peer_peak_bytes": _peak_bytes(peers[fastest]),
         }
         yield figures | {"missed": list(_missed(row, figures, 1.5 if memory_bound else 1.25))}
+
+
+def measure_tenfold(family: Family, rounds: int) -> list[dict[str, Any]]:
+    """How the time grows with the work. The peers are left out, since some would not fit in memory."""
+    rows, figures = (family.tenfold[0], family.tenfold[1]()), []
+    operands = [row.operands() for row in rows]
+    with torch.no_grad():
+        gradients = [torch.randn_like(row.ours(**x)) for row, x in zip(rows, operands, strict=True)]
+    for backward, costs in enumerate(zip(rows[0].costs, rows[1].costs, strict=True)):
+        runs = {n: _runner(rows[n].ours, operands[n], gradients[n] if backward else None) for n in range(2)}
+        times = _alternate(runs, rounds)
+        figures.append(
+            {
+                "row": rows[0].name,
+                "backward": bool(backward),
+                "work": costs[1].operations / costs[0].operations,
+                "seconds": median(times[1]),
+                "time": _ratio(times[1], times[0]),
+            }
+        )
+    return figures
 
 
 def _missed(row: Row, figures: Mapping[str, Any], tax: float) -> Iterator[str]:
@@ -184,18 +208,23 @@ def _peak_bytes(run: Run) -> int:
 
 
 _FIRST_CALL = """
-import json, time, torch, anystride
+import json, time, torch
+begun = time.perf_counter()
+import anystride
+imported = time.perf_counter() - begun
 x = torch.randn(2, 64, 64, requires_grad=True)
 start = time.perf_counter()
 {statement}
 forward = time.perf_counter()
 result.sum().backward()
-print(json.dumps([forward - start, time.perf_counter() - start]))
+print(json.dumps([forward - start, time.perf_counter() - start, imported]))
 """
 
 
 def measure_first_call(family: Family, trials: int = 3) -> dict[str, list[float]]:
-    """Seconds of a new process's first forward, and with its backward: with an empty cache, and with that filled."""
+    """Seconds of a new process's first forward, and with its backward, and of importing anystride: with an empty cache,
+    and with that filled."""
+    compileall.compile_dir(Path(anystride.__file__).parent, quiet=1)  # as installing does
     times: dict[str, list[list[float]]] = {"empty": [], "warm": []}
     for _ in range(trials):
         with tempfile.TemporaryDirectory() as folder:

@@ -123,14 +123,17 @@ def _pairformer_row() -> Row:
     return Row("Boltz's Pairformer layer", operands, partial(_pairformer, True), peers, costs, 1.6, taxed=False)
 
 
+_UPDATE = update_row()
+
 FAMILY = Family(
     rows=[
         pair_bias_row(248, 32, 3),
         *(pair_bias_row(768, width, 6) for width in (32, 24, 48)),
         triangle_attention_row(),
-        update_row(),
+        _UPDATE,
         _pairformer_row(),
     ],
+    tenfold=(_UPDATE, partial(update_row, 685)),
     first_call="w = x[0, :8, :8]; result = anystride.triangle_multiplicative_update(x.view(32, 32, 8), "
     "p_in_weight=w, g_in_weight=w, p_out_weight=w[:, :4], g_out_weight=w)",
 )

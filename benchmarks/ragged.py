@@ -57,12 +57,15 @@ def _attention_row(count: int = 64, longest: int = 1024, heads: int = 8, width: 
     )
 
 
+_FIRST = _product_row(1024, 200, 64, 2.5)
+
 FAMILY = Family(
     rows=[
-        _product_row(1024, 200, 64, 2.5),
+        _FIRST,
         _product_row(64, 1024, 512, 1.8),
         _product_row(4096, 8, 64, 4),
         _attention_row(),
     ],
+    tenfold=(_FIRST, lambda: _product_row(10240, 200, 64, 2.5)),
     first_call="result = anystride.ragged.segment_matmul(x[0], torch.tensor([0, 20, 64]), x)",
 )

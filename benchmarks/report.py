@@ -67,6 +67,11 @@ def _means(rows: list[dict[str, Any]]) -> list[str]:
     ]
 
 
+def _growth(figures: dict[str, Any]) -> str:
+    row = f'"{figures["row"]}", {"with backward" if figures["backward"] else "forward"},'
+    return f"At {figures['work']:.1f}× the work, {row} takes {figures['time']:.1f}× the time: {_duration(figures['seconds'])}."
+
+
 def markdown(results: dict[str, Any]) -> str:
     """One section for each family."""
     lines = []
@@ -84,7 +89,8 @@ def markdown(results: dict[str, Any]) -> str:
             "A new process's first call, forward and with backward, takes {} and {} with an empty cache,".format(
                 *map(_duration, first["empty"])
             ),
-            "and {} and {} with a warm one.".format(*map(_duration, first["warm"])),
+            "and {} and {} with a warm one. Importing anystride took {}.".format(*map(_duration, first["warm"])),
+            *map(_growth, run["tenfold"]),
             "",
         ]
     return "\n".join(lines)

@@ -57,3 +57,5 @@ class Family:
     rows: Sequence[Row]
     first_call: str
     """A statement that sets `result`, from a float32 tensor `x` of shape (2, 64, 64) that needs a gradient."""
+    tenfold: tuple[Row, Callable[[], Row]]
+    """One of the rows, and the same with about ten times the work."""

@@ -15,6 +15,7 @@ from anystride import ragged
 from anystride.attention.api import is_causal_bias, scaled_dot_product_attention
 from anystride.contraction.api import einsum, tensordot
 from anystride.core import backends, internals
+from anystride.core.operands import autocast_type
 from anystride.core.sharding import is_sharded
 
 
@@ -43,20 +44,6 @@ class _Unsupported(TypeError):
     pass
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    *rest: Any,
-    **named: Any,
-) -> Tensor:
-    if dropout_p and internals.within_a_custom_forward():
-        raise _Unsupported  # Reentrant checkpointing runs it again outside the block, where the bits would differ.
-    return scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, *rest, **named)
-
-
 def _einsum(equation: str, *operands: Any) -> Tensor:
     if len(_tensors_in(operands)) < 2:
         raise _Unsupported  # PyTorch may return a view, and callers write through it.
@@ -64,8 +51,9 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
 
 
 def _tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Tensor | None = None) -> Tensor:
-    if out is not None:
-        raise _Unsupported
+    summed = dims if isinstance(dims, int) else len(dims[0]) if isinstance(dims, list | tuple) else None
+    if out is not None or (summed in (None, a.ndim, b.ndim) and autocast_type(a.device.type)):
+        raise _Unsupported  # Autocast reaches PyTorch's only where that makes a matrix product.
     return tensordot(a, b, dims)
 
 
@@ -82,7 +70,7 @@ def _grouped_mm(
 
 
 _ROUTES: dict[Callable[..., Any], Callable[..., Tensor]] = {
-    functional.scaled_dot_product_attention: _attention,
+    functional.scaled_dot_product_attention: scaled_dot_product_attention,
     torch.einsum: _einsum,
     torch.tensordot: _tensordot,
     torch.bmm: _bmm,
@@ -92,7 +80,9 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Tensor]] = {
 
 
 def _routed(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    if _suit_us(_tensors_in([*arguments, *keywords.values()])):
+    # Reentrant checkpointing runs a custom forward again outside the block, where dropout would draw other bits.
+    left_alone = internals.is_jit_tracing() or internals.within_a_custom_forward()
+    if not left_alone and _suit_us(_tensors_in([*arguments, *keywords.values()])):
         try:
             return _ROUTES[function](*arguments, **keywords)
         except (TypeError, ValueError):  # Our checks come before any kernel, and before any random draw.

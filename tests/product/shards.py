@@ -5,6 +5,7 @@ import json
 import sys
 import traceback
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
@@ -155,6 +156,24 @@ def two_axes_of_a_mesh(_):
         assert_close(found.full_tensor(), anystride.scaled_dot_product_attention(*plain))
 
 
+def compiled_whole(mesh):
+    def function(x, y):
+        product = anystride.einsum("bij,jk->bik", x, y)
+        return product, anystride.scaled_dot_product_attention(y, y, y, dropout_p=1e-12)
+
+    plain = torch.randn(4, 5, 3), torch.randn(3, 6)
+    spread = [distribute_tensor(x, mesh, [where]) for x, where in zip(plain, (Shard(0), Replicate()), strict=True)]
+    found = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")(*spread)
+    assert_close([x.full_tensor() for x in found], function(*plain))
+
+
+def out_is_of_the_operands_kind(mesh):
+    x = distribute_tensor(torch.randn(4, 3), mesh, [Shard(0)])
+    with pytest.raises(TypeError, match="a DTensor is expected"):
+        anystride.einsum("ij->ij", x, out=torch.empty(4, 3))
+    assert_close(anystride.einsum("ij->ij", x, out=x * 3, beta=1).full_tensor(), 4 * x.full_tensor())
+
+
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -183,6 +202,8 @@ def trained(wrap):
 CHECKS = {
     **{name: lambda mesh, case=case: check_case(mesh, *case) for name, case in CASES.items()},
     **{x.__name__: x for x in (backward_gathers_nothing, dropout_differs_between_shards_and_not_between_replicas)},
+    "compiled": compiled_whole,
+    "out": out_is_of_the_operands_kind,
     "two axes of a mesh": two_axes_of_a_mesh,
     "DDP": trained(lambda model, _: KEPT.append(torch.nn.parallel.DistributedDataParallel(model)) or KEPT[-1]),
     "FSDP": trained(lambda model, mesh: fully_shard(model, mesh=mesh)),

@@ -113,6 +113,31 @@ def test_checkpointing_draws_the_same_dropout(reentrant, inside):
     assert len(launches) == (0 if reentrant else 3)
 
 
+def test_a_reentrant_checkpoint_recomputes_with_the_same_strides():
+    def layer(x):
+        return F.dropout(torch.einsum("bhqk,bkhd->bqhd", torch.eye(5).expand(2, 3, 5, 5), x))
+
+    x = torch.ones(2, 5, 3, 6, requires_grad=True)
+    with anystride.accelerate():
+        result = checkpoint(layer, x, use_reentrant=True)
+    result.sum().backward()
+    assert torch.equal(x.grad, result)
+
+
+@pytest.mark.parametrize("dims", [2, 1, ([1], [1]), ([0, 1], [0, 1])])
+def test_autocast_gives_pytorchs_type(dims):
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = torch.tensordot(torch.eye(3), torch.eye(3), dims)
+        with anystride.accelerate():
+            assert_close(torch.tensordot(torch.eye(3), torch.eye(3), dims), expected)
+
+
+def test_the_old_tracer_is_left_alone():
+    with anystride.accelerate():
+        traced = torch.jit.trace(lambda x: torch.einsum("ij,jk", x, x), torch.ones(2, 2))
+    assert torch.equal(traced(torch.eye(2)), torch.eye(2))
+
+
 def test_compiled_code_is_routed(fresh_compiler):
     def layer(x):
         return torch.einsum("bld,bmd->blm", F.scaled_dot_product_attention(x, x, x), x)

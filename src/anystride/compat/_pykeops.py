@@ -11,6 +11,7 @@ import torch
 from anystride.compat._modules import provide
 from anystride.lazy import clusters
 from anystride.lazy.parser import alias, parse
+from anystride.lazy.ranges import swap_axes
 from anystride.lazy.reductions import Options, reduction_named
 from anystride.lazy.tensor import LazyTensor, variable
 from anystride.lazy.variables import sources_of
@@ -32,7 +33,6 @@ _CLUSTER = (
     "cluster_ranges",
     "cluster_centroids",
     "cluster_ranges_centroids",
-    "swap_axes",
 )
 
 
@@ -161,7 +161,7 @@ def _nothing_to_do(*_: Any, **__: Any) -> None:
 
 
 def install() -> None:
-    helpers = {name: getattr(clusters, name) for name in _CLUSTER}
+    helpers = {name: getattr(clusters, name) for name in _CLUSTER} | {"swap_axes": swap_axes}
     config = {"gpu_available": torch.cuda.is_available(), "torch_found": True, "numpy_found": True}
     housekeeping = dict.fromkeys(("set_verbose", "clean_pykeops", "set_build_folder"), _nothing_to_do)
     provide(

@@ -3,11 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from anystride.contraction.problem import Settings, label_sizes, label_strides
 from anystride.core import axes
 from anystride.core.layouts import Layout
 
 FIRST, SECOND, RESULT = range(3)
+
+Run = Callable[[Tensor | None, Tensor | None, Tensor, complex, complex], None]
+"""A planned contraction. It takes the two operands, the result, alpha and beta."""
 
 
 @dataclass(frozen=True)
@@ -33,3 +38,15 @@ def axes_of(
         return None
     strides = [label_strides(labels, x.shape, [n * unit(x) for n in x.strides]) if x else {} for labels, x in labelled]
     return axes.merged(Axis(size, tuple([x.get(label, 0) for x in strides])) for label, size in sizes.items())
+
+
+def in_chunks(given: Sequence[Axis], chunks: int, unit: int) -> tuple[list[Axis], list[Axis], int]:
+    """For a sum cut into chunks, each with a dense copy of the result, in which an element counts `unit`: the axes
+    of a chunk, those of the contraction that sums the copies, and the stride between the copies."""
+    scattering, gathering, step = list(given), [], unit
+    for n, axis in sorted(enumerate(given), key=lambda entry: entry[1].strides[RESULT]):
+        if not axis.summed:
+            scattering[n] = Axis(axis.size, (axis.strides[FIRST], axis.strides[SECOND], step))
+            gathering.append(Axis(axis.size, (step, 0, axis.strides[RESULT])))
+            step *= axis.size
+    return scattering, axes.merged([*gathering, Axis(chunks, (step, 0, 0))]), step

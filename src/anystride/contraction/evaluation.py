@@ -18,6 +18,7 @@ from anystride.core.allocation import check_fits
 from anystride.core.layouts import Shape
 from anystride.core.operands import HALF, check_writable
 from anystride.core.operators import Tensors, unwatched
+from anystride.core.sharding import is_sharded
 
 Described = tuple[tuple[Shape, torch.dtype], ...]
 
@@ -141,6 +142,8 @@ def _number(scalar: Any) -> complex:
 
 
 def _check_out(out: Tensor, settings: Settings, operands: Sequence[Tensor]) -> None:
+    if is_sharded(out) != is_sharded(*operands):
+        raise TypeError(f"out is of type {type(out).__name__}, but a DTensor is expected exactly if an operand is one")
     if tuple(out.shape) != settings.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result's, {settings.shape}, is expected")
     if out.dtype != settings.dtype:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from anystride.core.layouts import dense_strides, memory_order
+from anystride.core.layouts import Shape
 
 Labels: TypeAlias = Sequence[Hashable | None]
 """For a tensor's last axes. Any before them stay whole."""
@@ -41,13 +41,13 @@ class Shard(NamedTuple):
 
     def seed(self, drawn: Tensor) -> tuple[Tensor, int]:
         """A seed that is common to all processes that do the same work, and the number of their part."""
-        number = 0
+        from torch.distributed.tensor import DTensor, Partial, Replicate
+
+        number, agreeing = 0, []
         for axis, (label, place) in enumerate(zip(self.labels, self.mesh.get_coordinate(), strict=True)):
-            if label is not None:
-                number = number * self.mesh.size(axis) + place
-            elif self.mesh.size(axis) > 1:
-                torch.distributed.broadcast(drawn, group=self.mesh.get_group(axis), group_src=0)
-        return drawn, number
+            number = number if label is None else number * self.mesh.size(axis) + place
+            agreeing.append(Partial("max") if label is None else Replicate())
+        return DTensor.from_local(drawn, self.mesh, agreeing).full_tensor(), number
 
 
 def on_shards(
@@ -90,7 +90,7 @@ def on_shards(
         shape = tuple(
             [sizes[x] if x is not None and x in chosen else n for x, n in zip(labels, part.shape, strict=True)]
         )
-        strides = dense_strides(shape, memory_order(tuple(part.shape), part.stride()))
+        strides = _strides_like(part.stride(), shape)
         return DTensor.from_local(part, mesh, placements(axes, Partial()), shape=torch.Size(shape), stride=strides)
 
     sizes = {
@@ -99,6 +99,16 @@ def on_shards(
     parts = iter(list(map(local, present)))
     found = function(Shard([None if x is None else next(parts) for x, _ in operands], mesh, chosen))
     return [whole(x, labels) for x, labels in zip(found, results, strict=True)]
+
+
+def _strides_like(strides: Shape, shape: Shape) -> Shape:
+    """Dense ones, in the same order. It does not sort, which the compiler cannot do with dynamic sizes."""
+
+    def is_inside(m: int, n: int) -> bool:
+        return strides[m] <= strides[n] if m > n else strides[m] < strides[n]
+
+    axes = range(len(shape))
+    return tuple([math.prod([shape[m] for m in axes if is_inside(m, n)]) for n in axes])
 
 
 class _Operand:
@@ -130,5 +140,8 @@ def _cheapest(operands: Sequence[_Operand], mesh: Any, axis: int, earlier: Label
         wrong = [x.tensor for x in operands if x.tensor.placements[axis].is_shard() and x.sharded_by(axis) != label]
         return sum([x.numel() * x.dtype.itemsize for x in wrong])
 
-    candidates = [label for x in operands if (label := x.sharded_by(axis)) is not None and fits(label)]
-    return sorted(candidates, key=moved)[0] if candidates else None
+    best = None
+    for label in [x.sharded_by(axis) for x in operands]:
+        if label is not None and fits(label) and (best is None or (label != best and moved(label) < moved(best))):
+            best = label
+    return best

@@ -143,6 +143,10 @@ class View(Region):
         strides = tuple(where(condition, b, a) if isinstance(a, Value) else a for a, b in pairs)
         return View(builder().select(condition.ir, other.pointer, self.pointer), strides, bounds, self.dtype)
 
+    def with_any_strides(self) -> View:
+        """With only the last stride known when compiling, so that one routine serves every such view."""
+        return replace(self, strides=(*map(lift, self.strides[:-1]), self.strides[-1]))
+
     def dense(self) -> View:
         """This view, in a branch that has found the elements of its last axis to be neighbours."""
         return replace(self, strides=(*self.strides[:-1], self.dtype.itemsize))

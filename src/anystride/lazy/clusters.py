@@ -51,9 +51,5 @@ def from_matrix(ranges_i: Tensor, ranges_j: Tensor, keep: Tensor) -> tuple[Tenso
     return tuple(y for own, met, kept in sides for y in (own, kept.sum(1).cumsum(0), met[kept.nonzero()[:, 1]]))
 
 
-def swap_axes(ranges: Any) -> Any:
-    return None if ranges is None else (*ranges[3:], *ranges[:3])
-
-
 def _by_cluster(x: Tensor, lab: Tensor) -> Tensor:
     return x.new_zeros(int(lab.max()) + 1 if len(lab) else 0, *x.shape[1:]).index_add(0, lab.flatten().long(), x)

@@ -17,6 +17,7 @@ from anystride.core.operands import check_operands, integer
 from anystride.lazy import algebra, derivatives, display, functions
 from anystride.lazy.arithmetic import ZERO, Parts, add, both, divide, multiply, subtract, turn
 from anystride.lazy.graph import Node, apply, constant, leaf, least, spread, substituted, total
+from anystride.lazy.ranges import swap_axes
 from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, sources_of, spaced
 
 _Self = TypeVar("_Self", bound="Expression")
@@ -393,7 +394,7 @@ class Expression:
 
         result = self._combined("t", lambda x: tuple(substituted(x, exchanged)))
         result._sizes = (*self._sizes[:-2], self._sizes[-1], self._sizes[-2])
-        result.ranges = None if self.ranges is None else (*self.ranges[3:], *self.ranges[:3])
+        result.ranges = swap_axes(self.ranges)
         return result
 
     T = property(t)

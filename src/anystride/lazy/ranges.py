@@ -5,7 +5,7 @@ ranges, and (R, 2) starts and ends. The last three say the same with i and j exc
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -40,6 +40,10 @@ def as_tensors(ranges: object) -> tuple[Tensor, ...]:
         if not isinstance(x, Tensor | numpy.ndarray) or torch.as_tensor(x).dtype not in INTEGERS:
             raise TypeError(f"ranges[{n}] is not an array of integers, but one is expected")
     return tuple([torch.as_tensor(x).cpu() for x in ranges])  # read from a device once, and not again in backward
+
+
+def swap_axes(ranges: Any) -> Any:
+    return None if ranges is None else (*ranges[3:], *ranges[:3])
 
 
 def blocks_of(ranges: Tensors, sizes: Sequence[int], kept: int) -> Blocks:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,31 +10,20 @@ import torch
 from torch import Tensor
 
 from anystride.contraction import library
-from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis, axes_of
+from anystride.contraction.axes import FIRST, RESULT, SECOND, Run, axes_of, in_chunks
 from anystride.contraction.cpu.stage import Problem, Stage
 from anystride.contraction.problem import OPERANDS, Settings, accumulation_type
 from anystride.core.allocation import allocate
-from anystride.core.axes import extent, merged
+from anystride.core.axes import extent
 from anystride.core.layouts import Layout, layouts_from, signature
 from anystride.core.operands import check_storage, reaches_of
 from anystride.core.operators import Tensors
 from anystride.jit import scratch
 from anystride.jit.target import Target, selected
 
-Run = Callable[[Tensor | None, Tensor | None, Tensor, complex, complex], None]
-"""Takes the two operands, the result, alpha and beta."""
-
 
 def contract(operands: Tensors, settings: Settings) -> Tensor:
-    program = _program(
-        signature(operands),
-        _unscaled(settings),
-        False,
-        library.takes(settings.alpha, 0),
-        torch.get_num_threads(),
-        selected(),
-    )
-    check_storage(operands, program.inputs)
+    program = _program_for(operands, settings, 0)
     result = allocate(program.layout)
     if program.cleared:
         result.zero_()
@@ -43,19 +32,21 @@ def contract(operands: Tensors, settings: Settings) -> Tensor:
 
 
 def contract_into(operands: Tensors, settings: Settings, out: Tensor, beta: complex) -> None:
-    tensors = (*operands, out)
-    program = _program(
-        signature(tensors),
-        _unscaled(settings),
-        beta != 0,
-        library.takes(settings.alpha, beta),
-        torch.get_num_threads(),
-        selected(),
-    )
-    check_storage(tensors, program.inputs)
+    program = _program_for((*operands, out), settings, beta)
     if program.cleared:
         out.mul_(beta) if beta else out.zero_()
     program.run(operands[0], operands[1], out, settings.alpha, beta)
+
+
+def _program_for(tensors: Tensors, settings: Settings, beta: complex) -> "_Program":
+    """Alpha is passed to a program when it runs, so that a new value plans nothing."""
+    unscaled, blas = (
+        settings if settings.alpha == 1 else settings._replace(alpha=1),
+        library.takes(settings.alpha, beta),
+    )
+    program = _program(signature(tensors), unscaled, beta != 0, blas, torch.get_num_threads(), selected())
+    check_storage(tensors, program.inputs)
+    return program
 
 
 def route(operands: Sequence[Layout], settings: Settings) -> str:
@@ -64,11 +55,6 @@ def route(operands: Sequence[Layout], settings: Settings) -> str:
     if problem is None:
         return "zeros"
     return library.NAME if problem.matrices else problem.plan(torch.get_num_threads(), selected()).route.value
-
-
-def _unscaled(settings: Settings) -> Settings:
-    """Alpha is passed to a program when it runs, so that a new value plans nothing."""
-    return settings if settings.alpha == 1 else settings._replace(alpha=1)
 
 
 def _problem(operands: Sequence[Layout | None], result: Layout, settings: Settings, reads: bool) -> Problem | None:
@@ -116,12 +102,7 @@ def _bind(problem: Problem, threads: int, target: Target) -> Run:
 
     # Each chunk sums into its own dense copy of the result, and a second contraction sums over the chunks.
     dtype = problem.dtype.to_complex() if problem.complex else problem.dtype
-    axes, gathering, step = list(plan.axes), [], dtype.itemsize
-    for n, axis in sorted(enumerate(axes), key=lambda entry: entry[1].strides[RESULT]):
-        if not axis.summed:
-            axes[n] = Axis(axis.size, (axis.strides[FIRST], axis.strides[SECOND], step))
-            gathering.append(Axis(axis.size, (step, 0, axis.strides[RESULT])))
-            step *= axis.size
+    axes, gathering, step = in_chunks(plan.axes, plan.chunks, dtype.itemsize)
     count = plan.chunks * step // dtype.itemsize
     partials = Layout((count,), (1,), dtype)
     scatter = replace(problem, tensors=(*problem.tensors[:2], partials), reads_result=False)
@@ -129,7 +110,7 @@ def _bind(problem: Problem, threads: int, target: Target) -> Run:
     gather = replace(
         problem,
         tensors=(partials, None, problem.tensors[RESULT]),
-        axes=merged([*gathering, Axis(plan.chunks, (step, 0, 0))]),
+        axes=gathering,
     )
     stages = (
         Stage(scatter, chunked, target, step),

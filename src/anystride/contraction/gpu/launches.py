@@ -2,19 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from anystride.contraction import library
-from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis, axes_of
+from anystride.contraction.axes import RESULT, Axis, Run, axes_of, in_chunks
 from anystride.contraction.gpu import kernel
 from anystride.contraction.gpu.plan import Groups, Mode, Plan, plan_contraction, tiles_of
 from anystride.contraction.problem import OPERANDS, Settings, accumulation_type
 from anystride.core.allocation import allocate
-from anystride.core.axes import extent, merged
+from anystride.core.axes import extent
 from anystride.core.layouts import Layout, layouts_from, signature
 from anystride.core.operands import HALF, check_storage, reaches_of
 from anystride.core.operators import Tensors
@@ -26,9 +26,6 @@ from anystride.gpu.views import sizes_of, strides_of, view_of
 _NAMES = (*OPERANDS, "out")
 _SCALARS = ("alpha_real", "alpha_imaginary", "beta_real", "beta_imaginary")
 _FEWEST_STEPS, _PARTIAL_BYTES = 8, 16_000_000  # of a chunk, and of all chunks' results together
-
-Run = Callable[[Tensor | None, Tensor | None, Tensor, complex, complex], None]
-"""Takes the two operands, the result, alpha and beta."""
 
 
 class _Options(NamedTuple):
@@ -108,13 +105,8 @@ def _bind(
         return _stage(tensors, axes, plan, types, options, machine)
 
     # Each chunk sums into its own dense copy of the result, and a second contraction sums over the chunks.
-    scattering, gathering, step = list(axes), [], 1 + complex_
-    for n, axis in sorted(enumerate(axes), key=lambda entry: entry[1].strides[RESULT]):
-        if not axis.summed:
-            scattering[n] = Axis(axis.size, (axis.strides[FIRST], axis.strides[SECOND], step))
-            gathering.append(Axis(axis.size, (step, 0, axis.strides[RESULT])))
-            step *= axis.size
-    partials, gathering = Layout((chunks * elements,), (1,), dtype), merged([*gathering, Axis(chunks, (step, 0, 0))])
+    scattering, gathering, step = in_chunks(axes, chunks, 1 + complex_)
+    partials = Layout((chunks * elements,), (1,), dtype)
     plain = options._replace(alpha="", beta="")
     scatter = _stage((*tensors[:RESULT], partials), scattering, plan, types, plain, machine, (chunks, step))
     final = plan_contraction(gathering, types, complex_, machine)

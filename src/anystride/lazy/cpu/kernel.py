@@ -16,11 +16,13 @@ from anystride.jit import (
     Value,
     Var,
     View,
+    any_lane,
     constant,
     exp_nonpositive,
     fill,
     finite_peak,
     lift,
+    local,
     loop,
     maximum,
     minimum,
@@ -111,7 +113,7 @@ class _Reduction:
 
     def _matrix(self, key: Hashable) -> View:
         """All the rows of all the planes, for a routine that takes any stride between them."""
-        return _with_any_strides(self._tile(key).part(0))
+        return self._tile(key).part(0).with_any_strides()
 
     def _fill(self, key: Hashable, rows: int, number: Number) -> None:
         fill(self._matrix(key), rows, (self._count + self._panel - 1) & -self._panel, lift(number, self._cell.dtype))
@@ -129,8 +131,8 @@ class _Reduction:
             for plane in loop(0, self._tiles.roots[0].width):
                 for c in loop(0, self._count, self._lanes):
                     others[plane, 0, c] = finite_peak(others[plane, 0, c])
-            other.store(_with_any_strides(others), self._tiles.roots[0].width, 1, self._count)
-        result.store(_with_any_strides(sums), planes, self._rows, self._count)
+            other.store(others.with_any_strides(), self._tiles.roots[0].width, 1, self._count)
+        result.store(sums.with_any_strides(), planes, self._rows, self._count)
 
     # Loops
 
@@ -163,7 +165,7 @@ class _Reduction:
         nodes = [x for x in self._tiles.stored if self._tiles.varies[x] == varies]
         for node in nodes:
             if node.op == "leaf":
-                leaves[node.detail].at(0, *corner).load(_with_any_strides(self._tile(node)), node.width, *shape)
+                leaves[node.detail].at(0, *corner).load(self._tile(node).with_any_strides(), node.width, *shape)
         if computed := [node for node in nodes if node.op != "leaf"]:
             self._sweep({node: node for node in computed}, set(self._tiles.stored) - set(computed), varies, shape)
 
@@ -224,15 +226,13 @@ class _Reduction:
             sums.add_to(self._tile(SUMS).at(0, 0, column))
         elif kind == "softmax":
             self._softmax(column, count)
-        else:
+        elif left is not None:
             for row, entry, value in self._values(column, count):
                 self._tile(VALUES).at(entry, row).write(value)
-            columns = minimum(self._panel, self._count - column)
-            if left is not None:
-                rows = (tiles.width - 1) * tiles.rows + self._rows
-                multiply(self._matrix(SUMS).at(0, column), left, self._matrix(VALUES), rows, columns, count, add=True)
-            else:
-                self._select(column, columns, start, count)
+            rows, columns = (tiles.width - 1) * tiles.rows + self._rows, minimum(self._panel, self._count - column)
+            multiply(self._matrix(SUMS).at(0, column), left, self._matrix(VALUES), rows, columns, count, add=True)
+        else:
+            self._select(column, start, count)
 
     def _values(self, column: Value, count: Value) -> Iterator[tuple[Value, Index, Value]]:
         """The first formula, over a panel."""
@@ -274,13 +274,27 @@ class _Reduction:
                 sums[entry] += (weight(entry) if shared is None else shared) * point.at(weights, entry)
         sums.add_to(self._tile(SUMS).at(0, 0, column))
 
-    def _select(self, column: Value, columns: Value, start: Value, count: Value) -> None:
-        width, first = self._tiles.width, self._schedule.kind == "min"
+    def _select(self, column: Value, start: Value, count: Value) -> None:
+        """After the first few rows, hardly any has a value below the K-th. The others are overwritten at once."""
+        (f,), width, keep = self._tiles.roots, self._tiles.width, self._schedule.keep
+        worst, numbers, listed = self._running(width), local(torch.int64, self._tiles.inner), Var(0)
+        for entry in entries(width):
+            worst[entry] = recoded(self._tile(SUMS).at((keep - 1) * width + entry, 0, column).read(self._panel))
+        for row in loop(0, count):
+            point, wanted = self._point([f], row, column), Var(lift(False))
+            for entry in entries(width):
+                value = point.at(f, entry)
+                self._tile(VALUES).at(entry, listed.value).write(value)
+                wanted.value |= any_lane(~(value >= worst[entry]))
+            numbers.set(listed.value, start + row)
+            listed.value += wanted.value.to(torch.int64)
+
+        columns, first = minimum(self._panel, self._count - column), self._schedule.kind == "min"
         for entry in loop(0, width):
             least, indices = (self._tile(key).at(entry, 0, column) for key in (SUMS, OTHER))
             least, indices = (replace(x, strides=(lift(x.strides[0] * width), x.strides[2])) for x in (least, indices))
-            values = _with_any_strides(self._tile(VALUES).part(entry))
-            keep_least(values, least, indices, count, columns, start, lift(self._schedule.keep), nan_first=first)
+            values = self._tile(VALUES).part(entry).with_any_strides()
+            keep_least(values, numbers, least, indices, listed.value, columns, lift(keep), nan_first=first)
 
     def _tile_sum(self, node: Node, column: Value, count: Value) -> None:
         """A wide sum over a panel. A dot product is the register-tile multiply, and any other is tiled like it."""
@@ -327,7 +341,3 @@ class _Running:
     def add_to(self, totals: View) -> None:
         for entry in entries(self._width):
             totals.at(entry).write(totals.at(entry).read(self._lanes) + self[entry])
-
-
-def _with_any_strides(view: View) -> View:
-    return replace(view, strides=(*map(lift, view.strides[:-1]), view.strides[-1]))

@@ -25,12 +25,11 @@ def recoded(x: Value) -> Value:
 
 @Routine
 def keep_least(
-    values: View, keys: View, indices: View, rows: Value, columns: Value, first: Value, keep: Value, *, nan_first: bool
+    values: View, numbers: View, keys: View, indices: View, rows: Value, columns: Value, keep: Value, *, nan_first: bool
 ) -> None:
-    """Insert each row of `values` into the sorted rows of `keys`, and its number, from `first`, into `indices`.
+    """Insert each row of `values` into the sorted rows of `keys`, and its entry of `numbers` into `indices`.
 
-    After the first few rows hardly any value is less than the K-th. Those that are get listed first, with no branch
-    to mispredict, so that the others cost one comparison.
+    The rows that matter to a vector are listed first, with no branch to mispredict.
     """
     integer, listed = FORMATS[values.dtype].integer, local(torch.int64, _LISTED)
     of_nan = torch.iinfo(integer).min if nan_first else torch.iinfo(integer).max - 1
@@ -43,7 +42,7 @@ def keep_least(
             for n in loop(0, count.value):
                 x = values[listed.get(n), c]
                 key = where(x != x, of_nan, recoded(x + 0.0).bits_as(integer))  # The sum makes both zeros one.
-                carried, number = Var(key), Var((first + listed.get(n)).to(integer).splat(values.lanes))
+                carried, number = Var(key), Var(numbers.get(listed.get(n)).to(integer).splat(values.lanes))
                 for k in loop(0, keep):
                     held, index = keys[k, c].bits_as(integer), indices[k, c].bits_as(integer)
                     before = key < held

@@ -19,7 +19,16 @@ from anystride.jit.target import Target, selected
 from anystride.pair.cpu import kernels
 from anystride.pair.cpu.branch import ROWS_TOGETHER
 from anystride.pair.cpu.plan import Plan, plan_projection
-from anystride.pair.problem import BACKWARD, FORWARD, MOVING, PARAMETERS, SIDES, Settings, check_projection
+from anystride.pair.problem import (
+    BACKWARD,
+    FORWARD,
+    MOVING,
+    PARAMETERS,
+    SIDES,
+    Settings,
+    check_projection,
+    filled_by_backward,
+)
 
 _SUMMED = [f"grad_{side}_{name}" for side in SIDES for name in PARAMETERS]
 
@@ -85,8 +94,7 @@ def _prepare(described: Any, settings: Settings, adds: bool, threads: int, targe
     reaches, shape = reaches_of(names, layouts), layouts["grad_result" if backward else "result"].shape
     check_projection(layouts, shape)
     if 0 in shape:
-        filled = ["grad_mask"] + ["grad_value_source", "grad_gate_source"] * (not adds)
-        return _Program(reaches, None, tuple(names.index(name) for name in filled if name in layouts))
+        return _Program(reaches, None, tuple(names.index(name) for name in filled_by_backward(layouts, adds)))
 
     for name in {"mask", "grad_mask"} & layouts.keys():
         layouts[name] = layouts[name]._replace(shape=(*shape[:-1], 1), strides=(*layouts[name].strides, 1))

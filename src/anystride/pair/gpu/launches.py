@@ -19,7 +19,17 @@ from anystride.gpu.tiling import Tiling, side
 from anystride.gpu.views import View, sizes_of, strides_of, view_of
 from anystride.pair.gpu import kernels
 from anystride.pair.gpu.branch import Branch, Slices, Strides
-from anystride.pair.problem import BACKWARD, BRANCH, FORWARD, MOVING, PARAMETERS, SIDES, Settings, check_projection
+from anystride.pair.problem import (
+    BACKWARD,
+    BRANCH,
+    FORWARD,
+    MOVING,
+    PARAMETERS,
+    SIDES,
+    Settings,
+    check_projection,
+    filled_by_backward,
+)
 
 _PARTIAL_BYTES = 16_000_000
 
@@ -54,8 +64,7 @@ def _prepare(
     shape = layouts["grad_result" if "grad_result" in layouts else "result"].shape
     check_projection(layouts, shape)
     if 0 in shape:
-        filled = ["grad_mask"] + ["grad_value_source", "grad_gate_source"] * (not adds)
-        return {}, [functools.partial(_clear, name) for name in filled if name in layouts]
+        return {}, [functools.partial(_clear, name) for name in filled_by_backward(layouts, adds)]
     binding = _Binding(layouts, shape, settings, machine)
     return reaches_of(names, layouts), binding.backward(adds) if "grad_result" in layouts else [binding.forward()]
 
