@@ -69,7 +69,8 @@ def _means(rows: list[dict[str, Any]]) -> list[str]:
 
 def _growth(figures: dict[str, Any]) -> str:
     row = f'"{figures["row"]}", {"with backward" if figures["backward"] else "forward"},'
-    return f"At {figures['work']:.1f}× the work, {row} takes {figures['time']:.1f}× the time: {_duration(figures['seconds'])}."
+    took = f"{figures['time']:.1f}× the time: {_duration(figures['seconds'])}"
+    return f"At {figures['work']:.1f}× the work, {row} takes {took}."
 
 
 def markdown(results: dict[str, Any]) -> str:

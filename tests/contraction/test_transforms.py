@@ -28,6 +28,7 @@ def test_opcheck(backend, dtype):
         0.5,
         dtype,
         backend,
+        None,
     )
     assert set(torch.library.opcheck(torch.ops.anystride.contraction.default, arguments).values()) == {"SUCCESS"}
 

@@ -68,5 +68,5 @@ def test_bad_input_raises_before_any_kernel(name, change, error, message):
 def test_the_registered_operator_checks_its_own_arguments():
     with pytest.raises(ValueError, match="value_norm_weight has shape"):
         torch.ops.anystride.pair_bias(
-            ones(1, 2, 3, 4), ones(3), None, ones(5, 4), None, 0.1, torch.float32, "cpu", False, True
+            ones(1, 2, 3, 4), ones(3), None, ones(5, 4), None, 0.1, torch.float32, "cpu", False, True, ""
         )

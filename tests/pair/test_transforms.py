@@ -95,7 +95,7 @@ def test_compiling(name, dynamic):
 @pytest.mark.parametrize("name", ["pair_bias", "triangle_update"])
 def test_opcheck(name, backend):
     given, names = (cases.pair_bias_operands(), PAIR_BIAS) if name == "pair_bias" else (cases.update_operands(), UPDATE)
-    tensors, settings = [given[n] for n in names], (0.1, torch.float32, backend, True, True)
+    tensors, settings = [given[n] for n in names], (0.1, torch.float32, backend, True, True, "")
     forward, backward = (getattr(torch.ops.anystride, name + suffix).default for suffix in ("", "_backward"))
     assert set(torch.library.opcheck(forward, (*tensors, *settings)).values()) == {"SUCCESS"}
     results = forward(*tensors, *settings)

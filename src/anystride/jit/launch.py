@@ -20,6 +20,8 @@ from anystride.jit.target import Target
 # one is kept to this many vector instructions: about 0.4 s.
 _SLICE = 2e9
 _CLAIM = 1e6  # the least work worth a visit to the shared task counter
+STREAMED_BYTES = 48 << 20
+"""A result this large would leave the caches before anything read it, so its old lines need not be fetched."""
 
 
 def slice_work(dtype: torch.dtype, target: Target) -> int:
@@ -170,7 +172,8 @@ class _Table:
             case Placement():
                 unit = argument.dtype.itemsize
                 if argument.written:
-                    mover = transfer.storer(argument.dtype, self._dtype, self._target)
+                    streams = not argument.adds and argument.extent * unit >= STREAMED_BYTES
+                    mover = transfer.storer(argument.dtype, self._dtype, self._target, streams)
                 elif argument.moved:
                     mover = transfer.loader(argument.dtype, argument.negated, self._dtype, self._target)
                 else:

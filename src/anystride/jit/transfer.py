@@ -27,7 +27,7 @@ from anystride.jit.lanes import transpose
 from anystride.jit.routine import ArgumentType, Routine, ViewType
 from anystride.jit.target import Target
 from anystride.jit.values import Index, Value, first_lanes, join, lift, minimum, shuffle, where
-from anystride.jit.views import View, local
+from anystride.jit.views import CACHE_LINE, View, fence, local
 
 _AHEAD = 16  # rows or lines by which prefetching leads loading
 _ROWS_TOGETHER = 16  # on the element route, so that a cache line is used up whichever way it runs
@@ -43,6 +43,8 @@ class _Codec:
     negated: bool = False
     step: int = 1
     """Elements from one lane to the next: 1, or 2 for reading."""
+    streams: bool = False
+    """Whether whole cache lines are written past the caches."""
 
     def decode(self, raw: Value) -> Value:
         value = decode(raw, self.stored, self.dtype)
@@ -204,10 +206,10 @@ def _load_elements(codec: _Codec, block: _Block) -> None:
 
 @Routine
 def _store(
-    operand: View, tiles: View, planes: Value, rows: Value, columns: Value, add: Value, *, stored: torch.dtype
+    operand: View, tiles: View, planes: Value, rows: Value, columns: Value, add: Value, *, stored: torch.dtype, streams: bool
 ) -> None:
     """operand = tiles[:planes, :rows, :columns], or += if `add`. Adding along a stride of 0 sums over that axis."""
-    codec, block = _Codec(stored, tiles.dtype, tiles.lanes), _Block(operand, tiles, planes, rows, columns)
+    codec, block = _Codec(stored, tiles.dtype, tiles.lanes, streams=streams), _Block(operand, tiles, planes, rows, columns)
     with cases() as case:
         with case(block.by_columns()):
             _store_vectors(codec, block, add)
@@ -215,14 +217,27 @@ def _store(
             _store_squares(codec, block, add)
         with case():
             _store_elements(codec, block, add)
+    if streams:
+        fence()
+
+
+def _fills_lines(place: View, count: Value, stride: Index = 0) -> Value:
+    """Whether runs of so many elements are whole cache lines. Streaming part of one is slower than caching it."""
+    return (place.address | count * place.dtype.itemsize | stride) & (CACHE_LINE - 1) == 0
 
 
 def _store_vectors(codec: _Codec, block: _Block, add: Value) -> None:
     whole = block.columns - block.columns % codec.lanes
     for target, tile in block.matrices():
         for r in loop(0, block.rows):
-            for c in loop(0, whole, codec.lanes):
-                codec.write(target.dense().at(r, c), tile[r, c], add)
+            with cases() as case:
+                if codec.streams:
+                    with case(_fills_lines(target.at(r), block.columns)):
+                        for c in loop(0, whole, codec.lanes):
+                            target.dense().at(r, c).stream(encode(tile[r, c], codec.stored))
+                with case():
+                    for c in loop(0, whole, codec.lanes):
+                        codec.write(target.dense().at(r, c), tile[r, c], add)
             with when(whole < block.columns):
                 codec.write(target.at(r, whole), tile[r, whole], add, block.columns - whole)
 
@@ -235,6 +250,10 @@ def _store_squares(codec: _Codec, block: _Block, add: Value) -> None:
                 square[j, 0] = vector
             lines, width = target.T.dense().at(0, r), minimum(lanes, columns)
             with cases() as case:
+                if codec.streams:
+                    with case(_fills_lines(target, block.rows, lines.strides[0])):
+                        for line in loop(0, width):
+                            lines.at(line).stream(encode(square[line, 0], codec.stored))
                 with case(r + lanes <= block.rows):
                     for line in loop(0, width):
                         codec.write(lines.at(line), square[line, 0], add)
@@ -267,8 +286,8 @@ def compile_loader(stored: torch.dtype, negated: bool, dtype: torch.dtype, targe
     return _load.compile(_block_types(stored, dtype, target), target, stored=stored, negated=negated)
 
 
-def compile_storer(stored: torch.dtype, dtype: torch.dtype, target: Target) -> str:
-    return _store.compile(_block_types(stored, dtype, target), target, stored=stored)
+def compile_storer(stored: torch.dtype, dtype: torch.dtype, target: Target, streams: bool = False) -> str:
+    return _store.compile(_block_types(stored, dtype, target), target, stored=stored, streams=streams)
 
 
 @functools.cache
@@ -278,6 +297,9 @@ def loader(stored: torch.dtype, negated: bool, dtype: torch.dtype, target: Targe
 
 
 @functools.cache
-def storer(stored: torch.dtype, dtype: torch.dtype, target: Target) -> int:
-    """The address of the routine that stores scratch of type `dtype` into results of this type."""
-    return compiler.link(compile_storer(stored, dtype, target))
+def storer(stored: torch.dtype, dtype: torch.dtype, target: Target, streams: bool) -> int:
+    """The address of the routine that stores scratch of type `dtype` into results of this type.
+
+    One that `streams` never adds.
+    """
+    return compiler.link(compile_storer(stored, dtype, target, streams))

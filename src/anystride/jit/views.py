@@ -122,6 +122,11 @@ class View(Region):
             arguments = [value.ir, pointer, INT32(1), first_lanes(count, value.lanes).ir]
             current().call(self._masked("store", value.lanes), VOID, arguments)
 
+    def stream(self, value: Value) -> None:
+        """Store a vector here, which is aligned to its size, past the caches. The old line is then never read."""
+        store = builder().store(value.ir, self._typed_pointer(value.lanes, None), align=value.lanes * self.dtype.itemsize)
+        store.set_metadata("nontemporal", builder().module.add_metadata([INT32(1)]))
+
     def _masked(self, access: str, lanes: int) -> str:
         vector = f"v{lanes}{TYPES[self.dtype].intrinsic_name}"
         return f"llvm.masked.{access}.{vector}.p0{vector}"
@@ -162,6 +167,11 @@ def bounds_of(pointer: ir.Value, size: Index) -> Bounds | None:
         return None
     start = Value(builder().ptrtoint(pointer, INDEX))
     return Bounds(start, start + size)
+
+
+def fence() -> None:
+    """Order the streamed stores before all that follow."""
+    builder().fence("seq_cst")
 
 
 def local(dtype: torch.dtype, *shape: int) -> View:
