@@ -46,7 +46,7 @@ def test_everything_compiles_for_every_target_and_needs_no_library(name):
     ]:
         symbols += [
             transfer.compile_loader(stored, False, dtype, target),
-            transfer.compile_storer(stored, dtype, target),
+            transfer.compile_storer(stored, dtype, target, streams=True),
         ]
     for kernel in (
         attend,

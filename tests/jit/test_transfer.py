@@ -1,14 +1,17 @@
 """The tile loader and storer, and the conversions inside them."""
 
+import itertools
 import math
 
 import pytest
 import torch
 
+import anystride
+from anystride.contraction.cpu import launches
 from anystride.core.operands import FLOATING, compute_type
-from anystride.jit import Kernel
+from anystride.jit import Kernel, launch
 from anystride.jit.scratch import Scratch
-from anystride.testing.layouts import layouts
+from anystride.testing.layouts import layouts, permuted, strided
 from tests.jit.running import run
 
 SHAPES = [(1, 1, 1), (3, 5, 7), (1, 16, 32), (17, 2, 33), (2, 35, 1), (19, 18, 21)]
@@ -75,3 +78,14 @@ def test_every_half_precision_number_and_every_tie(target, half):
     anything = torch.randint(-(2**31), 2**31, exact.shape).to(torch.int32).view(torch.float32)
     for wide in (exact, ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), anything):
         assert same_bits(move(wide, torch.empty_like(numbers)), wide.to(half))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_streamed_result_is_the_same_on_whole_lines_and_off_them(target, dtype, monkeypatch):
+    monkeypatch.setattr(launch, "STREAMED_BYTES", 0)
+    launches._program.cache_clear()
+    for shape, order in itertools.product([(3, 64, 96), (3, 40, 37)], [(0, 1, 2), (0, 2, 1), (2, 0, 1)]):
+        x, y = torch.randn(shape).to(dtype), torch.eye(shape[2]).to(dtype)
+        for out in (permuted(x * 0, order), strided(x * 0, x.stride(), offset=1)):
+            assert torch.equal(anystride.einsum("abc,cd->abd", x, y, out=out), x)
+    launches._program.cache_clear()

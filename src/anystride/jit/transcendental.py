@@ -81,10 +81,11 @@ def exp(x: Value) -> Value:
     rounder = 1.5 * 2.0**form.mantissa_bits + form.exponent_bias - 1
     rounded = x * (1 / ln2) + rounder
     n, (high, low) = rounded - rounder, _parts(_LN2, _by_type(x, 15, 40))
+    # Float32's ln 2 happens to be close enough, at 2 units in the last place, if its product is not rounded.
+    in_one_step = x.dtype == torch.float32 and current().target.name != "baseline"
+    rest = x - n * ln2 if in_one_step else x - n * high - n * low
     doubled: list[float] = [2.0, *(2 * c / ln2 ** (k + 1) for k, c in enumerate(coefficients_of_exp2(form.terms)))]
-    return _horner(x - n * high - n * low, doubled) * (rounded.bits_as(form.integer) << form.mantissa_bits).bits_as(
-        x.dtype
-    )
+    return _horner(rest, doubled) * (rounded.bits_as(form.integer) << form.mantissa_bits).bits_as(x.dtype)
 
 
 def log(x: Value) -> Value:

@@ -206,10 +206,21 @@ def _load_elements(codec: _Codec, block: _Block) -> None:
 
 @Routine
 def _store(
-    operand: View, tiles: View, planes: Value, rows: Value, columns: Value, add: Value, *, stored: torch.dtype, streams: bool
+    operand: View,
+    tiles: View,
+    planes: Value,
+    rows: Value,
+    columns: Value,
+    add: Value,
+    *,
+    stored: torch.dtype,
+    streams: bool,
 ) -> None:
     """operand = tiles[:planes, :rows, :columns], or += if `add`. Adding along a stride of 0 sums over that axis."""
-    codec, block = _Codec(stored, tiles.dtype, tiles.lanes, streams=streams), _Block(operand, tiles, planes, rows, columns)
+    codec, block = (
+        _Codec(stored, tiles.dtype, tiles.lanes, streams=streams),
+        _Block(operand, tiles, planes, rows, columns),
+    )
     with cases() as case:
         with case(block.by_columns()):
             _store_vectors(codec, block, add)

@@ -124,7 +124,9 @@ class View(Region):
 
     def stream(self, value: Value) -> None:
         """Store a vector here, which is aligned to its size, past the caches. The old line is then never read."""
-        store = builder().store(value.ir, self._typed_pointer(value.lanes, None), align=value.lanes * self.dtype.itemsize)
+        store = builder().store(
+            value.ir, self._typed_pointer(value.lanes, None), align=value.lanes * self.dtype.itemsize
+        )
         store.set_metadata("nontemporal", builder().module.add_metadata([INT32(1)]))
 
     def _masked(self, access: str, lanes: int) -> str:

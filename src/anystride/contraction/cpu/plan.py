@@ -20,6 +20,7 @@ _THREAD_CYCLES, _SPLIT_CYCLES = 15_000, 200_000  # that repay waking a thread, a
 _STREAMING_BYTES, _PRODUCT_BYTES, _DEEP_PRODUCT_BYTES = 200_000, 1_000_000, 2_000_000
 _TASK_CYCLES = 1e9  # Ctrl-C is answered only between tasks
 _TILE_POINTS = 1 << 28  # Bytes do not bound a tile along an axis on which both operands are expanded.
+_RELOAD = 12  # steps of the depth that take as long as loading and storing the sums around them
 _CACHED_BYTES = 256_000
 
 
@@ -170,7 +171,7 @@ def _cycles(plan: Plan, machine: Machine) -> float:
         )
         depth = math.prod(block for axis, block in zip(axes, blocks, strict=True) if axis.summed)
         idle = max(1, 8 / (min(rows, 6) * width * vectors))  # too few sums to hide their latency
-        cycles += extent(axes) * (vectors / 2 * (idle + 4 / depth) + 100 / (rows * width * depth))
+        cycles += extent(axes) * (vectors / 2 * (idle + _RELOAD / depth) + 100 / (rows * width * depth))
     elif plan.route is Route.STREAMING:
         cycles += extent(axes) * (1.5 * vectors + (16 if axes[plan.column].summed else 4) / columns)
 
