@@ -217,10 +217,8 @@ def _store(
     streams: bool,
 ) -> None:
     """operand = tiles[:planes, :rows, :columns], or += if `add`. Adding along a stride of 0 sums over that axis."""
-    codec, block = (
-        _Codec(stored, tiles.dtype, tiles.lanes, streams=streams),
-        _Block(operand, tiles, planes, rows, columns),
-    )
+    codec = _Codec(stored, tiles.dtype, tiles.lanes, streams=streams)
+    block = _Block(operand, tiles, planes, rows, columns)
     with cases() as case:
         with case(block.by_columns()):
             _store_vectors(codec, block, add)

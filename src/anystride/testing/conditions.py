@@ -63,10 +63,8 @@ def fresh_memory_is_nan(fill: bool = True) -> Iterator[None]:
     # torch.use_deterministic_algorithms would import the compiler, which takes longer than a whole check.
     switch = torch._C._set_deterministic_algorithms
     settings: Any = torch.utils.deterministic
-    enabled, lenient = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    enabled = torch.are_deterministic_algorithms_enabled()
+    lenient = torch.is_deterministic_algorithms_warn_only_enabled()
     filled = settings.fill_uninitialized_memory
     switch(True, warn_only=lenient or not enabled)
     settings.fill_uninitialized_memory = fill

@@ -68,10 +68,8 @@ class Examination:
 
         expected, noise = self._baseline, lambda: self._noise
         if case.changes_values:
-            expected, noise = (
-                self._run(case, case.contiguous_preparation(), False),
-                cache(partial(self._noisy_runs, case)),
-            )
+            expected = self._run(case, case.contiguous_preparation(), False)
+            noise = cache(partial(self._noisy_runs, case))
             if expected.error:
                 reason = f"a contiguous copy of these values is rejected too: {_summary(expected.error[1])}"
                 return Verdict(case.name, case.layout, skipped=reason)
@@ -162,11 +160,9 @@ class Examination:
 
     def _plan(self) -> list[Case]:
         gradients = {slot: x for slot, x in self._baseline.given.items() if slot.role == "gradient"}
-        tensors, operands, layouts = (
-            self._call.tensors | gradients,
-            self._options.operands,
-            chosen_layouts(self._options),
-        )
+        tensors = self._call.tensors | gradients
+        operands = self._options.operands
+        layouts = chosen_layouts(self._options)
         written = self._outputs | {x.slot for x in self._baseline.writes if not x.in_gaps}
         cases = plan(tensors, written, self._baseline.declared, layouts)
         if operands is not None:

@@ -63,10 +63,8 @@ def query_gradient(
     number, numbers = program(first, C.types), Numbers(*numbers_of(scale, softcap, penalty, gain, C))
     piece = number % C.slices
     own, first_query, span = locate(number // C.slices, blocks, table, sizes, C)
-    features, value_features = (
-        indices(piece * C.depth, C.depth, C.types),
-        indices(piece * C.value_depth, C.value_depth, C.types),
-    )
+    features = indices(piece * C.depth, C.depth, C.types)
+    value_features = indices(piece * C.value_depth, C.value_depth, C.types)
     i, total = indices(first_query, C.tile.rows, C.types), tl.zeros((C.tile.rows, C.depth), C.types.wide)
 
     for point in range(count(sizes.shared, C.types)):
@@ -109,15 +107,11 @@ def key_gradients(
     number, numbers = program(first, C.types), Numbers(*numbers_of(scale, softcap, penalty, gain, C))
     piece = number % C.slices
     own, first_key, span = locate(number // C.slices, blocks, table, sizes, C)
-    features, value_features = (
-        indices(piece * C.depth, C.depth, C.types),
-        indices(piece * C.value_depth, C.value_depth, C.types),
-    )
+    features = indices(piece * C.depth, C.depth, C.types)
+    value_features = indices(piece * C.value_depth, C.value_depth, C.types)
     j = indices(first_key, C.tile.rows, C.types)
-    d_key, d_value = (
-        tl.zeros((C.tile.rows, C.depth), C.types.wide),
-        tl.zeros((C.tile.rows, C.value_depth), C.types.wide),
-    )
+    d_key = tl.zeros((C.tile.rows, C.depth), C.types.wide)
+    d_value = tl.zeros((C.tile.rows, C.value_depth), C.types.wide)
 
     for point in range(count(sizes.shared, C.types)):
         at = Place(own, digits(0 * number + point, sizes.shared), Span(*span))

@@ -40,18 +40,14 @@ def attend(
     A program owns a block of queries, and walks the keys. Where queries are too few to fill the device, the one shared
     axis cuts the keys into parts, each with programs and results of its own.
     """
-    number, numbers, parts = (
-        program(first, C.types),
-        Numbers(*numbers_of(scale, softcap, penalty, gain, C)),
-        sizes.shared[0],
-    )
+    number = program(first, C.types)
+    numbers = Numbers(*numbers_of(scale, softcap, penalty, gain, C))
+    parts = sizes.shared[0]
     piece, part = number % C.slices, number // C.slices % parts
     own, first_query, span = locate(number // C.slices // parts, blocks, table, sizes, C)
     at = Place(own, (part,), Span(*span))
-    features, value_features = (
-        indices(piece * C.depth, C.depth, C.types),
-        indices(piece * C.value_depth, C.value_depth, C.types),
-    )
+    features = indices(piece * C.depth, C.depth, C.types)
+    value_features = indices(piece * C.value_depth, C.value_depth, C.types)
 
     i = indices(first_query, C.tile.rows, C.types)
     query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))

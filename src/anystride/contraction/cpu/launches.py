@@ -40,10 +40,8 @@ def contract_into(operands: Tensors, settings: Settings, out: Tensor, beta: comp
 
 def _program_for(tensors: Tensors, settings: Settings, beta: complex) -> "_Program":
     """Alpha is passed to a program when it runs, so that a new value plans nothing."""
-    unscaled, blas = (
-        settings if settings.alpha == 1 else settings._replace(alpha=1),
-        library.takes(settings.alpha, beta),
-    )
+    unscaled = settings if settings.alpha == 1 else settings._replace(alpha=1)
+    blas = library.takes(settings.alpha, beta)
     program = _program(signature(tensors), unscaled, beta != 0, blas, torch.get_num_threads(), selected())
     check_storage(tensors, program.inputs)
     return program

@@ -184,11 +184,9 @@ class _Writer:
             return None
 
         def steps() -> Steps:
-            total, body, start = (
-                self._assign(scope, f"tl.zeros({self._shape(node, 0)}, {_WIDE})"),
-                _Scope(),
-                self._name(),
-            )
+            total = self._assign(scope, f"tl.zeros({self._shape(node, 0)}, {_WIDE})")
+            body = _Scope()
+            start = self._name()
             factors = []
             for side, axes, shape in (
                 (Varies.LANES, "None, :", f"(C.tile.rows, {_DOT})"),

@@ -93,10 +93,8 @@ def source_gradient(
                     mean += tl.sum(d_unit, 1)[:, None] / source.width
             if final and gradient is not None:
                 pointers = pointers_to(gradient, index) + features[None, :] * gradient.strides.feature
-                present, found = (
-                    inside & (features < source.width)[None, :],
-                    source.scale * (d_unit - mean - units * along),
-                )
+                present = inside & (features < source.width)[None, :]
+                found = source.scale * (d_unit - mean - units * along)
                 if C.adds:
                     found += load(gradient, pointers, present, C.types.wide)
                 store(gradient, pointers, present, found)
@@ -116,10 +114,8 @@ def parameter_sums(
     S: tl.constexpr = C.value_slices if C.of_value else C.gate_slices
     width = x.value.width if C.of_value else x.gate.width
     piece, block, chunk = digits(program(first, C.types), (S.padded // S.depth, tl.cdiv(x.width, C.tile.columns), 1))
-    outputs, features = (
-        indices(block * C.tile.columns, C.tile.columns, C.types),
-        indices(piece * S.depth, S.depth, C.types),
-    )
+    outputs = indices(block * C.tile.columns, C.tile.columns, C.types)
+    features = indices(piece * S.depth, S.depth, C.types)
     moment, total = tl.zeros((C.tile.columns, S.depth), C.types.wide), tl.zeros((C.tile.columns,), C.types.wide)
     for number in range(chunk, tl.cdiv(count(x.positions, C.types), C.tile.rows), chunks):
         index, inside, value, gate = _measured(x, 0 * chunk + number, eps, C)
