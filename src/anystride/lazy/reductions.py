@@ -148,7 +148,8 @@ class Call:
             # Where ranges leave no entry, the pair that stands in must not send back even a NaN.
             leaves.append(torch.where(absent[..., None], x.detach(), x) if self._ranges else x)
         whole = self._launch([f], leaves, (), "sum", 1, (*batch, rows, picks), (), self._bound.dtype)[0]
-        return torch.unflatten(whole, -2, (count, f.width)).diagonal(0, -2, -1).flatten(-2)
+        # Each pick keeps its own component. That is `diagonal`, whose backward Inductor miscompiles in PyTorch 2.11.
+        return whole.reshape(*batch, rows, count, f.width**2)[..., :: f.width + 1].flatten(-2)
 
     def _run(
         self,
