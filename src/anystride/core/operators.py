@@ -1,4 +1,4 @@
-"""The one way in which operators are registered with PyTorch, and the one file that uses its private names.
+"""The one way in which operators are registered with PyTorch. It rests on private names.
 
 The public routes each fail somewhere: under `torch.func.jvp` a `custom_op` silently gives zeros, and an
 `autograd.Function` that has a `jvp` does not compile whole. So the derivatives are registered as the operator's own
