@@ -122,5 +122,5 @@ def _chart(rows: list[dict[str, Any]], path: Path) -> None:
         axes.invert_yaxis()
         axes.set_xlabel("Speed-up over the fastest peer")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="lower right")
+        figure.legend(frameon=False, loc="outside upper right", ncols=2)
         figure.savefig(path, metadata={"Date": None})
