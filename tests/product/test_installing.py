@@ -18,11 +18,13 @@ from anystride.cli import doctor
 ROOT = Path(__file__).parents[2]
 
 
-def run_time_dependencies(name, found):
+def run_time_dependencies(name, extra, found):
+    """Pairs of a name and one of its extras, which is "" for none."""
     for requirement in map(Requirement, importlib.metadata.requires(name) or []):
-        if requirement.name not in found and (not requirement.marker or requirement.marker.evaluate({"extra": ""})):
-            found.add(requirement.name)
-            run_time_dependencies(requirement.name, found)
+        if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
+            for wanted in {(requirement.name, x) for x in ("", *requirement.extras)} - found:
+                found.add(wanted)
+                run_time_dependencies(*wanted, found)
     return found
 
 
@@ -33,7 +35,7 @@ def test_the_first_example_runs_with_no_compiler(source, tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     scripts = tmp_path / "env" / "bin"
     packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "env"}))
-    for name in run_time_dependencies("anystride", set()):
+    for name, _ in run_time_dependencies("anystride", "", set()):
         distribution = importlib.metadata.distribution(name)
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (packages / top).exists():
@@ -55,7 +57,8 @@ def test_the_first_example_runs_with_no_compiler(source, tmp_path):
     subprocess.run([*pip, ROOT if source == "wheel" else f"git+{ROOT.as_uri()}"], check=True)
     (wheel,) = tmp_path.glob("anystride-*-py3-none-any.whl")
     installer = [sys.executable, "-m", "pip", "--python", scripts / "python", "install", "--quiet", "--no-index"]
-    subprocess.run([*installer, "--no-compile", wheel], check=True)
+    # If pip chose to replace a dependency, it would write through the link, into the environment that runs this test.
+    subprocess.run([*installer, "--no-deps", "--no-compile", wheel], check=True)
 
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
     bare = {"cwd": tmp_path, "env": {"PATH": str(scripts), "HOME": str(tmp_path)}, "text": True}
