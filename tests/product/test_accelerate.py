@@ -113,6 +113,25 @@ def test_checkpointing_draws_the_same_dropout(reentrant, inside):
     assert len(launches) == (0 if reentrant else 3)
 
 
+def test_a_composable_checkpoint_recomputes_on_anystride():
+    from torch.distributed._composable import checkpoint as checkpointed
+
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.5, batch_first=True)
+    x, incoming = torch.randn(2, 9, 16, requires_grad=True), torch.randn(2, 9, 16)
+
+    def gradient():
+        torch.manual_seed(0)
+        with anystride.accelerate():
+            result = layer(x)
+        return torch.autograd.grad(result, x, incoming)[0]
+
+    expected = gradient()
+    checkpointed(layer)
+    with anystride.trace() as launches:
+        assert torch.equal(gradient(), expected)
+    assert [launch.op for launch in launches] == ["attention", "attention", "attention_backward"]
+
+
 def test_a_reentrant_checkpoint_recomputes_with_the_same_strides():
     def layer(x):
         return F.dropout(torch.einsum("bhqk,bkhd->bqhd", torch.eye(5).expand(2, 3, 5, 5), x))

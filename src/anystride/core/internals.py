@@ -36,11 +36,11 @@ def within_a_custom_forward() -> bool:
 @functools.cache
 def around_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """From now on, what non-reentrant checkpointing keeps to run again is `wrap(function)`. It has no hook for that."""
-    module: Any = torch.utils.checkpoint
-    original = module._checkpoint_without_reentrant_generator
+    frame: Any = torch.utils.checkpoint._CheckpointFrame
+    original = frame.__init__
 
     @functools.wraps(original)
-    def wrapping(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        return original(wrap(function), *arguments, **keywords)
+    def wrapping(self: Any, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> None:
+        original(self, wrap(function), *arguments, **keywords)
 
-    module._checkpoint_without_reentrant_generator = wrapping
+    frame.__init__ = wrapping
