@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,33 @@ def test_an_unresolved_symbol_is_refused():
 
     with pytest.raises(RuntimeError, match=r"not found|materialize"):
         run(needy, torch.float32, {}, {})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on where Linux puts a new mapping")
+@pytest.mark.parametrize("in_one_block", [True, False])
+def test_linking_where_small_and_large_mappings_land_gigabytes_apart(python, tmp_path, in_one_block):
+    script = f"""
+        import ctypes, mmap, torch, anystride
+        from anystride.jit import compiler
+        compiler._LINKS_IN_ONE_BLOCK &= {in_one_block}
+        library, size = ctypes.CDLL(None), ctypes.c_size_t
+        library.mmap.restype, library.mmap.argtypes = size, [size, size, *[ctypes.c_int] * 3, ctypes.c_long]
+        library.munmap.argtypes = [size, size]
+
+        def reserve(length):
+            return library.mmap(0, length, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+
+        page, wide = mmap.PAGESIZE, 8 << 30
+        start = reserve(wide)
+        for length in (1 << 20, page):  # Fill every gap above it.
+            any(reserve(length) < start for _ in range(50_000))
+        for hole in range(1, 2000):  # Single pages now go to its top, and all else beneath it.
+            library.munmap(start + wide - 2 * hole * page, page)
+        x = torch.randn(2, 40, 16)
+        found, x = anystride.scaled_dot_product_attention(x, x, x, backend="cpu"), x.double()
+        print(float((found - (x @ x.mT / 4).softmax(-1) @ x).abs().max()))
+    """
+    assert float(python(script, ANYSTRIDE_CACHE_DIR=str(tmp_path))) < 1e-5
 
 
 @pytest.mark.parametrize("name", runnable())

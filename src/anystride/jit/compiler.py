@@ -36,6 +36,10 @@ def _digest_of_package() -> str:
 
 _SOURCE = _digest_of_package()
 
+# LLVM's older linker maps a function's code and its constants apart. In a large process they may land further from each
+# other than a 32-bit offset reaches, and it aborts. JITLink keeps them together, but llvmlite lacks it on Windows.
+_LINKS_IN_ONE_BLOCK = os.name != "nt"
+
 _lock = threading.RLock()
 _compiled: dict[str, Code] = {}
 _addresses: dict[str, int] = {bounds.SYMBOL: bounds.ADDRESS}
@@ -136,11 +140,12 @@ def _machine(triple: str, cpu: str, features: str) -> Any:
     llvm.initialize_all_asmprinters()
     if "windows" in triple:  # LLVM's run-time linker is reliable only for ELF there
         triple += "-elf"
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    model = "small" if _LINKS_IN_ONE_BLOCK else "large"
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, reloc="pic", codemodel=model)
 
 
 @functools.cache
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=_LINKS_IN_ONE_BLOCK, suppress_errors=True)
