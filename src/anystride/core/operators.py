@@ -17,6 +17,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from anystride.core.layouts import may_overlap
+
 Tensors: TypeAlias = Sequence[torch.Tensor | None]
 Results: TypeAlias = tuple[torch.Tensor, ...]
 
@@ -171,11 +173,16 @@ def push_forward(formula: Callable[[Tensors], Tensors], tensors: Tensors, tangen
     """For a `tangents` rule: the derivative along these tangents of a formula in plain PyTorch."""
     with forward_ad._set_fwd_grad_enabled(True):
         primals = [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in tensors]
-        duals = [  # A dual tensor's two parts share one layout, which must not overlap.
-            x if x is None or tangent is None else forward_ad.make_dual(x.contiguous(), tangent.contiguous(), level=0)
-            for x, tangent in zip(primals, tangents, strict=True)
-        ]
+        duals = [x if x is None or dot is None else _dual(x, dot) for x, dot in zip(primals, tangents, strict=True)]
         return [None if y is None else forward_ad.unpack_dual(y, level=0).tangent for y in formula(duals)]
+
+
+def _dual(x: torch.Tensor, tangent: torch.Tensor) -> torch.Tensor:
+    """A dual tensor's two parts share one layout, which must not overlap. PyTorch mostly hands them over so."""
+    if x.stride() != tangent.stride() or may_overlap(tuple(x.shape), x.stride()):
+        x, tangent = x.contiguous(), tangent.contiguous()
+    dual: torch.Tensor = forward_ad.make_dual(x, tangent, level=0)
+    return dual
 
 
 def pull_back(
