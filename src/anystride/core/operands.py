@@ -2,10 +2,11 @@
 
 import math
 import numbers
+import operator
 import types
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy
 import torch
@@ -100,18 +101,30 @@ def real_number(name: str, number: object) -> float:
     return number
 
 
-def integer(name: str, number: object) -> int:
-    if isinstance(number, bool) or not isinstance(number, numbers.Integral | torch.SymInt):
+def is_integer(number: object) -> bool:
+    """Whether it can stand as an index: an int, a NumPy integer, an integer tensor of one element. No truth value."""
+    if isinstance(number, torch.Tensor):
+        return number.numel() == 1 and number.dtype in INTEGERS
+    if isinstance(number, numpy.ndarray):
+        return number.ndim == 0 and number.dtype.kind in "iu"
+    return isinstance(number, int | torch.SymInt | SupportsIndex) and not isinstance(number, bool | numpy.bool_)
+
+
+def integer(name: str, number: Any) -> int:
+    if not is_integer(number):
         raise TypeError(f"{name} is {number!r}, but an integer is expected")
-    return number if isinstance(number, int | torch.SymInt) else int(number)  # type: ignore[return-value]
+    return number if isinstance(number, int | torch.SymInt) else operator.index(number)  # type: ignore[return-value]
 
 
 def flag(name: str, value: object) -> bool:
+    """Require a boolean, 0 or 1. Any other number is more likely an argument in the wrong place."""
     if type(value) is bool:
         return value
-    if not isinstance(value, numbers.Integral | numpy.bool_ | torch.SymBool):
+    if isinstance(value, numpy.bool_ | torch.SymBool):
+        return bool(value)
+    if not is_integer(value) or integer(name, value) not in (0, 1):
         raise TypeError(f"{name} is {value!r}, but True or False is expected")
-    return bool(value)
+    return integer(name, value) == 1
 
 
 def autocast_type(device_type: str) -> torch.dtype | None:
