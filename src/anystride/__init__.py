@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from anystride.core.process import VERSION as _VERSION
 from anystride.core.process import importing as _importing
 
 with _importing():
@@ -41,7 +42,7 @@ __all__ = [
     "triangle_multiplicative_update",
     "use_backend",
 ]
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for a module.
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from anystride import ragged
 from anystride.attention.api import is_causal_bias, scaled_dot_product_attention
 from anystride.contraction.api import einsum, tensordot
 from anystride.core import backends, internals
-from anystride.core.operands import autocast_type
+from anystride.core.operands import autocast_type, is_integer
 from anystride.core.sharding import is_sharded
 
 
@@ -35,7 +36,8 @@ def accelerate() -> Iterator[None]:
 
     It also serves as a decorator.
     """
-    internals.around_recomputation(_as_in_forward)
+    if not torch.compiler.is_compiling():  # The compiler recomputes what it has traced.
+        internals.around_recomputation(_as_in_forward)
     with _Routing():
         yield
 
@@ -51,7 +53,7 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
 
 
 def _tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Tensor | None = None) -> Tensor:
-    summed = dims if isinstance(dims, int) else len(dims[0]) if isinstance(dims, list | tuple) else None
+    summed = operator.index(dims) if is_integer(dims) else len(dims[0]) if isinstance(dims, list | tuple) else None
     if out is not None or (summed in (None, a.ndim, b.ndim) and autocast_type(a.device.type)):
         raise _Unsupported  # Autocast reaches PyTorch's only where that makes a matrix product.
     return tensordot(a, b, dims)
@@ -81,7 +83,7 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Tensor]] = {
 
 def _routed(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     # Reentrant checkpointing runs a custom forward again outside the block, where dropout would draw other bits.
-    left_alone = internals.is_jit_tracing() or internals.within_a_custom_forward()
+    left_alone = torch.jit.is_tracing() or internals.within_a_custom_forward()
     if not left_alone and _suit_us(_tensors_in([*arguments, *keywords.values()])):
         try:
             return _ROUTES[function](*arguments, **keywords)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import anystride
-from anystride.core import backends
+from anystride.core import backends, process
 
 
 def attend(**options):
@@ -41,9 +41,9 @@ def test_an_unknown_default():
 
 
 def test_a_fallback_warns_once(monkeypatch, recwarn):
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr(process, "_warned", set())
     monkeypatch.setattr(backends, "_against_triton", lambda *_: "this GPU is too old")
-    assert [backends.choose(None, torch.device(x)) for x in ("cuda", "cuda", "mps")] == ["reference"] * 3
+    assert [backends.choose(None, torch.device(x)) for x in ("cuda", "cuda")] == ["reference"] * 2
     assert ["this GPU is too old" in str(warning.message) for warning in recwarn] == [True]
 
 
@@ -79,3 +79,11 @@ def test_traces_nest_and_count_the_references_copies():
             anystride.scaled_dot_product_attention(x, x, x, backend="reference")
     attend()
     assert [launch.copied for launch in outer] == [0, 3 * 20 * 4] and inner == outer[1:]
+
+
+def test_a_device_with_no_kernels_warns_once(monkeypatch, recwarn):
+    monkeypatch.setattr(process, "_warned", set())
+    assert [backends.choose(None, torch.device(name)) for name in ("mps", "mps", "meta")] == ["reference"] * 3
+    assert backends.choose("reference", torch.device("xpu")) == "reference"
+    (warning,) = recwarn
+    assert "mps tensors" in str(warning.message) and "quadratic memory" in str(warning.message)

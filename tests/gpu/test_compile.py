@@ -83,3 +83,22 @@ def test_tf32_is_obeyed_and_a_launch_shrinks_until_it_fits():
     """
     (kernel,) = printed("-c", script)
     assert kernel["matrix"] and 0 < kernel["shared"] <= 40_000
+
+
+def test_no_product_may_be_fused_with_a_sum_and_long_sums_compile():
+    """The assembler may fuse a multiplication only if it names no rounding. The library's own are inside exp."""
+    script = """if True:
+        import json, re, torch, anystride
+        from anystride.gpu import machine
+        from tests.gpu import ahead_of_time
+
+        def calls(new):
+            yield anystride.scaled_dot_product_attention(*new(3, 2, 64, 16), new(64, 64))
+            yield (anystride.Vi(new(64, 1)) * anystride.Vj(new(64, 1))).logsumexp(1)
+
+        ahead_of_time.pretend("sm_90")
+        machine._CHAIN = 0
+        for kernel in ahead_of_time.compiled_by(calls, torch.float32):
+            print(json.dumps(re.findall(r"\\b(?:add|sub)(?:\\.rn)?\\.f32", kernel.asm["ptx"])))
+    """
+    assert {word for words in printed("-c", script) for word in words} == {"add.rn.f32", "sub.rn.f32"}

@@ -2,7 +2,9 @@
 
 import dataclasses
 import io
+import os
 import shutil
+import stat
 import sys
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import anystride
 from anystride.attention.cpu.backward_kernel import attend_backward
 from anystride.attention.cpu.forward_kernel import attend, merge_chunks
 from anystride.contraction.cpu.kernel import contract
+from anystride.core import process
 from anystride.core.operands import FLOATING
 from anystride.jit import Kernel, cache, compiler, transfer
 from anystride.jit.function import VOID, current
@@ -169,3 +172,119 @@ def test_code_is_not_filed_under_a_version_that_arrived_after_the_import(python,
     places = {"PYTHONPATH": str(tmp_path), "ANYSTRIDE_CACHE_DIR": str(tmp_path / "kernels")}
     mixed, upgraded = (int(python(script, UPGRADE=x, **places)) for x in ("1", ""))
     assert upgraded == 2 * mixed
+
+
+def test_closures_of_one_function_are_different_kernels():
+    def filling(number):
+        @Kernel
+        def fill(cell):
+            cell.operand("x").as_view(cell.dtype).set((0, 0, 0), number)
+
+        return fill
+
+    x = torch.zeros(1)
+    for number in (1.0, 2.0):
+        run(filling(number), torch.float32, {}, {"x": x})
+        assert x.item() == number
+
+
+def test_the_version_is_in_the_key(monkeypatch):
+    before = process.identity_of_package()
+    monkeypatch.setattr(process, "VERSION", "99")
+    assert process.identity_of_package() != before
+
+
+def test_a_frozen_program_is_known_by_its_executable(monkeypatch, tmp_path):
+    monkeypatch.setattr(process.importlib.resources, "files", lambda _: tmp_path / "no sources")
+    monkeypatch.setattr(sys, "executable", str(program := tmp_path / "program"))
+    identities = []
+    for content in ("one build", "and another"):
+        program.write_text(content)
+        identities += [process.identity_of_package(), process.identity_of_package()]
+    assert identities[0] == identities[1] != identities[2]
+
+
+def test_a_zipped_install_keeps_its_kernels_apart_from_another_build(python, tmp_path):
+    script = """
+        import os, torch, anystride
+        assert ".zip" in anystride.__file__ and anystride.einsum("i->", torch.ones(3)) == 3
+        print(len(os.listdir(os.environ["ANYSTRIDE_CACHE_DIR"])))
+    """
+    package = shutil.copytree(
+        Path(anystride.__file__).parent, tmp_path / "build" / "anystride", ignore=shutil.ignore_patterns("__pycache__")
+    )
+
+    def entries():
+        archive = shutil.make_archive(tmp_path / "library", "zip", package.parent)
+        return int(python(script, PYTHONPATH=archive, ANYSTRIDE_CACHE_DIR=str(tmp_path / "kernels")))
+
+    first, again = entries(), entries()
+    with (package / "jit" / "lanes.py").open("a") as file:
+        file.write("# an edit to a helper\n")
+    assert 0 < first == again == entries() // 2
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYSTRIDE_CACHE_DIR", str(tmp_path / "kernels"))
+    monkeypatch.setattr(process, "_warned", set())
+    umask = os.umask(0o022)
+    yield tmp_path / "kernels"
+    os.umask(umask)
+
+
+def entry(number):
+    return cache.Code(f"kernel_{number:032x}", bytes(1000), [], {})
+
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs owners and modes")
+
+
+@posix
+@pytest.mark.parametrize("umask", [0o022, 0o002, 0])
+def test_others_may_read_a_new_cache_but_not_write_to_it(folder, umask):
+    os.umask(umask)
+    cache.write(entry(0))
+    assert [stat.S_IMODE(x.stat().st_mode) for x in (folder, *folder.iterdir())] == [0o755, 0o644]
+
+
+@posix
+@pytest.mark.parametrize(("of_folder", "of_file"), [(0o777, 0o644), (0o1777, 0o644), (0o775, 0o644), (0o755, 0o664)])
+def test_what_another_user_can_write_is_not_run(folder, of_folder, of_file, recwarn):
+    cache.write(entry(0))
+    assert cache.read(entry(0).symbol) == entry(0)
+    (folder / entry(0).symbol).chmod(of_file)
+    folder.chmod(of_folder)
+    assert [cache.read(entry(0).symbol) for _ in range(2)] == [None, None]
+    cache.write(entry(0))
+    assert (cache.read(entry(0).symbol) is not None) == (of_folder == 0o755)
+    (warning,) = recwarn
+    assert "another user can write" in str(warning.message)
+
+
+@posix
+@pytest.mark.parametrize(
+    ("owner", "user", "trusted"), [(0, 1000, True), (1000, 1000, True), (1001, 1000, False), (1000, 0, False)]
+)
+def test_only_the_users_own_entries_and_roots_are_run(folder, monkeypatch, recwarn, owner, user, trusted):
+    cache.write(entry(0))
+    status = os.stat_result((stat.S_IFREG | 0o644, 0, 0, 1, owner, owner, 0, 0, 0, 0))
+    monkeypatch.setattr(os, "fstat", lambda _: status)
+    monkeypatch.setattr(Path, "stat", lambda *_, **__: status)
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    found = cache.read(entry(0).symbol)
+    monkeypatch.undo()
+    assert (found, len(recwarn)) == ((entry(0), 0) if trusted else (None, 1))
+
+
+def test_the_entries_used_longest_ago_are_dropped_and_nothing_else(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(cache, "_room", 0)
+    folder.mkdir()
+    (notes := folder / "notes.txt").write_bytes(bytes(50_000))
+    os.utime(notes, (0, 0))
+    for number in range(30):
+        cache.write(entry(number))
+        os.utime(folder / entry(number).symbol, (number, number))
+        assert cache.read(entry(0).symbol) == entry(0)
+    assert {x.name for x in folder.iterdir()} == {"notes.txt", *(entry(n).symbol for n in (0, *range(23, 30)))}

@@ -165,3 +165,21 @@ def test_compiled_code_is_routed(fresh_compiler):
         "attention",
         "contraction",
     }
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_the_block_may_lie_inside_a_compiled_function(fresh_compiler, compiler):
+    def attend(x):
+        return torch.einsum("bij,bik->bjk", x, torch.nn.functional.scaled_dot_product_attention(x, x, x))
+
+    def with_a_block(x):
+        with anystride.accelerate():
+            return attend(x)
+
+    x = torch.randn(2, 5, 4, requires_grad=True)
+    for function in (with_a_block, anystride.accelerate()(attend)):
+        with anystride.trace() as launches:
+            found = torch.compile(function, fullgraph=True, backend=compiler)(x)
+        assert [launch.op for launch in launches] == ["attention", "contraction"]
+        torch.testing.assert_close(found, attend(x))
+        torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (found, attend(x))))

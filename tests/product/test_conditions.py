@@ -128,16 +128,18 @@ LONG_CALLS = [
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGALRM")
 def test_ctrl_c_ends_a_kernel_that_would_take_minutes_or_days():
+    """The second timer kills a process that stays deaf. It counts processor time, so a busy machine doesn't trip it."""
     script = """
-import faulthandler, signal
+import signal
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 for call in LONG_CALLS:
     before = call(20)
     signal.setitimer(signal.ITIMER_REAL, 0.5)
-    faulthandler.dump_traceback_later(60, exit=True)  # which ends a process that is deaf
+    signal.setitimer(signal.ITIMER_VIRTUAL, 4 * torch.get_num_threads())
     try:
         call(200_000)
     except KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         print(torch.equal(call(20), before))
 """
     assert output_of(in_a_process(script, ANYSTRIDE_DEBUG="0")) == ["True"] * 4

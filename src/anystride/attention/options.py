@@ -1,10 +1,6 @@
 """Checks of the options that dense and packed attention share."""
 
-import numbers
-
-import torch
-
-from anystride.core.operands import flag, real_number
+from anystride.core.operands import flag, integer, is_integer, real_number
 
 _FAR = 1 << 61  # a window side beyond every length, whose sums still fit in 64 bits
 
@@ -29,14 +25,14 @@ def checked_numbers(scale: object, softcap: object, dropout_p: object) -> tuple[
 def _window_sides(window: object) -> tuple[int | None, int | None]:
     if not isinstance(window, tuple | list) or len(window) != 2 or not all(map(_is_side, window)):
         raise TypeError(f"window is {window!r}, but a pair (left, right) of integers or None is expected")
-    left, right = [side if side is None else int(max(-_FAR, min(side, _FAR))) for side in window]
+    left, right = [side if side is None else int(max(-_FAR, min(integer("a side", side), _FAR))) for side in window]
     if left is not None and right is not None and left + right < 0:
         raise ValueError(f"window is {window!r}, which holds no key: left + right >= 0 is expected (None is unbounded)")
     return left, right
 
 
 def _is_side(side: object) -> bool:
-    return side is None or (isinstance(side, numbers.Integral | torch.SymInt) and not isinstance(side, bool))
+    return side is None or is_integer(side)
 
 
 def narrower(side: int | None, limit: int) -> int:

@@ -84,7 +84,7 @@ def scores_shape(query: Shape, key: Shape, value: Shape, grouped: bool = True) -
 
     batch, (heads, key_heads, value_heads) = query[:-2], [padded(x, 3)[-3] for x in (query, key, value)]
     for name, shape, own in (("key", key, key_heads), ("value", value, value_heads)):
-        divides = 1 < own < heads and heads % own == 0
+        divides = own > 1 and own != heads and heads % own == 0
         wider = broadcast(batch, (*shape[:-3], heads) if grouped and divides else shape[:-2])
         if wider is None:
             hint = "; to share each of its heads among several of query's, pass enable_gqa=True" if divides else ""

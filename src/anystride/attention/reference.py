@@ -172,10 +172,8 @@ class Formulas:
         gradients = [*gradients[:3], self._through_penalty(gradients[3]), gradients[3]]
 
         def reduce(gradient: Tensor, operand: Tensor, grouped: bool) -> Tensor:
-            if grouped and (group := self._group_size(operand)) > 1:
-                gradient = gradient.reshape(*gradient.shape[:-3], operand.shape[-3], group, *gradient.shape[-2:]).sum(
-                    -3
-                )
+            if grouped and (group := self._group_size(operand)) != 1:
+                gradient = gradient.unflatten(-3, (operand.shape[-3], group)).sum(-3)
             return gradient.sum_to_size(operand.shape).to(operand.dtype)
 
         rows = zip(gradients, self._operands, (False, True, True, False, False), wanted, strict=True)

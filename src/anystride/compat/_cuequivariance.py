@@ -1,12 +1,12 @@
 """The three pair operators under the names of `cuequivariance_torch`."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from anystride.compat._modules import provide
+from anystride.core.operands import is_integer
 from anystride.pair import pair_bias, self_attention
 from anystride.pair.triangle import triangle_attention, triangle_multiplicative_update
 
@@ -16,7 +16,7 @@ _NEWEST = {"single_repr", "pair_repr", "w_ln_a", "w_proj_q", "w_proj_k", "w_proj
 
 def attention_pair_bias(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:
     """Takes the calls of cuEquivariance 0.6, of 0.7 to 0.10, and of 0.11 and later."""
-    if _NEWEST & keywords.keys() or (len(arguments) > 3 and isinstance(arguments[3], numbers.Integral)):
+    if _NEWEST & keywords.keys() or (len(arguments) > 3 and is_integer(arguments[3])):
         return self_attention.self_attention_pair_bias(*arguments, **keywords)
     last = arguments[_POSITIONAL:]
     oldest = "multiplicity" in keywords or (len(last) > 1 and not isinstance(last[1], bool))

@@ -1,5 +1,6 @@
 """The public functions."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from anystride.contraction.network import find_path, path_by_labels
 from anystride.core import backends
 from anystride.core.layouts import Layout, dense_strides, layout_of
 from anystride.core.memo import recall
-from anystride.core.operands import autocast_type, check_operands, flag
+from anystride.core.operands import autocast_type, check_operands, flag, is_integer
 from anystride.core.sharding import is_sharded
 
 
@@ -103,7 +104,7 @@ def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """
     check_operands({"a": a})
     order = tuple(range(a.ndim))[::-1] if axes is None else _frozen(axes)
-    if not isinstance(order, tuple | range) or not all(isinstance(axis, int) for axis in order):
+    if not isinstance(order, tuple | range) or not all(map(is_integer, order)):
         raise TypeError(f"axes is {axes!r}, but a list of axes is expected")
     if sorted([axis + a.ndim if axis < 0 else axis for axis in order]) != list(range(a.ndim)):
         raise ValueError(f"axes is {axes!r}, but a permutation of the axes of shape {tuple(a.shape)} is expected")
@@ -137,8 +138,11 @@ def ncon(
     steps = _schedule(_for_ncon, (labels, order, output), tensors, backend)
     if conj is not None:
         conj = _frozen(conj)
-        if not isinstance(conj, list | tuple) or len(conj) != len(tensors):
-            raise ValueError(f"conj is {conj!r}, but a list of {len(tensors)} truth values is expected")
+        if not isinstance(conj, tuple) or len(conj) != len(tensors) or any(x not in (0, 1) for x in conj):
+            raise ValueError(
+                f"conj is {conj!r}, but a list of {len(tensors)} truth values is expected. "
+                "For the order in which to sum the labels, use order="
+            )
         tensors = [x.conj() if flag("an entry of conj", chosen) else x for x, chosen in zip(tensors, conj, strict=True)]
     return evaluate(steps, tensors)
 
@@ -166,10 +170,10 @@ def contract_path(equation: Any, *operands_or_shapes: Any, optimize: Any = "auto
     for position, x in enumerate(given):
         if not isinstance(x, Tensor) and not _is_shape(x):
             raise TypeError(f"operand {position} is {x!r}, but a tensor or a shape is expected")
-        layouts.append(layout_of(x) if isinstance(x, Tensor) else _contiguous(tuple(map(int, x))))
+        layouts.append(layout_of(x) if isinstance(x, Tensor) else _contiguous(tuple(map(operator.index, x))))
     shapes = [layout.shape for layout in layouts]
     network = _network(_frozen(spelling), shapes)
-    explained = explain(network, find_path(network, network.sizes(shapes), optimize), layouts)
+    explained = explain(network, find_path(network, network.sizes(shapes), _frozen(optimize)), layouts)
     print(explained)
     return explained
 
@@ -179,7 +183,7 @@ def _contiguous(shape: tuple[int, ...]) -> Layout:
 
 
 def _is_shape(x: object) -> bool:
-    return isinstance(x, list | tuple) and all(isinstance(size, int | numpy.integer) and size >= 0 for size in x)
+    return isinstance(x, list | tuple) and all(is_integer(size) and operator.index(size) >= 0 for size in x)
 
 
 def _split(equation: Any, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
@@ -239,11 +243,15 @@ def _schedule(
         device, backends.named(backend), autocast_type(device_type) if autocast else None, scalars, is_sharded(*tensors)
     )
     operands = tuple([(tuple(x.shape), x.dtype) for x in tensors])
+    if torch.jit.is_tracing():  # Sizes are then tensors. They choose the order of the steps, which is right for any.
+        operands = tuple([(tuple(map(int, shape)), dtype) for shape, dtype in operands])
     return recall(make, _frozen(arguments), operands, context)
 
 
 def _frozen(x: Any) -> Any:
-    """With tuples for lists and for arrays, which could change after they are remembered."""
+    """With ints for all integers, and tuples for lists and arrays, which could change after they are remembered."""
     if isinstance(x, list | tuple):
         return tuple([y if type(y) in (str, int) else _frozen(y) for y in x])
-    return _frozen(x.tolist()) if isinstance(x, Tensor | numpy.ndarray | numpy.generic) else x
+    if isinstance(x, Tensor | numpy.ndarray | numpy.generic):
+        return _frozen(x.tolist())
+    return operator.index(x) if is_integer(x) else x

@@ -12,8 +12,8 @@ from anystride.core import backends, tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order, layout_of
 from anystride.core.operands import HALF
-from anystride.core.operators import Call, Operator, Results, Rules, Tensors, settings_from
-from anystride.core.sharding import Shard, is_sharded, on_shards
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors, composite, settings_from
+from anystride.core.sharding import is_sharded, on_shards
 
 
 def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
@@ -41,15 +41,20 @@ def accumulate(tensors: Tensors, settings: Settings, out: Tensor, beta: complex,
 
 def step(tensors: Tensors, settings: Settings) -> Tensor:
     """The operator, also for DTensors. A sharded label that is summed leaves a partial sum."""
+    if torch.jit.is_tracing():
+        traced: Tensor = _traceable(*tensors, *settings._replace(shape=()))
+        return traced
     if not is_sharded(*tensors):
         return contraction(tensors, settings)[0]
-    labels = settings.first, settings.second
+    labelled = list(zip(tensors, (settings.first, settings.second), strict=True))
+    return on_shards(lambda shard: [_of_any_shape(shard.tensors, settings)], labelled, [settings.result])[0]
 
-    def local(shard: Shard) -> Results:
-        sizes = label_sizes([(own, x.shape) for own, x in zip(labels, shard.tensors, strict=True) if x is not None])
-        return contraction(shard.tensors, settings._replace(shape=tuple([sizes[x] for x in settings.result])))
 
-    return on_shards(local, list(zip(tensors, labels, strict=True)), [settings.result])[0]
+def _of_any_shape(tensors: Tensors, settings: Settings) -> Tensor:
+    """The result takes its shape from the operands, and not from the settings."""
+    labelled = zip((settings.first, settings.second), tensors, strict=True)
+    sizes = label_sizes([(labels, x.shape) for labels, x in labelled if x is not None])
+    return contraction(tensors, settings._replace(shape=tuple([sizes[label] for label in settings.result])))[0]
 
 
 def contract(
@@ -108,11 +113,16 @@ def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Seque
     return contraction(tensors, batched)
 
 
-contraction = Operator(
-    "contraction",
-    "Tensor first, Tensor? second",
+_TENSORS = "Tensor first, Tensor? second"
+_SETTINGS = (
     "int[] first_labels, int[] second_labels, int[] labels, SymInt[] shape, int[] order, Scalar alpha, "
-    "ScalarType dtype, str backend, ScalarType? precision",
-    results=1,
-    rules=Rules(_compute, _describe, _batch, _backward, _tangents),
+    "ScalarType dtype, str backend, ScalarType? precision"
+)
+contraction = Operator(
+    "contraction", _TENSORS, _SETTINGS, results=1, rules=Rules(_compute, _describe, _batch, _backward, _tangents)
+)
+_traceable = composite(
+    "contraction_of_any_shape",
+    f"({_TENSORS}, {_SETTINGS}) -> Tensor",
+    lambda first, second, *settings: _of_any_shape((first, second), settings_from(Settings, settings)),
 )

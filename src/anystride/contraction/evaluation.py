@@ -130,7 +130,7 @@ def evaluate_scaled(steps: Schedule, operands: Sequence[Tensor], out: Tensor | N
         result = result + beta * torch.where((beta == 0) & ~out.isfinite(), 0, out.to(settings.dtype))
     elif beta != 0:
         result = result + beta * out.to(settings.dtype)
-    return out.copy_(result)
+    return out.copy_(result.to(final))  # Between float32 and float16, PyTorch's `copy_` overlooks a negative bit.
 
 
 def _number(scalar: Any) -> complex:

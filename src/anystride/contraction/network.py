@@ -1,13 +1,13 @@
 """A network of many tensors, as a sequence of contractions of one or two."""
 
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from anystride.contraction.notation import Network, tally
 from anystride.contraction.problem import Labels, label_sizes
 from anystride.core.layouts import Shape
+from anystride.core.operands import is_integer
 from anystride.core.operators import evaluated_while_compiling, typical
 
 Path: TypeAlias = tuple[tuple[int, ...], ...]
@@ -63,7 +63,7 @@ def _search(operands: tuple[Labels, ...], result: Labels, sizes: tuple[tuple[int
 def _checked(path: Sequence[Any], count: int) -> Path:
     entries = [entry for entry in path if not (isinstance(entry, str) and entry == "einsum_path")]  # NumPy's marker
     for entry in entries:
-        listed = isinstance(entry, list | tuple) and all(isinstance(n, numbers.Integral) for n in entry)
+        listed = isinstance(entry, list | tuple) and all(map(is_integer, entry))
         if not listed or not 0 < len(entry) == len({n for n in entry if 0 <= n < count}):
             raise ValueError(f"optimize has the step {entry!r}, but distinct positions below {count} are expected")
         count -= len(entry) - 1

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from anystride.contraction.problem import Labels
 from anystride.core.layouts import Shape
+from anystride.core.operands import is_integer
 
 
 class Network(NamedTuple):
@@ -109,7 +110,7 @@ def from_axes(axes: Any, first: Shape, second: Shape) -> Network:
     """`tensordot`'s: a count of the first's last axes and the second's first, or a pair of lists of axes."""
     if isinstance(axes, list | tuple) and len(axes) == 1:
         (axes,) = axes
-    if _is_integer(axes):
+    if is_integer(axes):
         if not 0 <= axes <= min(len(first), len(second)):
             raise ValueError(f"axes is {axes}, but the shapes {first} and {second} allow only 0 to the lower rank")
         axes = range(-axes, 0), range(axes)
@@ -117,8 +118,8 @@ def from_axes(axes: Any, first: Shape, second: Shape) -> Network:
         raise TypeError(f"axes is {axes!r}, but a count or a pair of lists of axes is expected")
 
     def chosen(given: Any, shape: Shape) -> list[int]:
-        listed = [given] if _is_integer(given) else given
-        if not isinstance(listed, list | tuple | range) or not all(map(_is_integer, listed)):
+        listed = [given] if is_integer(given) else given
+        if not isinstance(listed, list | tuple | range) or not all(map(is_integer, listed)):
             raise TypeError(f"axes has {given!r}, but an axis or a list of axes is expected")
         found = [int(axis) % len(shape) for axis in listed if -len(shape) <= axis < len(shape)]
         if len(set(found)) != len(listed):
@@ -160,11 +161,7 @@ def from_ncon(labels: Any, order: Any, output: Any, shapes: Sequence[Shape]) -> 
     return from_sublists(sublists, result, shapes), tuple([numbered[label] for label in summed])
 
 
-def _is_integer(x: object) -> bool:
-    return isinstance(x, numbers.Integral) and not isinstance(x, bool)
-
-
 def _integers(name: str, given: Any) -> list[int]:
-    if not isinstance(given, list | tuple | range) or not all(map(_is_integer, given)):
+    if not isinstance(given, list | tuple | range) or not all(map(is_integer, given)):
         raise TypeError(f"{name} has {given!r}, but a list of integers is expected")
     return list(given)

@@ -4,7 +4,6 @@ import functools
 import importlib
 import platform
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -23,7 +22,6 @@ class _Default(threading.local):  # `torch.compile` can read this, and cannot re
 
 
 _default = _Default()
-_warned: set[str] = set()
 
 _PROCESSORS = ("x86_64", "amd64", "aarch64", "arm64")
 _MACHINE = platform.machine()
@@ -64,9 +62,10 @@ def choose(name: str | None, device: torch.device) -> str:
     name, device_type = named(name), device.type
     if name is None:
         tuned = tuned_for(device_type)
-        if (reason := obstacle(tuned, device_type, device.index)) is None:
+        reason = obstacle(tuned, device_type, device.index)
+        if reason is None and (tuned != "reference" or device_type == "meta"):
             return tuned
-        _warn_once(f"anystride runs {device_type} tensors on its slow 'reference' back end: {reason}")
+        _warn_of_reference(device_type, reason or "it has no kernels for that device")
         return "reference"
     _check_name(name)
     if (reason := obstacle(name, device_type, device.index)) is not None:
@@ -123,7 +122,6 @@ def _check_name(name: object) -> None:
 
 
 @evaluated_while_compiling
-def _warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, stacklevel=4)
+def _warn_of_reference(device_type: str, reason: str) -> None:
+    slow = "its slow 'reference' back end, where attention takes quadratic memory"
+    process.warn_once(f"anystride runs {device_type} tensors on {slow}: {reason}", stacklevel=4)

@@ -22,10 +22,6 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter, *tracing)
 
 
-def is_jit_tracing() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._is_tracing()
-
-
 def within_a_custom_forward() -> bool:
     """Nothing else switches forward mode off, but for inference mode."""
     if torch.compiler.is_compiling():

@@ -38,6 +38,12 @@ def check_operands(operands: Mapping[str, object]) -> torch.device:
     return device
 
 
+def refuse_jit_tracing(what: str) -> None:
+    """For an operator that takes sizes among its settings, which a trace would freeze."""
+    if torch.jit.is_tracing():
+        raise RuntimeError(f"torch.jit.trace cannot record anystride's {what}: use torch.export or torch.compile")
+
+
 def check_writable(name: str, out: torch.Tensor, operands: Mapping[str, torch.Tensor]) -> None:
     """Require that no element of `out` shares memory with another of its own, or with an operand.
 

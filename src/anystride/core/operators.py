@@ -149,6 +149,13 @@ def _derivatives(name: str, operator: Operator, rules: Rules) -> Any:
     return type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
 
 
+def composite(name: str, schema: str, function: Callable[..., Any]) -> Any:
+    """Register a function of other operators, so that `torch.jit.trace` records it as one call."""
+    _library.define(f"{name}{schema}")
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.anystride, name).default
+
+
 def settings_from(kind: Callable[..., _Settings], given: Sequence[Any]) -> _Settings:
     """A named tuple of settings, from itself or from the dispatcher's arguments, which have lists for tuples."""
     if type(given) is kind:

@@ -97,12 +97,40 @@ def store_imaginary(view: View, pointers: tl.tensor, inside: tl.tensor, x: tl.te
 
 
 @on_gpu
+def dot_factor(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float64:  # Triton fails on a factor that it can trace to a narrower load, but not past a sum.
+        x = tl.sum(x[:, :, None], 2)
+    return x
+
+
+@on_gpu
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, types: tl.constexpr) -> tl.tensor:
     """total + a b, on the matrix unit where the types allow."""
-    a, b = a.to(types.factor), b.to(types.factor)
-    if types.factor == tl.float64:  # Triton fails on a factor that it can trace to a narrower load, but not past a sum.
-        a, b = tl.sum(a[:, :, None], 2), tl.sum(b[:, :, None], 2)
+    a, b = dot_factor(a.to(types.factor)), dot_factor(b.to(types.factor))
     return tl.dot(a, b, total, input_precision=types.precision, out_dtype=types.wide)
+
+
+@on_gpu
+def carry(sums: tl.tensor, total: tl.tensor, step: tl.tensor, types: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Every eight steps of a long loop, from step 0 on: move the sums into the total, but for what that rounds away.
+
+    The error then does not grow with the loop's length. The whole sum is sums + total.
+    """
+    if types.long:  # noqa: SIM102
+        if step % 8 == 0:
+            rounded = total + sums
+            taken = rounded - total
+            error = (total - (rounded - taken)) + (sums - taken)
+            sums, total = tl.where(error == error, error, 0), rounded
+    return sums, total
+
+
+@on_gpu
+def rescaled(total: tl.tensor, factor: tl.tensor, types: tl.constexpr) -> tl.tensor:
+    """A total that `carry` never uses stays a constant, which takes no registers."""
+    if types.long:
+        total *= factor
+    return total
 
 
 @on_gpu

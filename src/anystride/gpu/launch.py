@@ -50,7 +50,8 @@ class Launch:
         return tiling, programs, _filler(arguments) or (lambda _: arguments)
 
     def _run(self, tiling: Tiling, programs: int, arguments: Sequence[Any]) -> None:
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
+        # A product is fused with a sum only by `tl.fma`. A score must round as it did when its row's maximum was taken.
+        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": False}
         if self._machine.nvidia:  # or its library takes a denormal for 0, and the logarithm of one is infinite
             options["enable_reflect_ftz"] = False
         with entered(self._machine.device):

@@ -17,6 +17,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 TYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 _NARROW = 2**31 - 2**24  # Indices run past an axis's end, by up to a tile for each chunk of a sum.
+_CHAIN, _COARSE_CHAIN = 1 << 10, 1 << 15  # additions that float32 can take, for its own digits or for a half type's
 _interpreter = threading.Lock()  # It keeps a program's number in a global.
 
 
@@ -61,6 +62,13 @@ class Types(NamedTuple):
     precision: str
     """How float32 factors are multiplied."""
     index: tl.dtype
+    long: bool = False
+    """Whether a program's sums have so many terms that they must be carried."""
+
+    def summing(self, terms: int) -> "Types":
+        """For a kernel in which a thread adds so many terms to one number."""
+        coarse = self.factor_bytes == 2 or self.precision == "tf32"
+        return self._replace(long=terms > (_COARSE_CHAIN if coarse else _CHAIN) and self.wide != tl.float64)
 
     @property
     def factor_bytes(self) -> int:

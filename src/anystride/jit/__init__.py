@@ -11,6 +11,7 @@ from anystride.jit.lanes import fold, sum_lanes
 from anystride.jit.multiply import multiply
 from anystride.jit.prefetch import Lines
 from anystride.jit.routine import Routine
+from anystride.jit.summation import carry
 from anystride.jit.tiles import fill, rescale
 from anystride.jit.values import (
     Index,
@@ -40,6 +41,7 @@ __all__ = [
     "Var",
     "View",
     "any_lane",
+    "carry",
     "cases",
     "clamp",
     "constant",

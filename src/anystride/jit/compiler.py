@@ -3,15 +3,12 @@
 Each function is compiled, cached and linked on its own, so kernels share the routines that they have in common.
 """
 
-import contextlib
 import ctypes
 import functools
 import hashlib
-import inspect
 import os
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -24,17 +21,7 @@ from anystride.jit.cache import Code
 from anystride.jit.function import Function, writing
 from anystride.jit.target import Target
 
-
-def _digest_of_package() -> str:
-    digest = hashlib.sha256()
-    for path in process.sources:
-        with contextlib.suppress(OSError):  # which the check for changes then notices
-            digest.update(Path(path).read_bytes())
-    process.note_changes()
-    return digest.hexdigest()
-
-
-_SOURCE = _digest_of_package()
+_PACKAGE = process.identity_of_package()
 
 # LLVM's older linker maps a function's code and its constants apart. In a large process they may land further from each
 # other than a 32-bit offset reaches, and it aborts. JITLink keeps them together, but llvmlite lacks it on Windows.
@@ -51,11 +38,20 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
 
 def symbol_for(source: Callable[..., None], variant: object, target: Target) -> str:
     """A name that changes with anything that could change the code."""
-    ours = source.__module__.startswith("anystride.")
-    text = "" if ours else inspect.getsource(inspect.getmodule(source) or source)
     versions = llvmlite.__version__, llvm.llvm_version_info
-    identity = _SOURCE, process.salt, text, source.__module__, source.__qualname__, variant, target, versions
+    identity = _PACKAGE, process.salt, _origin(source), variant, target, versions
     return f"{source.__name__.strip('_')}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+
+
+@functools.cache
+def _origin(source: Callable[..., None]) -> str:
+    """Only for one of the package's own top-level functions does the name say what it does.
+
+    A closure also has its variables, and anyone else's function its helpers. Each of those gets an origin of its own.
+    """
+    if source.__module__.startswith("anystride.") and "<" not in source.__qualname__:
+        return f"{source.__module__}.{source.__qualname__}"
+    return os.urandom(16).hex()
 
 
 def obtain(symbol: str, parameters: Sequence[ir.Type], write: Callable[[Function], None], target: Target) -> Code:

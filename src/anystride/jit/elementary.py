@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from numpy.polynomial import Chebyshev, Polynomial
 
-from anystride.jit.function import current
-from anystride.jit.values import TYPES, Value, maximum, minimum, where
+from anystride.jit.values import Value, intrinsic, maximum, minimum, where
 
 
 class _Format(NamedTuple):
@@ -60,8 +59,7 @@ def finite_peak(peak: Value) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    kind = f"{f'v{x.lanes}' if x.lanes else ''}{TYPES[x.dtype].intrinsic_name}"
-    return Value(current().call(f"llvm.sqrt.{kind}", x.ir.type, [x.ir]))
+    return intrinsic("sqrt", x)
 
 
 def sigmoid(x: Value) -> Value:

@@ -138,11 +138,11 @@ class Cell:
 class Kernel:
     """A decorator for a function of one `Cell`. There is one compiled version for each type computed in.
 
-    For a function that is generated, the `repr` of `variant` spells out all else that its code depends on.
+    The function is also given the `constants`, whose `repr` must spell out all that they mean.
     """
 
-    def __init__(self, source: Callable[[Cell], None], variant: object = None) -> None:
-        self._source, self._variant = source, variant
+    def __init__(self, source: Callable[..., None], **constants: object) -> None:
+        self._source, self._constants = source, constants
         self.name = f"{source.__module__}.{source.__name__}"
         self.__doc__ = source.__doc__
         self._codes: dict[tuple[torch.dtype, Target], Code] = {}
@@ -150,10 +150,10 @@ class Kernel:
     def compile(self, dtype: torch.dtype, target: Target) -> Code:
         def write(function: Function) -> None:
             for cell in _cells(_words(function.definition.args[0]), dtype):
-                self._source(cell)
+                self._source(cell, **self._constants)
 
         if (dtype, target) not in self._codes:
-            symbol = compiler.symbol_for(self._source, (dtype, self._variant), target)
+            symbol = compiler.symbol_for(self._source, (dtype, self._constants), target)
             self._codes[dtype, target] = compiler.obtain(symbol, [POINTER], write, target)
         return self._codes[dtype, target]
 

@@ -6,7 +6,7 @@ from anystride.jit.control import Var, loop, when
 from anystride.jit.function import current
 from anystride.jit.prefetch import Lines, Prefetcher
 from anystride.jit.routine import Routine
-from anystride.jit.values import Index, Number, Value, constant, lift
+from anystride.jit.values import Index, Number, Value, constant, lift, maximum, minimum, where
 from anystride.jit.views import View
 
 # For each number of registers, the heights of a register tile, and for each height its widths in vectors. The first
@@ -17,6 +17,8 @@ _TILES = {
     16: {_TALLEST: (2, 1), 4: (3, 2, 1), 2: (4, 1), 1: (8, 2, 1)},
     32: {_TALLEST: (4, 3, 2, 1), 4: (4, 2, 1), 2: (4, 1), 1: (8, 4, 1)},
 }
+DEPTH = 256
+"""Terms that are summed in registers before they are added to `out`. A longer chain would lose digits."""
 
 
 def multiply(
@@ -43,11 +45,13 @@ def multiply(
         │          │  │  │  │  │     `out` are read in whole vectors, so their rows must be padded to those.
         └──────────┘  └──┴──┴──┘
 
-    Every element is summed in order of depth, so its bits don't depend on where in a tile it falls. The lines in
-    `prefetch` are fetched a few at a time along the way.
+    Every element is summed in order, in blocks of DEPTH, so its bits don't depend on where in a tile it falls. The
+    lines in `prefetch` are fetched a few at a time along the way.
     """
     lines = prefetch or Lines.none()
-    _multiply(out, left, right, lift(rows), lift(columns), depth, lift(add), lines.memory, lines.runs, lines.length)
+    for front in loop(0, maximum(depth, 1), DEPTH):
+        block = left.at(0, front), right.at(front), lift(rows), lift(columns), minimum(depth - front, DEPTH)
+        _multiply(out, *block, lift(add) | (front > 0), lines.memory, where(front > 0, 0, lines.runs), lines.length)
 
 
 @Routine

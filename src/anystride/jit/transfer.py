@@ -67,7 +67,8 @@ class _Codec:
         place = place.dense()
         with cases() as case:
             with case(add):
-                total = value + self.decode(place.read(value.lanes, count))
+                wider = torch.promote_types(self.stored, self.dtype)
+                total = value.to(wider) + decode(place.read(value.lanes, count), self.stored, wider)
                 place.write(encode(total, self.stored), count)
             with case():
                 place.write(encode(value, self.stored), count)
@@ -216,7 +217,10 @@ def _store(
     stored: torch.dtype,
     streams: bool,
 ) -> None:
-    """operand = tiles[:planes, :rows, :columns], or += if `add`. Adding along a stride of 0 sums over that axis."""
+    """operand = tiles[:planes, :rows, :columns], or += if `add`. Adding along a stride of 0 sums over that axis.
+
+    A float64 operand is added to in float64, so it can hold a long sum of float32 tiles.
+    """
     codec = _Codec(stored, tiles.dtype, tiles.lanes, streams=streams)
     block = _Block(operand, tiles, planes, rows, columns)
     with cases() as case:

@@ -27,13 +27,13 @@ TYPES = {
 _DTYPES = {str(kind): dtype for dtype, kind in TYPES.items()}
 
 
-def _arithmetic(on_integers: str, on_floats: str = "", *, reflected: bool = False) -> _Operator:
+def _arithmetic(on_integers: str, on_floats: str = "", *, reflected: bool = False, fuses: bool = True) -> _Operator:
     def apply(self: Value, other: Number) -> Value:
         a, b = unify(other, self) if reflected else unify(self, other)
         if not a.dtype.is_floating_point:
             return Value(getattr(builder(), on_integers)(a.ir, b.ir))
         # Fusing a * b + c is the only liberty taken: masks need infinities, and NaN must propagate.
-        return Value(getattr(builder(), on_floats)(a.ir, b.ir, flags=["contract"]))
+        return Value(getattr(builder(), on_floats)(a.ir, b.ir, flags=["contract"] * fuses))
 
     return apply
 
@@ -111,6 +111,23 @@ class Value:
 Number: TypeAlias = Value | float
 Index: TypeAlias = Value | int
 _Operator: TypeAlias = Callable[[Value, Number], Value]
+
+
+# LLVM fuses an operator's product into a sum in one place and not in the next. These round alike wherever they stand,
+# which a value needs if it is computed again in another pass, and compared with what the first pass saved.
+rounded_add, rounded_sub, rounded_mul = (_arithmetic(name, f"f{name}", fuses=False) for name in ("add", "sub", "mul"))
+
+
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    """a · b + c, always fused if the target can, and otherwise never."""
+    return intrinsic("fmuladd", a, b, c)
+
+
+def intrinsic(name: str, *arguments: Value) -> Value:
+    """One of LLVM's functions whose arguments and result all have one type."""
+    first = arguments[0]
+    kind = f"{f'v{first.lanes}' if first.lanes else ''}{TYPES[first.dtype].intrinsic_name}"
+    return Value(current().call(f"llvm.{name}.{kind}", first.ir.type, [x.ir for x in arguments]))
 
 
 def llvm_type(dtype: torch.dtype, lanes: int = 0) -> ir.Type:

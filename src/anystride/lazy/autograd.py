@@ -13,18 +13,23 @@ from anystride.core.layouts import gradient_order, layout_of
 from anystride.core.operands import cast_bytes, without_autocast
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
 from anystride.lazy import derivatives, reference
-from anystride.lazy.graph import Node, apply, from_text, leaf, ordered, to_text
+from anystride.lazy.algebra import concat, embed, extract
+from anystride.lazy.graph import Node, apply, constant, from_text, leaf, ordered, spread, to_text
 from anystride.lazy.problem import RANGES, SELECTING, SLOTS, Settings, check, clear
 from anystride.lazy.ranges import blocks_of
 
-_PEAK, _INCOMING = "peak", "incoming"
+_RESULT, _PEAK, _INCOMING = "result", "peak", "incoming"
 
 
 def reduce(leaves: Tensors, ranges: Tensors, settings: Settings) -> Results:
     """There is at least one leaf, to give the device. `ranges` is empty, or six arrays."""
     if len(leaves) > SLOTS:
         raise ValueError(f"this derivative has {len(leaves)} variables, but at most {SLOTS} are supported")
-    return _operator((*(ranges or [None] * RANGES), *leaves, *[None] * (SLOTS - len(leaves))), settings)
+    return _operator_for(settings)((*(ranges or [None] * RANGES), *leaves, *[None] * (SLOTS - len(leaves))), settings)
+
+
+def _operator_for(settings: Settings) -> Operator:
+    return _average if settings.kind == "average" else _reduction
 
 
 def _split(tensors: Tensors) -> tuple[Tensors, list[Tensor]]:
@@ -44,23 +49,37 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
             raise ValueError("ranges are given, but then exactly one of i and j is expected to be reduced")
         blocks = blocks_of(ranges, settings.sizes[-2:], int(rank - 2 in settings.reduced))
     values, other = _describe(tensors, settings)
+    kind = "softmax" if settings.kind == "average" else settings.kind
     if ranges or 0 in settings.sizes:
         clear((values, other), settings.kind)
     if 0 not in settings.sizes:
         with without_autocast(values.device.type):
             module = reference if settings.backend == "reference" else backends.kernels("lazy", settings.backend)
-            module.reduce(leaves, (values, other), blocks, settings)
+            module.reduce(leaves, (values, other), blocks, settings._replace(kind=kind))
+    if settings.kind == "average":
+        count = _ones_in(from_text(settings.formula)[0])
+        values[..., count:] /= values[..., :count]
     if tracing.active:
         copied = 0 if settings.backend != "reference" else cast_bytes(leaves, settings.wide)
-        tracing.record(f"lazy_{settings.kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
+        tracing.record(f"lazy_{kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
     return values, other
 
 
+def _ones_in(exponent: Node) -> int:
+    """How many lead an average's weights."""
+    return max(1, exponent.width // 2)
+
+
 def _summand(formula: str, kind: str) -> Node:
-    """What the first result is the sum of. The peak counts as a constant, since any other would do as well."""
+    """What has a sum with the first result's derivatives. The peak counts as a constant: any other would do as well."""
     if kind in SELECTING:
         raise NotImplementedError("the least values are differentiated by evaluating the formula at their indices")
     f, *weights = from_text(formula)
+    if kind == "average":
+        result, count = leaf(_RESULT, weights[0].width), _ones_in(f)
+        masses, averages = extract(result, 0, count), extract(result, count, result.width - count)
+        shares = concat(constant(1, count), spread(1 / masses, averages.width))
+        weights = [(weights[0] - embed(averages, count, result.width)) * shares]
     return weights[0] * apply("exp", f - leaf(_PEAK, f.width)) if weights else f
 
 
@@ -79,9 +98,13 @@ def _tangent(formula: str, kind: str, numbers: tuple[int, ...]) -> tuple[str, li
     return None if found is None else to_text([found])
 
 
+def _named(leaves: Sequence[Tensor], call: Call) -> dict[Any, Tensor]:
+    return {**dict(enumerate(leaves)), _RESULT: call.results[0], _PEAK: call.results[-1]}
+
+
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
     (ranges, leaves), settings = _split(call.tensors), settings_from(Settings, call.settings)
-    named: dict[Any, Tensor | None] = {**dict(enumerate(leaves)), _PEAK: call.results[0], _INCOMING: gradients[0]}
+    named: dict[Any, Tensor | None] = {**_named(leaves, call), _INCOMING: gradients[0]}
 
     def gradient_of(number: int, x: Tensor) -> Tensor | None:
         if not needed[RANGES + number] or gradients[0] is None:
@@ -103,8 +126,7 @@ def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors
 def _tangents(call: Call, tangents: Tensors) -> Tensors:
     (ranges, leaves), settings = _split(call.tensors), settings_from(Settings, call.settings)
     dots = {n: x for n, x in enumerate(tangents[RANGES:]) if x is not None}
-    named: dict[Any, Tensor] = {**dict(enumerate(leaves)), _PEAK: call.results[0]}
-    named |= {("tangent", n): x for n, x in dots.items()}
+    named = _named(leaves, call) | {("tangent", n): x for n, x in dots.items()}
     if (found := _tangent(settings.formula, settings.kind, tuple(dots))) is None:
         return allocate(settings.layouts[0], leaves[0].device).zero_(), None
     return reduce([named[key] for key in found[1]], ranges, settings._replace(formula=found[0], kind="sum"))[0], None
@@ -113,7 +135,7 @@ def _tangents(call: Call, tangents: Tensors) -> Tensors:
 def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Sequence[Any]) -> Results:
     """The batch is one more axis of the space."""
     if any(axis is not None for axis in axes[:RANGES]):
-        return one_by_one(_operator, size, axes, tensors, given)
+        return one_by_one(_operator_for(settings_from(Settings, given)), size, axes, tensors, given)
     (ranges, leaves), settings = _split(tensors), settings_from(Settings, given)
     leaves = [x[None] if axis is None else x.movedim(axis, 0) for x, axis in zip(leaves, axes[RANGES:], strict=False)]
     reduced, order = (tuple([n + 1 for n in x]) for x in (settings.reduced, settings.order))
@@ -122,11 +144,16 @@ def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Seque
     return values, other.expand(size, 0) if settings.kind == "sum" else other
 
 
-_operator = Operator(
-    "lazy_reduction",
-    ", ".join([*(f"Tensor? ranges{n}" for n in range(RANGES)), *(f"Tensor? x{n}" for n in range(SLOTS))]),
-    "str formula, str kind, int keep, SymInt[] sizes, int[] reduced, int[] order, ScalarType wide, ScalarType dtype, "
-    "str backend",
-    results=2,
-    rules=Rules(_compute, _describe, _batch, _backward, _tangents, kept_results=(1,), constant_results=(1,)),
-)
+def _registered(name: str, kept_results: tuple[int, ...]) -> Operator:
+    return Operator(
+        name,
+        ", ".join([*(f"Tensor? ranges{n}" for n in range(RANGES)), *(f"Tensor? x{n}" for n in range(SLOTS))]),
+        "str formula, str kind, int keep, SymInt[] sizes, int[] reduced, int[] order, ScalarType wide, "
+        "ScalarType dtype, str backend",
+        results=2,
+        rules=Rules(_compute, _describe, _batch, _backward, _tangents, kept_results, constant_results=(1,)),
+    )
+
+
+# Only an average keeps its first result, so that any other may be changed in place.
+_reduction, _average = _registered("lazy_reduction", (1,)), _registered("lazy_average", (0, 1))

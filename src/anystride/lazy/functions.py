@@ -1,4 +1,8 @@
-"""The elementwise functions. A row gives one its reference, CPU and Triton forms, its cost and its derivatives."""
+"""The elementwise functions. A row gives one its reference, CPU and Triton forms, its cost and its derivatives.
+
+Each rounds its own result, and is never fused with its neighbours. So a formula has the same bits at a point in every
+reduction that evaluates it, and f - max f is exactly 0 there, however large f is.
+"""
 
 import math
 import operator
@@ -10,6 +14,7 @@ from torch import Tensor
 
 from anystride import jit
 from anystride.jit import Value, transcendental
+from anystride.jit.values import rounded_add, rounded_mul, rounded_sub
 from anystride.lazy.graph import Node, Operand, apply
 
 
@@ -30,7 +35,8 @@ def select(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
 
 def _comparison(compare: Callable[..., Any], symbol: str) -> Function:
     def reference(a: Tensor, b: Tensor) -> Tensor:
-        return torch.as_tensor(compare(a, b)).to(a.dtype)
+        truth: Tensor = compare(a, b)
+        return truth.to(a.dtype)
 
     def cpu(a: Value, b: Value) -> Value:
         return jit.where(compare(a, b), jit.constant(1, a.dtype), 0)
@@ -47,14 +53,14 @@ def sign(x: Node) -> Node:
 
 
 FUNCTIONS: dict[str, Function] = {
-    "add": Function(torch.add, operator.add, "{0} + {1}", 1, (lambda g, *_: g, lambda g, *_: g)),
-    "sub": Function(torch.sub, operator.sub, "{0} - {1}", 1, (lambda g, *_: g, lambda g, *_: -g)),
-    "mul": Function(torch.mul, operator.mul, "{0} * {1}", 1, (lambda g, _, a, b: g * b, lambda g, _, a, b: g * a)),
+    "add": Function(torch.add, rounded_add, "{0} + {1}", 1, (lambda g, *_: g, lambda g, *_: g)),
+    "sub": Function(torch.sub, rounded_sub, "{0} - {1}", 1, (lambda g, *_: g, lambda g, *_: -g)),
+    "mul": Function(torch.mul, rounded_mul, "{0} * {1}", 1, (lambda g, _, a, b: g * b, lambda g, _, a, b: g * a)),
     "div": Function(
         torch.div, operator.truediv, "divide({0}, {1})", 8, (lambda g, _, a, b: g / b, lambda g, y, a, b: -(g / b) * y)
     ),
     "neg": Function(torch.neg, operator.neg, "{0} * -1", 1, (lambda g, *_: -g,)),
-    "square": Function(torch.square, lambda x: x * x, "{0} * {0}", 1, (lambda g, _, x: (g * 2) * x,)),
+    "square": Function(torch.square, lambda x: rounded_mul(x, x), "{0} * {0}", 1, (lambda g, _, x: (g * 2) * x,)),
     "abs": Function(torch.abs, transcendental.absolute, "tl.abs({0})", 1, (lambda g, _, x: g * sign(x),)),
     "sqrt": Function(torch.sqrt, jit.sqrt, "root({0})", 10, (lambda g, _, x: g * 0.5 * apply("rsqrt", x),)),
     "rsqrt": Function(  # It is 0 at 0, as in KeOps, so that a norm has a gradient there.

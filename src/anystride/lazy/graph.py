@@ -16,6 +16,7 @@ from anystride.core.operators import evaluated_while_compiling
 
 MOST_WIDTH = 1 << 16
 ALONG_WIDTH = ("sum", "min", "argmin")
+PRODUCTS = ("mul", "square")
 STRUCTURAL = ("leaf", "constant", "iota", "gather", "scatter", *ALONG_WIDTH)
 """All other operations are rows of `functions.FUNCTIONS`."""
 

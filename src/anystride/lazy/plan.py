@@ -100,25 +100,39 @@ def plan_reduction(
 def _with_scalings_hoisted(plan: Plan) -> Plan:
     """Take signs and divisions out of the pairs' loop: -a / b becomes a · (-1 / b) where only a varies along both.
 
-    That costs one more rounding, so it is left undone in a formula with a step, which could make much of it.
+    A reciprocal costs one more rounding, so a division stays where its last bit may matter.
     """
     roots = from_text(plan.schedule.formula)
     varies = variation(roots, plan.schedule.leaves)
-    if any(x.op == "argmin" or (x.op in FUNCTIONS and not FUNCTIONS[x.op].derivatives) for x in varies):
-        return plan
+    exact = _needed_exactly(roots, plan.schedule.kind)
     new: dict[Node, Node] = {}
     for node in varies:
         arguments = [new[x] for x in node.arguments]
         sides = [varies[x] == Varies.PAIRS for x in node.arguments]
         if (node.op, sides) in (("div", [True, False]), ("mul", [True, False]), ("mul", [False, True])):
             pairs, factor = arguments if sides[0] else arguments[::-1]
-            factor = 1 / factor if node.op == "div" else factor
-            new[node] = spread(-pairs * -factor if pairs.op == "neg" else pairs * factor, node.width)
+            if pairs.op == "neg":
+                pairs, factor = -pairs, -factor
+            if node.op == "div" and node in exact:
+                new[node] = spread(pairs / factor, node.width)
+            else:
+                new[node] = spread(pairs * (1 / factor if node.op == "div" else factor), node.width)
         else:
             new[node] = Node(node.op, tuple(arguments), node.width, node.detail)
     text, numbers = to_text([new[root] for root in roots])
     schedule = replace(plan.schedule, formula=text, leaves=tuple([plan.schedule.leaves[n] for n in numbers]))
     return replace(plan, schedule=schedule, leaves=tuple([plan.leaves[n] for n in numbers]))
+
+
+def _needed_exactly(roots: Sequence[Node], kind: str) -> set[Node]:
+    """The nodes beneath a step, and those that may meet their own value from another pass, as f does in f - max f."""
+    sensitive = [roots[0]] if kind == "softmax" else []
+    for node in ordered(roots):
+        is_step = node.op in ("min", "argmin") or (node.op in FUNCTIONS and not FUNCTIONS[node.op].derivatives)
+        may_cancel = node.op in ("add", "sub") and all(x.op != "constant" for x in node.arguments)
+        if is_step or may_cancel:
+            sensitive.append(node)
+    return set(ordered(sensitive))
 
 
 def _as_product(

@@ -8,8 +8,13 @@ Kind       Formulas            First result                               Second
 =========  ==================  =========================================  =======================================
 sum        f                   Σ f                                        empty
 softmax    f, w                Σ w · exp(f - peak)                        the peak: max f, or 0 if that is -inf
+average    f, w                the same, divided by its first entries     the same
 least      f                   the K least of each entry, in order        their indices, or -1 where there are none
 =========  ==================  =========================================  =======================================
+
+An average's w starts with ones: a single one for a scalar f, and otherwise as many as the rest. Their sums stay as they
+are. It is a softmax and a division, but has a derivative of its own, in which w - average is formed before it is
+multiplied by anything. At a low temperature the two sums' derivatives would be vast, and would not cancel exactly.
 
 "min" is "least" with NaN first in the order, where "least" has it last.
 """
@@ -27,7 +32,7 @@ from anystride.lazy.graph import from_text, ordered
 SLOTS = 48
 """For leaves. Each order of derivative takes up to two more, or in forward mode one more for each tangent."""
 RANGES = 6
-SELECTING = ("least", "min")
+SELECTING, EXPONENTIAL = ("least", "min"), ("softmax", "average")
 
 Partial = tuple[Tensor, Tensor]
 
@@ -50,7 +55,7 @@ class Settings(NamedTuple):
     def layouts(self) -> tuple[Layout, Layout]:
         roots, kept = from_text(self.formula), [1 if n in self.reduced else size for n, size in enumerate(self.sizes)]
         shape = (*kept, self.keep * max(root.width for root in roots))
-        other = {"sum": (0,), "softmax": (*kept, roots[0].width)}.get(self.kind, shape)
+        other = (0,) if self.kind == "sum" else (*kept, roots[0].width) if self.kind in EXPONENTIAL else shape
         second = Layout(other, dense_strides(other), torch.int64 if self.kind in SELECTING else self.wide)
         return Layout(shape, dense_strides(shape, self.order or None), self.dtype), second
 
@@ -66,7 +71,7 @@ def check(leaves: Sequence[Layout], settings: Settings) -> None:
                 f"a variable has shape {shape}, but one that broadcasts to {(*settings.sizes, node.width)} is expected"
             )
     selects = settings.kind in SELECTING
-    if len(roots) != 1 + (settings.kind == "softmax") or settings.keep < 1 or (settings.keep > 1 and not selects):
+    if len(roots) != 1 + (settings.kind in EXPONENTIAL) or settings.keep < 1 or (settings.keep > 1 and not selects):
         raise ValueError(f"a {settings.kind} of {len(roots)} formulas, keeping {settings.keep}, is not defined")
     if selects and (len(settings.reduced) != 1 or settings.sizes[settings.reduced[0]] >= 2**31):
         raise ValueError("the least values are found along one axis, of fewer than 2**31 entries")

@@ -22,7 +22,7 @@ def evaluate(roots: Sequence[Node], leaves: Sequence[Tensor], dtype: torch.dtype
         if node.op == "leaf":
             value = leaves[node.detail].to(dtype)
         elif node.op == "constant":
-            value = torch.tensor(node.detail, dtype=torch.float64).to(device, dtype).expand(node.width)
+            value = torch.tensor(node.detail, dtype=torch.float64, device="cpu").to(device, dtype).expand(node.width)
         elif node.op == "iota":
             value = torch.arange(node.width, dtype=dtype, device=device)
         elif node.op in ("gather", "scatter"):
@@ -49,9 +49,8 @@ def reduce(leaves: Sequence[Tensor], results: Partial, blocks: Blocks | None, se
     last = len(settings.sizes) - 1
     kept, met = (last - 1, last) if last in settings.reduced else (last, last - 1)
     for start, stop, first, after in blocks.kept.tolist():
-        picks = torch.tensor(
-            [n for span in blocks.ranges[first:after].tolist() for n in range(*span)], device=results[0].device
-        )
+        listed = [n for span in blocks.ranges[first:after].tolist() for n in range(*span)]
+        picks = torch.tensor(listed, dtype=torch.int64, device=results[0].device)
         if len(picks):
             parts = [
                 _narrowed(x if x.shape[met] == 1 else x.index_select(met, picks), kept, start, stop - start)

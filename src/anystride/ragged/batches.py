@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anystride.core.layouts import Shape
 from anystride.core.nested import Jagged, open_jagged, open_strided, wrap_strided
-from anystride.core.operands import check_operands
+from anystride.core.operands import check_operands, refuse_jit_tracing
 from anystride.core.operators import on_host
 from anystride.core.segments import Integers
 from anystride.ragged.geometry import Role
@@ -27,6 +27,7 @@ class Batch:
 
     @staticmethod
     def of(name: str, nested: object) -> "Batch":
+        refuse_jit_tracing("operators on nested tensors")
         if not isinstance(nested, Tensor) or not nested.is_nested:
             given = "an ordinary tensor" if isinstance(nested, Tensor) else f"of type {type(nested).__name__}"
             raise TypeError(f"{name} is {given}, but a nested tensor is expected")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from anystride.core import backends
 from anystride.core.layouts import broadcast
-from anystride.core.operands import FLOATING, autocast_type, check_operands, result_type
+from anystride.core.operands import FLOATING, autocast_type, check_operands, refuse_jit_tracing, result_type
 from anystride.core.segments import check_indices, segments_of
 from anystride.ragged.autograd import Outcome, Term, product
 from anystride.ragged.geometry import COMPONENT, Role
@@ -116,6 +116,7 @@ def grouped_mm(
 
 
 def _check(factors: dict[str, Tensor], bias: Tensor | None, backend: str | None) -> tuple[torch.dtype, str]:
+    refuse_jit_tracing("ragged products")
     device = check_operands(factors if bias is None else {**factors, "bias": bias})
     dtype = result_type({name: x.dtype for name, x in factors.items()}, autocast_type(device.type))
     if bias is not None and bias.dtype not in FLOATING:

@@ -11,7 +11,7 @@ from torch import Tensor
 from anystride.core import backends
 from anystride.core.allocation import check_fits
 from anystride.core.nested import Jagged
-from anystride.core.operands import FLOATING, REAL, check_operands, integer
+from anystride.core.operands import FLOATING, REAL, check_operands, integer, refuse_jit_tracing
 from anystride.core.operators import on_host
 from anystride.core.segments import check_indices, read_segments
 from anystride.ragged.autograd import Outcome, Term, product
@@ -64,6 +64,7 @@ def from_padded(padded: Tensor, lengths: Tensor | Sequence[int], *, backend: str
     >>> anystride.ragged.from_padded(torch.arange(6.0).view(2, 3), torch.tensor([1, 3])).values().tolist()
     [0.0, 3.0, 4.0, 5.0]
     """
+    refuse_jit_tracing("from_padded")
     check_operands({"padded": padded})
     backend = _backend_for("padded", padded, backend)
     if padded.ndim < 2:

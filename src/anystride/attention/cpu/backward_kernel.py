@@ -14,6 +14,7 @@ from anystride.jit import (
     Value,
     Var,
     View,
+    carry,
     constant,
     exp_nonpositive,
     fill,
@@ -47,7 +48,7 @@ def attend_backward(cell: Cell) -> None:
     scores = backward.scores
     with when(scores.exists):
         backward.start_span()
-        for start, count in scores.key_blocks(whole=backward.overwrites_keys):
+        for start, count, number, last in scores.key_blocks(whole=backward.overwrites_keys):
             packed = Var(False)
             for tile, visible in scores.tiles(start, count):
                 with when(visible & ~packed.value):
@@ -57,6 +58,7 @@ def attend_backward(cell: Cell) -> None:
                     backward.differentiate(tile, member)
                 backward.finish_tile(tile, visible)
             backward.finish_block(start, count, packed.value)
+            backward.carry_queries(number, last)
         backward.finish_span()
 
 
@@ -192,6 +194,11 @@ class _Backward:
     def finish_block(self, start: Value, count: Value, packed: Value) -> None:
         self._d_key.store(start, 0, count, self._width, packed)
         self._d_value.store(start, 0, count, self._value_width, packed)
+
+    def carry_queries(self, blocks: Value, last: Value) -> None:
+        for member in loop(0, where(self._d_query.wanted, self._members, 0)):
+            sums, total = self._d_query.sums.part(member), self._cell.scratch("total").part(member)
+            carry(sums, total, self._queries, self._width, blocks, last)
 
     def finish_span(self) -> None:
         for member in loop(0, where(self._d_query.wanted, self._members, 0)):

@@ -10,6 +10,7 @@ from anystride.jit import (
     Value,
     Var,
     View,
+    carry,
     constant,
     exp_nonpositive,
     fill,
@@ -24,6 +25,7 @@ from anystride.jit import (
     when,
     where,
 )
+from anystride.jit.summation import RUN, carries
 
 PEAK, MASS = 0, 1
 """A row's two statistics: its greatest score, and its sum of exp(score - peak)."""
@@ -49,7 +51,7 @@ def attend(cell: Cell) -> None:
         fill(statistics.part(member).at(PEAK), 1, queries, constant(-math.inf, cell.dtype))
         fill(statistics.part(member).at(MASS), 1, queries, constant(0, cell.dtype))
 
-    for start, count in scores.key_blocks():
+    for start, count, number, last in scores.key_blocks():
         packed = Var(False)
         for tile, visible in scores.tiles(start, count):
             with when(visible & ~packed.value):
@@ -74,6 +76,15 @@ def attend(cell: Cell) -> None:
                     add=True,
                     prefetch=upcoming,
                 )
+        for member in loop(0, where(carries(number, last), members, 0)):
+            sums = mixed.part(member), statistics.part(member)
+            totals = cell.scratch("total").part(member), cell.scratch("total_numbers").part(member)
+            with when(number > RUN):
+                _catch_up(*totals, sums[1], queries, width)
+            carry(sums[0], totals[0], queries, width, number, last)
+            carry(sums[1].at(MASS), totals[1].at(MASS), 1, queries, number, last)
+            for r in loop(0, queries, mixed.lanes):
+                totals[1][PEAK, r] = sums[1][PEAK, r]
 
     for member in loop(0, members):
         _normalise(mixed.part(member), statistics.part(member), queries, width)
@@ -106,6 +117,16 @@ def _exponentiate(scores: View, statistics: View, mixed: View, rows: Value, colu
                 mixed[r, d] *= decay
             statistics.set((PEAK, r), peak[0])
             statistics.set((MASS, r), statistics.get(MASS, r) * decay[0] + sum_lanes(total.value))
+
+
+@Routine
+def _catch_up(total: View, numbers: View, statistics: View, rows: Value, width: Value) -> None:
+    """Rescale what was carried from the peaks of that time, which are in `numbers`, to the present ones."""
+    for r in loop(0, rows):
+        decay = exp_nonpositive(numbers.broadcast(PEAK, r) - finite_peak(statistics.broadcast(PEAK, r)))
+        for d in loop(0, width, total.lanes):
+            total[r, d] *= decay
+        numbers.set((MASS, r), numbers.get(MASS, r) * decay[0])
 
 
 @Routine

@@ -32,6 +32,7 @@ _THREAD_WORK = 100_000  # multiply-adds that repay waking a thread
 _SPLIT_WORK = 3_000_000  # and that repay combining its partial results too
 _MOST_MEMBERS, _PAGE = 16, 4096
 _STREAMED = 4  # elements moved for each score, from which memory bounds the speed
+_LONGEST_CHAIN = 1024  # additions to one number in memory that float32 can take
 _PACKING_ROWS = 8  # packing a key costs about as much as using it for this many queries
 
 _QUERY, _KEY, _VALUE, _MASK, _BIAS = GRADIENTS
@@ -61,7 +62,9 @@ class Output:
     adds: bool = False
     """Whether it is summed in memory, starting from zeros."""
     copies: int = 0
-    """How many partial results, in the type computed in, stand in for it. 0 if it is written directly."""
+    """How many partial results stand in for it. 0 if it is written directly."""
+    long: bool = False
+    """Whether so much is added to each of its elements that the partial results must be float64."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,10 @@ class Sweep:
     def partial_elements(self, sizes: Shape) -> int:
         return sum(out.copies * math.prod(self.partial_shape(name, sizes)) for name, out in self.outputs.items())
 
+    def partial_type(self, dtype: torch.dtype) -> torch.dtype:
+        """From the type computed in."""
+        return torch.float64 if any(output.long for output in self.outputs.values()) else dtype
+
     def smallest_box(self) -> Shape:
         """The sizes of what one task, or one set of chunks, covers."""
         block = self.block
@@ -125,7 +132,7 @@ class Sweep:
         """The space in as few boxes as keep their partial results within the budget."""
         whole, sizes = self.space.sizes, list(self.smallest_box())
         for axis in reversed(self.owned):
-            needed = self.partial_elements(tuple(sizes)) * dtype.itemsize
+            needed = self.partial_elements(tuple(sizes)) * self.partial_type(dtype).itemsize
             times = max(1, PARTIAL_BYTES * self.threads // needed) if needed else whole[axis]
             if sizes[axis] * times < whole[axis]:
                 whole_rounds = times // self.threads * self.threads  # so that no thread is left waiting
@@ -251,9 +258,11 @@ def _with_gradients(sweep: Sweep, dtypes: Mapping[str, torch.dtype], machine: Ma
         summed = [axis for axis in sweep.serial if _is_summed(sweep, name, axis)]
         in_scratch = KEYS if name in ALONG_QUERIES else QUERIES if name in ALONG_KEYS else None
         adds = any(axis != in_scratch or cells[axis] > 1 for axis in summed)
+        additions = math.prod(cells[axis] if axis == in_scratch else sweep.space.sizes[axis] for axis in summed)
+        long = additions > _LONGEST_CHAIN and machine.dtype != torch.float64
         # A narrower type would round at every addition.
-        copies = sweep.chunks if sweep.chunked in summed else int(adds and dtype != machine.dtype)
-        outputs[name] = Output(adds, copies)
+        copies = sweep.chunks if sweep.chunked in summed else int(long or (adds and dtype != machine.dtype))
+        outputs[name] = Output(adds, copies, long)
     sweep = replace(sweep, outputs=outputs)
     while not _partials_fit(sweep, machine):
         spans = [(sweep.block[axis], axis) for axis in (QUERIES, KEYS) if axis not in sweep.serial]
@@ -310,4 +319,5 @@ def _duration(sweep: Sweep) -> float:
 
 
 def _partials_fit(sweep: Sweep, machine: Machine) -> bool:
-    return sweep.partial_elements(sweep.smallest_box()) * machine.dtype.itemsize <= PARTIAL_BYTES * sweep.chunks
+    itemsize = sweep.partial_type(machine.dtype).itemsize
+    return sweep.partial_elements(sweep.smallest_box()) * itemsize <= PARTIAL_BYTES * sweep.chunks

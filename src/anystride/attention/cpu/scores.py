@@ -8,6 +8,7 @@ import enum
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -51,6 +52,14 @@ class Tile:
     width: Value
     inset: Value
     """How far `left` is into the block of keys: a whole number of vectors."""
+
+
+class KeyBlock(NamedTuple):
+    start: Value
+    length: Value
+    number: Value
+    """Counted from 1."""
+    last: Value
 
 
 Rule = enum.IntEnum("Rule", "ADDITIVE BOOLEAN PENALTY LENGTHS", start=0)
@@ -149,12 +158,14 @@ class Scores:
     def pack_keys(self, start: Value, count: Value) -> None:
         self._key.at(0, start).T.load(self._keys, self.members, self.tiling.width, count)
 
-    def key_blocks(self, whole: Number = False) -> Iterator[tuple[Value, Value]]:
-        """The start and length of each block of keys that the band reaches, or of all of them."""
+    def key_blocks(self, whole: Number = False) -> Iterator[KeyBlock]:
+        """Each block of keys that the band reaches, or all of them."""
         first = where(lift(whole), 0, maximum(self._low, 0))
         stop = where(lift(whole), self.keys, minimum(self.queries + self._high, self.keys))
-        for start in loop(first, stop, self.tiling.key_block):
-            yield start, minimum(self.tiling.key_block, stop - start)
+        size, number = self.tiling.key_block, Var(0)
+        for start in loop(first, stop, size):
+            number.value += 1
+            yield KeyBlock(start, minimum(size, stop - start), number.value, start + size >= stop)
 
     def tiles(self, start: Value, count: Value) -> Iterator[tuple[Tile, Value]]:
         """The tiles of a block of keys, trimmed to the band, and whether the terms leave any of each visible."""

@@ -60,7 +60,8 @@ class Stage:
         target: Target,
         listed: bool = False,
     ) -> None:
-        self._sweep, self._box, self._dtype = sweep, box, compute_type(settings.dtype)
+        dtype = compute_type(settings.dtype)
+        self._sweep, self._box, self._dtype = sweep, box, sweep.partial_type(dtype)
         backward = "grad_result" in layouts
         self._names = BACKWARD_TENSORS if backward else FORWARD_TENSORS
         self._partials: list[_Partial] = []
@@ -81,7 +82,7 @@ class Stage:
             "sequence": self._table() if listed else None,
             **{name: self._place(name, layouts.get(name)) for name in self._names},
         }
-        self._launch = Launch(attend_backward if backward else attend, self._dtype, target, grid, arguments)
+        self._launch = Launch(attend_backward if backward else attend, dtype, target, grid, arguments)
         self._merge = self._merging(target) if self._partials and not backward else None
 
     def run(self, tensors: Tensors) -> None:

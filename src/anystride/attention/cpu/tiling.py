@@ -9,6 +9,7 @@ from anystride.attention.space import KEYS, QUERIES, Space
 from anystride.core.division import ceil_div, piece_size
 from anystride.jit import Value
 from anystride.jit.scratch import Scratch
+from anystride.jit.summation import RUN
 
 MEMBERS = -3
 """The batch axis of which a cell takes several entries side by side."""
@@ -43,10 +44,16 @@ def scratch_shapes(tiling: Tiling[int], space: Space) -> dict[str, Scratch]:
         "keys_transposed": Scratch(group, width, block),
         "scores": Scratch(1, rows, block),
     }
+    long = group if tiling.key_span > RUN * block else 0  # The sums over the keys then need totals.
     for term in ("mask", "bias"):
         shapes[f"{term}_tile"] = Scratch(group if term in space.operands else 0, rows, block)
     if "grad_result" not in space.operands:
-        return shapes | {"values": Scratch(group, block, value_width), "mixed": Scratch(group, span, value_width)}
+        return shapes | {
+            "values": Scratch(group, block, value_width),
+            "mixed": Scratch(group, span, value_width),
+            "total": Scratch(long, span, value_width),
+            "total_numbers": Scratch(long, 2, span),
+        }
     return shapes | {
         "incoming": Scratch(group, span, value_width),
         "results": Scratch(group, rows, value_width),
@@ -55,6 +62,7 @@ def scratch_shapes(tiling: Tiling[int], space: Space) -> dict[str, Scratch]:
         "slopes": Scratch(1, rows, block),
         "d_scores": Scratch(group, rows, block),
         "d_queries": Scratch(group, span, width),
+        "total": Scratch(long, span, width),
         "d_keys": Scratch(group, block, width),
         "d_values": Scratch(group, block, value_width),
     }

@@ -24,7 +24,7 @@ from anystride.attention.gpu.scores import (
     tile_of,
     unpadded,
 )
-from anystride.gpu.language import count, digits, finite_peak, indices, load, multiply, on_gpu, program, store
+from anystride.gpu.language import carry, count, digits, finite_peak, indices, load, multiply, on_gpu, program, store
 from anystride.gpu.views import View
 
 
@@ -66,6 +66,7 @@ def query_gradient(
     features = indices(piece * C.depth, C.depth, C.types)
     value_features = indices(piece * C.value_depth, C.value_depth, C.types)
     i, total = indices(first_query, C.tile.rows, C.types), tl.zeros((C.tile.rows, C.depth), C.types.wide)
+    carried = tl.zeros_like(total)
 
     for point in range(count(sizes.shared, C.types)):
         at = Place(own, digits(0 * number + point, sizes.shared), Span(*span))
@@ -73,7 +74,8 @@ def query_gradient(
         query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
         incoming = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
         start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, sizes.low, sizes.high, at.span.keys, C), C)
-        for first_key in range(aligned(start, stop, C), stop, C.tile.columns):
+        start = aligned(start, stop, C)
+        for first_key in range(start, stop, C.tile.columns):
             j = indices(first_key, C.tile.columns, C.types)
             key = Block(x.key, *fetch(x.key, at, j, j < at.span.keys, features, sizes.width, C))
             value = Block(x.value, *fetch(x.value, at, j, key.inside, value_features, sizes.value_width, C))
@@ -83,11 +85,12 @@ def query_gradient(
             d_weights = products(incoming, value, C)
             d_scores = _pull(weights, d_weights, means[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
             total = multiply(d_scores * slope, key.tile, total, C.types)
+            total, carried = carry(total, carried, (first_key - start) // C.tile.columns, C.types)
             if C.slices == 1 or piece == 0:
                 _put_terms(x, at, i[:, None], j[None, :], d_scores, numbers, C)
 
     at = Place(own, digits(0 * number, sizes.shared), Span(*span))
-    put(x.grad_query, at, i, i < at.span.queries, features, sizes.width, total * numbers.scale)
+    put(x.grad_query, at, i, i < at.span.queries, features, sizes.width, (total + carried) * numbers.scale)
 
 
 @on_gpu
@@ -112,6 +115,7 @@ def key_gradients(
     j = indices(first_key, C.tile.rows, C.types)
     d_key = tl.zeros((C.tile.rows, C.depth), C.types.wide)
     d_value = tl.zeros((C.tile.rows, C.value_depth), C.types.wide)
+    carried_key, carried_value = tl.zeros_like(d_key), tl.zeros_like(d_value)
 
     for point in range(count(sizes.shared, C.types)):
         at = Place(own, digits(0 * number + point, sizes.shared), Span(*span))
@@ -120,7 +124,8 @@ def key_gradients(
         start, stop = in_band(first_key, C.tile.rows, -sizes.high, -sizes.low, at.span.queries, C)
         seen = unpadded(x, at, first_key, tl.minimum(first_key + C.tile.rows, at.span.keys), C)
         stop = tl.where(seen[0] < seen[1], stop, 0)
-        for first_query in range(aligned(start, stop, C), stop, C.tile.columns):
+        start = aligned(start, stop, C)
+        for first_query in range(start, stop, C.tile.columns):
             i = indices(first_query, C.tile.columns, C.types)
             shift, inverse, means, live = _rows(x, at, i, C)
             query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
@@ -130,11 +135,15 @@ def key_gradients(
             weights = tl.exp(scores - shift[None, :]) * inverse[None, :]
             d_weights = products(value, incoming, C)
             used, d_scores = _pull(weights, d_weights, means[None, :], x, sizes, at, i[None, :], j[:, None], numbers)
+            step = (first_query - start) // C.tile.columns
             if x.grad_value is not None:
                 d_value = multiply(used, incoming.tile, d_value, C.types)
+                d_value, carried_value = carry(d_value, carried_value, step, C.types)
             if x.grad_key is not None:
                 d_key = multiply(d_scores * slope, query.tile, d_key, C.types)
+                d_key, carried_key = carry(d_key, carried_key, step, C.types)
 
+    d_key, d_value = d_key + carried_key, d_value + carried_value
     at = Place(own, digits(0 * number, sizes.shared), Span(*span))
     if x.grad_key is not None:
         put(x.grad_key, at, j, j < at.span.keys, features, sizes.width, d_key * numbers.scale)
@@ -173,6 +182,7 @@ def term_gradient(
 
     features, value_features = indices(0, C.depth, C.types), indices(0, C.value_depth, C.types)
     total = tl.zeros((C.tile.rows, C.tile.columns), C.types.wide)
+    carried = tl.zeros_like(total)
     for step in range(points * query_blocks * key_blocks):
         key_block, query_block, point = digits(0 * number + step, (key_blocks, query_blocks, points))
         at = Place(own, digits(point, sizes.shared), Span(*span))
@@ -187,7 +197,9 @@ def term_gradient(
         scores = scores_of(products(query, key, C), x, sizes, at, i[:, None], j[None, :], edge, numbers, C)[0]
         weights, d_weights = tl.exp(scores - shift[:, None]) * inverse[:, None], products(incoming, value, C)
         total += _pull(weights, d_weights, means[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
+        total, carried = carry(total, carried, step, C.types)
 
+    total += carried
     if strides.query is None:
         total = tl.sum(total, 0)[None, :]
     if strides.key is None:

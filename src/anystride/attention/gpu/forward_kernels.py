@@ -18,7 +18,17 @@ from anystride.attention.gpu.scores import (
     tile_of,
     unpadded,
 )
-from anystride.gpu.language import INFINITY, finite_peak, indices, multiply, on_gpu, program, softmax_step
+from anystride.gpu.language import (
+    INFINITY,
+    carry,
+    finite_peak,
+    indices,
+    multiply,
+    on_gpu,
+    program,
+    rescaled,
+    softmax_step,
+)
 from anystride.gpu.views import View
 
 
@@ -57,7 +67,8 @@ def attend(
 
     peak, mass = tl.full((C.tile.rows,), -INFINITY, C.types.wide), tl.zeros((C.tile.rows,), C.types.wide)
     total = tl.zeros((C.tile.rows, C.value_depth), C.types.wide)
-    for first_key in range(start + part * length, tl.minimum(start + (part + 1) * length, stop), C.tile.columns):
+    carried, carried_mass, start = tl.zeros_like(total), tl.zeros_like(mass), start + part * length
+    for first_key in range(start, tl.minimum(start + length, stop), C.tile.columns):
         j = indices(first_key, C.tile.columns, C.types)
         key = Block(x.key, *fetch(x.key, at, j, j < at.span.keys, features, sizes.width, C))
         edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, sizes, at.span, C)
@@ -70,7 +81,11 @@ def attend(
             x.value, pointers_to(x.value, at, j), key.inside, value_features, sizes.value_width, C.types.factor
         )
         total = multiply(weights, value, total * factor[:, None], C.types)
+        step = (first_key - start) // C.tile.columns
+        total, carried = carry(total, rescaled(carried, factor[:, None], C.types), step, C.types)
+        mass, carried_mass = carry(mass, rescaled(carried_mass, factor, C.types), step, C.types)
 
+    total, mass = total + carried, mass + carried_mass
     if x.seed is not None:
         total *= numbers.gain
     _finish(x.result, x.statistics, sizes, at, i, piece, total, peak, mass, C)

@@ -178,10 +178,9 @@ class _Binding:
         launches, cleared = [], []
         for sweep in self._sweeps:
             space = sweep.space
-            lengths = space.sizes[QUERIES:] if self._sequences is None else self._sequences[:, 1::2].max(0).tolist()
             terms = [x for x in ("mask", "bias") if x in self._layouts and all(space.operands[x].along[QUERIES:])]
             term_bytes = sum(self._layouts[name].dtype.itemsize for name in terms)
-            tiling = tiling_for(sweep, lengths, self._types, self._machine, term_bytes)
+            tiling = tiling_for(sweep, self._longest(space), self._types, self._machine, term_bytes)
             launches.append(Launch(_KERNELS[sweep.step], self._machine, tiling, functools.partial(self._bind, sweep)))
             if sweep.step is Step.QUERY and (space.banded or self._is_padded(space)):  # It skips some of their tiles.
                 cleared += [name for name in sweep.written if name in TERMS]
@@ -204,7 +203,8 @@ class _Binding:
         slices = ceil_div(widths[1] if step is Step.MERGE else max(widths), tiling.depth)
         depths = side(widths[0], tiling.depth), side(widths[1], tiling.depth)
         flags = settings.softcap is not None, space.banded, self._is_padded(space)
-        mode = arguments.Mode(self._types, tiling, *depths, slices, self._mask, *flags)
+        types = self._types.summing(self._terms(sweep, math.prod(shared)))
+        mode = arguments.Mode(types, tiling, *depths, slices, self._mask, *flags)
 
         table, blocks = None, ceil_div(keys if step is Step.KEY else queries, tiling.rows)
         if self._sequences is not None:
@@ -225,6 +225,20 @@ class _Binding:
         )
         scalars = () if step in (Step.MERGE, Step.MEANS) else map(float, reals)
         return sweep.points * blocks * each, (views, sizes, table, blocks, *scalars, mode)
+
+    def _longest(self, space: Space) -> Sequence[int]:
+        """Queries and keys of one sequence."""
+        return space.sizes[QUERIES:] if self._sequences is None else list(map(int, self._sequences[:, 1::2].max(0)))
+
+    def _terms(self, sweep: Sweep, shared_points: int) -> int:
+        """How many a program sums into one number."""
+        queries, keys = self._longest(sweep.space)
+        if sweep.step is Step.TERM:
+            by_query, by_key = sweep.space.operands[sweep.written[0]].along[QUERIES:]
+            return shared_points * (1 if by_query else queries) * (1 if by_key else keys)
+        if sweep.step is Step.ATTEND:  # whose shared axis cuts the keys into parts
+            return keys // shared_points
+        return shared_points * {Step.QUERY: keys, Step.KEY: queries}.get(sweep.step, 0)
 
     def _views(self, sweep: Sweep) -> tuple[arguments.Views, tuple[int, ...], tuple[int, ...]]:
         """With the sizes of the own axes and of the shared ones."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from anystride.contraction.cpu.plan import STREAMED_SUMS
 from anystride.jit import (
     Cell,
     Index,
@@ -15,6 +16,7 @@ from anystride.jit import (
     Value,
     Var,
     View,
+    carry,
     cases,
     constant,
     fill,
@@ -73,7 +75,10 @@ def contract(cell: Cell) -> None:
                     _multiply_tiles(arithmetic, (first, second, result), step != step_start)
                 with case(~copy):
                     _stream_tiles(cell, arithmetic, (first, second, result), place)
-            with when((step + 1 == step_stop) & ~result.in_place):
+            last, elements = step + 1 == step_stop, result.elements * result.planes
+            total = cell.scratch("total").part(0)
+            carry(result.tile(0), total, 1, elements, step + 1 - step_start, last, cell.integer("steps_per_carry"))
+            with when(last & ~result.in_place):
                 _finish(cell, result, _Tensor(cell, "old", box, like="result"), place[result.word])
 
 
@@ -146,7 +151,7 @@ class _Tensor:
         self.parts = [cell.operand(f"{name}_{part}") for part in PARTS]
         self.in_place = cell.integer(f"{name}_in_place") != 0
         self._memory = cell.scratch("tiles_memory").part(0).moved(cell.integer(f"{name}_offset"))
-        self._bytes, self._planes = cell.integer(f"{like}_bytes"), cell.integer("is_complex") + 1
+        self._bytes, self.planes = cell.integer(f"{like}_bytes"), cell.integer("is_complex") + 1
         self.elements = self._bytes // cell.dtype.itemsize
         self._nest = _Nest(cell, like, box)
 
@@ -155,7 +160,7 @@ class _Tensor:
 
     def clear(self, condition: Value) -> None:
         with when(condition):
-            fill(self.tile(0), 1, self.elements * self._planes, constant(0, self._memory.dtype))
+            fill(self.tile(0), 1, self.elements * self.planes, constant(0, self._memory.dtype))
 
     def load(self, offset: Value) -> None:
         with when(~self.in_place):
@@ -236,11 +241,12 @@ def _stream(
 
             with cases() as case:
                 with case(summed):
-                    sums, fours = [Var(constant(0, out.dtype, lanes)) for _ in range(4)], columns & -(4 * lanes)
-                    for c in loop(0, fours, 4 * lanes):
+                    sums = [Var(constant(0, out.dtype, lanes)) for _ in range(STREAMED_SUMS)]
+                    together = columns & -(STREAMED_SUMS * lanes)
+                    for c in loop(0, together, STREAMED_SUMS * lanes):
                         for n, partial in enumerate(sums):
                             partial.value += product(c + n * lanes)
-                    for c in loop(fours, columns, lanes):
+                    for c in loop(together, columns, lanes):
                         sums[0].value += product(c, columns - c)
                     pairs = (sums[0].value + sums[1].value) + (sums[2].value + sums[3].value)
                     total.set(0, total.get(0) + factor * sum_lanes(pairs))

@@ -14,12 +14,15 @@ from functools import cached_property
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis
 from anystride.core.axes import extent
 from anystride.core.division import ceil_div, occupancy, piece_size, pieces_to_fill
+from anystride.jit.multiply import DEPTH
 
 PARTIAL_BYTES = 8_000_000  # for each thread
+STREAMED_SUMS = 4  # vectors that are summed side by side along a row
 _THREAD_CYCLES, _SPLIT_CYCLES = 15_000, 200_000  # that repay waking a thread, and combining its partial sums
 _STREAMING_BYTES, _PRODUCT_BYTES, _DEEP_PRODUCT_BYTES = 200_000, 1_000_000, 2_000_000
 _TASK_CYCLES = 1e9  # Ctrl-C is answered only between tasks
 _TILE_POINTS = 1 << 28  # Bytes do not bound a tile along an axis on which both operands are expanded.
+_LONGEST_CHAIN = 256  # additions to one number within a tile, since the kernel carries its sums only between tiles
 _RELOAD = 12  # steps of the depth that take as long as loading and storing the sums around them
 _CACHED_BYTES = 256_000
 
@@ -79,6 +82,14 @@ class Plan:
         packed = self.route is Route.PRODUCT and tensor != RESULT
         return [n for n, axis in enumerate(self.axes) if axis.strides[tensor] or (packed and axis.summed)]
 
+    def additions(self, lanes: int) -> int:
+        """How many one tile makes to a number, one after another."""
+        summed = {n: block for n, block in enumerate(self.blocks) if self.axes[n].summed}
+        if self.route is Route.PRODUCT:
+            return ceil_div(math.prod(summed.values()), DEPTH)
+        along_lanes = ceil_div(summed.pop(self.column, 1), STREAMED_SUMS * lanes)
+        return max(along_lanes, math.prod(summed.values()))
+
     def run(self, tensor: int) -> int:
         """The bytes of a tensor's tile that lie together in memory."""
         run = self.itemsizes[tensor]
@@ -94,7 +105,7 @@ def plan_contraction(axes: Sequence[Axis], itemsizes: tuple[int, int, int], mach
     whole = replace(plan, blocks=tuple(axis.size for axis in plan.axes))
     threads = max(1, min(machine.threads, int(_cycles(whole, machine) // _THREAD_CYCLES)))
     machine, budget = replace(machine, threads=threads), _budget(plan)
-    if threads == 1 and _tile_bytes(whole, machine) <= budget and extent(whole.axes) <= _TILE_POINTS:
+    if threads == 1 and _tile_bytes(whole, machine) <= budget and _is_bounded(whole, machine):
         return whole
 
     plan = _with_block(plan, plan.column, 2 * machine.lanes)
@@ -103,7 +114,7 @@ def plan_contraction(axes: Sequence[Axis], itemsizes: tuple[int, int, int], mach
         gains = []
         for axis, block in enumerate(plan.blocks):
             grown = _with_block(plan, axis, 2 * block)
-            grows = plan.cells[axis] > 1 and math.prod(grown.blocks) <= _TILE_POINTS
+            grows = plan.cells[axis] > 1 and _is_bounded(grown, machine)
             if grows and (new_size := _tile_bytes(grown, machine)) <= budget:
                 gains.append(((cycles - _duration(grown, machine)) / (new_size - size + 1), axis))
         gain, axis = max(gains, default=(0, 0))
@@ -145,6 +156,10 @@ def _budget(plan: Plan) -> int:
         return _STREAMING_BYTES
     sides = [extent(axis for axis in plan.axes if axis.only_in(operand)) for operand in (FIRST, SECOND)]
     return _DEEP_PRODUCT_BYTES if min(sides) >= 192 else _PRODUCT_BYTES
+
+
+def _is_bounded(plan: Plan, machine: Machine) -> bool:
+    return math.prod(plan.blocks) <= _TILE_POINTS and plan.additions(machine.lanes) <= _LONGEST_CHAIN
 
 
 def _with_block(plan: Plan, axis: int, block: int) -> Plan:

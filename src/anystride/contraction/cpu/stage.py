@@ -17,6 +17,7 @@ from anystride.core.division import ceil_div
 from anystride.core.layouts import Layout
 from anystride.jit.launch import Argument, Counter, Grid, Launch, Placement, slice_work
 from anystride.jit.scratch import Scratch
+from anystride.jit.summation import RUN
 from anystride.jit.target import Target
 
 _CELL_WORK = 30_000_000
@@ -62,6 +63,8 @@ class Stage:
         self._order = sorted(range(len(plan.axes)), key=lambda n: (plan.axes[n].summed, self._distance(n)))
 
         steps_per_chunk = ceil_div(plan.steps, plan.chunks)
+        steps_per_carry = max(1, RUN // plan.additions(target.lanes(problem.dtype)))
+        result_bytes = self._packing.tiles[RESULT].size * (1 + problem.complex)
         tile_work = (math.prod(plan.blocks) * (1 if plan.route is Route.PRODUCT else 16) + 8000) * steps_per_chunk
         tile_work *= 4 if problem.complex else 1
         limit = min(_CELL_WORK, slice_work(problem.dtype, target))
@@ -72,6 +75,8 @@ class Stage:
             "first_step": Counter(0, (steps_per_chunk, 0)),
             "tiles_per_cell": per_cell,
             "steps_per_chunk": steps_per_chunk,
+            "steps_per_carry": steps_per_carry,
+            "total": Scratch(steps_per_chunk > steps_per_carry, 1, result_bytes // problem.dtype.itemsize),
             "tiles": plan.tiles,
             "steps": plan.steps,
             "is_product": plan.route is Route.PRODUCT,

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from anystride.contraction.gpu.plan import Groups
 from anystride.gpu.language import (
+    carry,
     count,
     digits,
     indices,
@@ -55,7 +56,7 @@ def contract(
     chunk, tile = number % chunks, Tile(*tile_at(number // chunks, sizes, C))
     length = tl.cdiv(depth, chunks * C.tile.depth) * C.tile.depth
     start, stop = chunk * length, tl.minimum((chunk + 1) * length, depth)
-    real, imaginary = add_terms(no_terms(C), no_terms(C), first, second, sizes, tile, start, stop, C)
+    real, imaginary = add_terms(first, second, sizes, tile, start, stop, C)
     real, imaginary = _scaled(summed(real, C), summed(imaginary, C), alpha_real, alpha_imaginary, C.alpha, C)
 
     pointers, inside = pointers_to(result, tile) + chunk * chunk_stride, tile.rows_inside & tile.columns_inside
@@ -101,8 +102,6 @@ def summed(terms: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 @on_gpu
 def add_terms(
-    real: tl.tensor,
-    imaginary: tl.tensor,
     first: View,
     second: "View | None",
     sizes: Groups,
@@ -111,7 +110,8 @@ def add_terms(
     stop: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Add the products along a range of the depth."""
+    """The real and imaginary parts of the products along a range of the depth, added up."""
+    real, imaginary, carried_real, carried_imaginary = no_terms(C), no_terms(C), no_terms(C), no_terms(C)
     dtype: tl.constexpr = C.types.factor if C.route == "product" else C.types.wide
     for step in range(start, stop, C.tile.depth):
         depth = indices(step, C.tile.depth, C.types)
@@ -134,7 +134,11 @@ def add_terms(
                 imaginary = _add_product(a, b_imaginary, imaginary, C)
                 if first.complex is not None:
                     real = _add_product(-a_imaginary, b_imaginary, real, C)
-    return real, imaginary
+        number = (step - start) // C.tile.depth
+        real, carried_real = carry(real, carried_real, number, C.types)
+        if first.complex is not None or (second is not None and second.complex is not None):
+            imaginary, carried_imaginary = carry(imaginary, carried_imaginary, number, C.types)
+    return real + carried_real, imaginary + carried_imaginary
 
 
 @on_gpu
@@ -154,7 +158,7 @@ def _factor(
 
 @on_gpu
 def _add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return multiply(a, b, total, C.types) if C.route == "product" else total + a * b
+    return multiply(a, b, total, C.types) if C.route == "product" else tl.fma(a, b, total)
 
 
 @on_gpu

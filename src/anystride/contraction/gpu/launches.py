@@ -137,7 +137,8 @@ def _stage(
     ]
 
     def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
-        mode = Mode(types, tiling, plan.route, options.alpha, options.beta)
+        terms = extent(groups[-1]) // chunks[0] // (tiling.depth if plan.route == "sum" else 1)
+        mode = Mode(types.summing(terms), tiling, plan.route, options.alpha, options.beta)
         programs = tiles_of(Groups(*map(extent, groups)), tiling) * chunks[0]
         return programs, (*views, Groups(*map(sizes_of, groups)), *chunks, *map(Scalar, _SCALARS), mode)
 

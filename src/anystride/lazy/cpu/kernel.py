@@ -17,6 +17,7 @@ from anystride.jit import (
     Var,
     View,
     any_lane,
+    carry,
     constant,
     exp_nonpositive,
     fill,
@@ -31,32 +32,33 @@ from anystride.jit import (
     where,
 )
 from anystride.jit.elementary import FORMATS
+from anystride.jit.summation import RUN
+from anystride.jit.values import lanes_of
 from anystride.lazy.cpu.least import empty_key, keep_least, recoded
 from anystride.lazy.cpu.points import Point, entries
-from anystride.lazy.cpu.tiles import LEFT, NARROW, OTHER, RUNNING, SUMS, TILE_HEIGHT, VALUES, Tiles
+from anystride.lazy.cpu.tiles import DEPTH, LEFT, NARROW, OTHER, RUNNING, SUMS, TILE_HEIGHT, TOTAL, VALUES, Tiles
 from anystride.lazy.graph import Node
 from anystride.lazy.plan import Schedule, Varies
 from anystride.lazy.problem import SELECTING
-
-_DEPTH = 128  # entries of a wide sum whose part of a panel stays in the first-level cache
 
 
 @functools.lru_cache(maxsize=512)
 def kernel_for(
     schedule: Schedule, dtype: torch.dtype, lanes: int, vectors: int, has_rows: bool
 ) -> tuple[Kernel, Tiles]:
-    tiles = Tiles(schedule, dtype.itemsize, lanes, vectors, has_rows)
+    kernel = Kernel(reduce_formula, schedule=schedule, vectors=vectors, has_rows=has_rows)
+    return kernel, Tiles(schedule, dtype.itemsize, lanes, vectors, has_rows)
 
-    def reduce_formula(cell: Cell) -> None:
-        """A cell owns a block of the results, and works through the whole reduction for it, in order.
 
-        For each point of the outer reduced axes, it computes what varies only across the lanes. For each block of the
-        inner axis, it computes what varies only along that. Then it takes the pairs a panel at a time, summing the
-        block in registers before it adds that to its results.
-        """
-        _Reduction(cell, schedule, tiles).run()
+def reduce_formula(cell: Cell, *, schedule: Schedule, vectors: int, has_rows: bool) -> None:
+    """A cell owns a block of the results, and works through the whole reduction for it, in order.
 
-    return Kernel(reduce_formula, variant=(schedule, vectors, has_rows)), tiles
+    For each point of the outer reduced axes, it computes what varies only across the lanes. For each block of the
+    inner axis, it computes what varies only along that. Then it takes the pairs a panel at a time, summing the
+    block in registers before it adds that to its results.
+    """
+    _, tiles = kernel_for(schedule, cell.dtype, lanes_of(cell.dtype), vectors, has_rows)
+    _Reduction(cell, schedule, tiles).run()
 
 
 class _Reduction:
@@ -82,6 +84,8 @@ class _Reduction:
                 word.value = block.as_view(torch.int64).get(0, 0, n)
         self._first, stop, *self._ranges = (word.value for word in words)
         self._count = stop - self._first
+        self._blocks = Var(0)
+        """Of the inner axis, that have been added to the sums."""
 
     def run(self) -> None:
         kind, tiles = self._schedule.kind, self._tiles
@@ -103,6 +107,9 @@ class _Reduction:
                 left = self._left_factor(count) if kind == "product" else None
                 for column in loop(0, self._count, self._panel):
                     self._take_panel(column, start, count, left)
+                self._blocks.value += 1
+                self._carry(self._blocks.value, last=False)
+        self._carry(self._blocks.value + 1, last=True)
         self._store(planes)
 
     # Memory
@@ -117,6 +124,11 @@ class _Reduction:
 
     def _fill(self, key: Hashable, rows: int, number: Number) -> None:
         fill(self._matrix(key), rows, (self._count + self._panel - 1) & -self._panel, lift(number, self._cell.dtype))
+
+    def _carry(self, count: Value, last: bool) -> None:
+        if self._schedule.kind not in SELECTING:
+            rows = self._tiles.width * self._tiles.rows
+            carry(self._matrix(SUMS), self._matrix(TOTAL), rows, self._count, count, last)
 
     def _store(self, planes: int) -> None:
         sums, others = self._tile(SUMS), self._tile(OTHER)
@@ -222,7 +234,7 @@ class _Reduction:
             for row in loop(0, count):
                 point = self._point([f], row, column)
                 for entry in entries(f.width):
-                    sums[entry] += point.at(f, entry)
+                    sums[entry] = point.added_to(sums[entry], f, entry)
             sums.add_to(self._tile(SUMS).at(0, 0, column))
         elif kind == "softmax":
             self._softmax(column, count)
@@ -257,8 +269,12 @@ class _Reduction:
             values.at(entry, row).write(value)
             highest[entry] = maximum(value, highest[entry])
         for entry in entries(self._tiles.width):
-            own, total = entry if f.width > 1 else 0, self._tile(SUMS).at(entry, 0, column)
-            total.write(total.read(panel) * exp_nonpositive(shifts.at(own).read(panel) - finite_peak(highest[own])))
+            own = entry if f.width > 1 else 0
+            decay = exp_nonpositive(shifts.at(own).read(panel) - finite_peak(highest[own]))
+            recent, carried = (self._tile(key).at(entry, 0, column) for key in (SUMS, TOTAL))
+            recent.write(recent.read(panel) * decay)
+            with when(self._blocks.value >= RUN):
+                carried.write(carried.read(panel) * decay)
         for entry in entries(f.width):
             peaks.at(entry).write(highest[entry])
             shifts.at(entry).write(finite_peak(highest[entry]))
@@ -302,17 +318,19 @@ class _Reduction:
         factors = {varies[x]: x for x in terms.arguments if x.width == terms.width and x in self._tiles.stored}
         if terms.op == "mul" and factors.keys() == {Varies.INNER, Varies.LANES}:
             left, right = self._matrix(factors[Varies.INNER]).T, self._matrix(factors[Varies.LANES]).at(0, column)
-            multiply(self._matrix(node), left, right, count, minimum(self._panel, self._count - column), terms.width)
+            for front in loop(0, terms.width, DEPTH):
+                sizes = count, minimum(self._panel, self._count - column), minimum(DEPTH, terms.width - front)
+                multiply(self._matrix(node), left.at(0, front), right.at(front), *sizes, add=front > 0)
             return
         lanes = min(self._panel, 2 * self._lanes)
         for within in loop(0, minimum(self._panel, self._count - column), lanes):
-            for front in loop(0, terms.width, _DEPTH):
+            for front in loop(0, terms.width, DEPTH):
                 for top in loop(0, count, TILE_HEIGHT):
                     points = [self._point([], top + n, column, within, lanes) for n in range(TILE_HEIGHT)]
                     sums = [Var(constant(0, self._cell.dtype, lanes)) for _ in points]
-                    for entry in loop(front, minimum(front + _DEPTH, terms.width)):
+                    for entry in loop(front, minimum(front + DEPTH, terms.width)):
                         for point, total in zip(points, sums, strict=True):
-                            total.value += point.at(terms, entry)
+                            total.value = point.added_to(total.value, terms, entry)
                     for n, total in enumerate(sums):
                         place = self._tile(node).at(0, top + n, within)
                         place.write(where(front > 0, place.read(lanes) + total.value, total.value))

@@ -1,14 +1,16 @@
 """Code for a formula at one vector of points."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 import torch
 
-from anystride.jit import Index, Value, Var, View, constant, lift, loop, where
-from anystride.lazy.cpu.tiles import NARROW, spills
+from anystride.jit import Index, Value, Var, View, constant, lift, loop, minimum, where
+from anystride.jit.values import multiply_add, rounded_add
+from anystride.lazy.cpu.tiles import DEPTH, NARROW, spills
 from anystride.lazy.functions import FUNCTIONS
-from anystride.lazy.graph import ALONG_WIDTH, Node, ordered
+from anystride.lazy.graph import ALONG_WIDTH, PRODUCTS, Node, ordered
 
 
 def entries(width: int) -> Iterator[Index]:
@@ -57,6 +59,13 @@ class Point:
             values[node] = self._compute(node, entry, [value_of(x) for x in node.arguments])
         return value_of(root)
 
+    def added_to(self, total: Value, node: Node, entry: Index) -> Value:
+        """total + an entry. Only here is a product fused with a sum."""
+        if node.op not in PRODUCTS or node in self._known:
+            return rounded_add(total, self.at(node, entry))
+        factors = [self.at(x, entry) for x in node.arguments]
+        return multiply_add(factors[0], factors[-1], total)
+
     def _fetch(self, node: Node, entry: Index) -> Value:
         entry = 0 if node.width == 1 else entry
         if node in self._known:
@@ -89,13 +98,21 @@ class Point:
             parts = [
                 [self.at(source, m) for m in range(source.width) if node.detail.at(m) == n] for n in range(node.width)
             ]
-            return [sum(part[1:], part[0]) if part else self._number(-0.0) for part in parts]
+            return [functools.reduce(rounded_add, part) if part else self._number(-0.0) for part in parts]
         return [self._compute(node, n, [self.at(x, n) for x in node.arguments]) for n in range(node.width)]
 
     def _sum(self, terms: Node) -> Value:
+        def block(numbers: Iterator[Index]) -> Value:
+            total = Var(self._number(-0.0))
+            for entry in numbers:
+                total.value = self.added_to(total.value, terms, entry)
+            return total.value
+
+        if terms.width <= DEPTH:
+            return block(entries(terms.width))
         total = Var(self._number(-0.0))
-        for entry in entries(terms.width):
-            total.value += self.at(terms, entry)
+        for front in loop(0, terms.width, DEPTH):
+            total.value += block(loop(front, minimum(front + DEPTH, terms.width)))
         return total.value
 
     def _least(self, terms: Node) -> tuple[Value, Value]:
@@ -119,6 +136,6 @@ class Point:
             memory.at(entry).write(self._number(0))
         for entry in entries(source.width):
             place = memory.at(lift(node.detail.at(entry)))
-            place.write(place.read(self._lanes) + self.at(source, entry))
+            place.write(rounded_add(place.read(self._lanes), self.at(source, entry)))
         self._spilled.add(node)
         self._ready.add(node)

@@ -8,12 +8,18 @@ from anystride.jit.views import CACHE_LINE
 from anystride.lazy.functions import FUNCTIONS
 from anystride.lazy.graph import Node, from_text, ordered
 from anystride.lazy.plan import MOST_LANES, MOST_ROWS, Schedule, Varies, variation
+from anystride.lazy.problem import SELECTING
 
 NARROW = 8
 """Widths up to this are unrolled into registers. Wider ones are loops."""
 TILE_HEIGHT = 6
+DEPTH = 128
+"""A wide sum is taken in blocks of so many entries, whose part of a panel stays in the first-level cache. Every way of
+forming it keeps to those blocks and to their order, so that all give the same bits."""
 SUMS, OTHER, VALUES, RUNNING, LEFT = "sums", "other", "values", "running", "left"
 """The tiles of the two results; of the first formula and of a block's sums, over a panel; and of a left factor."""
+TOTAL = "total"
+"""Where a long sum is carried to."""
 
 _LONG, _MOST_EARLY = 12, 1
 _BUDGET = 400_000  # bytes, so that the tiles stay in the second-level cache
@@ -56,6 +62,9 @@ class Tiles:
         self.size = self._lay_out()
         while self.size > _BUDGET and self._shrink():
             self.size = self._lay_out()
+        if schedule.kind not in SELECTING:  # It is seldom touched, so it has no part in the budget.
+            self.places[TOTAL] = self.places[SUMS]._replace(offset=self.size)
+            self.size += self.width * self.places[SUMS].plane
 
     def _is_tiled(self, terms: Node) -> bool:
         cone = ordered([terms], set(self.stored))

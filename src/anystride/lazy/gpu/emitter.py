@@ -20,11 +20,11 @@ from anystride.gpu import language
 from anystride.gpu.library import libdevice
 from anystride.lazy.functions import FUNCTIONS
 from anystride.lazy.gpu import leaves
-from anystride.lazy.graph import ALONG_WIDTH, Node, Places, from_text
+from anystride.lazy.graph import ALONG_WIDTH, PRODUCTS, Node, Places, from_text
 from anystride.lazy.plan import Schedule, Varies, variation
 
 _UNROLLED = 8  # entries
-_DOT = 16  # the least width of a dot product that goes to the matrix unit, and the entries that it takes at once
+_DOT = 16  # the least width of a dot product that is taken as a matrix product, and the entries that it takes at once
 _WIDE = "C.types.wide"
 _PARAMETERS = "leaves, origins, at, held, j, seen, C: tl.constexpr"
 
@@ -83,8 +83,11 @@ def formula_for(schedule: Schedule, entries: int) -> Formula:
     source = source_of(schedule, entries)
     name = f"<anystride formula {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # Triton reads it from there.
-    names = {x: getattr(leaves, x) for x in ("read", "divide", "root", "lesser")} | {"tl": tl, "libdevice": libdevice}
-    names |= {x: getattr(language, x) for x in ("INFINITY", "multiply", "sigmoid")} | {"__name__": __name__}
+    names = {x: getattr(leaves, x) for x in ("read", "dot", "divide", "root", "lesser")} | {
+        "tl": tl,
+        "libdevice": libdevice,
+    }
+    names |= {x: getattr(language, x) for x in ("INFINITY", "sigmoid")} | {"__name__": __name__}
     exec(compile(source, name, "exec"), names)
     return Formula(language.on_gpu(names["before"]), language.on_gpu(names["within"]))
 
@@ -170,10 +173,13 @@ class _Writer:
         if node.op != "sum":
             place, total = total, self._assign(scope, f"tl.full({shape}, INFINITY, {_WIDE})")
         for entry, body in self._each(x.width, scope):
-            term = yield x, entry
-            body.lines.append(
-                f"{total}, {place} = lesser({total}, {place}, {term}, {entry})" if place else f"{total} += {term}"
-            )
+            if place:
+                body.lines.append(f"{total}, {place} = lesser({total}, {place}, {(yield x, entry)}, {entry})")
+            elif x.op in PRODUCTS:
+                factors = (yield x.arguments[0], entry), (yield x.arguments[-1], entry)
+                body.lines.append(f"{total} = tl.fma({', '.join(factors)}, {total})")
+            else:
+                body.lines.append(f"{total} += {(yield x, entry)}")
         return place if node.op == "argmin" else total
 
     def _dot(self, node: Node, scope: _Scope) -> Steps | None:
@@ -196,7 +202,7 @@ class _Writer:
                 sizes = ("1", str(_DOT)) if side == Varies.LANES else (str(_DOT), "1")
                 factor = yield sides[side], self.named(_Index(f"tl.minimum({entries}, {x.width - 1})", body, *sizes))
                 factors.append(f"tl.where({entries} < {x.width}, {factor}, tl.zeros({shape}, {_WIDE}))")
-            body.lines.append(f"{total} = multiply({', '.join(factors)}, {total}, C.types)")
+            body.lines.append(f"{total} = dot({', '.join(factors)}, {total})")
             _close(scope, f"for {start} in range(0, {x.width}, {_DOT}):", body)
             return total
 

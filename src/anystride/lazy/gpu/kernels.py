@@ -1,7 +1,7 @@
 """A kernel for each kind of reduction, around a formula's two functions.
 
 A program owns a block of lanes, at one point of the other kept axes, and a few of the result's entries. It walks
-everything that is reduced, in order.
+everything that is reduced, in order. The state of a sum ends in the totals that it is carried to.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import triton.language as tl
 
 from anystride.gpu.language import (
     INFINITY,
+    carry,
     count,
     digits,
     finite_peak,
@@ -18,6 +19,7 @@ from anystride.gpu.language import (
     offset,
     on_gpu,
     program,
+    rescaled,
     softmax_step,
     store,
 )
@@ -25,7 +27,7 @@ from anystride.gpu.machine import Types
 from anystride.gpu.tiling import Tiling
 from anystride.gpu.views import Slot, View
 from anystride.lazy.gpu import least
-from anystride.lazy.gpu.leaves import Axes, Cell
+from anystride.lazy.gpu.leaves import Axes, Cell, Inner
 
 
 class Problem(NamedTuple):
@@ -58,20 +60,20 @@ class Mode(NamedTuple):
 def total(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
     """Each thread sums terms of its own, and they are combined once, at the end."""
     cell, spans = _cell(program(first, C.types), x, C.entries, C)
-    sums = _repeated(tl.zeros((C.tile.rows, C.tile.columns), C.types.wide), C.entries)
+    sums = _repeated(tl.zeros((C.tile.rows, C.tile.columns), C.types.wide), 2 * C.entries)
     sums = _walk(sums, x, Cell(*cell), spans, before, within, _add, C)
     for n in tl.static_range(C.entries):
-        _put(x.result, x, Cell(*cell), n, tl.sum(sums[n], 1))
+        _put(x.result, x, Cell(*cell), n, tl.sum(sums[n] + sums[C.entries + n], 1))
 
 
 @on_gpu
-def _add(
-    sums: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", j: tl.tensor, seen: tl.tensor, C: tl.constexpr
-) -> "Any":
-    found: "tuple[tl.tensor, ...]" = ()
+def _add(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: Inner, C: tl.constexpr) -> "Any":
+    sums: "tuple[tl.tensor, ...]" = ()
+    totals: "tuple[tl.tensor, ...]" = ()
     for n in tl.static_range(C.entries):
-        found = found + (sums[n] + tl.where(seen, values[n], 0),)
-    return found
+        recent, carried = carry(state[n] + tl.where(at.seen, values[n], 0), state[C.entries + n], at.step, C.types)
+        sums, totals = sums + (recent,), totals + (carried,)
+    return sums + totals
 
 
 @on_gpu
@@ -82,20 +84,19 @@ def product(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.const
     columns, width = indices(start, C.tile.depth, C.types), (zero + x.sizes.rows) * x.sizes.entry
     entry, row = digits(tl.minimum(columns, width - 1), (x.sizes.entry, 1))
     at = Cell(kept, lanes, inside, row[:, None], entry[:, None], zero)
-    sums = _walk(tl.zeros((C.tile.rows, C.tile.depth), C.types.wide), x, at, spans, before, within, _multiply, C)
+    state = _repeated(tl.zeros((C.tile.rows, C.tile.depth), C.types.wide), 2)
+    sums, carried = _walk(state, x, at, spans, before, within, _multiply, C)
     pointers = _pointers(x.result, at) + entry[None, :] * x.result.strides.entry
     if x.result.strides.rows is not None:
         pointers += row[None, :] * x.result.strides.rows
-    store(x.result, pointers, inside & (columns < width)[None, :], sums)
+    store(x.result, pointers, inside & (columns < width)[None, :], sums + carried)
 
 
 @on_gpu
-def _multiply(
-    sums: tl.tensor, values: "tuple[tl.tensor, ...]", j: tl.tensor, seen: tl.tensor, C: tl.constexpr
-) -> "Any":
-    left = tl.where(seen, values[0], tl.zeros((C.tile.rows, C.tile.columns), C.types.wide))
-    right = tl.where(seen, values[1], tl.zeros((C.tile.depth, C.tile.columns), C.types.wide))
-    return multiply(left, tl.trans(right), sums, C.types)
+def _multiply(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: Inner, C: tl.constexpr) -> "Any":
+    left = tl.where(at.seen, values[0], tl.zeros((C.tile.rows, C.tile.columns), C.types.wide))
+    right = tl.where(at.seen, values[1], tl.zeros((C.tile.depth, C.tile.columns), C.types.wide))
+    return carry(multiply(left, tl.trans(right), state[0], C.types), state[1], at.step, C.types)
 
 
 @on_gpu
@@ -103,10 +104,10 @@ def exponentials(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.
     """The online softmax, with one peak for all entries or one for each."""
     cell, spans = _cell(program(first, C.types), x, C.entries, C)
     at, zeros = Cell(*cell), tl.zeros((C.tile.rows,), C.types.wide)
-    state = _repeated(zeros - INFINITY, C.peaks) + _repeated(zeros, C.entries)
+    state = _repeated(zeros - INFINITY, C.peaks) + _repeated(zeros, 2 * C.entries)
     state = _walk(state, x, at, spans, before, within, _weigh, C)
     for n in tl.static_range(C.entries):
-        _put(x.result, x, at, n, state[C.peaks + n])
+        _put(x.result, x, at, n, state[C.peaks + n] + state[C.peaks + C.entries + n])
     if C.peaks > 1:
         for n in tl.static_range(C.peaks):
             _put(x.other, x, at, n, finite_peak(state[n]))
@@ -115,18 +116,19 @@ def exponentials(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.
 
 
 @on_gpu
-def _weigh(
-    state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", j: tl.tensor, seen: tl.tensor, C: tl.constexpr
-) -> "Any":
+def _weigh(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: Inner, C: tl.constexpr) -> "Any":
     hidden = tl.full((C.tile.rows, C.tile.columns), -INFINITY, C.types.wide)
     peaks: "tuple[tl.tensor, ...]" = ()
     sums: "tuple[tl.tensor, ...]" = ()
+    totals: "tuple[tl.tensor, ...]" = ()
     for n in tl.static_range(C.entries):
         if n < C.peaks:
-            weights, factor, peak = softmax_step(tl.where(seen, values[n], hidden), state[n])
+            weights, factor, peak = softmax_step(tl.where(at.seen, values[n], hidden), state[n])
             peaks = peaks + (peak,)
-        sums = sums + (state[C.peaks + n] * factor + tl.sum(tl.where(seen, weights * values[C.peaks + n], 0), 1),)
-    return peaks + sums
+        recent = state[C.peaks + n] * factor + tl.sum(tl.where(at.seen, weights * values[C.peaks + n], 0), 1)
+        recent, carried = carry(recent, rescaled(state[C.peaks + C.entries + n], factor, C.types), at.step, C.types)
+        sums, totals = sums + (recent,), totals + (carried,)
+    return peaks + sums + totals
 
 
 @on_gpu
@@ -179,15 +181,16 @@ def _walk(
         if x.ranges is None:
             for start in range(at.zero, x.sizes.inner, C.tile.columns):
                 j = indices(start, C.tile.columns, C.types)[None, :]
-                state = step(
-                    state, within(x.leaves, origins, at, held, j, j < x.sizes.inner, C), j, j < x.sizes.inner, C
-                )
+                inner = Inner(j, j < x.sizes.inner, start // C.tile.columns)
+                state = step(state, within(x.leaves, origins, at, held, j, inner.seen, C), inner, C)
         else:
             for span in range(spans[0], spans[1]):
+                first = tl.load(x.ranges + 2 * span).to(C.types.index)
                 stop = tl.load(x.ranges + 2 * span + 1).to(C.types.index)
-                for start in range(tl.load(x.ranges + 2 * span).to(C.types.index), stop, C.tile.columns):
+                for start in range(first, stop, C.tile.columns):
                     j = indices(start, C.tile.columns, C.types)[None, :]
-                    state = step(state, within(x.leaves, origins, at, held, j, j < stop, C), j, j < stop, C)
+                    inner = Inner(j, j < stop, (start - first) // C.tile.columns)
+                    state = step(state, within(x.leaves, origins, at, held, j, inner.seen, C), inner, C)
     return state
 
 

@@ -109,7 +109,8 @@ class _Stage:
                 tuple(views[:count]), *results, extents, cells, pieces, table, ranges, settings.keep
             )
             peaks = 1 if roots[0].width == 1 else entries
-            mode = kernels.Mode(types, tiling, kind, held if kind in SELECTING else entries, peaks)
+            terms = extent(summed) * (inner if kind == "product" else ceil_div(inner, tiling.columns))
+            mode = kernels.Mode(types.summing(terms), tiling, kind, held if kind in SELECTING else entries, peaks)
             return extent(kept) * cells * pieces, (problem, *formula, mode)
 
         tiling = _tiling(kind, lanes, inner, rows * width, entries, types.wide.primitive_bitwidth // 32)

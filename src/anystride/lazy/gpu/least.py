@@ -9,6 +9,7 @@ from typing import Any
 import triton.language as tl
 
 from anystride.gpu.language import INFINITY, on_gpu
+from anystride.lazy.gpu.leaves import Inner
 
 _LAST = tl.constexpr(2**31 - 1)
 
@@ -38,15 +39,13 @@ def vacant(wanted: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @on_gpu
-def offer(
-    state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor]", j: tl.tensor, seen: tl.tensor, C: tl.constexpr
-) -> "Any":
+def offer(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor]", at: Inner, C: tl.constexpr) -> "Any":
     """Take in those of a tile's values that are among the least so far, and come after the last pass's."""
     keys, places, last_key, last_index = state
-    x, top, j = tl.broadcast_to(values[0], (C.tile.rows, C.tile.columns)), _top(C), j.to(tl.int32)
+    x, top, j = tl.broadcast_to(values[0], (C.tile.rows, C.tile.columns)), _top(C), at.j.to(tl.int32)
     offered = _flipped(tl.where(x == 0, 0, x).to(top.dtype, bitcast=True), top)
     offered = tl.where(x != x, -top if C.kind == "min" else top - 1, offered)
-    offered = tl.where(seen & ((offered > last_key) | ((offered == last_key) & (j > last_index))), offered, top)
+    offered = tl.where(at.seen & ((offered > last_key) | ((offered == last_key) & (j > last_index))), offered, top)
     best, worst = tl.min(offered, 1)[:, None], tl.max(keys, 1)[:, None]
     while tl.max((best < worst).to(tl.int32)) > 0:
         index = tl.min(tl.where(offered == best, j, _LAST), 1)[:, None]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from anystride.core.layouts import Shape
-from anystride.gpu.language import load, on_gpu
+from anystride.gpu.language import dot_factor, load, on_gpu
 from anystride.gpu.views import View
 
 
@@ -33,6 +33,15 @@ class Cell(NamedTuple):
     """In the type of indices."""
 
 
+class Inner(NamedTuple):
+    """A tile's points along the inner axis."""
+
+    j: Any
+    seen: Any
+    step: Any
+    """The tile's number in its loop."""
+
+
 @on_gpu
 def read(
     view: View, origin: tl.tensor, at: Cell, j: tl.tensor, seen: tl.tensor, entry: tl.tensor, C: tl.constexpr
@@ -47,6 +56,12 @@ def read(
     if view.strides.rows is not None:
         pointers += at.rows * view.strides.rows
     return load(view, pointers, inside, C.types.wide)
+
+
+@on_gpu
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """In full precision, like the same sum in a plan that takes it entry by entry."""
+    return tl.dot(dot_factor(a), dot_factor(b), total, input_precision="ieee", out_dtype=total.dtype)
 
 
 @on_gpu

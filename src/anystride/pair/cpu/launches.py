@@ -104,14 +104,16 @@ def _prepare(described: Any, settings: Settings, adds: bool, threads: int, targe
     widths = {side: layouts[f"{side}_weight"].shape[1] for side in SIDES if f"{side}_weight" in layouts}
     work = sum((width + 16) * (shape[-1] + 8) for width in widths.values()) * (3 if backward else 1)
     moving = {name: layouts[name] for name in MOVING if name in layouts}
-    plan = plan_projection(moving, work, count * dtype.itemsize, dtype.itemsize, threads)
+    plan = plan_projection(moving, work, count, dtype, threads)
 
     def place(name: str) -> Placement | None:
         if (x := layouts.get(name)) is None:
             return None
         if name in starts:
             chunk, strides = Counter(starts[name], (count, 0)), (0, x.shape[-1], 1)
-            return Placement(len(names), dtype, plan.chunks * count, chunk, strides, written=True, adds=True)
+            return Placement(
+                len(names), plan.partial_type, plan.chunks * count, chunk, strides, written=True, adds=True
+            )
         along = [axis.strides[name] for axis in plan.axes[1::-1]] if name in moving else padded(x.strides, 3, 0)[:2]
         written = name != "grad_result" and name.startswith("grad_" if backward else "result")
         block, origin = (along[0], along[1], x.strides[-1]), Counter(0, (0, 0))
@@ -131,7 +133,7 @@ def _prepare(described: Any, settings: Settings, adds: bool, threads: int, targe
     grid = Grid((plan.chunks,), (plan.steps,), plan.threads, plan.cell_work)
     launch = Launch(kernels.project_backward if backward else kernels.project, dtype, target, grid, arguments)
     sums = tuple((names.index(name), start) for name, start in starts.items())
-    return _Program(reaches, launch, (), sums, (plan.chunks, count), dtype)
+    return _Program(reaches, launch, (), sums, (plan.chunks, count), plan.partial_type)
 
 
 def _tiles(plan: Plan, moving: Mapping[str, Layout]) -> dict[str, Argument]:

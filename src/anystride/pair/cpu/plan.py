@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
 from anystride.core.axes import Axis as Plain
 from anystride.core.axes import merged
 from anystride.core.division import ceil_div, piece_size
@@ -14,7 +16,7 @@ _POSITION_MULTIPLE = 48  # whole register tiles and whole cache lines
 _SQUARE = 16  # positions along each of two axes, where tensors disagree on which is dense
 _BLOCK = 64  # features of the result that are formed together
 _THREAD_WORK, _CELL_WORK = 200_000, 60_000_000
-_FEWEST_TILES = 4  # in a cell, to repay packing the weights
+_FEWEST_TILES, _MOST_TILES = 4, 256  # in a cell: to repay packing the weights, and to keep its sums short
 _PARTIAL_BYTES = 6_000_000  # for each thread
 
 
@@ -41,6 +43,8 @@ class Plan:
     steps: int
     threads: int
     cell_work: int
+    partial_type: torch.dtype
+    """Of the chunks' copies: float64 if many cells add to one."""
 
     @property
     def positions(self) -> int:
@@ -51,22 +55,24 @@ class Plan:
         return math.prod(axis.cells for axis in self.axes)
 
 
-def plan_projection(moving: Mapping[str, Layout], work: int, summed_bytes: int, itemsize: int, threads: int) -> Plan:
-    """`work` is the multiply-adds for one position, and `summed_bytes` the size of the parameters' gradients."""
+def plan_projection(moving: Mapping[str, Layout], work: int, summed: int, dtype: torch.dtype, threads: int) -> Plan:
+    """`work` is the multiply-adds for one position, and `summed` the elements of the parameters' gradients."""
     widest = max(x.shape[-1] for name, x in moving.items() if name.endswith("source"))
-    positions = max(_FEWEST_POSITIONS, min(_TILE_BYTES // max(widest * itemsize, 1), _MOST_POSITIONS))
+    positions = max(_FEWEST_POSITIONS, min(_TILE_BYTES // max(widest * dtype.itemsize, 1), _MOST_POSITIONS))
     axes = _tiled(_merged(moving), moving, positions // _POSITION_MULTIPLE * _POSITION_MULTIPLE or positions)
     tiles, tile_work = math.prod(axis.cells for axis in axes), axes[0].block * axes[1].block * work
 
     threads = max(1, min(threads, tiles, tiles * tile_work // _THREAD_WORK))
-    per_cell = min(max(_CELL_WORK // tile_work, _FEWEST_TILES), max(tiles // (16 * threads), _FEWEST_TILES))
+    per_cell = max(_FEWEST_TILES, min(_CELL_WORK // tile_work, tiles // (16 * threads), _MOST_TILES))
     cells = ceil_div(ceil_div(tiles, per_cell), threads) * threads
+    partial_type = torch.float64 if cells > _MOST_TILES * threads else dtype
+    summed_bytes = summed * partial_type.itemsize
     chunks = min(cells, threads * max(1, min(_PARTIAL_BYTES // summed_bytes, 8))) if summed_bytes else cells
     steps = cells // chunks
     per_cell = ceil_div(tiles, chunks * steps)
     width = moving["grad_result" if "grad_result" in moving else "result"].shape[-1]
     block = piece_size(width, ceil_div(width, _BLOCK), 16)
-    return Plan(axes, block, per_cell, chunks, steps, threads, per_cell * tile_work)
+    return Plan(axes, block, per_cell, chunks, steps, threads, per_cell * tile_work, partial_type)
 
 
 def _merged(moving: Mapping[str, Layout]) -> list[Axis]:

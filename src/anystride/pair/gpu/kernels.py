@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from anystride.core.layouts import Shape
-from anystride.gpu.language import count, digits, indices, load, multiply, on_gpu, program, sigmoid, store
+from anystride.gpu.language import carry, count, digits, indices, load, multiply, on_gpu, program, sigmoid, store
 from anystride.gpu.machine import Types
 from anystride.gpu.tiling import Tiling
 from anystride.gpu.views import View
@@ -117,12 +117,15 @@ def parameter_sums(
     outputs = indices(block * C.tile.columns, C.tile.columns, C.types)
     features = indices(piece * S.depth, S.depth, C.types)
     moment, total = tl.zeros((C.tile.columns, S.depth), C.types.wide), tl.zeros((C.tile.columns,), C.types.wide)
+    carried_moment, carried_total = tl.zeros_like(moment), tl.zeros_like(total)
     for number in range(chunk, tl.cdiv(count(x.positions, C.types), C.tile.rows), chunks):
         index, inside, value, gate = _measured(x, 0 * chunk + number, eps, C)
         at = Positions(index, inside, Source(x.value.source, *value), Source(x.gate_source, *gate))
         d = tl.where(inside, _pulled(x, at, outputs, C)[0 if C.of_value else 1], 0)
         moment = multiply(tl.trans(d), unit(at.value if C.of_value else at.gate, features, C), moment, C.types)
-        total += tl.sum(d, 0)
+        moment, carried_moment = carry(moment, carried_moment, number // chunks, C.types)
+        total, carried_total = carry(total + tl.sum(d, 0), carried_total, number // chunks, C.types)
+    moment, total = moment + carried_moment, total + carried_total
     rows = chunk * x.width + outputs
     present = (outputs < x.width)[:, None] & (features < width)[None, :]
     store(moments, moments.pointer + rows[:, None] * width + features[None, :], present, moment)

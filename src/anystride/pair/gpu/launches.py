@@ -130,6 +130,7 @@ class _Binding:
 
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
             mode = self._mode(tiling)._replace(of_value=side == "value", of_gate=side == "gate")
+            mode = mode._replace(types=self._types.summing(self._positions // chunks))
             slices = _slices(width, tiling)
             programs = chunks * ceil_div(self._width, tiling.columns) * slices.padded // slices.depth
             sums = View("moments", ()), View("totals", ())

@@ -11,11 +11,12 @@ from anystride.core.operands import compute_type
 from anystride.core.operators import Tensors, on_host
 from anystride.jit import scratch
 from anystride.jit.launch import Argument
+from anystride.jit.multiply import DEPTH
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import selected
 from anystride.ragged.cpu.bundles import MEMBERS, Bundles
 from anystride.ragged.cpu.pieces import Listing, TableLaunch
-from anystride.ragged.cpu.plan import DEPTH, STRIP, Word, plan_product
+from anystride.ragged.cpu.plan import STRIP, Word, plan_product
 from anystride.ragged.cpu.product_kernel import multiply_pieces
 from anystride.ragged.problem import OPERANDS, TENSORS, Settings, geometry_for
 
@@ -62,6 +63,7 @@ class _Program:
             "left_transposed": Scratch(1, depth, STRIP),
             "right_tile": Scratch(MEMBERS, whole, columns) if bundles.right else Scratch(1, depth, columns),
             "sums": Scratch(MEMBERS if bundles.result else 1, rows, columns),
+            "total": Scratch(1, rows, columns),
         }
         named = dict(zip(("left", "right", "addend", "result", "partials"), layouts, strict=True))
         self._launches.append(

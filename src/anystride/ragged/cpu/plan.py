@@ -13,12 +13,13 @@ import numpy
 from numpy.typing import NDArray
 
 from anystride.core.segments import Integers
+from anystride.jit.multiply import DEPTH
 from anystride.ragged.cpu import bundles
 from anystride.ragged.cpu.bundles import Bundles
 from anystride.ragged.cpu.pieces import PLACE_WORDS, Costs, Listing, Pieces, share_of
 from anystride.ragged.geometry import COMPONENT, Geometry
 
-MOST_ROWS, MOST_COLUMNS, DEPTH, STRIP = 768, 256, 256, 48
+MOST_ROWS, MOST_COLUMNS, STRIP = 768, 256, 48
 _FEWEST_ROWS = 96
 _CHUNKS_PER_THREAD = 24
 

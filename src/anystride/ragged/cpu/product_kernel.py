@@ -10,6 +10,7 @@ from anystride.jit import (
     Value,
     Var,
     View,
+    carry,
     cases,
     lift,
     loop,
@@ -19,8 +20,9 @@ from anystride.jit import (
     when,
     where,
 )
+from anystride.jit.multiply import DEPTH
 from anystride.ragged.cpu.pieces import entries, located
-from anystride.ragged.cpu.plan import DEPTH, STRIP, Word
+from anystride.ragged.cpu.plan import STRIP, Word
 
 _NEAR = 256  # bytes between rows, up to which a panel of a matrix stays in the first-level cache where it lies
 _FIRST_ROWS = 64  # of the next right factor, which are prefetched
@@ -38,6 +40,7 @@ def multiply_pieces(cell: Cell) -> None:
     operands = {word: cell.operand(word.name.lower()) for word in (Word.LEFT, Word.RIGHT, Word.ADDEND, Word.RESULT)}
     partials, sums = cell.operand("partials"), cell.scratch("sums")
     factors, bundle = _Factors(cell), cell.integer("result_bundle")
+    total, blocks = cell.scratch("total").part(0), Var(0)  # of the depth, that have been added to the sums
     for entry, following in entries(cell):
         rows, columns, depth = (entry.get(word) for word in (Word.ROWS, Word.COLUMNS, Word.DEPTH))
         opens, closes, adds, partial = (entry.get(word) != 0 for word in range(Word.OPENS, Word.MEMBER))
@@ -49,7 +52,8 @@ def multiply_pieces(cell: Cell) -> None:
 
         for front in loop(0, maximum(depth, 1), DEPTH):
             deep = minimum(DEPTH, depth - front)
-            panel = factors.right(right, entry, front)
+            panel, last = factors.right(right, entry, front), closes & (front + DEPTH >= depth)
+            blocks.value = where(opens & (front == 0), 1, blocks.value + 1)
             for top in loop(0, rows, STRIP):
                 height = minimum(STRIP, rows - top)
                 out = sums.at(member, where(passing, 0, top)).unless(in_place, direct.at(0, top))
@@ -60,7 +64,8 @@ def multiply_pieces(cell: Cell) -> None:
                     upcoming = _upcoming(left.at(0, top + STRIP, front), rows - top - STRIP, deep, operands, following)
                     started = ~opens | adds | (front > 0)
                     multiply(out.part(0), strip, panel, height, columns, deep, add=started, prefetch=upcoming)
-                with when(closes & ~in_place & (front + DEPTH >= depth) & (member + 1 == members)):
+                carry(out.part(0), total.at(top), height, columns, blocks.value, last)
+                with when(last & ~in_place & (member + 1 == members)):
                     _whole_bundle(result.at(0, top), member, bundle).store(out.at(-member), members, height, columns)
 
 

@@ -12,6 +12,7 @@ from anystride.core.operands import compute_type
 from anystride.jit import (
     Cell,
     Kernel,
+    Number,
     Routine,
     Value,
     Var,
@@ -33,12 +34,15 @@ from anystride.jit import (
 )
 from anystride.jit.launch import Argument
 from anystride.jit.scratch import Scratch
+from anystride.jit.summation import two_sum
+from anystride.jit.values import rounded_mul
 from anystride.ragged.cpu.pieces import PLACE_WORDS, Listing, Pieces, TableLaunch, entries, located
 from anystride.ragged.geometry import COMPONENT, Geometry
 
 _LENGTH, _LINES, _PLACES = range(3)
 """An entry of the table. The words of the two sources, and then of the target, start at `_PLACES`."""
-_PEAK, _TOTAL = range(2)
+_PEAK, _TOTAL, _ERROR = range(3)
+"""The numbers of a line. The last is what rounding has taken from its total so far."""
 _TILE, _ELEMENT_WORK = 8192, 40
 
 
@@ -68,7 +72,7 @@ def run(tensors: Mapping[str, Tensor], geometry: Geometry, label: int) -> None:
         "across": across,
         "block": block,
         "tiles": Scratch(2, *shape),
-        "numbers": Scratch(1, 2, count),
+        "numbers": Scratch(1, 3, count),
     }
     costs = (words[_LENGTH] + 8.0) * (words[_LINES] + 4.0) * _ELEMENT_WORK
     listing = Listing(numpy.stack(words), costs, numpy.ones(len(costs), bool))
@@ -90,7 +94,7 @@ def softmax_pieces(cell: Cell) -> None:
         length, lines = entry.get(_LENGTH), entry.get(_LINES)
         *sources, target = (located(x, entry, _PLACES + n * PLACE_WORDS) for n, x in enumerate(operands))
         fill(numbers.at(_PEAK), 1, lines, constant(-math.inf, cell.dtype))
-        fill(numbers.at(_TOTAL), 1, lines, constant(0, cell.dtype))
+        fill(numbers.at(_TOTAL), 2, lines, constant(0, cell.dtype))
         for writes in loop(0, 2):
             for start in loop(0, length, block):
                 count = minimum(block, length - start)
@@ -131,8 +135,12 @@ class _Lines:
     def set(self, row: int, vector: Value) -> None:
         self.numbers.at(row, self.first).write(vector[0] if self.across else vector)
 
-    def total(self, vector: Value) -> Value:
-        return sum_lanes(vector).splat(vector.lanes) if self.across else vector
+    def add(self, vector: Value, decay: Number = 1) -> None:
+        """To the total, which is rescaled first."""
+        term = sum_lanes(vector).splat(vector.lanes) if self.across else vector
+        total, error = two_sum(rounded_mul(self.get(_TOTAL), decay), term + self.get(_ERROR) * decay)
+        self.set(_TOTAL, total)
+        self.set(_ERROR, error)
 
     def peak(self, vector: Value) -> Value:
         return fold(maximum, vector).splat(vector.lanes) if self.across else vector
@@ -160,7 +168,7 @@ def _pass(
             with case(backward):
                 for place, _ in lines.places():
                     total.value += first[place] * second[place]
-                lines.set(_TOTAL, before + lines.total(total.value))
+                lines.add(total.value)
             with case(writes):
                 shift, inverse = finite_peak(peak.value), 1 / before
                 for place, _ in lines.places():
@@ -172,5 +180,5 @@ def _pass(
                 shift = finite_peak(highest)
                 for place, inside in lines.places():
                     total.value += where(inside, exp_nonpositive(first[place] - shift), 0)
-                lines.set(_TOTAL, before * exp_nonpositive(lines.get(_PEAK) - shift) + lines.total(total.value))
+                lines.add(total.value, exp_nonpositive(lines.get(_PEAK) - shift))
                 lines.set(_PEAK, highest)

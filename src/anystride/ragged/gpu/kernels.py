@@ -4,16 +4,18 @@ from typing import Any
 
 import triton.language as tl
 
-from anystride.contraction.gpu.kernel import Tile, add_terms, no_terms, pointers_to, summed, tile_at
+from anystride.contraction.gpu.kernel import Tile, add_terms, pointers_to, summed, tile_at
 from anystride.contraction.gpu.plan import Groups
 from anystride.gpu.language import (
     INFINITY,
+    carry,
     count,
     finite_peak,
     indices,
     load,
     on_gpu,
     program,
+    rescaled,
     softmax_step,
     store,
 )
@@ -37,18 +39,19 @@ def multiply_components(
     """result = addend + Σ first · second. A program owns a tile of the result, and sums its components in order."""
     begin, end, number = _piece(pieces, program(first_program, C.types), C)
     tile = Tile(*tile_at(number, Groups(*_groups(sizes, table + begin * words, C)), C))
-    inside, terms = tile.rows_inside & tile.columns_inside, no_terms(C)
-    added = tl.zeros((C.tile.rows, C.tile.columns), C.types.wide)
+    inside, total = tile.rows_inside & tile.columns_inside, tl.zeros((C.tile.rows, C.tile.columns), C.types.wide)
+    carried = tl.zeros_like(total)
     for component in range(begin, end):
         row = table + (0 * begin + component) * words
         if first is not None:
             own = Groups(*_groups(sizes, row, C))
             a, b = _placed(first, row, C), _placed(second, row, C)
             left, right = View(a[0], Groups(*a[1]), first.negated), View(b[0], Groups(*b[1]), second.negated)
-            terms = add_terms(terms, terms, left, right, own, tile, 0 * number, count(own.depth, C.types), C)[0]
+            total += summed(add_terms(left, right, own, tile, 0 * number, count(own.depth, C.types), C)[0], C)
         if addend is not None:
-            added += load(addend, _pointers(addend, row, tile, C), inside, C.types.wide)
-    store(result, _pointers(result, table + begin * words, tile, C), inside, summed(terms, C) + added)
+            total += load(addend, _pointers(addend, row, tile, C), inside, C.types.wide)
+        total, carried = carry(total, carried, component - begin, C.types)
+    store(result, _pointers(result, table + begin * words, tile, C), inside, total + carried)
 
 
 @on_gpu
@@ -72,6 +75,7 @@ def softmax(
     own = Groups(*_groups(sizes, row, C))
     tile, length = Tile(*tile_at(number, own, C)), own.depth[0]
     peak, total = tl.full((C.tile.rows,), -INFINITY, C.types.wide), tl.zeros((C.tile.rows,), C.types.wide)
+    carried = tl.zeros_like(total)
     for final in tl.static_range(2):
         for start in range(0, length, C.tile.depth):
             depth = indices(start, C.tile.depth, C.types)[None, :]
@@ -83,12 +87,15 @@ def softmax(
                     store(target, _along(target, row, tile, depth, C), inside, x * (gradient - total[:, None]))
                 else:
                     total += tl.sum(x * gradient, 1)
+                    total, carried = carry(total, carried, start // C.tile.depth, C.types)
             elif final:
                 weights = tl.exp(x - finite_peak(peak)[:, None])
                 store(target, _along(target, row, tile, depth, C), inside, weights / total[:, None])
             else:
                 weights, factor, peak = softmax_step(tl.where(inside, x, -INFINITY), peak)
-                total = total * factor + tl.sum(weights, 1)
+                total, carried = total * factor + tl.sum(weights, 1), rescaled(carried, factor, C.types)
+                total, carried = carry(total, carried, start // C.tile.depth, C.types)
+        total += carried
 
 
 @on_gpu

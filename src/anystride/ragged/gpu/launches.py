@@ -150,13 +150,15 @@ def _launch(
     def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
         owners, numbers = numbered(_tiles(geometry, plan, tiling)[bounds[:-1]])
         pieces = on_device(numpy.column_stack([bounds[owners], bounds[owners + 1], numbers]), machine.device)
+        depths = geometry.sizes[plan.groups.depth].prod(0) // (tiling.depth if plan.route == "sum" else 1)
+        terms = max(int(depths.max()), int(numpy.diff(bounds).max()))
         return len(owners), (
             *map(views.get, names),
             sizes,
             rows,
             rows.shape[1],
             pieces,
-            Mode(types, tiling, plan.route),
+            Mode(types.summing(terms), tiling, plan.route),
         )
 
     Launch(kernel, machine, plan.tiling, bind)(tensors)
