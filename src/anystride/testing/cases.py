@@ -1,5 +1,6 @@
 """Which tensors to pass in which layouts: each alone, and then all together."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from anystride.testing.calls import ALL, Slot
 from anystride.testing.layouts import CONTIGUOUS, RECIPES, Recipe, reaching, recipe_of
 from anystride.testing.options import AGAIN, ALIASED, AS_GIVEN
 from anystride.testing.running import Prepare
-from anystride.testing.tensors import arranged, describe, memory_of, nudged, plain, shares_elements
+from anystride.testing.tensors import arranged, describe, memory_of, nudged, plain, shares_elements, varied
 
 _ORIGINS = {
     AS_GIVEN: "the arguments of this check",
@@ -95,6 +96,12 @@ class Case:
             return plain(x if nudge is None else nudged(x, nudge * 10_007 + count))
 
         return prepare
+
+
+def on_varied_values(prepare: Prepare, seed: int) -> Prepare:
+    """For one run like that of `prepare`, on values that are a few percent off. The seed alone decides how."""
+    seeds = itertools.count(seed * 10_007 + 5_003)
+    return lambda slot, x: prepare(slot, varied(x, next(seeds)))
 
 
 BASELINE = Case(CONTIGUOUS)

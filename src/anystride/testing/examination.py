@@ -3,14 +3,14 @@
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 import torch
 
 from anystride.testing import reproducers
 from anystride.testing.calls import ALL, Call, Slot
-from anystride.testing.cases import BASELINE, Case, Member, plan
-from anystride.testing.comparison import Mismatch, Values, compare
+from anystride.testing.cases import BASELINE, Case, Member, on_varied_values, plan
+from anystride.testing.comparison import Mismatch, Retry, Values, compare
 from anystride.testing.conditions import fresh_memory_is_nan, looks_fresh, wash_free_memory
 from anystride.testing.costs import allocates_the_gaps, cost_of
 from anystride.testing.findings import PHASES, Failure, Phase, Problem, Verdict
@@ -133,6 +133,14 @@ class Examination:
         seeds = range(1, _NOISE_RUNS + 1)
         return [self._run(case, case.contiguous_preparation(nudge=n), on_trial=case is BASELINE) for n in seeds]
 
+    def _varied_runs(self, case: Case, seed: int) -> tuple[Run, Run]:
+        """The case and its contiguous run, on other values. The second is also nudged, which breaks ties at random."""
+        contiguous = on_varied_values(case.contiguous_preparation(nudge=seed), seed)
+        expected = self._run(case, contiguous, on_trial=False)
+        if expected.error:  # The function rejects these values.
+            return Run(), Run()
+        return self._run(case, on_varied_values(case.preparation(), seed)), expected
+
     # Learning from the contiguous call
 
     def _find_outputs(self, first: Run) -> set[Slot]:
@@ -148,8 +156,20 @@ class Examination:
         """Whether the result is the same after the write, as with a running mean or a cache."""
         if self._call.tensors[slot].requires_grad:
             return False
-        again = self._run(BASELINE, lambda other, x: plain(first.given[slot] if other == slot else x))
-        return "forward" in again.values and not compare(again.values["forward"], first.values["forward"])
+
+        def after(before: Run, prepare: Prepare) -> Run:
+            def with_written(other: Slot, x: torch.Tensor) -> torch.Tensor:
+                fresh = prepare(other, x)
+                return plain(before.given[slot]) if other == slot else fresh
+
+            return self._run(BASELINE, with_written)
+
+        def retry(seed: int) -> tuple[Run, Run]:
+            before = self._run(BASELINE, on_varied_values(BASELINE.preparation(), seed))
+            return after(before, on_varied_values(BASELINE.preparation(), seed)), before
+
+        again = after(first, BASELINE.preparation()).values.get("forward")
+        return again is not None and not compare(again, first.values["forward"], retry=_retry_in("forward", retry))
 
     def _select(self, option: str, wanted: Collection[int | str], slots: Collection[Slot], *more: str) -> set[Slot]:
         for key in wanted:
@@ -210,13 +230,14 @@ class Examination:
     def _compare(self, case: Case, found: Run, expected: Run, noise: Callable[[], Sequence[Run]]) -> Verdict:
         damage = [x for x in self._damage(found) if x not in self._baseline.writes and x not in expected.writes]
         only_gradients = bool(case.members) and all(x.slot.role == "gradient" for x in case.members)
+        retry = lru_cache(maxsize=1)(partial(self._varied_runs, case))
         for phase in PHASES:
             for write in damage:
                 if write.phase == phase:
                     return self._failed(case, phase, "damaged input", _describe_write(write, found))
             if found.error and found.error[0] == phase:
                 return self._failed(case, phase, "error", _summary(found.error[1]))
-            mismatch = self._mismatch(case, found, expected, phase, noise)
+            mismatch = self._mismatch(case, found, expected, phase, noise, _retry_in(phase, retry))
             if not mismatch:
                 continue
             if phase == "forward" and only_gradients:
@@ -229,13 +250,19 @@ class Examination:
         return Verdict(case.name, case.layout)
 
     def _mismatch(
-        self, case: Case, found: Run, expected: Run, phase: Phase, noise: Callable[[], Sequence[Run]]
+        self,
+        case: Case,
+        found: Run,
+        expected: Run,
+        phase: Phase,
+        noise: Callable[[], Sequence[Run]],
+        retry: Retry | None = None,
     ) -> Mismatch | None:
         # Changed values may be outside the function's domain, and far-apart runs don't fill fresh memory.
         only_finite = case.changes_values or case.layout == FAR_APART
         values = found.values.get(phase, {}), expected.values.get(phase, {})
         judge = partial(compare, tolerance=self._options.tolerance, only_finite=only_finite)
-        mismatch = judge(*values, partial(_values_in, phase, noise))
+        mismatch = judge(*values, partial(_values_in, phase, noise), retry=retry)
         if mismatch and phase == "backward" and case.changes_values:
             # Only the sum of the gradients of elements that share memory flows on, and `as_strided` evens them out.
             views = {f"gradient of {slot.name}": x for slot, x in found.given.items()}
@@ -243,7 +270,13 @@ class Examination:
             def pool(gradients: Values) -> Values:
                 return {name: pooled(x, views[name]) for name, x in gradients.items()}
 
-            if not judge(pool(values[0]), pool(values[1]), lambda: [pool(x) for x in _values_in(phase, noise)]):
+            def pool_both(pair: tuple[Values, Values]) -> tuple[Values, Values]:
+                return pool(pair[0]), pool(pair[1])
+
+            def pooled_noise() -> list[Values]:
+                return [pool(x) for x in _values_in(phase, noise)]
+
+            if not judge(*pool_both(values), pooled_noise, retry=retry and (lambda seed: pool_both(retry(seed)))):
                 return None
         return mismatch
 
@@ -282,9 +315,9 @@ class Examination:
 
         return run(self._call, case.preparation(), around, self._options.seed, self._outputs)
 
-    def _failed(self, case: Case, phase: Phase, problem: Problem, detail: str, bound: float = 0) -> Verdict:
+    def _failed(self, case: Case, phase: Phase, problem: Problem, detail: str, bound: float | None = 0) -> Verdict:
         visible = problem not in ("damaged input", "unwritten result")
-        if self._simple and visible and reproducers.can_spell_out(self._call, case, phase):
+        if self._simple and visible and bound is not None and reproducers.can_spell_out(self._call, case, phase):
             seed = self._options.seed if self._baseline.random else None
             reproducer = reproducers.spelt_out(self._call, case, phase, bound, seed)
         else:
@@ -305,6 +338,14 @@ class Examination:
 
 def _values_in(phase: Phase, runs: Callable[[], Sequence[Run]]) -> list[Values]:
     return [x.values.get(phase, {}) for x in runs()]
+
+
+def _retry_in(phase: Phase, runs: Callable[[int], tuple[Run, Run]]) -> Retry:
+    def retry(seed: int) -> tuple[Values, Values]:
+        found, expected = (x.values.get(phase) for x in runs(seed))
+        return ({}, {}) if found is None or expected is None else (found, expected)
+
+    return retry
 
 
 def _describe_write(write: Write, record: Run) -> str:

@@ -9,6 +9,9 @@ from anystride.core.layouts import dense_strides, may_overlap, memory_order
 from anystride.core.nested import open_jagged
 from anystride.testing.layouts import CONTIGUOUS, RECIPES, Recipe, places_of, strided
 
+_VARIATION = 1 / 16
+"""Enough for eight values of bfloat16."""
+
 
 def _is_jagged(x: Tensor) -> bool:
     return x.layout == torch.jagged
@@ -129,25 +132,45 @@ def describe(x: Tensor) -> str:
 def random_like(x: Tensor, seed: int) -> Tensor:
     """Contiguous normal values, which are the same on every device and leave PyTorch's generators alone."""
     generator = torch.Generator().manual_seed(seed)
-    return mapped(x, lambda part: _normal(part, generator).to(part.device, part.dtype))
+    return mapped(x, lambda part: normal(part, generator).to(part.device, part.dtype))
+
+
+def is_whole(x: Tensor) -> bool:
+    """Whether all values are whole numbers. Those are taken to be exact: they may be a mask, as in `(1 - m) * -1e9`."""
+    return not x.is_complex() and not (x.is_floating_point() and widened(values_of(x)).frac().nan_to_num().any())
 
 
 def nudged(x: Tensor, seed: int) -> Tensor:
-    """The values moved at random by about one rounding error, or a few for the types that are summed in themselves.
-
-    A tensor of whole numbers is taken to be exact: it may be a mask, as in `(1 - mask) * -1e9`.
-    """
-    if not (x.is_floating_point() or x.is_complex()):
-        return x
-    if not x.is_complex() and not widened(values_of(x)).frac().nan_to_num().any():
+    """The values moved at random by about one rounding error, or a few for the types that are summed in themselves."""
+    if is_whole(x):
         return x
     generator, step = torch.Generator().manual_seed(seed), torch.finfo(x.dtype).eps * (8 if x.itemsize > 2 else 1)
+    return mapped(x, lambda part: _scaled(part, 1 + step * normal(part, generator)))
 
-    def nudge(part: Tensor) -> Tensor:
-        moved = (widened(part) * (1 + step * _normal(part, generator))).to(part.dtype)
-        return torch.where(widened(moved).isfinite(), moved, part.cpu()).to(part.device)
 
-    return mapped(x, nudge)
+def varied(x: Tensor, seed: int) -> Tensor:
+    """The values moved at random by a few percent, so that all that follows rounds anew. A mask stays as it is."""
+    if not (x.is_floating_point() or x.is_complex()) or _is_mask(x):
+        return x
+    generator = torch.Generator().manual_seed(seed)
+
+    def vary(part: Tensor) -> Tensor:
+        # Only downwards, so that a probability cannot pass 1.
+        shrinkage = torch.rand(part.shape, dtype=torch.float64, device="cpu", generator=generator)
+        return _scaled(part, 1 - _VARIATION * shrinkage)
+
+    return mapped(x, vary)
+
+
+def _is_mask(x: Tensor) -> bool:
+    values = widened(values_of(x))
+    zeros, ones = values == 0, values == 1
+    return bool(zeros.any() and (zeros | ones).all())
+
+
+def _scaled(x: Tensor, factors: Tensor) -> Tensor:
+    moved = (widened(x) * factors).to(x.dtype)
+    return torch.where(widened(moved).isfinite(), moved, x.cpu()).to(x.device)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -155,6 +178,7 @@ def widened(x: Tensor) -> Tensor:
     return x.cpu().to(torch.complex128 if x.is_complex() else torch.float64)
 
 
-def _normal(like: Tensor, generator: torch.Generator) -> Tensor:
+def normal(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Normal values of this shape, in double precision on the CPU."""
     dtype = torch.complex128 if like.is_complex() else torch.float64
     return torch.randn(like.shape, dtype=dtype, device="cpu", generator=generator)
