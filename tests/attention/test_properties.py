@@ -52,10 +52,10 @@ def calls(draw):
 def verify(call, backend):
     operands, gradient, options = call
     # A term that is the same for all keys has a gradient of zero, as a sum of up to a million parts that cancel.
-    # Expanded operands do much the same.
+    # Expanded operands do much the same. With one key, what is left of the query's gradient is the result's rounding.
     cancels = any(name in ("attn_mask", "bias") and x.shape[-1:] in ((), (1,)) for name, x in operands.items())
-    slack = 30 if cancels or any(0 in x.stride() for x in (*operands.values(), gradient)) else 1
-    subject(operands, backend, **options).verify(operands, gradient, slack=slack)
+    cancels |= operands["key"].shape[-2] == 1 or any(0 in x.stride() for x in (*operands.values(), gradient))
+    subject(operands, backend, **options).verify(operands, gradient, slack=15 if cancels else 1, may_cancel=True)
 
 
 @settings(max_examples=EXAMPLES)

@@ -65,7 +65,7 @@ def test_random_equations(call, threads, budget, data):
             exact,
             max(2 * epsilon, 1e-14, 1e-6 * (epsilon > 1e-10)),
             equation,
-            size=1 + float(bound.sum() and bound.max()),
+            size=float(bound.sum() and bound.max()),
         )
 
     compare(found, torch.as_tensor(numpy.einsum(equation, *(wide(x).numpy() for x in operands))), bound.detach())

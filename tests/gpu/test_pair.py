@@ -3,7 +3,7 @@ import torch
 
 import anystride
 from anystride.testing.layouts import LAYOUTS
-from anystride.testing.verify import Subject, assert_close
+from anystride.testing.verify import Subject, assert_close, assert_matches
 from tests.pair import cases
 
 
@@ -15,18 +15,14 @@ def roomy(subject):
 def test_the_founding_case():
     shapes = {name: x.shape for name, x in cases.pair_bias_operands(1, 1, 24, 24, 48, 2, 32, 16, 48).items()}
     operands = {name: torch.rand(shape, requires_grad=True) for name, shape in shapes.items() if name != "mask"}
-    exact, mask = {name: x.detach().double().requires_grad_() for name, x in operands.items()}, cases.some_kept(1, 24)
+    mask = cases.some_kept(1, 24)
     with anystride.trace() as launches:
         output, _ = anystride.attention_pair_bias(**operands, mask=mask, num_heads=2, multiplicity=1, backend="triton")
         output.sum().backward()
     assert {(launch.backend, launch.copied) for launch in launches} == {("triton", 0)}
     assert {"pair_bias", "pair_bias_backward", "attention", "attention_backward"} <= {x.op for x in launches}
-    expected = cases.pair_bias_formula(**exact, mask=mask)[0]
-    expected.sum().backward()
-    assert_close(output, expected, 1e-5)
-    for name, x in operands.items():  # The gradients of z's two biases are sums that cancel.
-        size = exact["w_proj_z"].grad.abs().max().item() * 10 if name in ("b_ln_z", "b_proj_z") else 0
-        assert_close(x.grad, exact[name].grad, 2e-4, name, size)
+    found = {"result": output, **{f"gradient of {name}": x.grad for name, x in operands.items()}}
+    assert_matches(found, lambda **x: cases.pair_bias_formula(**x, mask=mask)[0], operands, torch.ones_like(output))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -156,7 +156,7 @@ def test_properties(seed):
 
     found, expected = derivatives(list(map(LazyTensor, tensors)), {}), derivatives(list(tensors), {"keepdim": True})
     for a, b in zip(found, expected, strict=True):
-        assert_close(a, b, 1e-9, size=max(1, *(x.abs().max().item() for x in expected)) ** 2)
+        assert_close(a, b, 1e-9)
 
 
 @both

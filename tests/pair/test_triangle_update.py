@@ -10,7 +10,7 @@ directions = pytest.mark.parametrize("direction", ["outgoing", "incoming"])
 
 
 def check(operands, backend="cpu", **options):
-    update_subject(operands, backend, **options).verify(operands, slack=4)
+    update_subject(operands, backend, **options).verify(operands)
 
 
 def test_every_layout():

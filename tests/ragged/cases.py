@@ -7,9 +7,7 @@ import torch
 
 import anystride
 from anystride.testing.layouts import strided
-from anystride.testing.verify import assert_close
-
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+from anystride.testing.verify import assert_matches
 
 
 def randn(*shape, dtype=torch.float32):
@@ -62,29 +60,43 @@ def like(result, parts):
     return gradient
 
 
+def joined(parts):
+    return torch.cat([x.flatten() for x in parts])
+
+
+def split_like(flat, parts):
+    return [y.view(x.shape) for x, y in zip(parts, flat.split([x.numel() for x in parts]), strict=True)]
+
+
 def check_by_component(operator, formula, operands, backend="cpu", shared=()):
     """Values and gradients against a loop in float64. The operands at the positions `shared` go whole to every call."""
     leaves = [x.detach().requires_grad_() for x in operands]
-    exact = [
-        [x.detach().double().requires_grad_()]
-        if n in shared
-        else [y.double().requires_grad_() for y in components_of(x)]
-        for n, x in enumerate(operands)
-    ]
-    expected = [formula(*(x[n % len(x)] for x in exact)) for n in range(max(map(len, exact)))]
+
+    def parts_of(tensors):
+        return [[x.detach()] if n in shared else components_of(x) for n, x in enumerate(tensors)]
+
+    def loop(parts):
+        return [formula(*(x[n % len(x)] for x in parts)) for n in range(max(map(len, parts)))]
+
+    def oracle(**flat):
+        return joined(loop([split_like(x, some) for x, some in zip(flat.values(), parts, strict=True)]))
+
+    parts = parts_of(operands)
+    shapes = [x.shape for x in loop([[x.double() for x in some] for some in parts])]
     with anystride.trace() as launches:
         result = operator(*leaves, backend=backend)
-        incoming = [torch.randn(x.shape).to(result.dtype) for x in expected]
+        incoming = [torch.randn(shape).to(result.dtype) for shape in shapes]
         gradients = torch.autograd.grad(result, leaves, like(result, incoming))
     assert {x.backend for x in launches} == {backend} and (
         backend == "reference" or not any(x.copied for x in launches)
     )
 
-    wanted = torch.autograd.grad(expected, [y for x in exact for y in x], [x.double() for x in incoming])
-    found = [y for n, x in enumerate(gradients) for y in ([x] if n in shared else components_of(x))]
-    size = max([1, *(x.abs().max().item() for x in (*expected, *wanted) if x.numel())])
-    for a, b in zip([*components_of(result), *found], [*expected, *wanted], strict=True):
-        assert_close(a, b, TOLERANCES[result.dtype], size=size)
+    assert [x.shape for x in components_of(result)] == shapes
+    found, flat = {"result": joined(components_of(result))}, {}
+    for n, (some, theirs) in enumerate(zip(parts, parts_of(gradients), strict=True)):
+        assert [x.shape for x in theirs] == [x.shape for x in some]
+        flat[f"x{n}"], found[f"gradient of x{n}"] = joined(some).requires_grad_(), joined(theirs)
+    assert_matches(found, oracle, flat, joined(incoming))
     for x in (result, *gradients):
         if kind_of(x) == "jagged":  # Holes are zeros.
             assert x.detach().values().count_nonzero() == sum(y.count_nonzero() for y in components_of(x))

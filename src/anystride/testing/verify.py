@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -9,11 +10,17 @@ from torch import Tensor
 from anystride.core.backends import use_backend
 from anystride.core.tracing import trace
 from anystride.testing.calls import GRADIENT
+from anystride.testing.cancellation import magnitude, sensitivities
 from anystride.testing.comparison import TOLERANCES
 from anystride.testing.conditions import accelerators, fresh_memory_is_nan, same_draws
 from anystride.testing.layouts import LAYOUTS, layouts
 from anystride.testing.memory import allocations
 from anystride.testing.storage import Snapshot
+
+_LOOSEST = 0.04
+"""The most that a tensor may be off by, so that 5% fails in every dtype."""
+_USUAL_SENSITIVITY = 4
+"""A tensor whose terms don't cancel moves by about this many times its size. The tolerances allow for that."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +35,17 @@ class Subject:
     """The bytes that a call may allocate beyond its result and gradients."""
 
     def verify(
-        self, operands: Mapping[str, Tensor], gradient: Tensor | None = None, *, measure: bool = True, slack: float = 1
+        self,
+        operands: Mapping[str, Tensor],
+        gradient: Tensor | None = None,
+        *,
+        measure: bool = True,
+        slack: float = 1,
+        may_cancel: bool = False,
     ) -> None:
         """Check one call, forward and backward. The incoming gradient is random unless it is given.
 
-        `slack` multiplies the tolerance, for a call that is known to be ill-conditioned.
+        `assert_matches` gives the tolerance, and says what `slack` and `may_cancel` do to it.
         """
         devices = accelerators(operands.values())
         before = {name: Snapshot(x) for name, x in operands.items()}
@@ -42,16 +55,7 @@ class Subject:
         for name, snapshot in before.items():
             assert not any(snapshot.writes()), f"the memory of {name} was written to"
 
-        exact = {name: _exact(x) for name, x in operands.items()}
-        with same_draws(devices):
-            expected = _differentiate(self.oracle(**exact), exact, _exact(gradient).detach())
-        coarsest = max((x.dtype.to_real() for x in found.values()), key=TOLERANCES.__getitem__)
-        # A gradient may cancel to nothing, as the key's does if there is one key. Its rounding doesn't.
-        size = max(map(_magnitude, expected.values()))
-        for name, tensor in found.items():
-            # A float32 mask beside float64 operands coarsens only its own gradient.
-            precise = found["result"].dtype.to_real() == tensor.dtype.to_real() == torch.float64
-            assert_close(tensor, expected[name], slack * TOLERANCES[torch.float64 if precise else coarsest], name, size)
+        assert_matches(found, self.oracle, operands, gradient, slack=slack, may_cancel=may_cancel)
 
         if measure and self.backend != "reference":
             assert not any(launch.copied for launch in launches), f"launches were {launches}"
@@ -81,16 +85,55 @@ class Subject:
             gradient = torch.randn(result.shape, dtype=result.dtype, device="cpu", generator=generator).to(
                 result.device
             )
-        return _differentiate(result, operands, gradient), gradient
+        return differentiate(result, operands, gradient), gradient
 
 
-def _magnitude(x: Tensor) -> float:
-    return max(1.0, x.detach().abs().nan_to_num(0, 0, 0).max().item() if x.numel() else 0)
+def assert_matches(
+    found: Mapping[str, Tensor],
+    oracle: Callable[..., Tensor],
+    operands: Mapping[str, Tensor],
+    gradient: Tensor,
+    *,
+    slack: float = 1,
+    may_cancel: bool = False,
+) -> None:
+    """Hold what `differentiate` gave to the oracle's in float64, each tensor on a scale of its own.
+
+    A tensor may be off by its dtype's tolerance, times `slack`, of its largest value or of the terms that it is summed
+    from. But it may never be off by over 4% of that value, unless all of it is lost in the rounding of those terms.
+    `may_cancel` lifts that limit for the terms. It is for random shapes, where a tensor can be one unlucky sum.
+    """
+    devices = accelerators(operands.values())
+
+    def evaluate(exact: Mapping[str, Tensor], incoming: Tensor) -> dict[str, Tensor]:
+        with same_draws(devices):
+            return differentiate(oracle(**exact), exact, incoming)
+
+    exact, incoming = {name: _exact(x) for name, x in operands.items()}, _exact(gradient).detach()
+    expected = evaluate(exact, incoming)
+    moves = cache(partial(sensitivities, evaluate, exact, incoming))
+    # A formula can be far more sensitive than a good kernel is, as a softmax at a low temperature is.
+    ceiling = max(map(magnitude, (*expected.values(), incoming)))
+    coarsest = max((x.dtype.to_real() for x in found.values()), key=TOLERANCES.__getitem__)
+    for name, tensor in found.items():
+        # A float32 mask beside float64 operands coarsens only its own gradient.
+        precise = found["result"].dtype.to_real() == tensor.dtype.to_real() == torch.float64
+        rounding = TOLERANCES[torch.float64 if precise else coarsest]
+        tolerance, size = min(slack * rounding, _LOOSEST), magnitude(expected[name])
+        if tolerance * size < magnitude(_exact(tensor) - expected[name]) <= slack * rounding * ceiling:
+            terms = min(moves()[name] / _USUAL_SENSITIVITY, ceiling)
+            if size <= rounding * terms:  # It is zero but for rounding, so no share of it means anything.
+                tolerance, size = slack * rounding, terms
+            else:
+                size = max(size, terms if may_cancel else min(terms, size * _LOOSEST / tolerance))
+        assert_close(tensor, expected[name], tolerance, name, size)
 
 
 def assert_close(found: Tensor, expected: Tensor, tolerance: float, name: str = "result", size: float = 0) -> None:
-    """Errors are measured against `size`, or else the largest expected value: rounding follows the terms of a sum."""
-    bound = tolerance * (size or _magnitude(expected))
+    """Errors are measured against the largest expected value, however small. Give the `size` of terms that cancel."""
+    # Below the smallest normal number, a dtype's steps get no finer.
+    underflow = torch.finfo(found.dtype).tiny if found.is_floating_point() or found.is_complex() else 0
+    bound = tolerance * max(size or magnitude(expected), underflow)
     torch.testing.assert_close(
         _exact(found), _exact(expected), rtol=0, atol=bound, equal_nan=True, msg=lambda text: f"{name}: {text}"
     )
@@ -104,7 +147,8 @@ def _variations(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, dict[str, 
         yield f"all {layout}", {name: y for name, x in tensors.items() if (y := arrange(x)) is not None}
 
 
-def _differentiate(result: Tensor, operands: Mapping[str, Tensor], gradient: Tensor) -> dict[str, Tensor]:
+def differentiate(result: Tensor, operands: Mapping[str, Tensor], gradient: Tensor) -> dict[str, Tensor]:
+    """The result, and the gradient of each operand that requires one, by the names that errors use."""
     wanted = {f"gradient of {name}": x for name, x in operands.items() if x.requires_grad}
     gradients = torch.autograd.grad(result, list(wanted.values()), gradient, materialize_grads=True) if wanted else ()
     return {"result": result.detach(), **dict(zip(wanted, gradients, strict=True))}
