@@ -204,8 +204,17 @@ def pull_back(
 
     if not varied or all(gradient is None for gradient in gradients):
         return [None] * len(tensors)
-    results, backward, *_ = torch.func.vjp(reached, varied)
-    found: dict[int, torch.Tensor] = backward({n: gradients[n] for n in results})[0] if results else {}
+    # `torch.func` refuses to run under saved-tensor hooks, such as `save_on_cpu`'s, so they are set aside meanwhile.
+    autograd, hooks = torch._C._autograd, []
+    try:
+        while (top := autograd._top_saved_tensors_default_hooks(True)) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            hooks.append(top)
+        results, backward, *_ = torch.func.vjp(reached, varied)
+        found: dict[int, torch.Tensor] = backward({n: gradients[n] for n in results})[0] if results else {}
+    finally:
+        for pack, unpack in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(pack, unpack)
     return [found.get(n) for n in range(len(tensors))]
 
 
