@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from anystride.core.layouts import Shape, broadcast
-from anystride.core.operands import FLOATING, REAL, autocast_type, check_operands
+from anystride.core.operands import FLOATING, HALF, INTEGERS, REAL, autocast_type, check_operands
 from anystride.lazy.algebra import extract
 from anystride.lazy.graph import Node, leaf, ordered, substituted
+from anystride.lazy.integers import EXACT_BELOW, exact_types
 
 PARAMETER = 2
 """The kind of a variable that is indexed by neither i (0) nor j (1)."""
@@ -27,6 +28,8 @@ class Source:
     numbers: tuple[float, ...] = ()
     position: int | None = None
     kind: int = PARAMETER
+    whole: bool = False
+    """Whether the numbers were given as integers."""
 
 
 class Variable(NamedTuple):
@@ -56,7 +59,7 @@ def given(placeholders: Sequence[Source], arguments: Sequence[object]) -> dict[S
     for source in placeholders:
         name, x = f"argument {source.position}", arguments[source.position or 0]
         if source.kind == PARAMETER and isinstance(x, numbers.Real):
-            x = torch.tensor(float(x), dtype=torch.float64)
+            x = torch.tensor(float(x), dtype=torch.float64, device="cpu")
         check_operands({name: x})
         assert isinstance(x, Tensor)
         if x.is_complex():
@@ -79,7 +82,7 @@ class Bound(NamedTuple):
     """Of the first leaves. A last one holds all the formulas' plain numbers."""
     sizes: Shape
     dtype: torch.dtype
-    """The tensors' real, floating type."""
+    """The result's real, floating type: the tensors', unless that would round the formula's integers."""
 
 
 def bind(roots: Sequence[Node], sizes: Shape, tensors: Mapping[Source, Tensor], double: bool) -> Bound:
@@ -97,21 +100,26 @@ def bind(roots: Sequence[Node], sizes: Shape, tensors: Mapping[Source, Tensor], 
     views: dict[Variable, Tensor] = {}
     starts: dict[Source, int] = {}
     plain: list[float] = []
+    integers = False
     for variable in dict.fromkeys(node.detail for node in nodes if node.op == "leaf"):
         source, part, transposed = variable
         if (view := tensors.get(source, source.tensor)) is not None:
             view = getattr(view, part) if part else view
             views[variable] = view.transpose(-3, -2) if transposed else view
+            integers = integers or view.dtype in INTEGERS
         elif source not in starts:
             starts[source], plain = len(plain), [*plain, *source.numbers]
+            integers = integers or (source.whole and max(map(abs, source.numbers)) >= EXACT_BELOW[torch.float32])
     if len(views) > MOST_TENSORS:
         raise ValueError(f"the formula has {len(views)} tensors, but at most {MOST_TENSORS} are expected")
     dtype, device = _common([*views.values(), *tensors.values()])
+    if integers or (dtype in HALF and any(node.op == "argmin" for node in nodes)):
+        large, dtype = exact_types(nodes, roots, views, dtype)
+        double = double or large
     leaves = [x.to(device, non_blocking=x.is_cpu)[(None,) * (len(sizes) + 1 - x.ndim)] for x in views.values()]
     wide = torch.float64 if double or dtype == torch.float64 else torch.float32
-    leaves.append(
-        torch.tensor(plain or [0.0], dtype=torch.float64).to(wide).to(device, non_blocking=True)[(None,) * len(sizes)]
-    )
+    constants = torch.tensor(plain or [0.0], dtype=torch.float64, device="cpu").to(wide)
+    leaves.append(constants.to(device, non_blocking=True)[(None,) * len(sizes)])
     places = {variable: number for number, variable in enumerate(views)}
 
     def numbered(node: Node) -> Node:
