@@ -16,9 +16,12 @@ def relu(x: Node) -> Node:
     return select(apply("less", x, 0), 0, x)
 
 
-def clamp(x: Node, low: Node, high: Node) -> Node:
-    raised = select(apply("less", x, low), low, x)
-    return select(apply("less", high, raised), high, raised)
+def at_least(x: Node, low: Node) -> Node:
+    return select(apply("less", x, low), low, x)
+
+
+def at_most(x: Node, high: Node) -> Node:
+    return select(apply("less", high, x), high, x)
 
 
 def mod(x: Node, modulus: Node, offset: Node) -> Node:
@@ -43,6 +46,24 @@ def one_hot(x: Node, width: int) -> Node:
     if x.width != 1:
         raise ValueError(f"one_hot is given a width of {x.width}, but 1 is expected")
     return apply("equal", iota(width), apply("round", x))
+
+
+def bspline(knots: Node, x: Node, order: int) -> Node:
+    """The B-splines of this order at x, by the Cox-de Boor recursion. A span between equal knots adds nothing."""
+    if x.width != 1 or not 0 <= order <= knots.width - 2:
+        raise ValueError(
+            f"bspline is given {knots.width} knots, points of width {x.width} and the order {order}, but a width of 1 "
+            f"and an order from 0 to {knots.width - 2} are expected"
+        )
+    count = knots.width - 1
+    values = apply("at_most", extract(knots, 0, count), x) * apply("less", x, extract(knots, 1, count))
+    for k in range(1, order + 1):
+        starts, ends = extract(knots, 0, count), extract(knots, k, count)
+        apart = apply("less", starts, ends)
+        rising = select(apart, (x - starts) / select(apart, ends - starts, 1), 0) * values
+        count -= 1
+        values = extract(rising, 0, count) + extract(values - rising, 1, count)
+    return values
 
 
 def extract(x: Node, start: int, count: int, stride: int = 1) -> Node:

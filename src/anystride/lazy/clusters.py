@@ -5,10 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anystride.core.operands import compute_type
+
 
 def grid_cluster(x: Tensor, size: Any) -> Tensor:
     """For points of (M, D), labels 0, 1, ... that number the occupied cells of a grid from their least corner."""
-    cells = ((x - x.amin(0)).detach() / torch.as_tensor(size, dtype=x.dtype, device=x.device)).floor().long()
+    if not len(x):
+        return x.new_zeros(0, dtype=torch.int32)
+    # Integer points may lie on a grid of any size, and half types cannot count the cells.
+    dtype = compute_type(x.dtype) if x.is_floating_point() else torch.float64
+    points = x.detach().to(dtype if x.is_floating_point() else torch.int64)
+    cells = ((points - points.amin(0)).to(dtype) / torch.as_tensor(size, dtype=dtype, device=x.device)).floor().long()
     labels = torch.zeros(len(x), dtype=torch.int64, device=x.device)
     for column in cells.unbind(1):  # Ranking after each axis keeps the numbers small, whatever the grid.
         labels = (labels * len(x) + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from anystride.core.layouts import Shape, broadcast
-from anystride.core.operands import check_operands, integer
-from anystride.lazy import algebra, derivatives, display, functions
+from anystride.core.operands import check_operands, flag, integer, is_integer
+from anystride.lazy import algebra, calculus, display, functions
 from anystride.lazy.arithmetic import ZERO, Parts, add, both, divide, multiply, subtract, turn
 from anystride.lazy.graph import Node, apply, constant, leaf, least, spread, substituted, total
-from anystride.lazy.ranges import swap_axes
+from anystride.lazy.ranges import are_equal, swap_axes
 from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, sources_of, spaced
 
 _Self = TypeVar("_Self", bound="Expression")
@@ -26,18 +26,37 @@ _SMALL = 16  # Integers up to this are part of a formula, which lets it be simpl
 
 
 def _number(x: float) -> Node:
-    if isinstance(x, numbers.Integral) and abs(x) <= _SMALL:
-        return constant(x)
-    return leaf(Variable(Source(1, numbers=(float(x),))), 1)
+    whole = isinstance(x, numbers.Integral)
+    if whole and -_SMALL <= x <= _SMALL:
+        return constant(operator.index(x))  # type: ignore[arg-type]
+    return leaf(Variable(Source(1, numbers=(float(x),), whole=whole)), 1)
 
 
-def _method(name: str, build: Callable[..., Node] | None = None, broadcasts: bool = True) -> Any:
-    """A method that applies a function of real formulas. The default is the primitive of that name."""
+def _vector(entries: Sequence[Any]) -> Node:
+    whole = all(isinstance(n, numbers.Integral) for n in entries)
+    return leaf(Variable(Source(len(entries), numbers=tuple(map(float, entries)), whole=whole)), len(entries))
 
-    def method(self: Expression, *others: Any, **named: Any) -> Any:
-        return self._real(name, build or partial(apply, name), *others, *named.values(), broadcasts=broadcasts)
 
-    method.__name__ = name
+def _integers(name: str, given: Any) -> Shape:
+    """From a sequence of integers, or one alone."""
+    return tuple([integer(f"an entry of {name}", n) for n in ([given] if is_integer(given) else given)])
+
+
+def _unary(name: str, build: Callable[[Node], Node] | None = None) -> Any:
+    """A method that applies a function of a real formula. The default is the primitive of that name."""
+
+    def method(self: Expression) -> Any:
+        return self._real(name, build or partial(apply, name))
+
+    method.__name__ = method.__qualname__ = name
+    return method
+
+
+def _binary(name: str, build: Callable[[Node, Node], Node] | None = None, broadcasts: bool = True) -> Any:
+    def method(self: Expression, other: Any) -> Any:
+        return self._real(name, build or partial(apply, name), other, broadcasts=broadcasts)
+
+    method.__name__ = method.__qualname__ = name
     return method
 
 
@@ -54,8 +73,9 @@ class Expression:
         """How a front end makes a tensor of its own kind of array."""
         return x
 
-    def __init__(self, x: Any, axis: int | None = None) -> None:
+    def __init__(self, x: Any, axis: int | None = None, is_complex: bool = False) -> None:
         x, self._sizes = self._converted(x), (1, 1)
+        axis = None if axis is None else integer("axis", axis)
         if axis not in (None, 0, 1, PARAMETER):
             raise ValueError(f"axis is {axis!r}, but 0, 1 or None is expected")
         if isinstance(x, Expression):
@@ -66,14 +86,19 @@ class Expression:
             self._parts = (_number(x),)  # type: ignore[arg-type]
         elif isinstance(x, numbers.Complex):
             self._parts = _number(float(x.real)), _number(float(x.imag))
-        elif isinstance(x, tuple) and len(x) == 3 and all(isinstance(n, numbers.Integral) for n in x):
-            if x[0] < 0 or x[2] not in (0, 1, PARAMETER):
+        elif isinstance(x, tuple) and len(x) == 3 and all(is_integer(n) for n in x):
+            position, width, kind = (operator.index(n) for n in x)
+            if position < 0 or kind not in (0, 1, PARAMETER):
                 raise ValueError(f"a placeholder is {x}, but (position, width, 0 or 1 or 2) is expected")
-            self._parts = (leaf(Variable(Source(int(x[1]), position=int(x[0]), kind=int(x[2]))), int(x[1])),)
+            self._parts = (leaf(Variable(Source(width, position=position, kind=kind)), width),)
         elif isinstance(x, list) and x and all(isinstance(n, numbers.Real) for n in x):
-            self._parts = (leaf(Variable(Source(len(x), numbers=tuple(map(float, x)))), len(x)),)
+            self._parts = (_vector(x),)
+        elif isinstance(x, list) and x and all(isinstance(n, numbers.Complex) for n in x):
+            self._parts = _vector([n.real for n in x]), _vector([n.imag for n in x])
         else:
             raise TypeError(f"x is of type {type(x).__name__}, but a tensor, a number or a list of numbers is expected")
+        if flag("is_complex", is_complex):
+            self._parts = tuple([spread(part, self._parts[0].width) for part in both(self._parts)])
 
     def _hold(self, x: Tensor, axis: int | None) -> None:
         check_operands({"x": x})
@@ -119,6 +144,7 @@ class Expression:
 
     batchdims = property(lambda self: self._sizes[:-2])
     ni, nj = property(lambda self: self._sizes[-2]), property(lambda self: self._sizes[-1])
+    is_complex = property(lambda self: len(self._parts) > 1)
 
     def dim(self) -> int:
         return len(self._sizes) + 1
@@ -150,8 +176,8 @@ class Expression:
                 shapes = " and ".join(str((*y._sizes, y._parts[0].width)) for y in operands)
                 raise ValueError(f"{name} is given the shapes {shapes}, but ones that broadcast are expected")
             result._sizes = sizes
-            if x.ranges is not None and result.ranges is not None and x.ranges is not result.ranges:
-                raise ValueError(f"{name} is given two formulas with ranges, but at most one set of them is expected")
+            if x.ranges is not None and result.ranges is not None and not are_equal(x.ranges, result.ranges):
+                raise ValueError(f"{name} is given formulas with different ranges, but one set is expected")
             result.ranges = x.ranges if result.ranges is None else result.ranges
             result.backend = result.backend or x.backend
         parts = build(*(x._parts for x in operands))
@@ -222,20 +248,21 @@ class Expression:
         return self._real("**", lambda y, x: apply("pow", x, y), other)
 
     __radd__, __rmul__, __ror__, abs, power = __add__, __mul__, __or__, __abs__, __pow__
-    __lt__, __le__, __eq__ = _method("less"), _method("at_most"), _method("equal")
-    __gt__ = _method(">", lambda a, b: apply("less", b, a))
-    __ge__ = _method(">=", lambda a, b: apply("at_most", b, a))
-    __ne__ = _method("!=", lambda a, b: 1 - apply("equal", a, b))
+    __lt__, __le__, __eq__ = _binary("less"), _binary("at_most"), _binary("equal")
+    __gt__ = _binary(">", lambda a, b: apply("less", b, a))
+    __ge__ = _binary(">=", lambda a, b: apply("at_most", b, a))
+    __ne__ = _binary("!=", lambda a, b: 1 - apply("equal", a, b))
 
     # Functions
 
-    log, xlogx, sqrt, rsqrt, floor = map(_method, ("log", "xlogx", "sqrt", "rsqrt", "floor"))
-    sin, cos, asin, acos, atan2 = map(_method, ("sin", "cos", "asin", "acos", "atan2"))
-    tanh, sigmoid, erf = map(_method, ("tanh", "sigmoid", "erf"))
-    atan = _method("atan", lambda x: apply("atan2", x, 1))
-    sinxdivx = _method("sinxdivx", algebra.sinxdivx)
-    sinc = _method("sinc", lambda x: algebra.sinxdivx(x * math.pi))
-    sign, step, relu = _method("sign", functions.sign), _method("step", algebra.step), _method("relu", algebra.relu)
+    log, xlogx, sqrt, rsqrt, floor = map(_unary, ("log", "xlogx", "sqrt", "rsqrt", "floor"))
+    sin, cos, asin, acos = map(_unary, ("sin", "cos", "asin", "acos"))
+    atan2 = _binary("atan2")
+    tanh, sigmoid, erf = map(_unary, ("tanh", "sigmoid", "erf"))
+    atan = _unary("atan", lambda x: apply("atan2", x, 1))
+    sinxdivx = _unary("sinxdivx", algebra.sinxdivx)
+    sinc = _unary("sinc", lambda x: algebra.sinxdivx(x * math.pi))
+    sign, step, relu = _unary("sign", functions.sign), _unary("step", algebra.step), _unary("relu", algebra.relu)
 
     def exp(self: _Self) -> _Self:
         return self._combined("exp", lambda x: multiply((apply("exp", x[0]),), turn(x[1]) if x[1:] else (constant(1),)))
@@ -245,10 +272,10 @@ class Expression:
 
     def clamp(self: _Self, other1: Any = None, other2: Any = None, *, min: Any = None, max: Any = None) -> _Self:
         """The bounds have KeOps's names and PyTorch's."""
-        low, high = (
-            next(x for x in given if x is not None) for given in ((other1, min, -math.inf), (other2, max, math.inf))
-        )
-        return self._real("clamp", algebra.clamp, low, high)
+        low, high = min if other1 is None else other1, max if other2 is None else other2
+        # An infinite bound in place of a missing one would make floats of a formula's integers.
+        raised = self._real("clamp", lambda x: x) if low is None else self._real("clamp", algebra.at_least, low)
+        return raised if high is None else raised._real("clamp", algebra.at_most, high)
 
     def ifelse(self: _Self, other1: Any, other2: Any) -> _Self:
         """`other1` where this is at least 0, and `other2` elsewhere."""
@@ -258,11 +285,16 @@ class Expression:
         """The remainder that lies from `offset` up to `offset + modulus`."""
         return self._real("mod", algebra.mod, modulus, offset)
 
-    def round(self: _Self, other: int = 0) -> _Self:
-        """To so many decimal places, with ties to even."""
-        if not -30 <= integer("the number of places", other) <= 30:
-            raise ValueError(f"the number of places is {other}, but one from -30 to 30 is expected")
-        return self._real("round", partial(algebra.rounded, digits=other))
+    def round(self: _Self, other: int = 0, *, decimals: int | None = None) -> _Self:
+        """To so many decimal places, with ties to even. The number has KeOps's name and PyTorch's."""
+        digits = integer("the number of places", other if decimals is None else decimals)
+        if not -30 <= digits <= 30:
+            raise ValueError(f"the number of places is {digits}, but one from -30 to 30 is expected")
+        return self._real("round", partial(algebra.rounded, digits=digits))
+
+    def bspline(self: _Self, x: Any, k: int = 0) -> _Self:
+        """The B-splines of order `k` on these knots, at the scalar `x`."""
+        return self._real("bspline", partial(algebra.bspline, order=integer("k", k)), x, broadcasts=False)
 
     # Along D
 
@@ -300,7 +332,7 @@ class Expression:
         return self._real(name, lambda x: least("argmin", x * sign) if "arg" in name else least("min", x * sign) * sign)
 
     def _check_last_axis(self, axis: int) -> None:
-        if axis not in (-1, len(self._sizes)):
+        if integer("the axis", axis) not in (-1, len(self._sizes)):
             raise ValueError(f"the axis is {axis!r}, but the last, -1 or {len(self._sizes)}, is expected")
 
     # Structure
@@ -351,40 +383,57 @@ class Expression:
     def cat(tuple_of_lt: Sequence[_Self], dim: int = -1) -> _Self:
         return Expression.concatenate(tuple_of_lt, dim)
 
-    matvecmult = _method("matvecmult", algebra.matvecmult, broadcasts=False)
-    vecmatmult = _method("vecmatmult", algebra.vecmatmult, broadcasts=False)
-    tensorprod = _method("tensorprod", lambda a, b: algebra.kron(a, b, (a.width,), (b.width,)), broadcasts=False)
+    matvecmult = _binary("matvecmult", algebra.matvecmult, broadcasts=False)
+    vecmatmult = _binary("vecmatmult", algebra.vecmatmult, broadcasts=False)
+    tensorprod = _binary("tensorprod", lambda a, b: algebra.kron(a, b, (a.width,), (b.width,)), broadcasts=False)
 
     def keops_tensordot(
         self: _Self, other: Any, dimfa: Shape, dimfb: Shape, contfa: Shape, contfb: Shape, *permutation: Shape
     ) -> _Self:
         """NumPy's `tensordot` of two vectors that stand for arrays. Axis n of the result moves to `permutation[n]`."""
-        order = [list(permutation[0]).index(n) for n in range(len(permutation[0]))] if permutation else None
+        named = {"dimfa": dimfa, "dimfb": dimfb, "contfa": contfa, "contfb": contfb}
+        a_shape, b_shape, a_summed, b_summed = (_integers(name, x) for name, x in named.items())
+        moves = _integers("the permutation", permutation[0]) if permutation else ()
+        if len(permutation) > 1 or sorted(moves) != list(range(len(moves))):
+            raise ValueError(f"the arguments after contfb are {permutation}, but one permutation is expected")
+        order = [moves.index(n) for n in range(len(moves))] if permutation else None
         return self._real(
             "keops_tensordot",
-            lambda a, b: algebra.tensordot(a, b, dimfa, dimfb, contfa, contfb, order),
+            lambda a, b: algebra.tensordot(a, b, a_shape, b_shape, a_summed, b_summed, order),
             other,
             broadcasts=False,
         )
 
     def keops_kron(self: _Self, other: Any, dimfself: Shape, dimfother: Shape) -> _Self:
-        return self._real("keops_kron", lambda a, b: algebra.kron(a, b, dimfself, dimfother), other, broadcasts=False)
+        a_shape, b_shape = _integers("dimfself", dimfself), _integers("dimfother", dimfother)
+        return self._real("keops_kron", lambda a, b: algebra.kron(a, b, a_shape, b_shape), other, broadcasts=False)
+
+    def factorize(self: _Self, other: Any) -> _Self:
+        """The same formula, since common subexpressions are always shared."""
+        return self
+
+    def auto_factorize(self: _Self) -> _Self:
+        return self
 
     def grad(self: _Self, other: Expression, gradin: Any) -> _Self:
         """The formula for the gradient with respect to the variable `other`, given that of this formula."""
-
-        def gradient(f: Node, x: Node, incoming: Node) -> Node:
-            return derivatives.gradient(f, _key_of(x), _of_width(incoming, f.width)) or constant(0, x.width)
-
-        return self._real("grad", gradient, other, gradin, broadcasts=False)
+        return self._real("grad", calculus.grad, other, gradin, broadcasts=False)
 
     def diff(self: _Self, other: Expression, diffin: Any) -> _Self:
         """The formula for the derivative when the variable `other` moves along `diffin`."""
+        return self._real("diff", calculus.diff, other, diffin, broadcasts=False)
 
-        def tangent(f: Node, x: Node, direction: Node) -> Node:
-            return derivatives.tangent(f, {_key_of(x): _of_width(direction, x.width)}) or constant(0, f.width)
+    grad_matrix = _binary("grad_matrix", calculus.grad_matrix, broadcasts=False)
 
-        return self._real("diff", tangent, other, diffin, broadcasts=False)
+    def divergence(self: _Self, var: Expression) -> _Self:
+        return self._real("divergence", calculus.divergence, var, broadcasts=False)
+
+    def laplacian(self: _Self, var: Expression) -> _Self:
+        return self._real("laplacian", calculus.laplacian, var, broadcasts=False)
+
+    def trace_operator(self: _Self, var: Expression) -> _Self:
+        """The trace of this formula, as a linear map of the variable `var`."""
+        return self._real("trace_operator", calculus.trace_operator, var, broadcasts=False)
 
     def t(self: _Self) -> _Self:
         """The same formula with i and j exchanged."""
@@ -423,15 +472,3 @@ class Expression:
 
     def imag2complex(self: _Self) -> _Self:
         return self._real("imag2complex", lambda x: x)._combined("imag2complex", lambda x: (ZERO, x[0]))
-
-
-def _key_of(x: Node) -> Any:
-    if x.op != "leaf":
-        raise ValueError("a derivative is asked with respect to a formula, but a variable is expected")
-    return x.detail
-
-
-def _of_width(x: Node, width: int) -> Node:
-    if x.width not in (1, width):
-        raise ValueError(f"a derivative is applied to a width of {x.width}, but {width} is expected")
-    return spread(x, width)

@@ -36,10 +36,24 @@ def as_tensors(ranges: object) -> tuple[Tensor, ...]:
         raise TypeError(
             f"ranges is of type {type(ranges).__name__}, but a tuple of {RANGES} integer arrays is expected"
         )
-    for n, x in enumerate(ranges):
-        if not isinstance(x, Tensor | numpy.ndarray) or torch.as_tensor(x).dtype not in INTEGERS:
+    tensors: list[Any] = [_from_array(x) if isinstance(x, numpy.ndarray) else x for x in ranges]
+    for n, x in enumerate(tensors):
+        if not isinstance(x, Tensor) or x.dtype not in INTEGERS:
             raise TypeError(f"ranges[{n}] is not an array of integers, but one is expected")
-    return tuple([torch.as_tensor(x).cpu() for x in ranges])  # read from a device once, and not again in backward
+    return tuple([x.cpu() for x in tensors])  # read from a device once, and not again in backward
+
+
+def _from_array(x: Any) -> Tensor | None:
+    """By way of a copy, since PyTorch cannot view every array: a reversed one, for example."""
+    if torch.compiler.is_dynamo_compiling():  # where an array is a tensor already
+        return torch.from_numpy(x)
+    return torch.from_numpy(x.astype(numpy.int64)) if x.dtype.kind in "iu" else None
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    return a is b or all(
+        x is y or torch.equal(x.long(), y.long()) for x, y in zip(*map(as_tensors, (a, b)), strict=True)
+    )
 
 
 def swap_axes(ranges: Any) -> Any:
