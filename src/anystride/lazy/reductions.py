@@ -11,7 +11,7 @@ from torch import Tensor
 from anystride.core import backends
 from anystride.core.allocation import check_fits
 from anystride.core.layouts import Shape
-from anystride.core.operands import check_operands, check_writable, integer
+from anystride.core.operands import check_operands, check_writable, flag
 from anystride.core.operators import unwatched
 from anystride.lazy.algebra import concat, interleave
 from anystride.lazy.autograd import reduce
@@ -41,10 +41,11 @@ _SCHEMES = ("auto", "direct_sum", "block_sum", "kahan_scheme")
 def reduction_named(name: object, weighted: bool) -> str:
     """Ours for one of KeOps's, such as "LogSumExp" or "Min_ArgMin"."""
     names = {x.lower().replace("_", ""): x for x in ("sum", "logsumexp", "sumsoftmaxweight", *SELECTIONS)}
-    found = (names | {"softmax": "sumsoftmaxweight"}).get(str(name).lower().replace("_", ""))
+    key = str(name).lower().replace("_", "")
+    found = (names | {"softmax": "sumsoftmaxweight", "logsumexpweight": "logsumexp"}).get(key)
     if found is None:
         raise ValueError(f"reduction_op is {name!r}, but one of {list(names.values())} is expected")
-    if found != "logsumexp" and weighted != (found == "sumsoftmaxweight"):
+    if key != "logsumexp" and weighted != (found in ("sumsoftmaxweight", "logsumexp")):
         given, expected = ("a", "none") if weighted else ("no", "one")
         raise ValueError(f"{name} is given {given} second formula, but {expected} is expected")
     return found
@@ -76,10 +77,11 @@ class Options(NamedTuple):
         if scheme not in _SCHEMES:
             raise ValueError(f"sum_scheme is {scheme!r}, but one of {_SCHEMES} is expected")
         ranges, backend = keywords.get("ranges"), keywords.get("backend")
+        double = keywords.get("use_double_acc") is not None and flag("use_double_acc", keywords["use_double_acc"])
         return Options(
             () if ranges is None or (isinstance(ranges, tuple) and not ranges) else as_tensors(ranges),
             keywords.get("out"),
-            accumulator == "float64" or scheme == "kahan_scheme" or bool(keywords.get("use_double_acc")),
+            double or accumulator == "float64" or scheme == "kahan_scheme",
             None if isinstance(backend, str) and _KEOPS_BACKENDS.fullmatch(backend) else backend,
         )
 
@@ -102,6 +104,14 @@ class Call:
         pairs = self._run([interleave(*roots)], "sum", torch.promote_types(dtype, torch.float32))[0]
         return torch.view_as_complex(pairs.unflatten(-1, (pairs.shape[-1] // 2, 2)))
 
+    def no_columns(self) -> Tensor:
+        """A sum of width 0. It is cut from a sum over no pairs, so that it has a sum's shape, type and derivatives."""
+        bound, axis = self._bound, self._axis
+        assert axis is not None
+        leaves = [x if x.shape[axis] == 1 else x.narrow(axis, 0, 0) for x in bound.leaves]
+        empty = bound._replace(leaves=leaves, sizes=(*bound.sizes[:axis], 0, *bound.sizes[axis + 1 :]))
+        return Call(empty, axis - len(bound.sizes) + 2, Options((), None, False, self._backend)).total()[..., :0]
+
     def log_sum_exp(self) -> Tensor:
         f, *weights = self._bound.roots
         mass, peak = self._run([f, *(weights or [constant(1)])], "softmax", self._wide)
@@ -117,14 +127,14 @@ class Call:
             )
         return (weighted / mass).to(self._bound.dtype)
 
-    def selection(self, name: str, keep: int | None) -> Tensor | tuple[Tensor, Tensor]:
+    def selection(self, name: str, keep: int) -> Tensor | tuple[Tensor, Tensor]:
         (f,), (sign, wanted), axis = self._bound.roots, SELECTIONS[name], self._axis
         assert axis is not None
-        if "K" in name and not 1 <= integer("K", keep) <= self._bound.sizes[axis]:
+        if "K" in name and not 1 <= keep <= self._bound.sizes[axis]:
             raise ValueError(
                 f"K is {keep}, but one from 1 to the {self._bound.sizes[axis]} entries reduced is expected"
             )
-        count, leaves = int(keep or 1) if "K" in name else 1, self._bound.leaves
+        count, leaves = int(keep), self._bound.leaves
         found = self._run(
             [f * sign], "least" if "K" in name else "min", self._bound.dtype, count, [x.detach() for x in leaves]
         )
@@ -183,17 +193,21 @@ class Call:
         return reduce([leaves[number] for number in used or [-1]], ranges, settings)
 
 
-def check_out(out: object, bound: Bound, name: str, side: int | None, keep: int | None) -> None:
+def check_out(out: object, bound: Bound, name: str, side: int | None, keep: int, last: Shape | None) -> None:
+    """`last` has the result's sizes after M or N, where they don't follow from the formula."""
     check_operands({"the variables": bound.leaves[-1], "out": out})
     assert isinstance(out, Tensor) and side is not None
     wanted, width = SELECTIONS.get(name, (1, "value"))[1], max(root.width for root in bound.roots)
     if wanted == "both":
         raise TypeError("out is given, but this reduction has two results")
-    last = (width,) if "K" not in name else (keep, width) if width > 1 else (keep,)
+    if last is None:
+        last = (width,) if "K" not in name else (keep, width) if width > 1 else (keep,)
     shape, dtype = (*bound.sizes[:-2], bound.sizes[-1 - side], *last), torch.int64 if wanted == "index" else bound.dtype
     if name == "sum" and len(bound.roots) > 1:
         dtype = torch.promote_types(dtype, torch.complex64)
     if tuple(out.shape) != shape or out.dtype != dtype:
         raise ValueError(f"out is {out.dtype} of shape {tuple(out.shape)}, but {dtype} of shape {shape} is expected")
+    if out.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling() and out.is_leaf:
+        raise ValueError("out is a leaf that requires a gradient, but a tensor that may be overwritten is expected")
     if out.numel():
         check_writable("out", out, {f"variable {n}": x for n, x in enumerate(bound.leaves)})

@@ -1,5 +1,6 @@
 """Conjugate gradients for a symmetric, positive definite operator, differentiated implicitly."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core.operands import compute_type
 from anystride.core.operators import Tensors, pull_back, push_forward
 
 
 @dataclass(frozen=True)
 class System:
-    """(alpha + A) x = b, for each entry of a batch. x and b are (..., N, D)."""
+    """(alpha + A) x = b, for each entry of a batch. x and b are (..., N, D), in float32 or float64."""
 
     apply: Callable[[Tensor, Sequence[Tensor]], Tensor]
     """A x, from x and the tensors on which A depends."""
@@ -28,29 +28,38 @@ class System:
         return solution
 
     def iterate(self, b: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        """Each entry's b is scaled to a greatest magnitude of 1, so that no square overflows or underflows."""
+
         def dot(x: Tensor, y: Tensor) -> Tensor:
             return (x * y).sum((-2, -1), keepdim=True)
 
-        residual = direction = b.to(compute_type(b.dtype), memory_format=torch.contiguous_format, copy=True)
+        if not b.numel():
+            return b.new_empty(b.shape)
+        count, scale = b.shape[-2] * b.shape[-1], b.abs().amax((-2, -1), keepdim=True)
+        finite = scale.isfinite()
+        residual = direction = torch.where(finite & (scale > 0), b / scale, 0).contiguous()
         x, size = torch.zeros_like(residual), dot(residual, residual)
-        small = size.clamp(max=b.shape[-2] * b.shape[-1]) * self.eps**2  # or a small gradient would count as zero
+        magnitude = (size / count).sqrt() * torch.where(finite, scale, 0)
+        # The residual of a large b cannot fall to eps, and iterating far below b's rounding error gains nothing.
+        relative = (self.eps / magnitude.clamp(min=1)).clamp(min=torch.finfo(b.dtype).eps / 16)
+        small = size * relative**2
         for _ in range(self.max_iterations):
             if not (going := size > small).any():
                 break
-            image = self.apply(direction.to(b.dtype), tensors) + self.alpha * direction
+            image = self.apply(direction, tensors) + self.alpha * direction
             step = torch.where(going, size / dot(direction, image), 0)
             x, residual = x + step * direction, residual - step * image
             before, size = size, dot(residual, residual)
             direction = torch.where(going, residual + size / before * direction, 0)
         if not (size <= small).all():
-            reached = (size.max() / (b.shape[-2] * b.shape[-1])).sqrt()
+            reached = ((size / count).sqrt() * scale)[~(size <= small)].max()
             warnings.warn(
                 f"solve did not converge within {self.max_iterations} iterations: the residual is {reached:.3g}, but "
                 f"eps is {self.eps:.3g}. Is the operator positive definite? A greater alpha makes it so.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return x.to(b.dtype)
+        return torch.where(finite, x * scale, math.nan)
 
 
 class _Solve(torch.autograd.Function):
@@ -82,8 +91,9 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], system: System, *tensors: Tensor) -> tuple[Tensor, int]:
-        samples = [
-            [x if axis is None else x.select(axis, n) for x, axis in zip(tensors, axes[1:], strict=True)]
-            for n in range(info.batch_size)
-        ]
-        return torch.stack([system.solve(b, rest) for b, *rest in samples]), 0
+        def sample(x: Tensor, axis: int | None, number: int) -> Tensor:
+            return x if axis is None else x.select(axis, number) if info.batch_size else x.sum(axis, dtype=x.dtype)
+
+        # An empty batch solves one system with zeros, to learn the shape.
+        samples = [[sample(*x, n) for x in zip(tensors, axes[1:], strict=True)] for n in range(info.batch_size or 1)]
+        return torch.stack([system.solve(b, rest) for b, *rest in samples])[: info.batch_size], 0

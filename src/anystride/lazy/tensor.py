@@ -3,53 +3,38 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anystride.core.operands import integer, real_number
+from anystride.core.layouts import Shape
+from anystride.core.operands import INTEGERS, compute_type, flag, integer, real_number
 from anystride.core.sharding import is_sharded
+from anystride.lazy.dispatch import TENSOR_ON_THE_LEFT, dispatch
 from anystride.lazy.expression import Expression
 from anystride.lazy.reductions import SELECTIONS, Call, Options, check_out, reduction_named
 from anystride.lazy.sharded import sharded_reduction
 from anystride.lazy.solve import System
 from anystride.lazy.variables import PARAMETER, Bound, Source, Variable, bind, given, sources_of, spaced
 
-_OPERATORS = {
-    **dict.fromkeys(("add", "__add__"), operator.add),
-    **dict.fromkeys(("sub", "__sub__"), operator.sub),
-    **dict.fromkeys(("mul", "__mul__"), operator.mul),
-    **dict.fromkeys(("div", "true_divide", "__truediv__"), operator.truediv),
-    **dict.fromkeys(("pow", "__pow__"), operator.pow),
-    **{name: getattr(operator, name) for name in ("neg", "lt", "le", "gt", "ge", "eq", "ne", "__or__")},
-    "bitwise_or": operator.or_,
-    "real": operator.attrgetter("real"),
-    "imag": operator.attrgetter("imag"),
-}
-_REFLECTED = {
-    "__rsub__": "__sub__",
-    "__rdiv__": "__truediv__",
-    "__rpow__": "__pow__",
-    "__ror__": "__or__",
-    "matmul": "__matmul__",
-}
-"""`torch.compile` presents `lazy - tensor` as the tensor's reflected method, and `lazy @ tensor` as its `matmul`."""
-_FUNCTIONS = frozenset(
-    "abs acos angle asin atan atan2 clamp conj cos erf exp floor log logsumexp relu round rsqrt sigmoid sign sin sinc "  # noqa: SIM905
-    "sqrt square sum tanh".split()
-)
-"""Those of `torch` that a LazyTensor may be passed to."""
+
+def _either(axis: Any, dim: Any) -> int | None:
+    """The axis that is given under either name. KeOps's default for `axis` is -1, which yields to `dim`."""
+    if dim is None:
+        return None if axis is None else integer("the axis", axis)
+    if axis is not None and integer("axis", axis) not in (-1, integer("dim", dim)):
+        raise TypeError(f"axis is {axis} and dim is {dim}, but only one of them is expected")
+    return integer("the axis", dim)
 
 
 def _reduction(name: str) -> Any:
     def method(self: LazyTensor, axis: int | None = None, dim: int | None = None, **keywords: Any) -> Any:
-        return self._reduce(name, axis if dim is None else dim, keywords)
+        return self._reduce(name, _either(axis, dim), keywords)
 
     def with_count(self: LazyTensor, K: int, axis: int | None = None, dim: int | None = None, **keywords: Any) -> Any:
-        return self._reduce(name, axis if dim is None else dim, keywords, keep=K)
+        return self._reduce(name, _either(axis, dim), keywords, keep=K)
 
     chosen = with_count if "K" in name else method
     chosen.__name__ = name
@@ -72,6 +57,7 @@ class LazyTensor(Expression):
         x: A tensor of (..., M, 1, D), which is indexed by i; of (..., 1, N, D), indexed by j; of (..., M, N, D); of
             (length, D), with `axis`; or a parameter: a tensor of (..., 1, 1, D) or (D,), a number or a list of them.
         axis: 0 for i and 1 for j.
+        is_complex: Whether to make a complex formula even of real numbers.
 
     A reduction takes `dim` or `axis`, counted in (..., M, N, D), and gives a contiguous (..., M or N, D) tensor. `sum`,
     `min`, `max`, `argmin` and `argmax` along the last axis stay lazy. Its keywords are `out`, `ranges`, `backend`,
@@ -83,24 +69,39 @@ class LazyTensor(Expression):
         """How a front end makes its own kind of array of a tensor."""
         return x
 
+    @staticmethod
+    def _destination(out: Any) -> Any:
+        """The tensor into which a front end has a result written, when it is given `out`."""
+        return out
+
+    @staticmethod
+    def _delivered(out: Any, destination: Tensor) -> Any:
+        """`out`, once it holds what was written."""
+        return out
+
     sum, min, max, argmin, argmax = map(_reduction, ("sum", "min", "max", "argmin", "argmax"))
     min_argmin, max_argmax = map(_reduction, ("min_argmin", "max_argmax"))
     Kmin, argKmin, Kmin_argKmin = map(_reduction, ("Kmin", "argKmin", "Kmin_argKmin"))
 
     def logsumexp(self, axis: int | None = None, dim: int | None = None, weight: Any = None, **keywords: Any) -> Any:
-        """log Σ weight · exp(self)."""
-        return self._reduce("logsumexp", axis if dim is None else dim, keywords, weight)
+        """log Σ weight · exp(self). KeOps also takes the weight as `other`."""
+        if (other := keywords.pop("other", None)) is not None:
+            if weight is not None:
+                raise TypeError("weight and other are both given, but only one of them is expected")
+            weight = other
+        return self._reduce("logsumexp", _either(axis, dim), keywords, weight)
 
     def sumsoftmaxweight(self, weight: Any, axis: int | None = None, dim: int | None = None, **keywords: Any) -> Any:
         """Σ weight · exp(self) / Σ exp(self)."""
         if weight is None:
             raise TypeError("weight is None, but a formula is expected")
-        return self._reduce("sumsoftmaxweight", axis if dim is None else dim, keywords, weight)
+        return self._reduce("sumsoftmaxweight", _either(axis, dim), keywords, weight)
 
     sum_reduction, min_reduction, max_reduction, argmin_reduction, argmax_reduction = sum, min, max, argmin, argmax
     min_argmin_reduction, max_argmax_reduction = min_argmin, max_argmax
     Kmin_reduction, argKmin_reduction, Kmin_argKmin_reduction = Kmin, argKmin, Kmin_argKmin
     logsumexp_reduction, sumsoftmaxweight_reduction = logsumexp, sumsoftmaxweight
+    __min__, __max__ = min, max
 
     def reduction(
         self,
@@ -109,11 +110,15 @@ class LazyTensor(Expression):
         opt_arg: int | None = None,
         axis: int | None = None,
         dim: int | None = None,
+        call: bool = True,
+        is_complex: bool | None = None,
         **keywords: Any,
     ) -> Any:
         """Any reduction, by its name in KeOps. `other` is a weight, and `opt_arg` is K."""
+        if is_complex is not None and flag("is_complex", is_complex) != self.is_complex:
+            raise ValueError(f"is_complex is {is_complex}, but the formula's, {self.is_complex}, is expected")
         name = reduction_named(reduction_op, other is not None)
-        return self._reduce(name, axis if dim is None else dim, keywords, other, opt_arg)
+        return self._reduce(name, _either(axis, dim), {**keywords, "call": call}, other, opt_arg)
 
     def dense(self, *, backend: str | None = None) -> Any:
         """Every value, in a tensor of this formula's `shape`. It ignores `ranges`."""
@@ -129,18 +134,20 @@ class LazyTensor(Expression):
             raise ValueError(
                 f"@ is given the shapes {self.shape} and {tuple(v.shape)}, but (..., M, N) and (..., N, C) are expected"
             )
-        column = type(self)(spaced(v if v.ndim > 1 else v[:, None], 1))
-        if v.ndim > 1:
-            return (self * column).sum(-2, **keywords)
-        out = keywords.pop("out", None)
-        result = (self * column).sum(-2, out=None if out is None else out[..., None], **keywords)
-        return result[..., 0] if out is None else out
+        # A formula has at least one column, so zeros stand in where v has none.
+        columns = v[:, None] if v.ndim == 1 else v if v.shape[-1] else v.sum(-1, keepdim=True)
+        product, call = self * type(self)(spaced(columns, 1)), flag("call", keywords.pop("call", True))
+        function = product._deferred("sum", 1, keywords, last=() if v.ndim == 1 else (v.shape[-1],))
+        return function() if call and not function.placeholders else function
+
+    def __rmatmul__(self, _: Any) -> Any:
+        raise TypeError(TENSOR_ON_THE_LEFT)
 
     def matvec(self, v: Any) -> Any:
-        return self @ v
+        return self.__matmul__(v)
 
     def rmatvec(self, v: Any) -> Any:
-        return self.t().conj() @ v
+        return self.t().conj().matvec(v)
 
     def solve(
         self,
@@ -162,11 +169,30 @@ class LazyTensor(Expression):
             eps: The root mean square of the residual at which to stop. It is scaled down for a small right side.
             max_iterations: After so many it stops with a warning. The default is 10 N + 100.
         """
-        other = self._converted(other)
+        call = flag("call", call)
+        run, placeholders = self._solver(other, var, (), alpha, eps, max_iterations, **keywords)
+        return run() if call and not placeholders else run
+
+    def _solver(
+        self,
+        other: Any,
+        var: LazyTensor | None,
+        declared: Sequence[Source],
+        alpha: float = 1e-10,
+        eps: float = 1e-6,
+        max_iterations: int | None = None,
+        **keywords: Any,
+    ) -> tuple[Callable[..., Any], list[Source]]:
+        """A function that solves, and its placeholders. Those `declared` count even if no formula has them."""
+        other, columns = self._converted(other), slice(None)
         vector = isinstance(other, Tensor) and other.ndim == 1
-        target = type(self)(
-            spaced(other[:, None] if vector else other, 0) if isinstance(other, Tensor) and other.ndim else other
-        )
+        if isinstance(other, Tensor) and other.ndim:
+            if not vector and not other.shape[-1]:  # A formula has at least one column, so zeros stand in.
+                other, columns = other.sum(-1, keepdim=True), slice(0)
+            if other.dtype in INTEGERS:  # which take the operator's type
+                other = other.to(super().dtype or torch.get_default_dtype())
+            other = spaced(other[:, None] if vector else other, 0)
+        target = type(self)(other)
         if len(self._parts) > 1 or len(target._parts) > 1:
             raise TypeError("solve is given a complex formula, but a real one is expected")
         unknown = type(self)((0, target.ndim, 1)) if var is None else var
@@ -175,22 +201,24 @@ class LazyTensor(Expression):
             raise ValueError("var is expected to be a variable along i or j, of the formula's width")
         source, side = variable.source, variable.source.kind
         sources = [x for x in sources_of(formula._parts) if x is not source] + sources_of(target._parts)
-        placeholders = [x for x in sources if x.position is not None]
-        ridge, tolerance = real_number("alpha", alpha), real_number("eps", eps)
+        placeholders = [x for x in (*declared, *sources) if x.position is not None]
+        settings = {"alpha": alpha, "eps": eps, "max_iterations": max_iterations}
+        _solver_settings(settings)
 
         def run(*arguments: Any, **more: Any) -> Any:
+            ridge, tolerance, limit = _solver_settings({name: more.pop(name, x) for name, x in settings.items()})
             options, tensors = self._options(keywords | more), self._given(placeholders, arguments)
             if options.out is not None:
                 raise TypeError("out is given, but solve has no such keyword")
             own = {x: tensors[x] for x in sources_of(target._parts) if x in tensors}
             wanted = bind(target._parts, target._sizes, own, False)
-            *batch, rows, columns = wanted.sizes
-            if 1 not in (rows, columns) or target.ndim != source.width:
+            *batch, along_i, along_j = wanted.sizes
+            if 1 not in (along_i, along_j) or target.ndim != source.width:
                 raise ValueError(
                     f"other has shape {(*wanted.sizes, target.ndim)}, but (..., N, 1, {source.width}) is expected"
                 )
             # The unknown stands on both sides, so that the operator must be square.
-            like_b = wanted.leaves[-1].new_zeros((), dtype=wanted.dtype).expand(*batch, rows * columns, source.width)
+            like_b = wanted.leaves[-1].new_zeros((), dtype=wanted.dtype).expand(*batch, along_i * along_j, source.width)
             both = {source: spaced(like_b, side), Source(source.width, position=0): spaced(like_b, 1 - side)}
             bound = bind(
                 formula._parts,
@@ -198,24 +226,24 @@ class LazyTensor(Expression):
                 {x: y for x, y in tensors.items() if x is not source} | both,
                 options.double,
             )
-            summed, unknowns = Call(bound, side, options), [x.source is source for x in bound.variables]
+            wide = compute_type(wanted.dtype)  # In a half type the search directions would underflow.
+            summed = Call(bound._replace(dtype=wide), side, options)
+            unknowns = [x.source is source for x in bound.variables]
 
             def apply(x: Tensor, leaves: Sequence[Tensor]) -> Tensor:
                 return summed.total(
                     [spaced(x, side) if is_x else y for y, is_x in zip(leaves, [*unknowns, False], strict=True)]
                 )
 
-            b = Call(wanted, None, options._replace(ranges=())).total().flatten(-3, -2)
-            limit = 10 * b.shape[-2] + 100 if max_iterations is None else integer("max_iterations", max_iterations)
-            system = System(apply, ridge, tolerance, limit)
-            solution = system.solve(b.expand(*bound.sizes[:-2], -1, -1), bound.leaves)
-            return self._returned(solution[..., 0] if vector else solution)
+            b = Call(wanted._replace(dtype=wide), None, options._replace(ranges=())).total().flatten(-3, -2)
+            system = System(apply, ridge, tolerance, 10 * b.shape[-2] + 100 if limit is None else limit)
+            solution = system.solve(b.expand(*bound.sizes[:-2], -1, -1), bound.leaves).to(wanted.dtype)
+            return self._returned(solution[..., 0 if vector else columns])
 
-        return run() if call and not placeholders else run
+        return run, placeholders
 
     def _options(self, keywords: Mapping[str, Any]) -> Options:
-        options = Options.of({"ranges": self.ranges, "backend": self.backend, **keywords})
-        return options._replace(out=self._converted(options.out))
+        return Options.of({"ranges": self.ranges, "backend": self.backend, **keywords})
 
     def _given(self, placeholders: Sequence[Source], arguments: Sequence[Any]) -> dict[Source, Tensor]:
         return given(placeholders, list(map(self._converted, arguments)))
@@ -224,9 +252,11 @@ class LazyTensor(Expression):
         self, name: str, axis: int | None, keywords: dict[str, Any], weight: Any = None, keep: int | None = None
     ) -> Any:
         rank = len(self._sizes) + 1
-        position = rank - 1 if axis is None else integer("the axis", axis)
+        position, call = rank - 1 if axis is None else axis, flag("call", keywords.pop("call", True))
         if position in (-1, rank - 1):
-            if self._options({key: x for key, x in keywords.items() if key != "call"}).out is not None:
+            for key in ("keepdim", "keepdims"):  # Either way the last axis stays in `_shape` and leaves `shape`.
+                flag(key, keywords.pop(key, False))
+            if self._options(keywords).out is not None:
                 raise TypeError(f"out is given, but {name} along the last axis stays lazy")
             return self._along_width(name)
         joined = self if weight is None else self._real(name, lambda f, _: f, weight)
@@ -235,7 +265,6 @@ class LazyTensor(Expression):
             raise ValueError(
                 f"the axis is {axis}, but {rank - 3} for i or {rank - 2} for j is expected, in {joined._shape}"
             )
-        call = keywords.pop("call", True)
         function = joined._deferred(name, position % rank - (rank - 3), keywords, weight, keep)
         return function() if call and not function.placeholders else function
 
@@ -247,24 +276,22 @@ class LazyTensor(Expression):
         weight: Any = None,
         keep: int | None = None,
         declared: Sequence[Source] = (),
+        last: Shape | None = None,
     ) -> Deferred:
         if name != "sum" and len(self._parts) > 1:
             raise TypeError(f"{name} is given a complex formula, but a real one is expected")
         self._options(keywords)
-        return Deferred(self, () if weight is None else type(self)(weight)._parts, name, side, keep, keywords, declared)
+        weights = () if weight is None else type(self)(weight)._parts
+        return Deferred(self, weights, name, side, integer("K", keep) if "K" in name else 1, keywords, declared, last)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if name == "cat":
-            return cls.cat(*arguments, **(keywords or {}))
-        if name in _REFLECTED and torch.compiler.is_dynamo_compiling():
-            return getattr(arguments[1], _REFLECTED[name])(arguments[0])
-        if name in _OPERATORS and not keywords:
-            return _OPERATORS[name](cls(arguments[0]), *[cls(x) if isinstance(x, Tensor) else x for x in arguments[1:]])
-        if name in _FUNCTIONS:
-            return getattr(cls(arguments[0]), name)(*arguments[1:], **(keywords or {}))
-        return NotImplemented
+        return dispatch(cls, function, arguments, keywords or {})
+
+
+def _solver_settings(given: Mapping[str, Any]) -> tuple[float, float, int | None]:
+    limit = None if given["max_iterations"] is None else integer("max_iterations", given["max_iterations"])
+    return real_number("alpha", given["alpha"]), abs(real_number("eps", given["eps"])), limit
 
 
 class Deferred:
@@ -276,11 +303,13 @@ class Deferred:
         weights: Sequence[Any],
         name: str,
         side: int | None,
-        keep: int | None,
+        keep: int,
         keywords: Mapping[str, Any],
         declared: Sequence[Source],
+        last: Shape | None,
     ) -> None:
-        self._formula, self._roots = formula, (*formula._parts, *weights)
+        """`last` is for `@`: its result's sizes after M, which are (C,), with C from 0, or () for a vector."""
+        self._formula, self._roots, self._last = formula, (*formula._parts, *weights), last
         self._name, self._side, self._keep, self._keywords = name, side, keep, keywords
         self.placeholders = [x for x in (*declared, *sources_of(self._roots)) if x.position is not None]
 
@@ -289,11 +318,14 @@ class Deferred:
         options = formula._options({**self._keywords, **keywords})
         tensors = formula._given(self.placeholders, arguments)
         bound = bind(self._roots, formula._sizes, tensors, options.double)
-        if options.out is not None:
-            check_out(options.out, bound, name, self._side, self._keep)
+        out = None if options.out is None else type(formula)._destination(options.out)
+        if out is not None:
+            check_out(out, bound, name, self._side, self._keep, self._last)
 
         def reduce(bound: Bound) -> Any:
             call = Call(bound, self._side, options)
+            if self._last and not self._last[0]:
+                return call.no_columns()
             plain = {"sum": call.total, "logsumexp": call.log_sum_exp, "sumsoftmaxweight": call.softmax_average}
             return call.selection(name, self._keep) if name in SELECTIONS else plain[name]()
 
@@ -301,7 +333,10 @@ class Deferred:
             result = sharded_reduction(reduce, bound, self._side, name, bool(options.ranges))
         else:
             result = reduce(bound)
-        result = result if options.out is None else options.out.copy_(result)
+        if self._last is not None and not self._last:
+            result = result[..., 0]
+        if out is not None:
+            return type(formula)._delivered(options.out, out.copy_(result))
         returned = type(formula)._returned
         return returned(result) if isinstance(result, Tensor) else tuple(map(returned, result))
 
