@@ -20,6 +20,8 @@ STRINGS = [
     "Grad(Sin(x * y) * p, x, y) + SinXDivX(x - y) + Atan2(x, y) + Step(x) * ReLU(y) + XLogX(Abs(y)) + Rsqrt(Abs(x))",
     "ComplexMult(y, ComplexExp(ComplexMult(x, Conj(y)))) + ComplexDivide(x, y) + ComplexExp1j(ComplexAngle(x) + ComplexAbs(y))",
     "ComplexSum(ComplexDivide(x * Sum(ComplexReal(y)) - Real2Complex(ComplexImag(x * y)), ComplexMult(x - y, x - Conj(y))))",
+    "SqNormIso(p, x) + SqNormDiag(y, x) + SymSqNorm(TensorProd(x, y), x) + DiffClampInt(x, 0, 1)",
+    "Concat(GradMatrix(Extract(x * y, 1, 2) * (x | y), x), Concat(Laplacian(Exp(-p * SqDist(x, y)), x), Divergence(Sin(x * y) * p, x) + TraceOperator(x * y, x)))",
 ]
 LOSSES = ["sinkhorn online", "sinkhorn multiscale", "gaussian online", "gaussian multiscale", "energy online"]
 

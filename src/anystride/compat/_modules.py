@@ -37,5 +37,5 @@ def provide(modules: Mapping[str, Mapping[str, Any]]) -> None:
             sys.modules[name] = module = _StandIn(name)
             vars(module).update(contents, __path__=[], __spec__=ModuleSpec(name, None, is_package=True))
             parent, _, last = name.rpartition(".")
-            if parent:
+            if parent and last not in vars(sys.modules[parent]):  # A function may hide the module that it is from.
                 setattr(sys.modules[parent], last, module)
