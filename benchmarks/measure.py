@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 import anystride
+from anystride.testing.cancellation import magnitude
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
 from benchmarks import ceilings
@@ -139,7 +140,8 @@ def _checked(ours: Run, peers: Mapping[str, Run], oracle: Run | None) -> dict[st
             continue
         working[how] = run
         for a, b in zip(found, expected or theirs, strict=True):
-            assert_close(a, b, max(1e-4, 4 * torch.finfo(a.dtype).eps))
+            size = max(1.0, magnitude(b))  # The gradients of the pair bias's two shifts are sums that cancel.
+            assert_close(a, b, max(1e-4, 4 * torch.finfo(a.dtype).eps), size=size)
     return working
 
 

@@ -17,6 +17,7 @@ from anystride.attention.api import is_causal_bias, scaled_dot_product_attention
 from anystride.contraction.api import einsum, tensordot
 from anystride.core import backends, internals
 from anystride.core.operands import autocast_type, is_integer
+from anystride.core.operators import is_jit_tracing
 from anystride.core.sharding import is_sharded
 
 
@@ -83,7 +84,7 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Tensor]] = {
 
 def _routed(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     # Reentrant checkpointing runs a custom forward again outside the block, where dropout would draw other bits.
-    left_alone = torch.jit.is_tracing() or internals.within_a_custom_forward()
+    left_alone = is_jit_tracing() or internals.within_a_custom_forward()
     if not left_alone and _suit_us(_tensors_in([*arguments, *keywords.values()])):
         try:
             return _ROUTES[function](*arguments, **keywords)

@@ -11,6 +11,7 @@ import anystride
 from anystride import LazyTensor, Pm, Vi, Vj, einsum, ragged
 from anystride import scaled_dot_product_attention as attention
 from anystride.jit.target import runnable, select
+from anystride.lazy.clusters import cluster_ranges_centroids
 
 N = 1 << 21
 TENTH = torch.tensor(0.1).item()
@@ -123,6 +124,9 @@ SUMS = {
     "lazy product": lambda n: (Vi(torch.zeros(32, 1)) * Vj(repeated(n, 1))).exp() @ tenths(n, 1).expand(n, 8),
     "lazy logsumexp": lambda n: (Vi(torch.zeros(32, 1)) + Vj(low_beside_one_high(n, 1))).logsumexp(1).exp() - 0.9,
     "lazy softmax": lambda n: n * (Vi(torch.zeros(32, 1)) * Vj(repeated(n, 1))).sumsoftmaxweight(Vj(tenths(n, 1)), 1),
+    "nearest centre's gradient": lambda n: gradient(
+        lambda y: (Vi(torch.zeros(n, 1)) + Vj(y)).min(1), torch.tensor([[0.0], [1.0]])
+    )[0],
     "lazy parameter's gradient": lambda n: gradient(
         lambda p: (Pm(p) * Vi(torch.ones(n // 64, 1)) * Vj(torch.ones(64, 1))).sum(1), torch.ones(1)
     ),
@@ -174,3 +178,9 @@ def test_a_maximum_that_rises_after_a_carry():
     torch.testing.assert_close(found, expected.expand(32, 2))
     found = ragged.softmax(one_component(scores.expand(n, 4)), 1).values()
     torch.testing.assert_close(found, scores.double().softmax(0).float().expand(n, 4), rtol=1e-5, atol=0)
+
+
+def test_the_weight_of_a_large_cluster():
+    x, labels = tenths(N, 1), torch.zeros(N, dtype=torch.int32)
+    _, centroids, weights = cluster_ranges_centroids(x, labels, x[:, 0])
+    torch.testing.assert_close((centroids, weights), (x[:1], x[0] * N))

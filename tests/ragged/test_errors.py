@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import ones, tensor
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import anystride
 from anystride import ragged
@@ -103,3 +104,17 @@ def test_bad_input_raises_before_any_kernel(call, error, message):
     with anystride.trace() as launches, pytest.raises(error, match=message):
         call()
     assert not launches
+
+
+def test_offsets_made_inside_a_checkpoint_are_an_error_and_those_made_outside_are_not():
+    values, weights, offsets = torch.randn(5, 4, requires_grad=True), torch.randn(2, 4, 3), torch.tensor([0, 2, 5])
+
+    def loss(x, make_offsets):
+        return ragged.bmm(torch.nested.nested_tensor_from_jagged(x, make_offsets()), weights).values().sin().sum()
+
+    def gradient(make_offsets):
+        return torch.autograd.grad(checkpoint(loss, values, make_offsets, use_reentrant=False), values)
+
+    torch.testing.assert_close(gradient(lambda: offsets), torch.autograd.grad(loss(values, offsets.clone), values))
+    with pytest.raises(CheckpointError):
+        gradient(offsets.clone)

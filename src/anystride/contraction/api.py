@@ -24,6 +24,7 @@ from anystride.core import backends
 from anystride.core.layouts import Layout, dense_strides, layout_of
 from anystride.core.memo import recall
 from anystride.core.operands import autocast_type, check_operands, flag, is_integer
+from anystride.core.operators import is_jit_tracing
 from anystride.core.sharding import is_sharded
 
 
@@ -243,7 +244,7 @@ def _schedule(
         device, backends.named(backend), autocast_type(device_type) if autocast else None, scalars, is_sharded(*tensors)
     )
     operands = tuple([(tuple(x.shape), x.dtype) for x in tensors])
-    if torch.jit.is_tracing():  # Sizes are then tensors. They choose the order of the steps, which is right for any.
+    if is_jit_tracing():  # Sizes are then tensors. They choose the order of the steps, which is right for any.
         operands = tuple([(tuple(map(int, shape)), dtype) for shape, dtype in operands])
     return recall(make, _frozen(arguments), operands, context)
 

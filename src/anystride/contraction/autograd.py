@@ -12,7 +12,7 @@ from anystride.core import backends, tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order, layout_of
 from anystride.core.operands import HALF
-from anystride.core.operators import Call, Operator, Results, Rules, Tensors, composite, settings_from
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors, composite, is_jit_tracing, settings_from
 from anystride.core.sharding import is_sharded, on_shards
 
 
@@ -41,7 +41,7 @@ def accumulate(tensors: Tensors, settings: Settings, out: Tensor, beta: complex,
 
 def step(tensors: Tensors, settings: Settings) -> Tensor:
     """The operator, also for DTensors. A sharded label that is summed leaves a partial sum."""
-    if torch.jit.is_tracing():
+    if is_jit_tracing():
         traced: Tensor = _traceable(*tensors, *settings._replace(shape=()))
         return traced
     if not is_sharded(*tensors):

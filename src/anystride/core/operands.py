@@ -12,7 +12,7 @@ import numpy
 import torch
 
 from anystride.core.layouts import Layout, layout_of, may_overlap
-from anystride.core.operators import has_memory
+from anystride.core.operators import has_memory, is_jit_tracing
 
 HALF = (torch.bfloat16, torch.float16)
 FLOATING = (torch.float32, torch.float64, *HALF)
@@ -40,7 +40,7 @@ def check_operands(operands: Mapping[str, object]) -> torch.device:
 
 def refuse_jit_tracing(what: str) -> None:
     """For an operator that takes sizes among its settings, which a trace would freeze."""
-    if torch.jit.is_tracing():
+    if is_jit_tracing():
         raise RuntimeError(f"torch.jit.trace cannot record anystride's {what}: use torch.export or torch.compile")
 
 
@@ -164,6 +164,11 @@ def result_type(dtypes: Mapping[str, torch.dtype], autocast: torch.dtype | None)
 def compute_type(result: torch.dtype) -> torch.dtype:
     """Half types are computed and accumulated in float32."""
     return torch.float64 if result == torch.float64 else torch.float32
+
+
+def summing_type(x: torch.Tensor) -> torch.dtype:
+    """For PyTorch's operators that add terms one after another, such as `index_add`. Apple's GPUs lack float64."""
+    return x.dtype if not x.is_floating_point() else torch.float32 if x.is_mps else torch.float64
 
 
 def cast_bytes(tensors: Sequence[torch.Tensor | None], dtype: torch.dtype) -> int:

@@ -277,6 +277,10 @@ def read_once(table: torch.Tensor) -> torch.Tensor:
     return table
 
 
+def is_jit_tracing() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+
+
 def has_memory(tensor: torch.Tensor) -> bool:
     """False for meta and fake tensors, and for the wrappers of `torch.func`."""
     return type(tensor) in _PLAIN and not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)

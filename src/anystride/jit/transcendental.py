@@ -62,6 +62,13 @@ def absolute(x: Value) -> Value:
     return _flipped(x, _sign_bit(x))
 
 
+def inverse_binade(x: Value) -> Value:
+    """The normal power of two that brings a positive number nearest to [1, 2)."""
+    form, tiny = FORMATS[x.dtype], torch.finfo(x.dtype).tiny
+    exponent = clamp(x, tiny, 1 / tiny).bits_as(form.integer) >> form.mantissa_bits
+    return (2 * form.exponent_bias - exponent << form.mantissa_bits).bits_as(x.dtype)
+
+
 def rint(x: Value) -> Value:
     """To the nearest integer, ties to even. Baseline x86-64 has no instruction for it."""
     whole, size = 2.0 ** FORMATS[x.dtype].mantissa_bits, absolute(x)

@@ -27,8 +27,22 @@ def multiply(a: Parts, b: Parts) -> Parts:
 
 def divide(a: Parts, b: Parts) -> Parts:
     if len(b) > 1:
-        a, b = multiply(a, (b[0], -b[1])), (b[0] * b[0] + b[1] * b[1],)
+        scale, (x, y) = _near_one(b)
+        return tuple([part * scale for part in divide(multiply(a, (x, -y)), (x * x + y * y,))])
     return tuple([x / b[0] for x in a])
+
+
+def modulus(z: Parts) -> Node:
+    if len(z) == 1:
+        return apply("abs", z[0])
+    scale, (x, y) = _near_one(z)
+    return apply("sqrt", x * x + y * y) / scale
+
+
+def _near_one(z: Parts) -> tuple[Node, Parts]:
+    """A power of two, and a complex number times that, whose square neither overflows nor vanishes."""
+    scale = apply("inverse_binade", apply("abs", z[0]) + apply("abs", z[1]))
+    return scale, (z[0] * scale, z[1] * scale)
 
 
 def turn(angle: Node) -> Parts:

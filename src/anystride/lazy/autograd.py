@@ -1,6 +1,7 @@
 """The operator and its rules. Every derivative is a sum of another formula, so all orders run on forward's back end."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +15,14 @@ from anystride.core.operands import cast_bytes, without_autocast
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
 from anystride.lazy import derivatives, reference
 from anystride.lazy.algebra import concat, embed, extract
+from anystride.lazy.functions import select
 from anystride.lazy.graph import Node, apply, constant, from_text, leaf, ordered, spread, to_text
 from anystride.lazy.problem import RANGES, SELECTING, SLOTS, Settings, check, clear
 from anystride.lazy.ranges import blocks_of
 
 _RESULT, _PEAK, _INCOMING = "result", "peak", "incoming"
+_LARGE = 64
+"""Stands in for an exponent that overflows, so that 0 times its exponential is 0."""
 
 
 def reduce(leaves: Tensors, ranges: Tensors, settings: Settings) -> Results:
@@ -55,7 +59,9 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     if 0 not in settings.sizes:
         with without_autocast(values.device.type):
             module = reference if settings.backend == "reference" else backends.kernels("lazy", settings.backend)
-            module.reduce(leaves, (values, other), blocks, settings._replace(kind=kind))
+            formula, numbers = _in_forward(settings.formula, settings.kind, len(leaves))
+            used = [leaves[n] for n in numbers] or leaves
+            module.reduce(used, (values, other), blocks, settings._replace(formula=formula, kind=kind))
     if settings.kind == "average":
         count = _ones_in(from_text(settings.formula)[0])
         values[..., count:] /= values[..., :count]
@@ -63,6 +69,15 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
         copied = 0 if settings.backend != "reference" else cast_bytes(leaves, settings.wide)
         tracing.record(f"lazy_{kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
     return values, other
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_forward(formula: str, kind: str, count: int) -> tuple[str, Sequence[int]]:
+    """The formula and its leaves' numbers. A term of weight 0 must not set the peak, or the others could vanish."""
+    f, *weights = from_text(formula)
+    if kind != "softmax" or weights[0].op == "constant":
+        return formula, range(count)
+    return to_text([select(weights[0], f, -math.inf), *weights])
 
 
 def _ones_in(exponent: Node) -> int:
@@ -80,7 +95,14 @@ def _summand(formula: str, kind: str) -> Node:
         masses, averages = extract(result, 0, count), extract(result, count, result.width - count)
         shares = concat(constant(1, count), spread(1 / masses, averages.width))
         weights = [(weights[0] - embed(averages, count, result.width)) * shares]
-    return weights[0] * apply("exp", f - leaf(_PEAK, f.width)) if weights else f
+    if not weights:
+        return f
+    exponent = f - leaf(_PEAK, f.width)
+    if kind == "softmax" and weights[0].op != "constant":  # Beside a weight of 0, it may be as large as it likes.
+        exponent = select(
+            apply("less", apply("exp", exponent), math.inf), exponent, select(weights[0], exponent, _LARGE)
+        )
+    return weights[0] * apply("exp", exponent)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core.operands import compute_type
+from anystride.core.operands import compute_type, summing_type
 
 
 def grid_cluster(x: Tensor, size: Any) -> Tensor:
@@ -59,4 +59,5 @@ def from_matrix(ranges_i: Tensor, ranges_j: Tensor, keep: Tensor) -> tuple[Tenso
 
 
 def _by_cluster(x: Tensor, lab: Tensor) -> Tensor:
-    return x.new_zeros(int(lab.max()) + 1 if len(lab) else 0, *x.shape[1:]).index_add(0, lab.flatten().long(), x)
+    terms, count = x.to(summing_type(x)), int(lab.max()) + 1 if len(lab) else 0
+    return terms.new_zeros(count, *x.shape[1:]).index_add(0, lab.flatten().long(), terms).to(x.dtype)

@@ -15,7 +15,7 @@ from torch import Tensor
 from anystride.core.layouts import Shape, broadcast
 from anystride.core.operands import check_operands, flag, integer, is_integer
 from anystride.lazy import algebra, calculus, display, functions
-from anystride.lazy.arithmetic import ZERO, Parts, add, both, divide, multiply, subtract, turn
+from anystride.lazy.arithmetic import ZERO, Parts, add, both, divide, modulus, multiply, subtract, turn
 from anystride.lazy.graph import Node, apply, constant, leaf, least, spread, substituted, total
 from anystride.lazy.ranges import are_equal, swap_axes
 from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, sources_of, spaced
@@ -221,9 +221,7 @@ class Expression:
         return self._each_part("-", Node.__neg__)
 
     def __abs__(self: _Self) -> _Self:
-        return self._combined(
-            "abs", lambda x: (apply("abs", x[0]) if len(x) == 1 else apply("sqrt", x[0] * x[0] + x[1] * x[1]),)
-        )
+        return self._combined("abs", lambda x: (modulus(x),))
 
     def __or__(self: _Self, other: Any) -> _Self:
         return self._combined("|", lambda a, b: tuple(map(total, multiply(a, b))), other)

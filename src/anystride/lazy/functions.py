@@ -48,6 +48,11 @@ def _inverse_root_of_one_less_square(x: Node) -> Node:
     return 1 / apply("sqrt", (1 - x) * (1 + x))
 
 
+def _inverse_binade(x: Tensor) -> Tensor:
+    tiny = torch.finfo(x.dtype).tiny
+    return x.clamp(tiny, 1 / tiny).log2().floor().neg().exp2()
+
+
 def sign(x: Node) -> Node:
     return apply("less", 0, x) - apply("less", x, 0)
 
@@ -129,6 +134,7 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "floor": Function(torch.floor, transcendental.floor, "tl.floor({0})", 8),
     "round": Function(torch.round, transcendental.rint, "libdevice.rint({0})", 6),
+    "inverse_binade": Function(_inverse_binade, transcendental.inverse_binade, "inverse_binade({0})", 5),
     "less": _comparison(operator.lt, "<"),
     "at_most": _comparison(operator.le, "<="),
     "equal": _comparison(operator.eq, "=="),

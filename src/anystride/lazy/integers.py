@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anystride.core.internals import is_jit_tracing
 from anystride.core.operands import INTEGERS
 from anystride.core.operators import has_memory
 from anystride.core.sharding import is_sharded
@@ -105,7 +104,7 @@ def _of_tensor(x: Tensor, number: int) -> _Interval | None:
 
 def _readable(x: Tensor) -> Tensor | None:
     """A tensor with these entries, unless a program is being recorded that must hold for other entries too."""
-    if torch.compiler.is_compiling() or is_jit_tracing() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
     in_make_fx = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     entries = torch.func.debug_unwrap(x)

@@ -16,6 +16,8 @@ An average's w starts with ones: a single one for a scalar f, and otherwise as m
 are. It is a softmax and a division, but has a derivative of its own, in which w - average is formed before it is
 multiplied by anything. At a low temperature the two sums' derivatives would be vast, and would not cancel exactly.
 
+The peak passes over terms whose weight is 0, and over NaN, unless it would be +inf: then a NaN makes it NaN.
+
 "min" is "least" with NaN first in the order, where "least" has it last.
 """
 
@@ -91,11 +93,17 @@ def merge(results: Partial, axis: int, kind: str, keep: int) -> Partial:
     if kind == "softmax":
         empty = (values == 0).all(-1, keepdim=True) if other.shape[-1] == 1 else values == 0
         peaks = other.masked_fill(empty, -math.inf)
-        peak = peaks.amax(axis, keepdim=True).nan_to_num(math.nan, math.inf, 0)
+        peak = with_nan_beside_infinity(peaks.amax(axis, keepdim=True), values.isnan() & (peaks < math.inf), [axis])
         return (values * (peaks - peak).exp()).sum(axis, keepdim=True), peak
     values, indices = (x.unflatten(-1, (keep, -1)).movedim(axis, -3).flatten(-3, -2) for x in results)
     values, indices = least_of(values, indices, kind, keep)
     return values.flatten(-2).unsqueeze(axis), indices.flatten(-2).unsqueeze(axis)
+
+
+def with_nan_beside_infinity(peak: Tensor, nans: Tensor, axes: Sequence[int]) -> Tensor:
+    """A sum beside a peak of +inf is NaN in any case, so only the peak can tell whether a term was."""
+    hides_nan = (peak == math.inf) & nans.any(tuple(axes), keepdim=True)
+    return peak.masked_fill(hides_nan, math.nan).nan_to_num(math.nan, math.inf, 0)
 
 
 def least_of(values: Tensor, indices: Tensor, kind: str, keep: int) -> Partial:

@@ -11,11 +11,11 @@ from torch import Tensor
 from anystride.core import backends
 from anystride.core.allocation import check_fits
 from anystride.core.layouts import Shape
-from anystride.core.operands import check_operands, check_writable, flag
+from anystride.core.operands import check_operands, check_writable, flag, summing_type
 from anystride.core.operators import unwatched
 from anystride.lazy.algebra import concat, interleave
 from anystride.lazy.autograd import reduce
-from anystride.lazy.graph import Node, constant, to_text
+from anystride.lazy.graph import Node, constant, spread, to_text
 from anystride.lazy.problem import Settings
 from anystride.lazy.ranges import as_tensors
 from anystride.lazy.variables import Bound
@@ -114,18 +114,16 @@ class Call:
 
     def log_sum_exp(self) -> Tensor:
         f, *weights = self._bound.roots
-        mass, peak = self._run([f, *(weights or [constant(1)])], "softmax", self._wide)
+        (weight,) = weights or [constant(1)]
+        mass, peak = self._run([spread(f, max(f.width, weight.width)), weight], "softmax", self._wide)
         return torch.where(peak == math.inf, peak, peak + mass.log()).to(self._bound.dtype)
 
     def softmax_average(self) -> Tensor:
         f, weights = self._bound.roots
-        if f.width > 1:
-            weighted, mass = (self._run([f, x], "softmax", self._wide)[0] for x in (weights, constant(1)))
-        else:
-            mass, weighted = self._run([f, concat(constant(1), weights)], "softmax", self._wide)[0].tensor_split(
-                [1], -1
-            )
-        return (weighted / mass).to(self._bound.dtype)
+        exponents = f if f.width == 1 else concat(f, f)
+        weights = concat(constant(1, f.width), spread(weights, max(f.width, weights.width)))
+        averages = self._run([exponents, weights], "average", self._wide)[0][..., f.width :]
+        return averages.to(self._bound.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def selection(self, name: str, keep: int) -> Tensor | tuple[Tensor, Tensor]:
         (f,), (sign, wanted), axis = self._bound.roots, SELECTIONS[name], self._axis
@@ -153,8 +151,12 @@ class Call:
             x = x if axis == len(batch) + 1 else x.transpose(-3, -2)
             if x.shape[-2] > 1:
                 index = indices if x.shape[-3] > 1 else indices.flatten(-2).unsqueeze(-2)
-                x = x.expand(*batch, -1, -1, -1).gather(-2, index[..., None].expand(*index.shape, x.shape[-1]))
-                x = x.reshape(*batch, rows, picks, x.shape[-1])
+                # Backward adds up the picks of each entry one by one, in the type gathered from.
+                source = x.to(summing_type(x)) if x.requires_grad and x.shape[-3] == 1 else x
+                picked = source.expand(*batch, -1, -1, -1).gather(
+                    -2, index[..., None].expand(*index.shape, x.shape[-1])
+                )
+                x = picked.to(x.dtype).reshape(*batch, rows, picks, x.shape[-1])
             # Where ranges leave no entry, the pair that stands in must not send back even a NaN.
             leaves.append(torch.where(absent[..., None], x.detach(), x) if self._ranges else x)
         whole = self._launch([f], leaves, (), "sum", 1, (*batch, rows, picks), (), self._bound.dtype)[0]

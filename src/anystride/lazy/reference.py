@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anystride.lazy.functions import FUNCTIONS
 from anystride.lazy.graph import Node, from_text, ordered
-from anystride.lazy.problem import SELECTING, Partial, Settings, least_of, merge
+from anystride.lazy.problem import SELECTING, Partial, Settings, least_of, merge, with_nan_beside_infinity
 from anystride.lazy.ranges import Blocks
 
 _CHUNK = 1 << 22  # numbers held at once
@@ -92,7 +92,8 @@ def _whole(values: Sequence[Tensor], settings: Settings) -> Partial:
     if settings.kind == "sum":
         return f.sum(axes, keepdim=True) if axes else f, f.new_empty(0)
     if settings.kind == "softmax":
-        peak = f.nan_to_num(-math.inf, math.inf, -math.inf).amax(axes, keepdim=True).nan_to_num(0, math.inf, 0)
+        peak = f.nan_to_num(-math.inf, math.inf, -math.inf).amax(axes, keepdim=True)
+        peak = with_nan_beside_infinity(peak, f.isnan(), axes)
         return (weights[0] * (f - peak).exp()).sum(axes, keepdim=True), peak
     (axis,), keep = axes, settings.keep
     f = torch.nn.functional.pad(f.movedim(axis, -2), (0, 0, 0, keep), value=math.inf)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anystride.core.layouts import Shape, broadcast
-from anystride.core.operands import FLOATING, HALF, INTEGERS, REAL, autocast_type, check_operands
+from anystride.core.operands import FLOATING, HALF, INTEGERS, REAL, autocast_type, check_operands, refuse_jit_tracing
 from anystride.lazy.algebra import extract
 from anystride.lazy.graph import Node, leaf, ordered, substituted
 from anystride.lazy.integers import EXACT_BELOW, exact_types
@@ -87,6 +87,7 @@ class Bound(NamedTuple):
 
 def bind(roots: Sequence[Node], sizes: Shape, tensors: Mapping[Source, Tensor], double: bool) -> Bound:
     """`tensors` has the placeholders'. Numbers become a tensor, so that new values compile nothing."""
+    refuse_jit_tracing("lazy reductions")
     nodes = ordered(roots)
     if len(nodes) > MOST_NODES:
         raise ValueError(f"the formula has {len(nodes)} operations, but at most {MOST_NODES} are expected")

@@ -268,6 +268,10 @@ class _Reduction:
         for row, entry, value in self._values(column, count):
             values.at(entry, row).write(value)
             highest[entry] = maximum(value, highest[entry])
+        for entry in entries(f.width):
+            with when(any_lane(highest[entry] == math.inf)):
+                hides_nan = (highest[entry] == math.inf) & self._has_met_nan(entry, column, count)
+                highest[entry] = where(hides_nan, math.nan, highest[entry])
         for entry in entries(self._tiles.width):
             own = entry if f.width > 1 else 0
             decay = exp_nonpositive(shifts.at(own).read(panel) - finite_peak(highest[own]))
@@ -289,6 +293,17 @@ class _Reduction:
             for entry in entries(self._tiles.width):
                 sums[entry] += (weight(entry) if shared is None else shared) * point.at(weights, entry)
         sums.add_to(self._tile(SUMS).at(0, 0, column))
+
+    def _has_met_nan(self, entry: Index, column: Value, count: Value) -> Value:
+        """In this block, or in the sums before it. Beside a peak of +inf those are NaN in any case."""
+        keys = SUMS, TOTAL, OTHER
+        recent, carried, peak = (self._tile(key).at(entry, 0, column).read(self._panel) for key in keys)
+        total = recent + where(self._blocks.value >= RUN, carried, 0)
+        found = Var((total != total) & (peak < math.inf))
+        for row in loop(0, count):
+            value = self._tile(VALUES).at(entry, row).read(self._panel)
+            found.value |= value != value
+        return found.value
 
     def _select(self, column: Value, start: Value, count: Value) -> None:
         """After the first few rows, hardly any has a value below the K-th. The others are overwritten at once."""

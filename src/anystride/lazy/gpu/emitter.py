@@ -83,7 +83,7 @@ def formula_for(schedule: Schedule, entries: int) -> Formula:
     source = source_of(schedule, entries)
     name = f"<anystride formula {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name  # Triton reads it from there.
-    names = {x: getattr(leaves, x) for x in ("read", "dot", "divide", "root", "lesser")} | {
+    names = {x: getattr(leaves, x) for x in ("read", "dot", "divide", "root", "inverse_binade", "lesser")} | {
         "tl": tl,
         "libdevice": libdevice,
     }

@@ -123,7 +123,12 @@ def _weigh(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: 
     totals: "tuple[tl.tensor, ...]" = ()
     for n in tl.static_range(C.entries):
         if n < C.peaks:
-            weights, factor, peak = softmax_step(tl.where(at.seen, values[n], hidden), state[n])
+            scores = tl.where(at.seen, values[n], hidden)
+            weights, factor, peak = softmax_step(scores, state[n])
+            if tl.max((peak == INFINITY).to(tl.int32)) > 0:  # The sums will be NaN, so the peak must tell of a NaN.
+                before = state[C.peaks + n] + state[C.peaks + C.entries + n]
+                nan = (tl.max((scores != scores).to(tl.int32), 1) > 0) | ((before != before) & (state[n] < INFINITY))
+                peak = tl.where(nan & (peak == INFINITY), peak * 0, peak)
             peaks = peaks + (peak,)
         recent = state[C.peaks + n] * factor + tl.sum(tl.where(at.seen, weights * values[C.peaks + n], 0), 1)
         recent, carried = carry(recent, rescaled(state[C.peaks + C.entries + n], factor, C.types), at.step, C.types)

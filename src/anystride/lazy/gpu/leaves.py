@@ -76,6 +76,14 @@ def root(x: tl.tensor) -> tl.tensor:
 
 
 @on_gpu
+def inverse_binade(x: tl.tensor) -> tl.tensor:
+    places: tl.constexpr = x.dtype.fp_mantissa_width
+    exponent = x.to(tl.int32 if x.dtype == tl.float32 else tl.int64, bitcast=True) >> places
+    inverse = tl.minimum(tl.maximum(2 * x.dtype.exponent_bias - exponent, 1), 2 * x.dtype.exponent_bias - 1)
+    return (inverse << places).to(x.dtype, bitcast=True)
+
+
+@on_gpu
 def lesser(best: tl.tensor, place: tl.tensor, x: tl.tensor, entry: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """NaN is least, and the first of equals wins."""
     better = (x < best) | ((x != x) & (best == best))
