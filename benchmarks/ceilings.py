@@ -9,10 +9,10 @@ import torch
 from anystride.core.allocation import allocate
 from anystride.core.layouts import Layout
 from anystride.core.operands import compute_type
-from anystride.jit import Cell, Kernel, Var, loop
-from anystride.jit.launch import Grid, Launch
+from anystride.jit import Float, Grid, Int, Kernel, Tile, Var, loop
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import selected
+from anystride.runtime import Program
 from benchmarks.rows import Cost
 
 _SUMS, _ROUNDS = 12, 200_000
@@ -20,12 +20,12 @@ _COPIED_BYTES = 256 << 20
 
 
 @Kernel
-def _multiply_add(cell: Cell) -> None:
+def _multiply_add(sink: Tile, factor: Float, rounds: Int) -> None:
     """Independent multiply-adds on registers, with no memory traffic."""
-    memory = cell.scratch("sink").part(0)
-    factor = cell.real("factor").splat(memory.lanes)
+    memory = sink.part(0)
+    factor = factor.splat(memory.lanes)
     sums = [Var(factor * (n + 1)) for n in range(_SUMS)]
-    for _ in loop(0, cell.integer("rounds")):
+    for _ in loop(0, rounds):
         for total in sums:
             total.value = total.value * factor + factor
     for n, total in enumerate(sums):
@@ -46,8 +46,11 @@ def peak(dtype: torch.dtype, repeats: int = 5) -> float:
     threads, target = torch.get_num_threads(), selected()
     tasks, work = 16 * threads, _SUMS * _ROUNDS * target.lanes(dtype)
     arguments = {"sink": Scratch(1, _SUMS, target.lanes(dtype)), "factor": 0.5, "rounds": _ROUNDS}
-    launch = Launch(_multiply_add, dtype, target, Grid((tasks,), (), threads, work), arguments)
-    return 2 * tasks * work / _shortest(launch, repeats)
+    grid = Grid()
+    grid.axis(tasks)
+    program = Program(lambda plan, *_: _multiply_add.launch(plan, grid, dtype, work, **arguments))
+    program([])
+    return 2 * tasks * work / _shortest(lambda: program([]), repeats)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from anystride.jit import target as targets
+from anystride.runtime import program
 
 os.environ.setdefault("ANYSTRIDE_DEBUG", "1")  # every access of every kernel is checked against its bounds
 if not torch.cuda.is_available():
@@ -62,6 +63,14 @@ def _same_start():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def fresh_plans():
+    """For a test that changes a constant on which plans depend."""
+    program.forget()
+    yield
+    program.forget()
 
 
 @pytest.fixture

@@ -7,12 +7,14 @@ from unittest import mock
 import pytest
 import torch
 
-from anystride.attention.cpu import launches, plan, tiling
-from anystride.attention.problem import Settings, result_layouts, scores_shape
+from anystride.attention.cpu import plan, tiling
+from anystride.attention.problem import Settings, result_layouts
 from anystride.attention.space import KEYS, QUERIES, space_of
+from anystride.core import division
 from anystride.core.layouts import Layout, dense_strides
-from anystride.jit import launch
+from anystride.jit import kernel
 from anystride.jit.scratch import LIMIT_PER_THREAD
+from anystride.runtime.program import forget
 from tests.attention.cases import check, qkv, randn
 
 CELL_WORK = 16 * 10**9
@@ -22,14 +24,11 @@ CELL_WORK = 16 * 10**9
 def small_budgets(size):
     """Make a small problem take the routes of a large one: many cells, chunks, boxes, sweeps and slices."""
 
-    def forget():
-        launches._prepare_forward.cache_clear()
-        launches._prepare_backward.cache_clear()
-
     with (
-        mock.patch.multiple(plan, PARTIAL_BYTES=size, _SPLIT_WORK=1, _THREAD_WORK=1),
+        mock.patch.multiple(plan, PARTIAL_BYTES=size, _SPLIT_WORK=1),
+        mock.patch.object(division, "THREAD_WORK", 1),
         mock.patch.object(tiling, "SCRATCH_BYTES", max(10 * size, 100_000)),
-        mock.patch.object(launch, "_SLICE", 200_000),
+        mock.patch.object(kernel, "_SLICE", 200_000),
     ):
         forget()
         try:
@@ -44,18 +43,16 @@ def sweeps(query, key, bias=None, order=None, dtype=torch.float32, threads=2, ri
     if bias:
         layouts["bias"] = Layout(bias, dense_strides(bias, order), dtype)
     gradients = {f"grad_{name}": layout for name, layout in layouts.items()}
-    result, statistics = result_layouts(layouts["query"], layouts["value"], scores_shape(query, key, key), dtype)
+    settings = Settings(None, None, None, right, 0.0, dtype, "cpu")
+    result, statistics = result_layouts(list(layouts.values()), settings)
     forward = layouts | {"result": result, "statistics": statistics}
-    backward = forward | gradients | {"grad_result": result}
-    settings, machine = (
-        Settings(None, None, None, right, 0.0, dtype, "cpu"),
-        plan.Machine(torch.float32, threads, CELL_WORK),
-    )
-    dtypes = {name: layout.dtype for name, layout in backward.items()}
-    return (
-        plan.plan_forward(space_of(forward, settings), dtypes, machine),
-        plan.plan_backward(space_of(backward, settings), dtypes, machine),
-    )
+
+    def planned(layouts):
+        dtypes = {name: layout.dtype for name, layout in layouts.items()}
+        with mock.patch.object(plan, "slice_work", lambda _: CELL_WORK):
+            return plan.plan_sweeps(space_of(layouts, settings), dtypes, torch.float32, threads)
+
+    return *planned(forward), planned(forward | gradients | {"grad_result": result})
 
 
 PROBLEMS = {

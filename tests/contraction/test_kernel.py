@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import anystride
-from anystride.contraction.cpu import launches, plan
+from anystride.contraction.cpu import plan
+from anystride.core import allocation
 from anystride.core.operands import FLOATING
 from anystride.jit import scratch
+from anystride.runtime.program import forget
 from anystride.testing.layouts import layouts
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
@@ -42,11 +44,11 @@ def small_tiles(size):
     """Make a small problem take many tiles, steps and chunks."""
     budgets = dict.fromkeys(["_STREAMING_BYTES", "_PRODUCT_BYTES", "_DEEP_PRODUCT_BYTES"], size)
     with mock.patch.multiple(plan, _THREAD_CYCLES=1, _SPLIT_CYCLES=1, **budgets):
-        launches._program.cache_clear()
+        forget()
         try:
             yield
         finally:
-            launches._program.cache_clear()
+            forget()
 
 
 def route(equation, *operands):
@@ -125,7 +127,7 @@ def test_a_large_contraction_takes_only_bounded_scratch():
         ("dac,bcd->ba", [(190, 230, 200), (210, 200, 190)]),
     ):
         operands = [torch.randn(shape) for shape in shapes]
-        scratch.tiles.size = scratch.partials.size = -1  # so that they are allocated afresh, and counted
+        allocation.tiles.size = allocation.partials.size = -1  # so that they are allocated afresh, and counted
         with allocations() as measured:
             result = anystride.einsum(equation, *operands)
         assert measured.total - result.nbytes < 2 * scratch.LIMIT_PER_THREAD < operands[0].nbytes
@@ -140,7 +142,7 @@ def test_a_long_sum_fills_the_threads_and_repeats():
     torch.set_num_threads(4)
     x = torch.rand(5_000_001)
     axes = [plan.Axis(len(x), (4, 4, 0))]
-    assert plan.plan_contraction(axes, (4, 4, 4), plan.Machine(8, 4, 4)).chunks == 4
+    assert plan.plan_tiling(axes, (4, 4, 4), plan.Machine(8, 4, 4)).chunks == 4
     sums = {anystride.einsum("i,i", x, x).item() for _ in range(10)}
     assert len(sums) == 1 and sums.pop() == pytest.approx(x.double().square().sum().item(), rel=1e-6)
 

@@ -14,7 +14,7 @@ SMALL = 2.0**-25  # a quarter of the last place of 1
 
 
 @pytest.fixture(autouse=True)
-def _one_program_takes_each_sum(monkeypatch, device):
+def _one_program_takes_each_sum(monkeypatch, device, fresh_plans):
     shared_bytes, _, *others = machine._properties(device)
     monkeypatch.setattr(machine, "_properties", lambda _: (shared_bytes, 0, *others))
     monkeypatch.setattr(machine, "_CHAIN", 16)

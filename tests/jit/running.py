@@ -1,15 +1,15 @@
 """Running small kernels on tensors."""
 
-from anystride.core.layouts import layout_of, padded
-from anystride.jit.launch import Counter, Grid, Launch, Placement
-from anystride.jit.target import selected
+from anystride.jit import Added, Grid
+from anystride.runtime.program import run_once
 
 
 def run(kernel, dtype, inputs, outputs, adds=False, **arguments):
     """Run one cell. Each tensor, of up to three axes, is an operand."""
-    tensors = inputs | outputs
-    for position, (name, tensor) in enumerate(tensors.items()):
-        layout = layout_of(tensor)
-        place = position, layout.dtype, layout.extent, Counter(0, ()), padded(layout.strides, 3, 0)
-        arguments[name] = Placement(*place, layout.negated, written=name in outputs, adds=adds)
-    Launch(kernel, dtype, selected(), Grid((), (), 1, 1), arguments)(*tensors.values())
+
+    def plan_launch(plan, buffers):
+        named = zip(inputs | outputs, buffers, strict=True)
+        operands = {name: Added(x) if adds and name in outputs else x for name, x in named}
+        kernel.launch(plan, Grid(), dtype, 1, **operands, **arguments)
+
+    run_once(plan_launch, list((inputs | outputs).values()))

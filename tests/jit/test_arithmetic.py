@@ -6,7 +6,21 @@ import math
 import pytest
 import torch
 
-from anystride.jit import Kernel, exp_nonpositive, loop, multiply, tanh, when
+from anystride.jit import (
+    Direct,
+    Flag,
+    Input,
+    Int,
+    Kernel,
+    Output,
+    Tile,
+    computed_in,
+    exp_nonpositive,
+    loop,
+    multiply,
+    tanh,
+    when,
+)
 from anystride.jit.scratch import Scratch
 from tests.jit.running import run
 
@@ -14,14 +28,22 @@ precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 
 @Kernel
-def product(cell):
-    rows, columns, depth, add = (cell.integer(name) for name in ("rows", "columns", "depth", "add"))
-    out, right = cell.scratch("out_tile"), cell.scratch("right_tile")
-    cell.operand("old").load(out, 1, rows, columns)
-    cell.operand("right").load(right, 1, depth, columns)
-    left = cell.operand("left").as_view(cell.dtype).part(0)
-    multiply(out.part(0), left, right.part(0), rows, columns, depth, add=add != 0)
-    cell.operand("out").store(out, 1, rows, columns)
+def product(
+    left: Direct,
+    right: Input,
+    old: Input,
+    out: Output,
+    out_tile: Tile,
+    right_tile: Tile,
+    rows: Int,
+    columns: Int,
+    depth: Int,
+    add: Flag,
+):
+    old.load(out_tile, 1, rows, columns)
+    right.load(right_tile, 1, depth, columns)
+    multiply(out_tile.part(0), left.as_view(out_tile.dtype).part(0), right_tile.part(0), rows, columns, depth, add=add)
+    out.store(out_tile, 1, rows, columns)
 
 
 @precisions
@@ -33,18 +55,18 @@ def test_every_shape_of_register_tile(target, dtype):
             torch.randint(-9, 9, x).to(dtype) for x in ((depth, rows), (depth, columns), (rows, columns))
         )
         tiles = {"out_tile": Scratch(1, rows, columns), "right_tile": Scratch(1, depth, columns)}
-        sizes, out = {"rows": rows, "columns": columns, "depth": depth, "add": add}, torch.empty_like(old)
+        sizes, out = {"rows": rows, "columns": columns, "depth": depth, "add": bool(add)}, torch.empty_like(old)
         run(product, dtype, {"left": left.T, "right": right, "old": old}, {"out": out}, **tiles, **sizes)
         assert torch.equal(out, left.T @ right + add * old), sizes
 
 
 @Kernel
-def elementwise(cell):
-    x = cell.operand("x").as_view(cell.dtype).part(0).part(0).dense()
-    for i in loop(0, cell.integer("count"), x.lanes):
-        for number, function in enumerate((exp_nonpositive, tanh)):
-            with when(cell.integer("function") == number):
-                x[i] = function(x[i])
+def elementwise(x: Direct, count: Int, function: Int):
+    x = x.as_view(computed_in()).part(0).part(0).dense()
+    for i in loop(0, count, x.lanes):
+        for number, apply in enumerate((exp_nonpositive, tanh)):
+            with when(function == number):
+                x[i] = apply(x[i])
 
 
 def apply(function, x):

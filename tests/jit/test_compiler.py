@@ -14,11 +14,11 @@ from elftools.elf.elffile import ELFFile
 
 import anystride
 from anystride.attention.cpu.backward_kernel import attend_backward
-from anystride.attention.cpu.forward_kernel import attend, merge_chunks
+from anystride.attention.cpu.forward_kernel import attend_forward, merge_chunks
 from anystride.contraction.cpu.kernel import contract
 from anystride.core import process
 from anystride.core.operands import FLOATING
-from anystride.jit import Kernel, cache, compiler, transfer
+from anystride.jit import Direct, Kernel, cache, compiler, transfer
 from anystride.jit.function import VOID, current
 from anystride.jit.target import TARGETS, runnable, selected
 from anystride.pair.cpu.kernels import project, project_backward
@@ -53,7 +53,7 @@ def test_everything_compiles_for_every_target_and_needs_no_library(name):
             transfer.compile_storer(stored, dtype, target, streams=True),
         ]
     for kernel in (
-        attend,
+        attend_forward,
         merge_chunks,
         attend_backward,
         contract,
@@ -74,7 +74,7 @@ def test_everything_compiles_for_every_target_and_needs_no_library(name):
 
 def test_an_unresolved_symbol_is_refused():
     @Kernel
-    def needy(cell):
+    def needy():
         current().call("__a_helper_that_nothing_provides", VOID, [])
 
     with pytest.raises(RuntimeError, match=r"not found|materialize"):
@@ -155,7 +155,7 @@ def test_symbols_tell_targets_and_variants_apart():
 def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYSTRIDE_CACHE_DIR", str(tmp_path))
     (tmp_path / "taken").mkdir()
-    cache.write(cache.Code("taken", b"code", [], {}))
+    cache.write(cache.Code("taken", b"code", []))
     assert [x.name for x in tmp_path.iterdir()] == ["taken"] and cache.read("taken") is None
 
 
@@ -177,8 +177,8 @@ def test_code_is_not_filed_under_a_version_that_arrived_after_the_import(python,
 def test_closures_of_one_function_are_different_kernels():
     def filling(number):
         @Kernel
-        def fill(cell):
-            cell.operand("x").as_view(cell.dtype).set((0, 0, 0), number)
+        def fill(x: Direct):
+            x.as_view(torch.float32).set((0, 0, 0), number)
 
         return fill
 
@@ -234,7 +234,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def entry(number):
-    return cache.Code(f"kernel_{number:032x}", bytes(1000), [], {})
+    return cache.Code(f"kernel_{number:032x}", bytes(1000), [])
 
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs owners and modes")

@@ -6,30 +6,36 @@ import sys
 import pytest
 import torch
 
-from anystride.jit import Kernel, constant, launch, threads, when
-from anystride.jit.launch import Counter, Grid, Launch, Placement
+from anystride.jit import Coordinate, Direct, Grid, Input, Int, Kernel, Output, Tile, constant, kernel, threads, when
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import select, selected
+from anystride.runtime import Program
 from tests.jit.running import run
 
 
 @Kernel
-def append_digit(cell):
-    number = cell.operand("numbers").as_view(torch.int64)
-    number.set(0, number.get() * 10 + cell.counter("digit"))
+def append_digit(numbers: Direct, digit: Coordinate):
+    number = numbers.as_view(torch.int64)
+    number.set(0, number.get() * 10 + digit)
 
 
 @pytest.mark.parametrize("pool", ["openmp", "plain"])
 @pytest.mark.parametrize("cells_in_a_slice", [0.5, 2, 13, 1e9])
 @pytest.mark.parametrize("count", [1, 4])
 def test_every_task_runs_once_and_its_steps_in_order(monkeypatch, pool, cells_in_a_slice, count):
-    monkeypatch.setattr(launch, "slice_work", lambda *_: int(cells_in_a_slice * 100))
+    monkeypatch.setattr(kernel, "slice_work", lambda *_: int(cells_in_a_slice * 100))
     if pool == "plain":
         monkeypatch.setattr(threads, "_openmp", lambda: None)
     numbers = torch.zeros(7, 1, 11, dtype=torch.int64)
-    place = Placement(0, numbers.dtype, numbers.numel(), Counter(0, (*numbers.stride(), 0, 0)), (0, 0, 0))
-    arguments = {"numbers": place, "digit": Counter(1, (0, 0, 0, 3, 1))}
-    Launch(append_digit, torch.float32, selected(), Grid((7, 1, 11), (2, 3), count, 100), arguments)(numbers)
+
+    def plan_launch(plan, tensors, _):
+        (x,), grid = tensors, Grid()
+        digit = 1 + 3 * grid.axis(2, serial=True)
+        offset = sum(grid.axis(size) * stride for size, stride in zip(x.shape, x.strides, strict=True))
+        digit += grid.axis(3, serial=True)
+        append_digit.launch(plan, grid, torch.float32, 100, count, numbers=x.strided((), offset), digit=digit)
+
+    Program(plan_launch)([numbers])
     assert (numbers == 123456).all()
 
 
@@ -39,15 +45,13 @@ def test_pytorchs_pool_is_found():
 
 
 @Kernel
-def stray(cell):
-    offset, place = cell.integer("offset"), cell.integer("place")
-    tiles, operand = cell.scratch("tiles"), cell.operand("x")
+def stray(x: Output, tiles: Tile, offset: Int, place: Int):
     with when(place == 0):
-        operand.as_view(cell.dtype).set((0, 0, offset), constant(5, cell.dtype))
+        x.as_view(tiles.dtype).set((0, 0, offset), constant(5, tiles.dtype))
     with when(place == 1):
-        operand.at(0, 0, offset).store(tiles, 1, 1, 1)
+        x.at(0, 0, offset).store(tiles, 1, 1, 1)
     with when(place == 2):
-        tiles.set((0, 0, offset), constant(5, cell.dtype))
+        tiles.set((0, 0, offset), constant(5, tiles.dtype))
 
 
 @pytest.mark.parametrize("place", range(3))
@@ -64,9 +68,38 @@ def test_the_debug_mode_stops_stray_accesses(place, offset):
 
 def test_a_run_time_value_cannot_steer_python():
     @Kernel
-    def wrong(cell):
-        if cell.integer("n") > 0:
+    def wrong(n: Int):
+        if n > 0:
             pass
 
     with pytest.raises(TypeError, match="use `when`"):
         run(wrong, torch.float32, {}, {}, n=1)
+
+
+@Kernel
+def typed(x: Input, count: Int, tiles: Tile):
+    x.load(tiles, 1, 1, count)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"count": 2.0}, r"typed.count is 2.0, but an integer"),
+        ({"count": Grid().axis(2)}, r"typed.count is .*, but an integer that is the same in all cells"),
+        ({"tiles": (1, 1, 2)}, r"typed.tiles is \(1, 1, 2\), but a Scratch"),
+        ({"x": None}, r"typed.x is None, but a Buffer"),
+        ({"counts": 2}, r"\['counts'\] are unknown"),
+    ],
+)
+def test_arguments_are_checked_when_they_are_bound(change, message):
+    def plan_launch(plan, tensors, _):
+        arguments = {"x": tensors[0], "count": 2, "tiles": Scratch(1, 1, 2)}
+        typed.launch(plan, Grid(), torch.float32, 1, **arguments | change)
+
+    with pytest.raises(TypeError, match=message):
+        Program(plan_launch)([torch.ones(2)])
+
+
+def test_a_parameter_needs_a_type():
+    with pytest.raises(TypeError, match="the parameter n is annotated with None"):
+        run(Kernel(lambda n: None), torch.float32, {}, {}, n=1)

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import anystride
-from anystride.contraction.cpu import launches
 from anystride.core.operands import FLOATING, compute_type
-from anystride.jit import Kernel, launch
+from anystride.jit import Input, Int, Kernel, Output, Tile, parameters
 from anystride.jit.scratch import Scratch
 from anystride.testing.layouts import layouts, permuted, strided
 from tests.jit.running import run
@@ -18,10 +17,9 @@ SHAPES = [(1, 1, 1), (3, 5, 7), (1, 16, 32), (17, 2, 33), (2, 35, 1), (19, 18, 2
 
 
 @Kernel
-def copy(cell):
-    tiles, planes, rows = cell.scratch("tiles"), cell.integer("planes"), cell.integer("rows")
-    cell.operand("source").load(tiles, planes, rows, cell.integer("loaded"))
-    cell.operand("target").store(tiles, planes, rows, cell.integer("stored"))
+def copy(source: Input, target: Output, tiles: Tile, planes: Int, rows: Int, loaded: Int, stored: Int):
+    source.load(tiles, planes, rows, loaded)
+    target.store(tiles, planes, rows, stored)
 
 
 def move(source, target, dtype=torch.float32, adds=False, stored=None):
@@ -81,11 +79,9 @@ def test_every_half_precision_number_and_every_tie(target, half):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_a_streamed_result_is_the_same_on_whole_lines_and_off_them(target, dtype, monkeypatch):
-    monkeypatch.setattr(launch, "STREAMED_BYTES", 0)
-    launches._program.cache_clear()
+def test_a_streamed_result_is_the_same_on_whole_lines_and_off_them(target, dtype, monkeypatch, fresh_plans):
+    monkeypatch.setattr(parameters, "STREAMED_BYTES", 0)
     for shape, order in itertools.product([(3, 64, 96), (3, 40, 37)], [(0, 1, 2), (0, 2, 1), (2, 0, 1)]):
         x, y = torch.randn(shape).to(dtype), torch.eye(shape[2]).to(dtype)
         for out in (permuted(x * 0, order), strided(x * 0, x.stride(), offset=1)):
             assert torch.equal(anystride.einsum("abc,cd->abd", x, y, out=out), x)
-    launches._program.cache_clear()

@@ -1,6 +1,7 @@
 """The public function: checks its arguments, and puts them in the operator's terms."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,10 +14,14 @@ from anystride.attention.packed import Options, jagged_attention
 from anystride.attention.problem import Settings, check_broadcasts, scores_shape
 from anystride.attention.sharded import sharded_attention
 from anystride.core import backends
+from anystride.core.allocation import CPU
 from anystride.core.layouts import Shape
-from anystride.core.memo import recall
-from anystride.core.operands import HALF, autocast_type, check_operands, flag, result_type
+from anystride.core.operands import FLOATING, HALF, autocast_type, check_operands, flag, result_type
+from anystride.core.operators import Tensors, are_plain
 from anystride.core.sharding import is_sharded
+from anystride.runtime.program import recall
+
+_NAMES = ("query", "key", "value", "attn_mask", "bias")
 
 
 def scaled_dot_product_attention(
@@ -73,46 +78,62 @@ def scaled_dot_product_attention(
         return jagged_attention(query, key, value, options)
 
     left, right = band(window, is_causal)
-    causal_bias = None
     if attn_mask is not None and is_causal_bias(attn_mask):
-        causal_bias, attn_mask = attn_mask, None
+        check_operands({"query": query, "key": key, "value": value})
+        _check((query, key, value), flag("enable_gqa", enable_gqa))
+        right, attn_mask = narrower(right, _causal_offset(attn_mask, query.shape[-2], key.shape[-2])), None
+    if bias is not None and is_causal_bias(bias):
+        raise TypeError("bias is a CausalBias, but a tensor of numbers is expected: pass it as attn_mask")
 
-    operands = {"query": query, "key": key, "value": value}
-    if attn_mask is not None:
-        operands["attn_mask"] = attn_mask
-    if bias is not None:
-        if is_causal_bias(bias):
-            raise TypeError("bias is a CausalBias, but a tensor of numbers is expected: pass it as attn_mask")
-        operands["bias"] = bias
-    device = check_operands(operands)
-    device_type = "cpu" if query.is_cpu else device.type
-    described = tuple([(name, x.shape, x.dtype) for name, x in operands.items()])
-    dtype = recall(_check, described, flag("enable_gqa", enable_gqa), autocast_type(device_type))
-    if causal_bias is not None:
-        right = narrower(right, _causal_offset(causal_bias, query.shape[-2], key.shape[-2]))
-
+    tensors = query, key, value, attn_mask, bias
+    plain = are_plain(tensors, required=3)
+    device = CPU if plain else check_operands(_by_name(tensors))
+    dtype = _result_type(tensors, autocast_type("cpu" if plain else device.type))
     scale, softcap, dropout_p = checked_numbers(scale, softcap, dropout_p)
     settings = Settings(scale, softcap, left, right, dropout_p, dtype, backends.choose(backend, device))
-    seed = dropout.draw_seed(device) if dropout_p > 0 else None
-    if is_sharded(query, key, value, attn_mask, bias):
-        return sharded_attention((query, key, value, attn_mask, bias, seed), settings)[0]
-    return attention((query, key, value, attn_mask, bias, seed), settings)[0]
+    grouped = flag("enable_gqa", enable_gqa)
+    if plain and settings.backend == "cpu" and not dropout_p and (grouped or _has_equal_heads(query, key, value)):
+        return attention.direct((*tensors, None), settings)[0]  # Its plan checks the shapes.
+    _check(tensors, grouped)
+    operands = *tensors, dropout.draw_seed(device) if dropout_p > 0 else None
+    return (sharded_attention if is_sharded(*tensors) else attention)(operands, settings)[0]
 
 
-def _check(
-    operands: tuple[tuple[str, Shape, torch.dtype], ...], grouped: bool, autocast: torch.dtype | None
-) -> torch.dtype:
-    """Check the operands' shapes and types, and return the result's type."""
-    result = result_type({name: dtype for name, _, dtype in operands[:3]}, autocast)
-    query, key, value = [tuple(shape) for _, shape, _ in operands[:3]]
-    scores = scores_shape(query, key, value, grouped)
-    for name, shape, dtype in operands[3:]:
-        additive = dtype in (torch.float32, result) or (result == autocast and dtype in HALF)
-        if not additive and not (name == "attn_mask" and dtype == torch.bool):
+def _by_name(tensors: Tensors) -> dict[str, Any]:
+    return {name: x for n, (name, x) in enumerate(zip(_NAMES, tensors, strict=False)) if n < 3 or x is not None}
+
+
+def _has_equal_heads(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return query.ndim == key.ndim == value.ndim and (
+        query.ndim < 3 or query.shape[-3] == key.shape[-3] == value.shape[-3]
+    )
+
+
+def _result_type(tensors: Any, autocast: torch.dtype | None) -> torch.dtype:
+    query, key, value, *terms = tensors
+    result: torch.dtype = query.dtype
+    if autocast or result not in FLOATING or not result == key.dtype == value.dtype:
+        result = result_type({"query": result, "key": key.dtype, "value": value.dtype}, autocast)
+    for name, x in zip(_NAMES[3:], terms, strict=True):
+        if x is None or x.dtype in (torch.float32, result) or (name == "attn_mask" and x.dtype == torch.bool):
+            continue
+        if not (result == autocast and x.dtype in HALF):
             kinds = "bool, float32" if name == "attn_mask" else "float32"
-            raise TypeError(f"{name} has type {dtype}, but {kinds} or query's type, {operands[0][2]}, is expected")
-        check_broadcasts(name, tuple(shape), scores)
+            raise TypeError(f"{name} has type {x.dtype}, but {kinds} or query's type, {query.dtype}, is expected")
     return result
+
+
+def _check(tensors: Tensors, grouped: bool) -> None:
+    named = _by_name(tensors)
+    shapes = [tuple(x.shape) for x in named.values()]
+    recall(_check_shapes, (tuple(named), grouped), shapes)
+
+
+def _check_shapes(options: tuple[Sequence[str], bool], shapes: Sequence[Shape]) -> None:
+    (names, grouped), (query, key, value, *terms) = options, shapes
+    scores = scores_shape(query, key, value, grouped)
+    for name, shape in zip(names[3:], terms, strict=True):
+        check_broadcasts(name, shape, scores)
 
 
 def is_causal_bias(mask: object) -> bool:

@@ -7,19 +7,29 @@ import torch
 from torch import Tensor
 
 from anystride.attention import dropout
-from anystride.attention.autograd import SETTINGS_SCHEMA
+from anystride.attention.backend import backend_named
 from anystride.attention.options import band, checked_numbers
-from anystride.attention.problem import PACKED_OPERANDS, Settings, read_sequences
+from anystride.attention.problem import (
+    BACKWARD_TENSORS,
+    PACKED_OPERANDS,
+    RUN_TIME,
+    SCHEMA,
+    Settings,
+    outputs_among,
+    read_sequences,
+)
 from anystride.attention.reference import Formulas
 from anystride.attention.sharded import own_seed
+from anystride.attention.space import ALONG_KEYS
 from anystride.core import backends
-from anystride.core.fused import Definition, register
 from anystride.core.layouts import Layout, dense_strides
 from anystride.core.nested import open_jagged
 from anystride.core.operands import autocast_type, check_operands, compute_type, flag, result_type
 from anystride.core.operators import Tensors, on_host
+from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.core.segments import check_agree, check_indices, segments_of
 from anystride.core.sharding import Shard, is_sharded, on_shards
+from anystride.runtime.fused import Definition, register
 
 
 class Options(NamedTuple):
@@ -170,10 +180,29 @@ def _formula(operands: Tensors, settings: Settings) -> Tensors:
 
 def _gradient_formula(operands: Tensors, incoming: Tensor, settings: Settings) -> Tensors:
     found = [
-        ((rows, columns, columns), at.gradients(incoming[rows].transpose(0, 1), [True] * 3 + [False] * 2))
+        ((rows, columns, columns), at.gradients(incoming[rows].transpose(0, 1)))
         for rows, columns, at in _each_sequence(operands, settings)
     ]
     return *(_packed([(places[n], x[n]) for places, x in found], operands[n]) for n in range(3)), None, None, None
+
+
+def _plan_backward(
+    plan: Plan, operands: Buffers, saved: Buffers, grad_result: Buffer, gradients: Buffers, settings: Settings
+) -> None:
+    plan.then(_run, operands, (*saved, grad_result, *gradients[:3], None, None), settings)
+
+
+def _run(operands: Tensors, others: Tensors, settings: Settings) -> None:
+    """`others` follow the operands, as in dense attention."""
+    sequences, tensors = read_sequences(operands), (*operands[:3], None, None, operands[3], *others)
+    named = {name: x for name, x in zip(BACKWARD_TENSORS, tensors, strict=False) if x is not None}
+    empty = not (named["result"].numel() and named["value"].numel() and len(sequences))
+    _, queries, _, keys = sequences.sum(0).tolist()
+    for name in outputs_among(named):
+        if empty or (keys if name in ALONG_KEYS else queries) < len(named[name]):
+            named[name].zero_()
+    if not empty:
+        backend_named(settings.backend).attend_packed(tensors, sequences, settings)
 
 
 _operator = register(
@@ -182,12 +211,13 @@ _operator = register(
         operands=PACKED_OPERANDS,
         saved=("statistics",),
         settings=Settings,
-        schema=SETTINGS_SCHEMA,
+        schema=SCHEMA,
         layouts=_layouts,
         formula=_formula,
         gradient_formula=_gradient_formula,
-        kernel=lambda *call: backends.kernels("attention", call[-1].backend).packed_forward(*call),
-        backward_kernel=lambda *call: backends.kernels("attention", call[-1].backend).packed_backward(*call),
+        plan=lambda plan, operands, results, settings: plan.then(_run, operands, results, settings),
+        plan_backward=_plan_backward,
+        run_time=RUN_TIME,
         keeps_result=True,
     )
 )

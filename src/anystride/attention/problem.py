@@ -1,6 +1,6 @@
 """What every back end agrees on: the operands and settings of a call, and the shapes and layouts of its results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy
@@ -11,7 +11,6 @@ from anystride.core.layouts import (
     Shape,
     broadcast,
     dense_strides,
-    gradient_layouts,
     may_overlap,
     memory_order,
     padded,
@@ -19,6 +18,7 @@ from anystride.core.layouts import (
 from anystride.core.operands import compute_type
 from anystride.core.operators import Tensors
 from anystride.core.segments import Integers, read_segments
+from anystride.core.symbolic import sym_min
 
 DIFFERENTIABLE = ("query", "key", "value", "mask", "bias")
 FORWARD_OPERANDS = (*DIFFERENTIABLE, "seed")
@@ -50,12 +50,19 @@ class Settings(NamedTuple):
     boolean mask hides, a floating one is added, and one of integers says how many keys are seen."""
 
     def scale_for(self, width: int) -> float:
-        return float(max(width, 1) ** -0.5) if self.scale is None else self.scale
+        return float(max(int(width), 1) ** -0.5) if self.scale is None else self.scale
 
     def diagonals(self, queries: int, keys: int) -> tuple[int, int]:
         """The least and greatest j - i that are seen."""
-        low = -queries if self.left is None else max(-queries, -self.left)
-        return low, keys if self.right is None else min(keys, self.right)
+        low = -queries if self.left is None else -sym_min(queries, self.left)
+        return low, keys if self.right is None else sym_min(keys, self.right)
+
+
+RUN_TIME = ("scale", "left", "right")
+SCHEMA = (
+    "float? scale, float? softcap, SymInt? left, SymInt? right, float dropout_p, ScalarType dtype, str backend, "
+    "float? penalty"
+)
 
 
 def read_sequences(operands: Tensors) -> Integers:
@@ -101,8 +108,11 @@ def check_broadcasts(name: str, shape: Shape, scores: Shape) -> None:
         raise ValueError(f"{name} has shape {shape}, which does not broadcast to the scores' {scores}")
 
 
-def result_layouts(query: Layout, value: Layout, scores: Sequence[int], dtype: torch.dtype) -> tuple[Layout, Layout]:
+def result_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, Layout]:
     """The result and the statistics. The result follows the query's axis order, so merging heads is a view."""
+    query, key, value = operands[:3]
+    assert query is not None and key is not None and value is not None
+    scores, dtype = scores_shape(query.shape, key.shape, value.shape), settings.dtype
     shape, order = (*scores[:-1], value.shape[-1]), None
     if (query.strides[-1] == 1 or query.shape[-1] == 1) and not may_overlap(query.shape, query.strides):
         rank = len(shape) - 1
@@ -111,14 +121,5 @@ def result_layouts(query: Layout, value: Layout, scores: Sequence[int], dtype: t
     return Layout(shape, dense_strides(shape, order), dtype), Layout(rows, dense_strides(rows), compute_type(dtype))
 
 
-def add_gradients(layouts: dict[str, Layout], wanted: Sequence[bool]) -> tuple[Layout, ...]:
-    """Enter the wanted gradients beside their operands, and give the layouts of all five."""
-    operands = list(map(layouts.get, DIFFERENTIABLE))
-    gradients = gradient_layouts(operands, wanted)
-    rows = zip(GRADIENTS, gradients, wanted, operands, strict=True)
-    layouts.update((name, x) for name, x, want, operand in rows if want and operand)
-    return gradients
-
-
-def outputs_among(layouts: Mapping[str, Layout]) -> list[str]:
+def outputs_among(layouts: Collection[str]) -> list[str]:
     return [name for name in (GRADIENTS if "grad_result" in layouts else FORWARD_RESULTS) if name in layouts]

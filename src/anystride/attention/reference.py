@@ -1,14 +1,13 @@
 """Attention and its derivatives in plain PyTorch: the specification.
 
 It serves as the `reference` back end, and gives every back end its forward mode and higher derivatives. With W for
-dropout's factors, and a dot for a directional derivative::
+dropout's factors::
 
     S = cap(scale Q Kᵀ) + bias + mask        P = softmax(S)        result = (P W) V
 """
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -17,16 +16,31 @@ from torch import Tensor
 from anystride.attention import dropout
 from anystride.attention.problem import Settings, scores_shape
 from anystride.core.layouts import padded
-from anystride.core.operands import INTEGERS, compute_type, without_autocast
+from anystride.core.operands import INTEGERS, compute_type
 from anystride.core.operators import Tensors
 
 
-@contextlib.contextmanager
-def formulas(operands: Tensors, settings: Settings) -> Iterator["Formulas"]:
-    """The formulas at these operands, with autocast held off."""
-    assert operands[0] is not None
-    with without_autocast(operands[0].device.type):
-        yield Formulas(operands, settings)
+def attention(operands: Tensors, settings: Settings) -> Tensors:
+    at = Formulas(operands, settings)
+    return at.result(), at.statistics()
+
+
+def gradients(operands: Tensors, grad_result: Tensor, settings: Settings) -> Tensors:
+    return *Formulas(operands, settings).gradients(grad_result), None
+
+
+def copied_bytes(operands: Tensors, settings: Settings) -> int:
+    """Of keys and values that are repeated for each of the query's heads."""
+    query, *shared = (x for x in operands[:3] if x is not None)
+    heads = max(padded(x.shape, 3)[-3] for x in (query, *shared))
+    repeated = [x.numel() * _group_size(heads, x) for x in shared if _group_size(heads, x) > 1]
+    return sum(repeated) * compute_type(settings.dtype).itemsize
+
+
+def _group_size(query_heads: int, x: Tensor) -> int:
+    """How many query heads share each head of a key or value, where broadcasting doesn't cover it."""
+    heads = padded(x.shape, 3)[-3]
+    return query_heads // heads if heads > 1 else 1
 
 
 class Formulas:
@@ -38,8 +52,7 @@ class Formulas:
         self._operands, self._settings = operands[:5], settings
         self._shape = scores_shape(tuple(query.shape), tuple(key.shape), tuple(value.shape))
         self._dtype, self._scale = compute_type(settings.dtype), settings.scale_for(query.shape[-1])
-        self.copied = 0
-        """Bytes of operands cast or repeated so far."""
+        self._heads = padded(self._shape, 3)[-3]
         self._q, self._k, self._v = self._cast(query), self._spread(key), self._spread(value)
 
         scores = (self._scale * self._q @ self._k.mT).expand(self._shape)
@@ -71,51 +84,13 @@ class Formulas:
     def statistics(self) -> Tensor:
         return torch.cat([self._peak, self._mass], -1)
 
-    def gradients(self, grad_result: Tensor, wanted: Sequence[bool]) -> Tensors:
+    def gradients(self, grad_result: Tensor) -> Tensors:
         """Of query, key, value, mask and bias."""
         g = self._incoming(grad_result)
         d_scores = self._p * self._centred(self._drop(g @ self._v.mT))
         d_products = self._scale * self._through_cap(d_scores)
         d_value = self._drop(self._p).mT @ g
-        return self._reduce([d_products @ self._k, d_products.mT @ self._q, d_value, d_scores], wanted)
-
-    def result_tangent(self, tangents: Tensors) -> Tensor:
-        """The result's derivative along tangents of query, key, value, mask and bias."""
-        _, _, v_dot, _, p_dot = self._follow(tangents)
-        return (self._drop(p_dot) @ self._v + self._drop(self._p) @ v_dot).to(self._settings.dtype)
-
-    def gradient_tangents(
-        self, grad_result: Tensor, tangents: Tensors, grad_tangent: Tensor | None, wanted: Sequence[bool]
-    ) -> Tensors:
-        """The derivative of `gradients` along tangents of the five operands and of the result's gradient."""
-        q_dot, k_dot, v_dot, products_dot, p_dot = self._follow(tangents)
-        g = self._incoming(grad_result)
-        g_dot = torch.zeros_like(g) if grad_tangent is None else self._incoming(grad_tangent)
-        d_p, d_p_dot = self._drop(g @ self._v.mT), self._drop(g_dot @ self._v.mT + g @ v_dot.mT)
-        centred = self._centred(d_p)
-        centred_dot = self._centred(d_p_dot) - (p_dot * d_p).sum(-1, keepdim=True)
-        d_scores_dot = p_dot * centred + self._p * centred_dot
-
-        d_products = self._scale * self._through_cap(self._p * centred)
-        d_products_dot = self._scale * self._through_cap(d_scores_dot)
-        if self._tanh is not None and self._settings.softcap is not None:
-            d_products_dot = d_products_dot - 2 / self._settings.softcap * self._tanh * products_dot * d_products
-        d_query_dot = d_products_dot @ self._k + d_products @ k_dot
-        d_key_dot = d_products_dot.mT @ self._q + d_products.mT @ q_dot
-        d_value_dot = self._drop(p_dot).mT @ g + self._drop(self._p).mT @ g_dot
-        return self._reduce([d_query_dot, d_key_dot, d_value_dot, d_scores_dot], wanted)
-
-    def _follow(self, tangents: Tensors) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """The tangents of Q, K, V, scale Q Kᵀ and P."""
-        query, key, value, mask, bias = tangents
-        terms = None if mask is None else self._through_penalty(self._cast(mask)), bias
-        q_dot = torch.zeros_like(self._q) if query is None else self._cast(query)
-        k_dot = torch.zeros_like(self._k) if key is None else self._spread(key)
-        v_dot = torch.zeros_like(self._v) if value is None else self._spread(value)
-        products_dot = self._scale * (q_dot @ self._k.mT + self._q @ k_dot.mT)
-        scores_dot = sum((self._cast(x) for x in terms if x is not None), self._through_cap(products_dot))
-        p_dot = self._p * self._centred(torch.where(self._hidden, 0, scores_dot))
-        return q_dot, k_dot, v_dot, products_dot, p_dot
+        return self._reduce([d_products @ self._k, d_products.mT @ self._q, d_value, d_scores])
 
     def _incoming(self, gradient: Tensor) -> Tensor:
         """An empty row takes no gradient, not even the NaN that a norm sends back to its zeros."""
@@ -150,31 +125,22 @@ class Formulas:
         return (ahead < -(queries if left is None else left)) | (ahead > (keys if right is None else right))
 
     def _cast(self, x: Tensor) -> Tensor:
-        if x.dtype != self._dtype:
-            self.copied += x.numel() * self._dtype.itemsize
         return x.to(self._dtype)
-
-    def _group_size(self, x: Tensor) -> int:
-        """How many query heads share each head of a key or value, where broadcasting doesn't cover it."""
-        heads = padded(x.shape, 3)[-3]
-        return self._shape[-3] // heads if heads > 1 else 1
 
     def _spread(self, x: Tensor) -> Tensor:
         """A key or value with a head for each query head."""
-        x, group = self._cast(x), self._group_size(x)
-        if group == 1:
-            return x
-        self.copied += x.numel() * group * self._dtype.itemsize
-        return x.repeat_interleave(group, -3)
+        x, group = self._cast(x), _group_size(self._heads, x)
+        return x if group == 1 else x.repeat_interleave(group, -3)
 
-    def _reduce(self, gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Tensors:
-        """From those of Q, K, V and S, each wanted gradient, summed over the axes along which its operand is shared."""
+    def _reduce(self, gradients: Sequence[Tensor]) -> Tensors:
+        """From those of Q, K, V and S, each operand's gradient, summed over the axes along which it is shared."""
         gradients = [*gradients[:3], self._through_penalty(gradients[3]), gradients[3]]
 
         def reduce(gradient: Tensor, operand: Tensor, grouped: bool) -> Tensor:
-            if grouped and (group := self._group_size(operand)) != 1:
-                gradient = gradient.unflatten(-3, (operand.shape[-3], group)).sum(-3)
-            return gradient.sum_to_size(operand.shape).to(operand.dtype)
+            if grouped and (group := _group_size(self._heads, operand)) != 1:
+                gradient = gradient.reshape(*gradient.shape[:-3], operand.shape[-3], group, *gradient.shape[-2:])
+                gradient = gradient.sum(-3)
+            return gradient.sum_to_size(operand.shape)
 
-        rows = zip(gradients, self._operands, (False, True, True, False, False), wanted, strict=True)
-        return [reduce(g, x, grouped) if want and x is not None else None for g, x, grouped, want in rows]
+        rows = zip(gradients, self._operands, (False, True, True, False, False), strict=True)
+        return [None if x is None else reduce(g, x, grouped) for g, x, grouped in rows]

@@ -9,6 +9,7 @@ import torch
 from anystride.attention.problem import Settings, check_broadcasts, scores_shape
 from anystride.core.layouts import Layout, Shape, dense_strides, padded
 from anystride.core.operands import FLOATING, REAL
+from anystride.core.symbolic import sym_max, sym_min
 
 QUERIES, KEYS = -2, -1
 """The last two axes of a space. Those before them are the batch."""
@@ -41,12 +42,12 @@ class Space:
 
     @property
     def banded(self) -> bool:
-        return self.low > 1 - self.sizes[QUERIES] or self.high < self.sizes[KEYS] - 1
+        return self.low + self.sizes[QUERIES] > 1 or self.high < self.sizes[KEYS] - 1
 
     @property
     def empty(self) -> bool:
         """Whether results and gradients are all zeros."""
-        unseen = max(self.low, 1 - self.sizes[QUERIES]) > min(self.high, self.sizes[KEYS] - 1)
+        unseen = sym_max(self.low, 1 - self.sizes[QUERIES]) > sym_min(self.high, self.sizes[KEYS] - 1)
         return unseen or 0 in self.sizes or self.operands["value"].width == 0
 
     def reordered(self, order: Sequence[int | None]) -> "Space":
@@ -59,12 +60,29 @@ class Space:
         return Space(pick(self.sizes, 1), operands, self.low, self.high)
 
 
+def with_heads_as_queries(space: Space) -> Space:
+    """If one query sees all its keys, let the heads that share those keys take its place."""
+    if space.sizes[QUERIES] > 1 or space.banded:
+        return space
+    batch, keyed = (
+        range(len(space.sizes) - 2),
+        [x for name, x in space.operands.items() if name in (*ALONG_KEYS, "seed")],
+    )
+    sharing = [axis for axis in batch if not any(x.along[axis] for x in keyed)]
+    if not sharing:
+        return space
+    heads = max(sharing, key=space.sizes.__getitem__)
+    folded = space.reordered([*(axis for axis in batch if axis != heads), heads, KEYS])
+    return replace(folded, low=-space.sizes[heads], high=space.sizes[KEYS])
+
+
 def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
     """The space of a call. Operands that don't fit raise, so that no stride of it can lead outside a tensor."""
     scores = scores_shape(layouts["query"].shape, layouts["key"].shape, layouts["value"].shape)
     batch, (queries, keys) = scores[:-2], scores[-2:]
     # The axis of heads is cut into factors, such that each operand varies along the first few of them only.
-    head_counts = sorted({1, *(padded(x, 3)[-3] for x in (scores, layouts["key"].shape, layouts["value"].shape))} - {0})
+    counts = sorted(padded(x, 3)[-3] for x in (scores, layouts["key"].shape, layouts["value"].shape))
+    head_counts = [1, *(more for fewer, more in itertools.pairwise([1, *counts]) if more > fewer and more > 1)]
     head_factors = [more // fewer for fewer, more in itertools.pairwise(head_counts)]
 
     def strides_of(name: str, layout: Layout) -> Strides:
@@ -81,10 +99,12 @@ def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
     layouts = dict(layouts)
     if seed := layouts.get("seed"):
         trailing = len(scores) - len(seed.shape)
-        layouts["seed"] = seed._replace(shape=seed.shape + (1,) * trailing, strides=seed.strides + (0,) * trailing)
+        layouts["seed"] = replace(seed, shape=seed.shape + (1,) * trailing, strides=seed.strides + (0,) * trailing)
         rows = (*scores[len(seed.shape) : -1], 1)
         layouts["row"] = Layout(rows, dense_strides(rows), seed.dtype)
     _check(layouts, scores)
+    rows = (*scores[:-1], 2)  # Split-K needs the statistics even if the caller doesn't.
+    layouts.setdefault("statistics", Layout(rows, dense_strides(rows), settings.dtype))
     sizes = (*batch[:-1], *head_factors, queries, 0 if 0 in batch else keys)
     low, high = settings.diagonals(queries, keys)
     return Space(sizes, {name: strides_of(name, layout) for name, layout in layouts.items()}, low, high)
@@ -116,6 +136,6 @@ def _check(layouts: Mapping[str, Layout], scores: Shape) -> None:
         if layout.dtype not in allowed:
             raise TypeError(f"{name} has type {layout.dtype}, but one of {list(allowed)} is expected")
         if name in ("mask", "bias", "seed"):
-            check_broadcasts(name, layout.shape, scores)
+            check_broadcasts("attn_mask" if name == "mask" else name, layout.shape, scores)
         elif layout.shape != expected.get(name, layout.shape):
             raise ValueError(f"{name} has shape {layout.shape}, but {expected[name]} is expected")

@@ -11,7 +11,6 @@ from torch import Tensor
 from anystride.contraction import notation
 from anystride.contraction.evaluation import (
     Context,
-    Described,
     Schedule,
     evaluate,
     evaluate_scaled,
@@ -21,11 +20,12 @@ from anystride.contraction.evaluation import (
 from anystride.contraction.explanation import ExplainedPath, explain
 from anystride.contraction.network import find_path, path_by_labels
 from anystride.core import backends
-from anystride.core.layouts import Layout, dense_strides, layout_of
-from anystride.core.memo import recall
+from anystride.core.allocation import CPU
+from anystride.core.layouts import Layout, Shape, dense_strides, layout_of
 from anystride.core.operands import autocast_type, check_operands, flag, is_integer
-from anystride.core.operators import is_jit_tracing
+from anystride.core.operators import are_plain
 from anystride.core.sharding import is_sharded
+from anystride.runtime.program import recall
 
 
 def einsum(
@@ -203,24 +203,24 @@ def _network(spelling: Any, shapes: Sequence[tuple[int, ...]]) -> notation.Netwo
     return notation.from_sublists(sublists, result, shapes)
 
 
-def _for_einsum(arguments: Any, operands: Described, context: Context) -> Schedule:
-    (spelling, optimize), shapes = arguments, [shape for shape, _ in operands]
+def _for_einsum(options: tuple[Any, Context], shapes: Sequence[Shape]) -> Schedule:
+    (spelling, optimize), context = options
     network = _network(spelling, shapes)
-    return schedule(network, find_path(network, network.sizes(shapes), optimize), operands, context)
+    return schedule(network, find_path(network, network.sizes(shapes), optimize), shapes, context)
 
 
-def _for_tensordot(axes: Any, operands: Described, context: Context) -> Schedule:
-    shapes = [shape for shape, _ in operands]
+def _for_tensordot(options: tuple[Any, Context], shapes: Sequence[Shape]) -> Schedule:
+    axes, context = options
     network = notation.from_axes(axes, *shapes)
     network.sizes(shapes)
-    return schedule(network, ((0, 1),), operands, context)
+    return schedule(network, ((0, 1),), shapes, context)
 
 
-def _for_ncon(arguments: Any, operands: Described, context: Context) -> Schedule:
-    (labels, order, output), shapes = arguments, [shape for shape, _ in operands]
+def _for_ncon(options: tuple[Any, Context], shapes: Sequence[Shape]) -> Schedule:
+    (labels, order, output), context = options
     network, summed = notation.from_ncon(labels, order, output, shapes)
     network.sizes(shapes)
-    return schedule(network, path_by_labels(network, summed), operands, context)
+    return schedule(network, path_by_labels(network, summed), shapes, context)
 
 
 def _by_name(tensors: Sequence[Any]) -> dict[str, Any]:
@@ -230,23 +230,22 @@ def _by_name(tensors: Sequence[Any]) -> dict[str, Any]:
 
 
 def _schedule(
-    make: Callable[[Any, Described, Context], Schedule],
+    make: Callable[[tuple[Any, Context], Sequence[Shape]], Schedule],
     arguments: Any,
     tensors: Sequence[Any],
     backend: str | None,
     scalars: tuple[torch.dtype, ...] = (),
     autocast: bool = True,
 ) -> Schedule:
-    """Check a call and order its steps, once for each set of arguments, shapes and types."""
-    device = check_operands(_by_name(tensors))
-    device_type = "cpu" if tensors[0].is_cpu else device.type
-    context = Context(
-        device, backends.named(backend), autocast_type(device_type) if autocast else None, scalars, is_sharded(*tensors)
-    )
-    operands = tuple([(tuple(x.shape), x.dtype) for x in tensors])
-    if is_jit_tracing():  # Sizes are then tensors. They choose the order of the steps, which is right for any.
-        operands = tuple([(tuple(map(int, shape)), dtype) for shape, dtype in operands])
-    return recall(make, _frozen(arguments), operands, context)
+    """Check a call and order its steps."""
+    if tensors and are_plain(tensors, len(tensors)):
+        device, device_type, sharded = CPU, "cpu", False
+    else:
+        device = check_operands(_by_name(tensors))
+        device_type, sharded = device.type, is_sharded(*tensors)
+    cast = autocast_type(device_type) if autocast else None
+    context = Context(tuple([x.dtype for x in tensors]), device, backends.named(backend), cast, scalars, sharded)
+    return recall(make, (_frozen(arguments), context), [tuple(x.shape) for x in tensors])
 
 
 def _frozen(x: Any) -> Any:

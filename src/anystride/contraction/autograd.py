@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.contraction import reference
+from anystride.contraction import programs, reference
 from anystride.contraction.problem import OPERANDS, Settings, label_sizes
-from anystride.core import backends, tracing
+from anystride.core import tracing
 from anystride.core.allocation import allocate
-from anystride.core.layouts import gradient_order, layout_of
+from anystride.core.layouts import gradient_order_of
 from anystride.core.operands import HALF
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, composite, is_jit_tracing, settings_from
 from anystride.core.sharding import is_sharded, on_shards
@@ -24,7 +24,7 @@ def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     settings = settings_from(Settings, given)
     if settings.backend != "reference":
-        result, copied = backends.kernels("contraction", settings.backend).contract(tensors, settings), 0
+        result, copied = programs.contract(tensors, settings), 0
     else:
         result, copied = reference.contract([x for x in tensors if x is not None], settings)
     if tracing.active:
@@ -32,9 +32,9 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     return (result,)
 
 
-def accumulate(tensors: Tensors, settings: Settings, out: Tensor, beta: complex, **options: Any) -> None:
+def accumulate(tensors: Tensors, settings: Settings, out: Tensor, beta: complex) -> None:
     """out = beta · out + the contraction, by a kernel, for a caller that has made sure that nothing is watching."""
-    backends.kernels("contraction", settings.backend).contract_into(tensors, settings, out, beta, **options)
+    programs.contract_into(tensors, settings, out, beta)
     if tracing.active:
         tracing.record("contraction", settings.backend, (*OPERANDS, "out"), (*tensors, out), 0)
 
@@ -84,12 +84,12 @@ def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors
         operand, other = call.tensors[position], call.tensors[1 - position]
         if not needed[position] or operand is None or gradients[0] is None:
             return None
-        layout = layout_of(operand)
-        roles = settings.result, labels[1 - position], labels[position]
+        roles, like = (settings.result, labels[1 - position], labels[position]), tuple(operand.shape)
         exchanged = Settings(
-            *roles, layout.shape, gradient_order(layout), alpha, layout.dtype, settings.backend, precision
+            *roles, like, gradient_order_of(operand), alpha, operand.dtype, settings.backend, precision
         )
-        return contraction((gradients[0], None if other is None else other.conj()), exchanged)[0]
+        conjugate = other.conj() if other is not None and other.is_complex() else other
+        return contraction((gradients[0], conjugate), exchanged)[0]
 
     return gradient_of(0), gradient_of(1)
 

@@ -1,18 +1,17 @@
 """A contraction in terms of strides alone."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
-from anystride.contraction.problem import Settings, label_sizes, label_strides
+from anystride.contraction.problem import Labels, Settings, accumulation_type, label_sizes, label_strides
 from anystride.core import axes
 from anystride.core.layouts import Layout
+from anystride.core.plan import Buffer, Plan
 
 FIRST, SECOND, RESULT = range(3)
-
-Run = Callable[[Tensor | None, Tensor | None, Tensor, complex, complex], None]
-"""A planned contraction. It takes the two operands, the result, alpha and beta."""
 
 
 @dataclass(frozen=True)
@@ -28,25 +27,71 @@ class Axis(axes.Axis):
         return not self.summed and bool(self.strides[operand]) and not self.strides[1 - operand]
 
 
-def axes_of(
-    tensors: Sequence[Layout | None], settings: Settings, unit: Callable[[Layout], int] = lambda _: 1
-) -> list[Axis] | None:
-    """Merged, with each tensor's strides multiplied by its `unit`. None if there is nothing to sum."""
-    labelled = list(zip((settings.first, settings.second, settings.result), tensors, strict=True))
-    sizes = label_sizes([(labels, x.shape) for labels, x in labelled if x])
+class Update(NamedTuple):
+    """result = beta · result + alpha · Σ first · second."""
+
+    labels: tuple[Labels, Labels, Labels]
+    backend: str
+    precision: torch.dtype | None = None
+    input_precision: str | None = None
+    """How a GPU multiplies float32, if not as PyTorch's setting says."""
+    alpha: str = ""
+    """"real", "complex", or "" for 1."""
+    beta: str = ""
+    """Likewise, with "" for 0."""
+    blas: bool = True
+    """Whether BLAS treats alpha and beta as the kernels do."""
+    factors: tuple[float, float, float, float] = (1.0, 0.0, 0.0, 0.0)
+    """The real and imaginary parts of alpha, and of beta."""
+
+    @staticmethod
+    def of(settings: Settings) -> "Update":
+        return Update((settings.first, settings.second, settings.result), settings.backend, settings.precision)
+
+
+@dataclass(frozen=True)
+class Problem:
+    tensors: tuple[Buffer | None, ...]
+    """The two operands and the result."""
+    axes: Sequence[Axis]
+    update: Update
+
+    @property
+    def result(self) -> Buffer:
+        result = self.tensors[RESULT]
+        assert result is not None
+        return result
+
+    @property
+    def complex(self) -> bool:
+        return any(x and x.dtype.is_complex for x in self.tensors)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The real one computed in."""
+        return accumulation_type([x for x in self.tensors[:RESULT] if x], self.result.dtype)
+
+    def split_k(self, plan: Plan, chunks: int) -> tuple["Problem", "Problem", int]:
+        """For a sum that is cut into chunks, each with a dense copy of the result: the problem of a chunk, the one that
+        adds up the copies, and the stride between those."""
+        scattering, gathering, step = list(self.axes), [], 1
+        for n, axis in sorted(enumerate(self.axes), key=lambda entry: entry[1].strides[RESULT]):
+            if not axis.summed:
+                scattering[n] = Axis(axis.size, (axis.strides[FIRST], axis.strides[SECOND], step))
+                gathering.append(Axis(axis.size, (step, 0, axis.strides[RESULT])))
+                step *= axis.size
+        partials = plan.workspace((chunks * step,), self.dtype.to_complex() if self.complex else self.dtype)
+        plain = Update(*self.update[:4])
+        gathered = axes.merged([*gathering, Axis(chunks, (step, 0, 0))])
+        gather = replace(self, tensors=(partials, None, self.result), axes=gathered)
+        return Problem((*self.tensors[:RESULT], partials), scattering, plain), gather, step
+
+
+def axes_of(tensors: Sequence[Layout | None], labels: Sequence[Labels]) -> list[Axis] | None:
+    """Merged, or None if there is nothing to sum."""
+    labelled = list(zip(labels, tensors, strict=True))
+    sizes = label_sizes([(own, x.shape) for own, x in labelled if x])
     if 0 in sizes.values():
         return None
-    strides = [label_strides(labels, x.shape, [n * unit(x) for n in x.strides]) if x else {} for labels, x in labelled]
+    strides = [label_strides(own, x.shape, x.strides) if x else {} for own, x in labelled]
     return axes.merged(Axis(size, tuple([x.get(label, 0) for x in strides])) for label, size in sizes.items())
-
-
-def in_chunks(given: Sequence[Axis], chunks: int, unit: int) -> tuple[list[Axis], list[Axis], int]:
-    """For a sum cut into chunks, each with a dense copy of the result, in which an element counts `unit`: the axes
-    of a chunk, those of the contraction that sums the copies, and the stride between the copies."""
-    scattering, gathering, step = list(given), [], unit
-    for n, axis in sorted(enumerate(given), key=lambda entry: entry[1].strides[RESULT]):
-        if not axis.summed:
-            scattering[n] = Axis(axis.size, (axis.strides[FIRST], axis.strides[SECOND], step))
-            gathering.append(Axis(axis.size, (step, 0, axis.strides[RESULT])))
-            step *= axis.size
-    return scattering, axes.merged([*gathering, Axis(chunks, (step, 0, 0))]), step

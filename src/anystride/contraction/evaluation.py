@@ -20,12 +20,11 @@ from anystride.core.operands import HALF, check_writable
 from anystride.core.operators import Tensors, unwatched
 from anystride.core.sharding import is_sharded
 
-Described = tuple[tuple[Shape, torch.dtype], ...]
-
 
 class Context(NamedTuple):
-    """What a schedule depends on, beside its network and operands."""
+    """What a schedule depends on, beside its network and its operands' shapes."""
 
+    dtypes: tuple[torch.dtype, ...]
     device: torch.device
     backend: str | None
     """The one that the call or the thread names."""
@@ -39,9 +38,9 @@ Schedule = tuple[tuple[tuple[int, ...], Settings], ...]
 """For each step, the numbers of its tensors and the operator's settings."""
 
 
-def schedule(network: Network, path: Path, operands: Described, context: Context) -> Schedule:
-    steps = steps_of(network, [shape for shape, _ in operands], path)
-    final = promoted(operands, context.scalars)
+def schedule(network: Network, path: Path, shapes: Sequence[Shape], context: Context) -> Schedule:
+    steps = steps_of(network, shapes, path)
+    final = promoted(list(zip(shapes, context.dtypes, strict=True)), context.scalars)
     if category(final) < 2:
         if backends.choose(context.backend or "reference", context.device) != "reference":
             raise RuntimeError(f"backend is {context.backend!r}, which cannot run this call: all operands are integers")
@@ -49,12 +48,12 @@ def schedule(network: Network, path: Path, operands: Described, context: Context
     else:
         backend = backends.choose(context.backend, context.device)
         # On the CPU, `torch.einsum` is cast only through the matrix products that it makes.
-        cast = context.device.type != "cpu" or any(map(_is_product, steps))
+        cast = context.autocast is not None and (context.device.type != "cpu" or any(map(_is_product, steps)))
         if context.autocast is not None and cast and final.is_floating_point and final != torch.float64:
             final = context.autocast
 
     found: list[tuple[tuple[int, ...], Settings]] = []
-    complexes = [dtype.is_complex for _, dtype in operands]
+    complexes = [dtype.is_complex for dtype in context.dtypes]
     for step in steps:
         complexes.append(any(complexes[number] for number in step.tensors))
         last = len(found) == len(steps) - 1
@@ -94,6 +93,8 @@ def scalar_type(name: str, scalar: Any, device: torch.device) -> torch.dtype:
 
 
 def evaluate(steps: Schedule, operands: Sequence[Tensor]) -> Tensor:
+    if len(steps) == 1 and steps[0][0] == (0, 1):
+        return autograd.step(operands, steps[0][1])
     return autograd.step(_all_but_last(steps, operands), steps[-1][1])
 
 

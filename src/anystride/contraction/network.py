@@ -8,12 +8,14 @@ from anystride.contraction.notation import Network, tally
 from anystride.contraction.problem import Labels, label_sizes
 from anystride.core.layouts import Shape
 from anystride.core.operands import is_integer
-from anystride.core.operators import evaluated_while_compiling, typical
+from anystride.core.operators import evaluated_while_compiling, size_hint
+from anystride.core.symbolic import bucket
 
 Path: TypeAlias = tuple[tuple[int, ...], ...]
 """As in opt_einsum: each entry names positions in the list of tensors left, whose product goes to its end."""
 
 _SCRATCH_ELEMENTS = 1 << 19
+_PATH_BITS = 3  # The order is chosen for sizes that are rounded up by at most a quarter.
 
 
 class Step(NamedTuple):
@@ -39,7 +41,7 @@ def find_path(network: Network, sizes: Mapping[int, int], optimize: Any) -> Path
         return (tuple(range(count)),)
     if not isinstance(optimize, str | bool) and not callable(optimize):
         raise TypeError(f"optimize is {optimize!r}, but a strategy's name, a path or a path finder is expected")
-    known = tuple([(label, max(typical(size), 1)) for label, size in sizes.items() if count > 2])
+    known = tuple([(label, max(bucket(size_hint(size), _PATH_BITS), 1)) for label, size in sizes.items() if count > 2])
     return _checked(_search(network.operands, network.result, known, "auto" if optimize is True else optimize), count)
 
 

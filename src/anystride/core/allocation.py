@@ -1,13 +1,15 @@
-"""Allocation of results."""
+"""Allocation of results, and of working memory."""
 
 import ctypes
 import math
 import mmap
 import os
+import threading
 
 import torch
 
 from anystride.core.layouts import Layout, Shape
+from anystride.core.symbolic import Symbol
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
@@ -31,21 +33,55 @@ _MEMORY = _system_memory()
 def check_fits(name: str, shape: Shape, dtype: torch.dtype) -> None:
     """Refuse a CPU tensor larger than the machine's memory, which the system might promise and then kill us for."""
     size = math.prod(shape) * dtype.itemsize
-    if isinstance(size, int) and not torch.compiler.is_dynamo_compiling() and size > _MEMORY:
+    if isinstance(size, int | Symbol) and not torch.compiler.is_dynamo_compiling() and size > _MEMORY:
         raise torch.OutOfMemoryError(
-            f"{name} has shape {shape} and needs {size:,} bytes, but this machine has {_MEMORY:,} bytes of memory"
+            f"{name} has shape {shape} and needs {int(size):,} bytes, but this machine has {_MEMORY:,} bytes of memory"
         )
 
 
 def allocate(layout: Layout, device: torch.device = CPU) -> torch.Tensor:
-    """An uninitialised tensor of a dense layout.
-
-    A large one asks for huge pages: faulting it in 4 kB at a time can take longer than computing it.
-    """
+    """An uninitialised tensor of a dense layout."""
     tensor = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
-    real = type(tensor) is torch.Tensor and tensor.is_cpu
-    if real and tensor.nbytes >= 2 * _HUGE_PAGE and _USE_HUGE_PAGES is not None:
-        address = tensor.data_ptr()
-        start, stop = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
-        _madvise(start, stop - start, _USE_HUGE_PAGES)  # only advice, so a refusal doesn't matter
+    return with_huge_pages(tensor) if type(tensor) is torch.Tensor and wants_huge_pages(layout, device) else tensor
+
+
+def wants_huge_pages(layout: Layout, device: torch.device) -> bool:
+    """Faulting a large tensor in 4 kB at a time can take longer than computing it."""
+    if device.type != "cpu" or _USE_HUGE_PAGES is None:
+        return False
+    return math.prod(layout.shape) * layout.dtype.itemsize >= 2 * _HUGE_PAGE
+
+
+def with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    address = tensor.data_ptr()
+    start, stop = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    _madvise(start, stop - start, _USE_HUGE_PAGES)  # only advice, so a refusal doesn't matter
     return tensor
+
+
+class Arena(threading.local):
+    """Memory that each calling thread keeps, so that its pages are touched only once."""
+
+    _memory: torch.Tensor | None = None
+    size = -1
+    _address = 0
+
+    def reserve(self, size: int) -> int:
+        """The address, aligned to a cache line, of at least `size` bytes."""
+        if size > self.size:
+            self._memory, self.size = None, -1
+            with torch.inference_mode(False):
+                self._memory = allocate(Layout((size,), (1,), torch.uint8))
+            self._address, self.size = self._memory.data_ptr(), size
+        return self._address
+
+    def array(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        self.reserve(count * dtype.itemsize)
+        assert self._memory is not None
+        return self._memory[: count * dtype.itemsize].view(dtype)
+
+
+tiles = Arena()
+"""What the threads of a launch use for themselves."""
+partials = Arena()
+"""Partial results that pass from one launch to the next."""

@@ -1,11 +1,12 @@
 """Axes of an iteration space, each with its stride in several tensors."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from anystride.core.layouts import Shape
+from anystride.core.symbolic import bucket
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Axis:
 
 
 _Axis = TypeVar("_Axis", bound=Axis)
+_FAR = 256  # a stride beyond which it doesn't matter how far
 
 
 def merged(axes: Iterable[_Axis]) -> list[_Axis]:
@@ -32,3 +34,32 @@ def merged(axes: Iterable[_Axis]) -> list[_Axis]:
 
 def extent(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
+
+
+def typical(axes: Sequence[_Axis], work: int) -> list[_Axis]:
+    """Axes of plain ints that stand for these and for all like them, so that a plan's choices are made once for all.
+
+    Each tensor's axes keep their order in memory, and whether each follows on from the one inside it.
+    """
+    sizes = typical_sizes([axis.size for axis in axes], work)
+    strides = [_typical_strides(axes, sizes, tensor) for tensor in range(len(axes[0].strides) if axes else 0)]
+    return [replace(axis, size=sizes[n], strides=tuple([x[n] for x in strides])) for n, axis in enumerate(axes)]
+
+
+def typical_sizes(sizes: Sequence[int], work: int) -> Shape:
+    """Rounded up, the less the more multiply-adds there are."""
+    bits = 1 + sum(work > limit for limit in (1 << 16, 1 << 26, 1 << 29, 1 << 31))
+    return tuple([bucket(size, bits) for size in sizes])
+
+
+def _typical_strides(axes: Sequence[Axis], sizes: Sequence[int], tensor: int) -> list[int]:
+    strides, inner = [0] * len(axes), None
+    for n in sorted((n for n, axis in enumerate(axes) if axis.strides[tensor]), key=lambda n: axes[n].strides[tensor]):
+        stride = axes[n].strides[tensor]
+        if inner is None:
+            strides[n] = _FAR if stride >= _FAR else bucket(stride)
+        else:
+            follows = stride == axes[inner].size * axes[inner].strides[tensor]
+            strides[n] = sizes[inner] * strides[inner] * (1 if follows else 2)
+        inner = n
+    return strides

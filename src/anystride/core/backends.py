@@ -1,19 +1,21 @@
 """The choice of back end."""
 
 import functools
-import importlib
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from typing import TypeVar
 
 import torch
 
 from anystride.core import process
+from anystride.core.allocation import CPU
 from anystride.core.operators import evaluated_while_compiling
 
 NAMES = ("cpu", "triton", "reference")
+
+_Backend = TypeVar("_Backend")
 
 
 class _Default(threading.local):  # `torch.compile` can read this, and cannot read a ContextVar
@@ -23,8 +25,8 @@ class _Default(threading.local):  # `torch.compile` can read this, and cannot re
 
 _default = _Default()
 
-_PROCESSORS = ("x86_64", "amd64", "aarch64", "arm64")
 _MACHINE = platform.machine()
+HAS_CPU_KERNELS = _MACHINE.lower() in ("x86_64", "amd64", "aarch64", "arm64")
 
 
 @contextmanager
@@ -59,7 +61,10 @@ def tuned_for(device_type: str) -> str:
 
 def choose(name: str | None, device: torch.device) -> str:
     """The back end for a call: the one it names, or else the thread's default, or else the device's own."""
-    name, device_type = named(name), device.type
+    name = named(name)
+    if name in (None, "cpu") and HAS_CPU_KERNELS and device == CPU:
+        return "cpu"
+    device_type = device.type
     if name is None:
         tuned = tuned_for(device_type)
         reason = obstacle(tuned, device_type, device.index)
@@ -82,7 +87,7 @@ def obstacle(name: str, device_type: str, index: int | None) -> str | None:
         return _against_triton(device_type, index)
     if device_type != "cpu":
         return f"the operands are on {device_type}"
-    return None if _MACHINE.lower() in _PROCESSORS else f"there are no kernels for {_MACHINE} processors"
+    return None if HAS_CPU_KERNELS else f"there are no kernels for {_MACHINE} processors"
 
 
 @functools.cache
@@ -107,13 +112,17 @@ def _against_triton(device_type: str, index: int | None) -> str | None:
     return None
 
 
-@functools.cache
-def kernels(family: str, backend: str) -> ModuleType:
-    """A family's package for the `cpu` or the `triton` back end, imported at first use."""
-    with process.importing():
-        package = importlib.import_module(f"anystride.{family}.{'cpu' if backend == 'cpu' else 'gpu'}")
-    process.note_changes()
-    return package
+def imported_once(load: Callable[[str], _Backend]) -> Callable[[str], _Backend]:
+    """A decorator for a family's function that imports its `cpu` or its `triton` back end."""
+
+    @functools.cache
+    def loaded(name: str) -> _Backend:
+        with process.importing():
+            backend = load(name)
+        process.note_changes()
+        return backend
+
+    return loaded
 
 
 def _check_name(name: object) -> None:

@@ -2,14 +2,24 @@
 
 import itertools
 
+from anystride.core.symbolic import sym_max, sym_min
+
+THREAD_WORK = 100_000
+"""Multiply-adds that repay waking a thread."""
+
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + (b - 1)) // b
 
 
 def piece_size(size: int, pieces: int, multiple: int = 1) -> int:
     """The length of each of about so many equal pieces."""
-    return min(size, ceil_div(ceil_div(size, pieces), multiple) * multiple)
+    return sym_min(size, ceil_div(ceil_div(size, pieces), multiple) * multiple)
+
+
+def threads_for(work: int, most: int) -> int:
+    """How many threads so many multiply-adds repay."""
+    return sym_max(1, sym_min(most, work // THREAD_WORK))
 
 
 def occupancy(tasks: int, threads: int) -> float:
@@ -19,4 +29,7 @@ def occupancy(tasks: int, threads: int) -> float:
 
 def pieces_to_fill(tasks: int, threads: int, least: int = 1) -> int:
     """Into how many pieces each task must be cut to keep the threads busy."""
-    return next(pieces for pieces in itertools.count(least) if occupancy(tasks * pieces, threads) >= 0.9)
+    if tasks * least >= 9 * threads:
+        return least
+    tasks, threads = int(tasks), int(threads)
+    return next(pieces for pieces in itertools.count(int(least)) if occupancy(tasks * pieces, threads) >= 0.9)

@@ -1,14 +1,18 @@
-"""Shapes and strides. Everything here also accepts the symbolic sizes of `torch.compile`."""
+"""Shapes and strides. Everything here also accepts symbolic sizes: our own, and those of `torch.compile`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
+
+from anystride.core.symbolic import sym_max
 
 Shape: TypeAlias = tuple[int, ...]
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     """All that a plan may know of a tensor."""
 
     shape: Shape
@@ -23,25 +27,21 @@ class Layout(NamedTuple):
         """The number of elements from the first to just past the last."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def nbytes_spanned(self) -> int:
+        return self.extent * self.dtype.itemsize
+
     def __str__(self) -> str:
         sign = "-" if self.negated else ""
         return f"{sign}{str(self.dtype).removeprefix('torch.')}{list(self.shape)}:{self.strides}{'*' * self.conjugated}"
 
 
+NO_GRADIENT = Layout((0,), (1,), torch.float32)
+"""It holds the place of a gradient that isn't wanted."""
+
+
 def layout_of(tensor: torch.Tensor) -> Layout:
     return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.is_conj())
-
-
-def signature(
-    tensors: Sequence[torch.Tensor | None],
-) -> tuple[tuple[Shape, Shape, torch.dtype, bool, bool] | None, ...]:
-    """The fields of each tensor's layout, as the cheapest key to a cache of plans."""
-    return tuple([None if x is None else (x.shape, x.stride(), x.dtype, x.is_neg(), x.is_conj()) for x in tensors])
-
-
-def layouts_from(names: Sequence[str], described: Sequence[Any]) -> dict[str, Layout]:
-    """The layouts in a signature, by name."""
-    return {name: Layout(tuple(x[0]), *x[1:]) for name, x in zip(names, described, strict=True) if x is not None}
 
 
 def moving_strides(layout: Layout) -> Shape:
@@ -76,7 +76,7 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step = step * torch.sym_max(shape[axis], 1)
+        step = step * sym_max(shape[axis], 1)
     return tuple(strides)
 
 
@@ -100,13 +100,17 @@ def gradient_order(operand: Layout) -> Shape:
     return tuple(order if fits else range(len(shape)))
 
 
+def gradient_order_of(tensor: torch.Tensor) -> Shape:
+    return tuple(range(tensor.ndim)) if tensor.is_contiguous() else gradient_order(layout_of(tensor))
+
+
 def gradient_layout(operand: Layout) -> Layout:
     return Layout(operand.shape, dense_strides(operand.shape, gradient_order(operand)), operand.dtype)
 
 
 def gradient_layouts(operands: Sequence[Layout | None], wanted: Sequence[bool]) -> tuple[Layout, ...]:
-    """One for each differentiable operand. An empty one holds the place of a gradient that isn't wanted."""
+    """One for each differentiable operand."""
     return tuple(
-        gradient_layout(operand) if want and operand is not None else Layout((0,), (1,), torch.float32)
+        gradient_layout(operand) if want and operand is not None else NO_GRADIENT
         for operand, want in zip(operands, wanted, strict=True)
     )

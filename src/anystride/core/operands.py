@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex
 import numpy
 import torch
 
-from anystride.core.layouts import Layout, layout_of, may_overlap
+from anystride.core.layouts import layout_of, may_overlap
 from anystride.core.operators import has_memory, is_jit_tracing
 
 HALF = (torch.bfloat16, torch.float16)
@@ -72,27 +72,12 @@ def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
         view = {"data": (x.data_ptr(), True), "shape": tuple(x.shape), "strides": strides, "typestr": f"|V{x.itemsize}"}
         return numpy.asarray(types.SimpleNamespace(__array_interface__=view))
 
-    if any(x.data_ptr() + layout_of(x).extent * x.itemsize <= y.data_ptr() for x, y in ((a, b), (b, a))):
+    if any(x.data_ptr() + layout_of(x).nbytes_spanned <= y.data_ptr() for x, y in ((a, b), (b, a))):
         return False
     try:
         return numpy.shares_memory(array(a), array(b), 100_000)  # type: ignore[arg-type]
     except (numpy.exceptions.TooHardError, ValueError):  # the latter: more axes than NumPy takes
         return True
-
-
-def reaches_of(names: Sequence[str], layouts: Mapping[str, Layout]) -> dict[int, tuple[str, int]]:
-    """What `check_storage` needs to know of the tensors with these names."""
-    return {names.index(name): (name, x.extent * x.dtype.itemsize) for name, x in layouts.items() if 0 not in x.shape}
-
-
-def check_storage(tensors: Sequence[torch.Tensor | None], reaches: Mapping[int, tuple[str, int]]) -> None:
-    """Require memory behind each named tensor, so many bytes from its start. FSDP, for one, frees it in place."""
-    for position, (name, reach) in reaches.items():
-        tensor = tensors[position]
-        assert tensor is not None
-        held = tensor.untyped_storage().nbytes()
-        if tensor.storage_offset() * tensor.itemsize + reach > held:
-            raise RuntimeError(f"{name} reaches over {reach} bytes, but its storage has {held} bytes: was it freed?")
 
 
 def real_number(name: str, number: object) -> float:

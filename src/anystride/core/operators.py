@@ -81,6 +81,10 @@ class Operator:
     def __call__(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
         if torch.compiler.is_compiling() or _profiling() or not _unobserved(tensors):
             return self.as_tuple(self.overload(*tensors, *settings))
+        return self.direct(tensors, settings)
+
+    def direct(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
+        """Go round the dispatcher, for tensors that are known to be plain."""
         if _recorded(tensors):
             return self.as_tuple(self._derivatives.apply(self._compute, *tensors, *settings))
         return (self._rules.alone or self._rules.compute)(tensors, settings)
@@ -224,22 +228,29 @@ def _keys(*names: str) -> int:
 
 
 _UNUSUAL_FOR_THREAD = ~_keys("BackendSelect", "ADInplaceOrView")
-_ON_DEVICES = [f"{layer}{device}" for layer in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")]
-_UNUSUAL_FOR_TENSOR = ~_keys(*_ON_DEVICES, "ADInplaceOrView", "Conjugate", "Negative")
+_UNUSUAL_FOR_CPU = ~_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "Conjugate", "Negative")
+_UNUSUAL_FOR_TENSOR = _UNUSUAL_FOR_CPU & ~_keys("CUDA", "AutogradCUDA", "AutocastCUDA")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _keys_of_thread, _keys_of_tensor = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_keys
 _profiling, _in_function_mode = torch._C._autograd._profiler_enabled, torch._C._is_torch_function_mode_enabled
 
 
-def _unobserved(tensors: Tensors) -> bool:
+def _unobserved(tensors: Tensors, unusual: int = _UNUSUAL_FOR_TENSOR) -> bool:
     """Whether nothing but plain autograd would see the call. Going round the dispatcher then saves most of the cost
     of a small one."""
     if _keys_of_thread().raw_repr() & _UNUSUAL_FOR_THREAD or forward_ad._current_level >= 0 or _in_function_mode():
         return False
     for x in tensors:
-        if x is not None and (type(x) not in _PLAIN or _keys_of_tensor(x).raw_repr() & _UNUSUAL_FOR_TENSOR):
+        if x is not None and (type(x) not in _PLAIN or _keys_of_tensor(x).raw_repr() & unusual):
             return False
     return True
+
+
+def are_plain(tensors: Sequence[Any], required: int) -> bool:
+    """Whether these are strided CPU tensors that only plain autograd is watching. After so many, any may be None."""
+    if torch.compiler.is_compiling() or _profiling() or not _unobserved(tensors, _UNUSUAL_FOR_CPU):
+        return False
+    return all(x is not None for x in tensors[:required])
 
 
 def _recorded(tensors: Tensors) -> bool:
@@ -286,9 +297,9 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def typical(size: int) -> int:
+def size_hint(size: int) -> int:
     """The value that a dynamic size has now, for a choice that is right for any other too. It adds no guard."""
-    if not torch.compiler.is_compiling() and type(size) is int:
+    if not torch.compiler.is_compiling() and not isinstance(size, torch.SymInt):
         return size
     from torch.fx.experimental import symbolic_shapes  # slow to import
 

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from anystride.core.layouts import Layout
 from anystride.core.operands import HALF
+from anystride.core.symbolic import sym_max
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 TYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -93,7 +94,7 @@ def types_for(
     Indices have 64 bits only if a tensor's extent, or one of the counts, needs them.
     """
     reaches = [x.extent * (1 + x.dtype.is_complex) for x in layouts]
-    index = tl.int32 if max([0, *reaches, *counts]) < _NARROW else tl.int64
+    index = tl.int32 if sym_max(0, *reaches, *counts) < _NARROW else tl.int64
     if needed == torch.float64:
         return Types(tl.float64, tl.float64, "ieee", index)
     stored = set(factors)

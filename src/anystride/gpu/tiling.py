@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from anystride.core.symbolic import bucket, sym_max, sym_min
+
 SMALLEST = 16
 """The least side of a matrix product."""
 
@@ -40,4 +42,4 @@ class Tiling(NamedTuple):
 
 def side(size: int, most: int, least: int = SMALLEST) -> int:
     """The power of two that covers a size, within these bounds."""
-    return max(least, min(most, 1 << max(size - 1, 0).bit_length()))
+    return bucket(sym_max(least, sym_min(most, size)))

@@ -7,7 +7,8 @@ import numpy
 import torch
 
 from anystride.core.axes import Axis
-from anystride.core.layouts import Layout, Shape
+from anystride.core.layouts import Shape
+from anystride.core.plan import Buffer, Pointer
 from anystride.core.segments import Integers
 
 
@@ -15,7 +16,7 @@ class View(NamedTuple):
     """A flag is 1 or None, since only None stays a constant wherever a kernel passes it."""
 
     pointer: Any
-    """In a plan, the tensor's name. A complex tensor's points to its parts, and its strides count those."""
+    """A complex tensor's points to its parts, and its strides count those."""
     strides: Any
     """Each kernel has its own named tuple of them."""
     negated: int | None = None
@@ -27,10 +28,8 @@ Slot: TypeAlias = View | Any
 """A view or None. A kernel is compiled for the slots that are filled, and trusts its launch to fill those it needs."""
 
 
-def view_of(name: str, layout: Layout, strides: tuple[Any, ...]) -> View:
-    return View(
-        name, strides, *(1 if x else None for x in (layout.negated, layout.dtype.is_complex, layout.conjugated))
-    )
+def view_of(x: Buffer, strides: tuple[Any, ...]) -> View:
+    return View(Pointer(x), strides, *(1 if flag else None for flag in (x.negated, x.dtype.is_complex, x.conjugated)))
 
 
 def sizes_of(group: Sequence[Axis]) -> Shape:

@@ -4,13 +4,33 @@ A kernel is a Python function that is run once, to write LLVM vector code. Pytho
 as it runs; `loop`, `when`, `cases` and `Var` exist at run time. LLVM is spoken only inside this package.
 """
 
-from anystride.jit.control import Var, cases, loop, repeat, when
+from anystride.jit.control import Var, cases, loop, repeat, unravel, when
 from anystride.jit.elementary import exp_nonpositive, finite_peak, sigmoid, sqrt, tanh
-from anystride.jit.kernel import Cell, Kernel, Operand
+from anystride.jit.function import computed_in
+from anystride.jit.grid import Grid, at_most
+from anystride.jit.kernel import Kernel
 from anystride.jit.lanes import fold, sum_lanes
 from anystride.jit.multiply import multiply
+from anystride.jit.operands import Operand
+from anystride.jit.parameters import (
+    Added,
+    Coordinate,
+    Direct,
+    Flag,
+    Float,
+    Input,
+    Inputs,
+    Int,
+    MaybeDirect,
+    MaybeInput,
+    MaybeOutput,
+    Output,
+    Table,
+    Tile,
+)
 from anystride.jit.prefetch import Lines
 from anystride.jit.routine import Routine
+from anystride.jit.scratch import Scratch
 from anystride.jit.summation import carry
 from anystride.jit.tiles import fill, rescale
 from anystride.jit.values import (
@@ -30,20 +50,37 @@ from anystride.jit.values import (
 from anystride.jit.views import View, local
 
 __all__ = [
-    "Cell",
+    "Added",
+    "Coordinate",
+    "Direct",
+    "Flag",
+    "Float",
+    "Grid",
     "Index",
+    "Input",
+    "Inputs",
+    "Int",
     "Kernel",
     "Lines",
+    "MaybeDirect",
+    "MaybeInput",
+    "MaybeOutput",
     "Number",
     "Operand",
+    "Output",
     "Routine",
+    "Scratch",
+    "Table",
+    "Tile",
     "Value",
     "Var",
     "View",
     "any_lane",
+    "at_most",
     "carry",
     "cases",
     "clamp",
+    "computed_in",
     "constant",
     "exp_nonpositive",
     "fill",
@@ -63,6 +100,7 @@ __all__ = [
     "sqrt",
     "sum_lanes",
     "tanh",
+    "unravel",
     "when",
     "where",
 ]

@@ -33,7 +33,6 @@ class Code:
     """Its name, which ends in a digest of everything that its code depends on."""
     image: bytes
     callees: list[str]
-    slots: dict[str, int]
 
 
 def directory() -> Path:
@@ -59,11 +58,11 @@ def read(symbol: str) -> Code | None:
     with contextlib.suppress(OSError):
         os.utime(folder / symbol)
     header, _, image = content.partition(b"\n")
-    return Code(symbol, image, **json.loads(header))
+    return Code(symbol, image, json.loads(header))
 
 
 def write(code: Code) -> None:
-    content = json.dumps({"callees": code.callees, "slots": code.slots}).encode() + b"\n" + code.image
+    content = json.dumps(code.callees).encode() + b"\n" + code.image
     with contextlib.suppress(*_UNUSABLE):
         folder = directory()
         folder.mkdir(mode=0o755, parents=True, exist_ok=True)

@@ -61,7 +61,7 @@ def obtain(symbol: str, parameters: Sequence[ir.Type], write: Callable[[Function
             function = Function(symbol, parameters, target)
             with writing(function):
                 write(function)
-            code = Code(symbol, _compile(function.finish(), target), function.callees, function.slots)
+            code = Code(symbol, _compile(function.finish(), target), function.callees)
             cache.write(code)
             _compiled[symbol] = code
         return _compiled[symbol]

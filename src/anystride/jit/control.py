@@ -48,6 +48,15 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
         counter.value = Value(builder().add(index.ir, lift(step).ir, flags=["nsw"]))
 
 
+def unravel(number: Value, rank: Index, size_of: Callable[[Value], Value]) -> Iterator[tuple[Value, Value]]:
+    """Loop over the axes, fastest first, and give each with the index along it of the point with this number."""
+    rest = Var(number)
+    for axis in loop(0, rank):
+        size = size_of(axis)
+        index, rest.value = rest.value % size, rest.value // size
+        yield axis, index
+
+
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
     with builder().if_then(condition.ir):

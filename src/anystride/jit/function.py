@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
 from llvmlite import ir
 
 from anystride.jit.target import Target
@@ -28,8 +29,8 @@ class Function:
         self.prologue = ir.IRBuilder(self.definition.append_basic_block())
         self.builder = ir.IRBuilder(self.definition.append_basic_block())
         self.callees: list[str] = []
-        self.slots: dict[str, int] = {}
-        """For a kernel, where it expects each named argument in its table."""
+        self.dtype = torch.float32
+        """For a kernel, the one computed in."""
 
     def call(self, name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
         """Call an intrinsic or another routine, declaring it at first use."""
@@ -49,6 +50,11 @@ _current: ContextVar[Function] = ContextVar("function")
 
 def current() -> Function:
     return _current.get()
+
+
+def computed_in() -> torch.dtype:
+    """The dtype of the kernel that is being written."""
+    return _current.get().dtype
 
 
 def builder() -> ir.IRBuilder:

@@ -1,194 +1,156 @@
-"""Kernels: the functions that threads run, and the way that they receive their arguments.
+"""Kernels: the functions that threads run.
 
-A launch covers a grid of cells. The grid's leading axes number the tasks, which threads claim as they become free;
-its other axes number the steps of a task, which one thread takes in order. A kernel describes the work of one cell.
-
-Arguments are named, and reach the kernel in a table of 64-bit words that is prepared once for many calls. What
-changes from call to call is in the header, which the addresses of the tensors follow.
+A kernel describes the work of one cell of a grid. Its arguments lie in the call's frame, after a header that the
+threads share.
 """
 
-from __future__ import annotations
-
-import dataclasses
+import ctypes
 import enum
+import functools
+import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from llvmlite import ir
 
-from anystride.jit import compiler
+from anystride.core import allocation
+from anystride.core.division import threads_for
+from anystride.core.plan import Frame, Plan, Step
+from anystride.core.symbolic import sym_max, sym_min
+from anystride.jit import bounds, compiler, threads
 from anystride.jit.cache import Code
-from anystride.jit.control import Var, loop, repeat
-from anystride.jit.function import INDEX, POINTER, VOID, Function, builder, current
-from anystride.jit.routine import flatten
-from anystride.jit.target import Target
-from anystride.jit.values import Index, Value, lanes_of, lift, minimum
-from anystride.jit.views import Region, View, bounds_of, local
+from anystride.jit.control import Var, loop, repeat, unravel
+from anystride.jit.function import POINTER, Function
+from anystride.jit.grid import Grid
+from anystride.jit.parameters import Binding, Cell, Record
+from anystride.jit.target import Target, selected
+from anystride.jit.values import lift, minimum
+from anystride.jit.views import View, local
 
 MAX_AXES = 64  # of more than one cell each, which no 64-bit count of cells can exceed
 
-_Record = TypeVar("_Record")
+# Work is counted in multiply-adds. Python answers Ctrl-C only between slices of a launch, so each thread's share of
+# one is kept to this many vector instructions: about 0.4 s.
+_SLICE = 2e9
+_CLAIM = 1_000_000  # the least work worth a visit to the shared task counter
 
-# The words of the header, of the start of the table, and of the table's entry for each kind of argument.
-# A word called STEPS holds the position in the table of one number for each axis of the grid.
-Header = enum.IntEnum("Header", "NEXT_TASK NEXT_THREAD STOP_TASK FIRST_STEP STOP_STEP SCRATCH TABLE", start=0)
-Preamble = enum.IntEnum("Preamble", "AXES SIZES STEPS_PER_TASK TASKS_PER_CLAIM SCRATCH_PER_THREAD", start=0)
-CounterEntry = enum.IntEnum("CounterEntry", "START STEPS", start=0)
-ScratchEntry = enum.IntEnum("ScratchEntry", "OFFSET SIZE PLANE ROW", start=0)
-OperandEntry = enum.IntEnum("OperandEntry", "START STEPS TENSOR SIZE MOVER ADD NATIVE PLANE ROW COLUMN", start=0)
-
-
-@dataclass(frozen=True, eq=False)
-class Operand(Region):
-    """A cell's planes × rows × columns of a tensor. It brings its loader or storer, so one kernel serves all types."""
-
-    mover: Value
-    adds: Value
-    """Whether `store` adds to what is there."""
-    native: Value
-    """Whether it holds the type computed in, as it is."""
-
-    @property
-    def present(self) -> Value:
-        return self.mover != 0
-
-    def load(self, tiles: View, planes: Index, rows: Index, columns: Index, prefetched: bool = False) -> None:
-        """Copy a block into scratch, and fill the rest of each row's last vector with zeros."""
-        self._move(tiles, planes, rows, columns, not prefetched)
-
-    def store(self, tiles: View, planes: Index, rows: Index, columns: Index) -> None:
-        self._move(tiles, planes, rows, columns, self.adds)
-
-    def as_view(self, dtype: torch.dtype) -> View:
-        """Direct access, for an operand whose type is fixed."""
-        return View(self.pointer, self.strides, self.bounds, dtype)
-
-    def needs_no_loading(self, dtype: torch.dtype, columns: Value) -> Value:
-        """Whether rows of so many columns lie in memory as whole vectors, which `as_view` can read."""
-        return self.native & (lift(self.strides[-1]) == dtype.itemsize) & (columns % lanes_of(dtype) == 0)
-
-    def _move(self, tiles: View, *scalars: Index) -> None:
-        arguments = flatten([self, tiles, *scalars])
-        signature = ir.FunctionType(VOID, [argument.type for argument in arguments])
-        builder().call(builder().inttoptr(self.mover.ir, signature.as_pointer()), arguments)
+_Header = enum.IntEnum(
+    "_Header",
+    "NEXT_TASK NEXT_THREAD STOP_TASK FIRST_STEP STOP_STEP SCRATCH "  # which change from slice to slice
+    "POSITION THREADS SCRATCH_PER_THREAD CELLS_PER_SLICE STEPS_PER_TASK TASKS_PER_CLAIM RANK SIZES",
+    start=0,
+)
 
 
-class Cell:
-    """The arguments of one cell of the grid, by name."""
-
-    def __init__(self, header: View, scratch: Value, coordinates: View, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        """The type computed in."""
-        self._header, self._scratch, self._coordinates = header, scratch, coordinates
-        self._table = _table_of(header)
-        self._words = len(Preamble)
-
-    def integer(self, name: str) -> Value:
-        return self._entry(name, 1).get(0)
-
-    def real(self, name: str) -> Value:
-        return self.integer(name).bits_as(torch.float64).to(self.dtype)
-
-    def record(self, kind: Callable[..., _Record]) -> _Record:
-        """A dataclass of integers, each named after its field."""
-        fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-        return kind(**{field.name: self.integer(field.name) for field in fields})
-
-    def table(self, name: str, columns: int) -> View:
-        """Rows of so many integers each."""
-        return replace(self._table.at(self.integer(name)), strides=(8 * columns, 8))
-
-    def counter(self, name: str) -> Value:
-        """An integer that moves by a fixed step along each axis of the grid."""
-        entry = self._entry(name, len(CounterEntry))
-        return self._advance(entry.get(CounterEntry.START), entry.get(CounterEntry.STEPS))
-
-    def scratch(self, name: str) -> View:
-        """Planes × rows × columns that belong to this thread, with rows padded to whole cache lines."""
-        entry = self._entry(name, len(ScratchEntry))
-        pointer = _pointer(self._scratch + entry.get(ScratchEntry.OFFSET))
-        strides = entry.get(ScratchEntry.PLANE), entry.get(ScratchEntry.ROW), self.dtype.itemsize
-        return View(pointer, strides, bounds_of(pointer, entry.get(ScratchEntry.SIZE)), self.dtype)
-
-    def operand(self, name: str) -> Operand:
-        entry = self._entry(name, len(OperandEntry))
-        tensor = self._header.get(entry.get(OperandEntry.TENSOR) + len(Header))
-        offset = self._advance(entry.get(OperandEntry.START), entry.get(OperandEntry.STEPS))
-        strides = tuple(map(entry.get, (OperandEntry.PLANE, OperandEntry.ROW, OperandEntry.COLUMN)))
-        bounds = bounds_of(_pointer(tensor), entry.get(OperandEntry.SIZE))
-        mover, adds = entry.get(OperandEntry.MOVER), entry.get(OperandEntry.ADD) != 0
-        return Operand(_pointer(tensor + offset), strides, bounds, mover, adds, entry.get(OperandEntry.NATIVE) != 0)
-
-    def _entry(self, name: str, words: int) -> View:
-        slots = current().slots
-        if name not in slots:
-            slots[name] = self._words
-            self._words += words
-        return self._table.at(slots[name])
-
-    def _advance(self, start: Value, steps: Value) -> Value:
-        total = Var(start)
-        for axis in loop(0, self._table.get(Preamble.AXES)):
-            total.value += self._coordinates.get(axis) * self._table.get(steps + axis)
-        return total.value
+def slice_work(dtype: torch.dtype) -> int:
+    """The most work that one cell should hold."""
+    target = selected()
+    return int(_SLICE * target.lanes(dtype) / (2 if target.name == "baseline" else 1))
 
 
 class Kernel:
-    """A decorator for a function of one `Cell`. There is one compiled version for each type computed in.
+    """A decorator for a function whose parameters have the types in `parameters`.
 
-    The function is also given the `constants`, whose `repr` must spell out all that they mean.
+    There is one compiled version for each dtype computed in. The function is also given the `constants`, whose `repr`
+    must spell out all that they mean.
     """
 
     def __init__(self, source: Callable[..., None], **constants: object) -> None:
         self._source, self._constants = source, constants
-        self.name = f"{source.__module__}.{source.__name__}"
-        self.__doc__ = source.__doc__
+        self.name, self.__doc__ = source.__name__, source.__doc__
         self._codes: dict[tuple[torch.dtype, Target], Code] = {}
+
+    @functools.cached_property
+    def _parameters(self) -> Record:
+        parameters = inspect.signature(self._source).parameters
+        return Record(self._source, [name for name in parameters if name not in self._constants])
 
     def compile(self, dtype: torch.dtype, target: Target) -> Code:
         def write(function: Function) -> None:
-            for cell in _cells(_words(function.definition.args[0]), dtype):
-                self._source(cell, **self._constants)
+            header, function.dtype = View(function.definition.args[0], (8,), None, torch.int64), dtype
+            for cell in _cells(header):
+                self._parameters.read(cell, header.at(len(_Header)), **self._constants)
 
         if (dtype, target) not in self._codes:
             symbol = compiler.symbol_for(self._source, (dtype, self._constants), target)
             self._codes[dtype, target] = compiler.obtain(symbol, [POINTER], write, target)
         return self._codes[dtype, target]
 
+    def launch(
+        self, plan: Plan, grid: Grid, dtype: torch.dtype, work: int, threads: int | None = None, /, **arguments: Any
+    ) -> None:
+        """Add a launch to the plan. `work` is about how many multiply-adds a cell takes."""
+        self._parameters.check(self.name, arguments)
+        binding = Binding(plan, grid, dtype, selected())
+        words = self._parameters.write(binding, arguments)
+        tasks, steps, work = grid.tasks, grid.steps, sym_max(work, 1)
+        threads = sym_max(1, sym_min(threads or threads_for(tasks * steps * work, plan.threads), tasks))
+        claim = sym_max(1, sym_min(_CLAIM // work // sym_max(steps, 1), tasks // threads))
+        cells, sizes = slice_work(dtype) // work, plan.place(*[grid.sizes[axis] for axis in grid.order])
+        fixed = len(plan.words), threads, binding.scratch_bytes, cells, steps, claim, len(grid.sizes), sizes
+        position = plan.place(0, 0, tasks, 0, steps, 0, *fixed, *words)
+        entry = compiler.link(self.compile(dtype, binding.target).symbol)
+        run = _whole(entry, position)
+        if binding.target.checked:
+            run = _checked(run, position, self.name)
+        plan.steps.append(run if tasks * steps <= cells * threads and steps <= cells else _in_slices(run, position))
 
-def _pointer(address: Value) -> Any:
-    return builder().inttoptr(address.ir, POINTER)
+
+def _whole(address: int, position: int) -> Step:
+    entry, arena = threads.Entry(address), allocation.tiles
+    at_threads, at_scratch = position + _Header.THREADS, position + _Header.SCRATCH
+    at_bytes = position + _Header.SCRATCH_PER_THREAD
+
+    def run(frame: Frame, _: object) -> None:
+        count = frame[at_threads]
+        frame[at_scratch] = arena.reserve(count * frame[at_bytes])
+        threads.run(entry, frame.buffer_info()[0] + 8 * position, count)
+
+    return run
 
 
-def _words(pointer: ir.Value) -> View:
-    return View(pointer, (8,), None, torch.int64)
+def _checked(run: Step, position: int, name: str) -> Step:
+    """Scratch starts as NaN, so that a result cannot rest on what an earlier launch left behind."""
+
+    def checked(frame: Frame, tensors: list[Any]) -> None:
+        size = frame[position + _Header.THREADS] * frame[position + _Header.SCRATCH_PER_THREAD]
+        ctypes.memset(allocation.tiles.reserve(size), 0xFF, size)
+        run(frame, tensors)
+        bounds.raise_on_strays(name)
+
+    return checked
 
 
-def _table_of(header: View) -> View:
-    return _words(_pointer(header.get(Header.TABLE)))
+def _in_slices(run: Step, position: int) -> Step:
+    """Ranges of tasks and of steps, each giving a thread about as many cells as fit in a slice."""
+
+    def in_slices(frame: Frame, tensors: list[Any]) -> None:
+        header = frame[position : position + len(_Header)]
+        tasks, steps, cells = header[_Header.STOP_TASK], header[_Header.STOP_STEP], header[_Header.CELLS_PER_SLICE]
+        some_steps = max(1, min(steps, cells))
+        some_tasks = header[_Header.THREADS] * max(1, cells // some_steps)
+        for task in range(0, tasks, some_tasks):
+            for step in range(0, steps, some_steps):
+                ranges = task, 0, min(task + some_tasks, tasks), step, min(step + some_steps, steps)
+                for word, number in enumerate(ranges, position):
+                    frame[word] = number
+                run(frame, tensors)
+
+    return in_slices
 
 
-def _claim(header: View, word: int, count: Value) -> Value:
-    counter = builder().bitcast(header.at(word).pointer, INDEX.as_pointer())
-    return Value(builder().atomic_rmw("add", counter, count.ir, "monotonic"))
-
-
-def _cells(header: View, dtype: torch.dtype) -> Iterator[Cell]:
+def _cells(header: View) -> Iterator[Cell]:
     """Loop over the cells that this thread wins."""
-    table, coordinates = _table_of(header), local(torch.int64, MAX_AXES)
-    thread = _claim(header, Header.NEXT_THREAD, Value(INDEX(1)))
-    scratch = header.get(Header.SCRATCH) + thread * table.get(Preamble.SCRATCH_PER_THREAD)
-    stop, batch = header.get(Header.STOP_TASK), table.get(Preamble.TASKS_PER_CLAIM)
-    first = Var(_claim(header, Header.NEXT_TASK, batch))
+    frame, coordinates = header.at(-header.get(_Header.POSITION)), local(torch.int64, MAX_AXES)
+    thread = header.at(_Header.NEXT_THREAD).fetch_add(lift(1))
+    scratch = header.get(_Header.SCRATCH) + thread * header.get(_Header.SCRATCH_PER_THREAD)
+    stop, batch, rank = map(header.get, (_Header.STOP_TASK, _Header.TASKS_PER_CLAIM, _Header.RANK))
+    first = Var(header.at(_Header.NEXT_TASK).fetch_add(batch))
     with repeat(lambda: first.value < stop):
         for task in loop(first.value, minimum(first.value + batch, stop)):
-            for step in loop(header.get(Header.FIRST_STEP), header.get(Header.STOP_STEP)):
-                rest = Var(task * table.get(Preamble.STEPS_PER_TASK) + step)
-                for axis in loop(0, table.get(Preamble.AXES)):  # the table lists the fastest axis first
-                    size = table.get(table.get(Preamble.SIZES) + axis)
-                    coordinates.set(axis, rest.value % size)
-                    rest.value //= size
-                yield Cell(header, scratch, coordinates, dtype)
-        first.value = _claim(header, Header.NEXT_TASK, batch)
+            for step in loop(header.get(_Header.FIRST_STEP), header.get(_Header.STOP_STEP)):
+                number, sizes = task * header.get(_Header.STEPS_PER_TASK) + step, frame.at(header.get(_Header.SIZES))
+                for axis, index in unravel(number, rank, sizes.get):
+                    coordinates.set(axis, index)
+                yield Cell(frame, scratch, coordinates, rank)
+        first.value = header.at(_Header.NEXT_TASK).fetch_add(batch)

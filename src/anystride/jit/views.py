@@ -59,6 +59,10 @@ class Region:
     def address(self) -> Value:
         return Value(builder().ptrtoint(self.pointer, INDEX))
 
+    def elsewhere(self: _Self, address: Value) -> _Self:
+        """The same axes at another address, with no bounds."""
+        return replace(self, pointer=builder().inttoptr(address.ir, POINTER), bounds=None)
+
     def pinned(self: _Self) -> _Self:
         """The same memory, with the pointer in a register of its own: LLVM cannot see how it was computed."""
         pointer = builder().asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [self.pointer], side_effect=False)
@@ -121,6 +125,10 @@ class View(Region):
         else:
             arguments = [value.ir, pointer, INT32(1), first_lanes(count, value.lanes).ir]
             current().call(self._masked("store", value.lanes), VOID, arguments)
+
+    def fetch_add(self, value: Value) -> Value:
+        """Add to the integer here, atomically, and give what it was."""
+        return Value(builder().atomic_rmw("add", self._typed_pointer(0, None), value.ir, "monotonic"))
 
     def stream(self, value: Value) -> None:
         """Store a vector here, which is aligned to its size, past the caches. The old line is then never read."""

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core import backends, tracing
+from anystride.core import tracing
 from anystride.core.allocation import allocate
-from anystride.core.layouts import gradient_order, layout_of
-from anystride.core.operands import cast_bytes, without_autocast
+from anystride.core.layouts import gradient_order_of
+from anystride.core.operands import cast_bytes
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
-from anystride.lazy import derivatives, reference
+from anystride.lazy import derivatives, programs, reference
 from anystride.lazy.algebra import concat, embed, extract
 from anystride.lazy.functions import select
 from anystride.lazy.graph import Node, apply, constant, from_text, leaf, ordered, spread, to_text
-from anystride.lazy.problem import RANGES, SELECTING, SLOTS, Settings, check, clear
+from anystride.lazy.problem import RANGES, SELECTING, SLOTS, Settings
 from anystride.lazy.ranges import blocks_of
 
 _RESULT, _PEAK, _INCOMING = "result", "peak", "incoming"
@@ -46,22 +46,15 @@ def _describe(tensors: Tensors, given: Sequence[Any]) -> Results:
 
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     (ranges, leaves), settings, blocks = _split(tensors), settings_from(Settings, given), None
-    check(list(map(layout_of, leaves)), settings)
     if ranges:
         rank = len(settings.sizes)
         if (rank - 1 in settings.reduced) == (rank - 2 in settings.reduced):
             raise ValueError("ranges are given, but then exactly one of i and j is expected to be reduced")
         blocks = blocks_of(ranges, settings.sizes[-2:], int(rank - 2 in settings.reduced))
-    values, other = _describe(tensors, settings)
     kind = "softmax" if settings.kind == "average" else settings.kind
-    if ranges or 0 in settings.sizes:
-        clear((values, other), settings.kind)
-    if 0 not in settings.sizes:
-        with without_autocast(values.device.type):
-            module = reference if settings.backend == "reference" else backends.kernels("lazy", settings.backend)
-            formula, numbers = _in_forward(settings.formula, settings.kind, len(leaves))
-            used = [leaves[n] for n in numbers] or leaves
-            module.reduce(used, (values, other), blocks, settings._replace(formula=formula, kind=kind))
+    formula, numbers = _in_forward(settings.formula, settings.kind, len(leaves))
+    run = reference.reduce if settings.backend == "reference" else programs.reduce
+    values, other = run([leaves[n] for n in numbers] or leaves, blocks, settings._replace(formula=formula, kind=kind))
     if settings.kind == "average":
         count = _ones_in(from_text(settings.formula)[0])
         values[..., count:] /= values[..., :count]
@@ -134,7 +127,7 @@ def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors
         if (found := _gradient(settings.formula, settings.kind, number)) is None:
             return torch.zeros_like(x)
         axes, rank = [n for n, size in enumerate(x.shape[:-1]) if size == 1], len(settings.sizes)
-        exchanged = settings._replace(formula=found[0], kind="sum", order=gradient_order(layout_of(x)), dtype=x.dtype)
+        exchanged = settings._replace(formula=found[0], kind="sum", order=gradient_order_of(x), dtype=x.dtype)
         operands = [named[key] for key in found[1]]
         if not ranges or rank - 2 not in axes or rank - 1 not in axes:
             return reduce(operands, ranges, exchanged._replace(reduced=tuple(axes)))[0]

@@ -14,10 +14,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from anystride.core.layouts import Shape
+from anystride.core.axes import typical_sizes
+from anystride.core.layouts import Layout, Shape, moving_strides
 from anystride.lazy.functions import FUNCTIONS
 from anystride.lazy.graph import Node, constant, from_text, ordered, spread, to_text
-from anystride.lazy.problem import SELECTING
+from anystride.lazy.problem import SELECTING, Settings
 
 MOST_LANES, MOST_ROWS = 256, 48
 """Entries of those axes in a cell."""
@@ -42,7 +43,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Roles:
     schedule: Schedule
     leaves: tuple[int, ...]
     """For each of the schedule's leaves, its number in the call."""
@@ -62,17 +63,14 @@ def variation(roots: Sequence[Node], leaves: Sequence[Varies]) -> dict[Node, Var
     return found
 
 
-def plan_reduction(
-    formula: str,
-    kind: str,
-    keep: int,
-    sizes: Shape,
-    reduced: Shape,
-    strides: Sequence[Shape],
-    lanes: int,
-    fixed: tuple[int, int] | None = None,
-) -> Plan:
-    """`strides` has each leaf's, 0 where it doesn't vary. `fixed` names the first two axes, if blocks dictate them."""
+def plan_reduction(settings: Settings, leaves: Sequence[Layout], lanes: int, sparse: bool) -> Roles:
+    """The blocks of a `sparse` reduction dictate the first two axes."""
+    formula, kind, keep, reduced = settings.formula, settings.kind, settings.keep, settings.reduced
+    sizes, last = typical_sizes(settings.sizes, math.prod(settings.sizes)), len(settings.sizes) - 1
+    strides = [
+        tuple([bool(stride) + (stride > 1) for stride in moving_strides(x)[:-1]]) for x in leaves
+    ]  # 0, 1 or more
+    fixed = None if not sparse else (last - 1, last) if last in reduced else (last, last - 1)
     kept, summed = (
         [n for n, size in enumerate(sizes) if size > 1 and (n in reduced) == side] for side in (False, True)
     )
@@ -92,12 +90,12 @@ def plan_reduction(
             extents = {role: 1 if axis is None else sizes[axis] for role, axis in roles.items()}
             gathered = [across is None or strides[n][across] > 1 for n in numbers]
             work = _work(schedule, extents, gathered, lanes) * (math.prod(sizes) // math.prod(extents.values()))
-            plans.append(Plan(schedule, tuple(numbers), across, inner, rows, work))
+            plans.append(Roles(schedule, tuple(numbers), across, inner, rows, work))
     best = min(plans, key=lambda plan: plan.work)
     return best if kind in SELECTING else _with_scalings_hoisted(best)
 
 
-def _with_scalings_hoisted(plan: Plan) -> Plan:
+def _with_scalings_hoisted(plan: Roles) -> Roles:
     """Take signs and divisions out of the pairs' loop: -a / b becomes a · (-1 / b) where only a varies along both.
 
     A reciprocal costs one more rounding, so a division stays where its last bit may matter.

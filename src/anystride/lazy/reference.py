@@ -6,9 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from anystride.core.allocation import allocate
+from anystride.core.layouts import layout_of
+from anystride.core.operands import without_autocast
 from anystride.lazy.functions import FUNCTIONS
 from anystride.lazy.graph import Node, from_text, ordered
-from anystride.lazy.problem import SELECTING, Partial, Settings, least_of, merge, with_nan_beside_infinity
+from anystride.lazy.problem import SELECTING, Partial, Settings, check, clear, least_of, merge, with_nan_beside_infinity
 from anystride.lazy.ranges import Blocks
 
 _CHUNK = 1 << 22  # numbers held at once
@@ -42,8 +45,17 @@ def evaluate(roots: Sequence[Node], leaves: Sequence[Tensor], dtype: torch.dtype
     return [values[root] for root in roots]
 
 
-def reduce(leaves: Sequence[Tensor], results: Partial, blocks: Blocks | None, settings: Settings) -> None:
-    """Fill the results of a space that isn't empty. With blocks, they hold an empty reduction's already."""
+def reduce(leaves: Sequence[Tensor], blocks: Blocks | None, settings: Settings) -> Sequence[Tensor]:
+    check(list(map(layout_of, leaves)), settings)
+    values, other = (allocate(layout, leaves[0].device) for layout in settings.layouts)
+    clear((values, other), settings.kind)
+    if 0 not in settings.sizes:
+        with without_autocast(values.device.type):
+            _fill(leaves, (values, other), blocks, settings)
+    return values, other
+
+
+def _fill(leaves: Sequence[Tensor], results: Partial, blocks: Blocks | None, settings: Settings) -> None:
     if blocks is None:
         return _copy(results, _in_chunks(leaves, settings, results[0].device))
     last = len(settings.sizes) - 1

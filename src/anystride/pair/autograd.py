@@ -1,6 +1,5 @@
 """The fused operators."""
 
-from anystride.core.fused import Definition, register
 from anystride.pair import reference, steps
 from anystride.pair.problem import (
     PAIR_BIAS,
@@ -11,6 +10,7 @@ from anystride.pair.problem import (
     projection_layouts,
     update_layouts,
 )
+from anystride.runtime.fused import Definition, register
 
 _SCHEMA = "float eps, ScalarType dtype, str backend, bool incoming, bool centred, str precision"
 
@@ -24,8 +24,8 @@ pair_bias = register(
         layouts=pair_bias_layouts,
         formula=reference.pair_bias,
         gradient_formula=reference.pair_bias_gradients,
-        kernel=steps.pair_bias,
-        backward_kernel=steps.pair_bias_backward,
+        plan=steps.pair_bias,
+        plan_backward=steps.pair_bias_backward,
     )
 )
 triangle_update = register(
@@ -38,8 +38,8 @@ triangle_update = register(
         layouts=update_layouts,
         formula=reference.update,
         gradient_formula=reference.update_gradients,
-        kernel=steps.update,
-        backward_kernel=steps.update_backward,
+        plan=steps.update,
+        plan_backward=steps.update_backward,
     )
 )
 projection = register(
@@ -52,7 +52,7 @@ projection = register(
         layouts=projection_layouts,
         formula=reference.projection,
         gradient_formula=reference.projection_gradients,
-        kernel=steps.projection,
-        backward_kernel=steps.projection_backward,
+        plan=steps.projection,
+        plan_backward=steps.projection_backward,
     )
 )

@@ -88,11 +88,6 @@ def check_projection(layouts: Mapping[str, Layout], result: Shape) -> None:
             raise ValueError(f"{name} has shape {layout.shape}, but {expected[name.removeprefix('grad_')]} is expected")
 
 
-def filled_by_backward(layouts: Mapping[str, Layout], adds: bool) -> list[str]:
-    """The wanted gradients that a projection overwrites. It adds to the others."""
-    return [name for name in ("grad_mask", *["grad_value_source", "grad_gate_source"] * (not adds)) if name in layouts]
-
-
 def triangle_labels(rank: int, incoming: bool) -> tuple[Shape, Shape, Shape]:
     """Of a, b and t, which are (..., N, N, D)."""
     *batch, i, j, channel, k = range(rank + 1)

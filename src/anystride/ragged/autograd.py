@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from anystride.contraction.problem import label_sizes
-from anystride.core import backends, tracing
+from anystride.core import tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import Shape, gradient_order, layout_of
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
 from anystride.core.sharding import Shard, is_sharded, on_shards
 from anystride.ragged import reference
+from anystride.ragged.backend import backend_named
 from anystride.ragged.geometry import COMPONENT, UNPACKED, Role
 from anystride.ragged.problem import OPERANDS, TABLES, Settings
 
@@ -86,7 +87,7 @@ def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     settings, copied = settings_from(Settings, given), 0
     if settings.backend != "reference":
-        result = backends.kernels("ragged", settings.backend).product(tensors, settings)
+        result = backend_named(settings.backend).product(tensors, settings)
     else:
         result, copied = reference.product(tensors, settings, _device(tensors))
     if tracing.active:

@@ -13,7 +13,7 @@ def product(tensors: Tensors, settings: Settings, device: torch.device) -> tuple
     """The result, and the bytes of operands that were cast."""
     geometry, operands = geometry_for(tensors, settings), tensors[: len(OPERANDS)]
     dtype = compute_type(settings.dtype) if settings.dtype.is_floating_point else settings.dtype
-    total = allocate(settings.layout._replace(dtype=dtype), device).fill_(settings.padding or 0)
+    total = allocate(settings._replace(dtype=dtype).layout, device).fill_(settings.padding or 0)
     # With nothing to sum, a component of a product still has its addend.
     needed = (geometry.tensors["result"].strides != 0) | ("first" not in geometry.tensors)
     components = [n for n in range(geometry.count) if geometry.sizes[needed[:, n], n].all()]

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from anystride.core import backends
-from anystride.core.fused import Definition, register
 from anystride.core.layouts import Layout, Shape, dense_strides, layout_of
 from anystride.core.operands import compute_type, integer, result_type
 from anystride.core.operators import Results, Tensors
+from anystride.ragged.backend import backend_named
 from anystride.ragged.batches import Batch, Buffer, packed_first
 from anystride.ragged.geometry import UNPACKED, Geometry, Role, geometry_of
+from anystride.runtime.fused import Definition, register
 
 _OPERANDS = ("source", "table", "result_table", "incoming_table")
 
@@ -64,7 +65,7 @@ def _geometry(tensors: dict[str, Tensor], operands: Tensors, settings: _Settings
 
 def _run(tensors: dict[str, Tensor], operands: Tensors, settings: _Settings) -> None:
     geometry = _geometry(tensors, operands, settings)
-    backends.kernels("ragged", settings.backend).run_softmax(tensors, geometry, settings.axis + 1)
+    backend_named(settings.backend).run_softmax(tensors, geometry, settings.axis + 1)
 
 
 def _kernel(operands: Tensors, results: Results, settings: _Settings) -> None:
@@ -129,8 +130,9 @@ _operator = register(
         layouts=_layouts,
         formula=_formula,
         gradient_formula=_gradient_formula,
-        kernel=_kernel,
-        backward_kernel=_backward_kernel,
+        plan=lambda plan, *call: plan.then(_kernel, *call),
+        plan_backward=lambda plan, *call: plan.then(_backward_kernel, *call),
+        run_time=("shape",),
         keeps_result=True,
         held=(_OPERANDS.index("incoming_table"),),
     )

@@ -1,7 +1,6 @@
-"""Attention on the CPU: `plan` divides the work, `launches` binds it, and `forward` and `backward` are the kernels."""
+"""Attention on the CPU: `plan` divides the work, `launches` binds it to the kernels, and `sequences` packs it."""
 
-from anystride.attention.cpu.launches import run_backward as backward
-from anystride.attention.cpu.launches import run_forward as forward
-from anystride.attention.cpu.sequences import packed_backward, packed_forward
+from anystride.attention.cpu.launches import attend
+from anystride.attention.cpu.sequences import attend_packed
 
-__all__ = ["backward", "forward", "packed_backward", "packed_forward"]
+__all__ = ["attend", "attend_packed"]

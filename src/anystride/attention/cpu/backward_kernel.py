@@ -1,16 +1,17 @@
 """The backward kernel."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from anystride.attention.cpu.forward_kernel import MASS, PEAK
-from anystride.attention.cpu.scores import Dropout, Scores, Tile
-from anystride.attention.space import ALONG_KEYS
+from anystride.attention.cpu.scores import Dropout, Scores, ScoreTile, Scoring, SharedTiles
 from anystride.jit import (
-    Cell,
+    Input,
     Kernel,
     Lines,
+    MaybeOutput,
     Operand,
     Routine,
+    Tile,
     Value,
     Var,
     View,
@@ -32,8 +33,32 @@ from anystride.jit import (
 SHIFT, CENTRE = PEAK, MASS  # what backward keeps in the places of a row's statistics
 
 
+@dataclass(frozen=True, eq=False)
+class Tiles(SharedTiles):
+    incoming: Tile
+    results: Tile
+    keys: Tile
+    values_transposed: Tile
+    slopes: Tile
+    d_scores: Tile
+    d_queries: Tile
+    d_keys: Tile
+    d_values: Tile
+
+
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    query: MaybeOutput
+    key: MaybeOutput
+    value: MaybeOutput
+    mask: MaybeOutput
+    bias: MaybeOutput
+
+
 @Kernel
-def attend_backward(cell: Cell) -> None:
+def attend_backward(
+    scoring: Scoring, tiles: Tiles, result: Input, statistics: Input, grad_result: Input, gradients: Gradients
+) -> None:
     """Any of the five gradients, from five products for each tile.
 
     With E = exp(scores - peak), G = grad_result / mass, W dropout's factors, and centre = Σ G · result::
@@ -44,10 +69,10 @@ def attend_backward(cell: Cell) -> None:
     A cell sums its span's query gradient over all its keys, and a block's key and value gradients over all its
     queries, in scratch. The plan lets no other thread write where a cell does, and says whether each store adds.
     """
-    backward = _Backward(cell)
+    backward = _Backward(scoring, tiles, gradients)
     scores = backward.scores
-    with when(scores.exists):
-        backward.start_span()
+    with when(scoring.position.along_chunks > 0):
+        backward.start_span(*map(scores.extent.of_queries, (result, statistics, grad_result)))
         for start, count, number, last in scores.key_blocks(whole=backward.overwrites_keys):
             packed = Var(False)
             for tile, visible in scores.tiles(start, count):
@@ -70,7 +95,7 @@ class _Gradient:
         self.overwritten = operand.present & ~operand.adds
         self._operand, self._members = operand, members
 
-    def lines(self, tile: Tile, member: Value) -> Lines:
+    def lines(self, tile: ScoreTile, member: Value) -> Lines:
         """A member's share of the lines of a term's gradient that this tile will be stored to."""
         return Lines.of(self._operand.at(0, tile.top, tile.left), member, self._members, tile.height, tile.width)
 
@@ -89,35 +114,36 @@ class _Gradient:
 class _Backward:
     """The steps of `attend_backward`."""
 
-    def __init__(self, cell: Cell) -> None:
-        self.scores, self._cell = Scores(cell), cell
-        self._dropout = Dropout(cell, self.scores.extent)
-        self._members, self._queries = self.scores.members, self.scores.queries
-        self._width, self._value_width = self.scores.tiling.width, self.scores.tiling.value_width
-        self._key, self._value = self.scores.operand("key"), self.scores.operand("value")
-        self._keys, self._values = cell.scratch("keys"), cell.scratch("values_transposed")
-        self._incoming, self._row_numbers = cell.scratch("incoming"), cell.scratch("row_numbers")
-        self._slopes, self._d_scores = cell.scratch("slopes").part(0), cell.scratch("d_scores")
+    def __init__(self, scoring: Scoring, tiles: Tiles, gradients: Gradients) -> None:
+        self.scores, self._tiles = Scores(scoring, tiles), tiles
+        extent = self.scores.extent
+        self._dropout, self._members, self._queries = Dropout(scoring, extent), self.scores.members, extent.queries
+        self._width, self._value_width = scoring.tiling.width, scoring.tiling.value_width
+        self._key, self._value = extent.of_keys(scoring.key), extent.of_keys(scoring.value)
+        self._keys, self._values = tiles.keys, tiles.values_transposed
+        self._incoming, self._row_numbers = tiles.incoming, tiles.row_numbers
+        self._slopes, self._d_scores = tiles.slopes.part(0), tiles.d_scores
 
-        def gradient(name: str, sums: str) -> _Gradient:
-            operand, tiles = self.scores.operand(name), cell.scratch(sums)
-            if name not in ALONG_KEYS:
-                return _Gradient(operand, tiles, self._members)
+        def along_keys(operand: Operand, sums: View) -> _Gradient:
             shared = lift(operand.strides[0]) == 0  # Members that share their keys add into one plane.
-            tiles = replace(tiles, strides=(where(shared, 0, tiles.strides[0]), *tiles.strides[1:]))
-            return _Gradient(operand, tiles, where(shared, 1, self._members))
+            sums = replace(sums, strides=(where(shared, 0, sums.strides[0]), *sums.strides[1:]))
+            return _Gradient(extent.of_keys(operand), sums, where(shared, 1, self._members))
 
-        self._d_query, self._d_key = gradient("grad_query", "d_queries"), gradient("grad_key", "d_keys")
-        self._d_value = gradient("grad_value", "d_values")
-        self._d_mask, self._d_bias = gradient("grad_mask", "d_scores"), gradient("grad_bias", "d_scores")
+        self._d_query = _Gradient(extent.of_queries(gradients.query), tiles.d_queries, self._members)
+        self._d_key, self._d_value = (
+            along_keys(gradients.key, tiles.d_keys),
+            along_keys(gradients.value, tiles.d_values),
+        )
+        self._d_mask, self._d_bias = (
+            _Gradient(x, tiles.d_scores, self._members) for x in (gradients.mask, gradients.bias)
+        )
         self.overwrites_keys = self._d_key.overwritten | self._d_value.overwritten
 
-    def start_span(self) -> None:
-        cell, members, queries, width = self._cell, self._members, self._queries, self._value_width
-        result, results = self.scores.operand("result"), cell.scratch("results")
+    def start_span(self, result: Operand, statistics: Operand, grad_result: Operand) -> None:
+        members, queries, width, results = self._members, self._queries, self._value_width, self._tiles.results
         self.scores.pack_queries()
-        self.scores.operand("grad_result").load(self._incoming, members, queries, width)
-        self.scores.operand("statistics").T.load(self._row_numbers, members, 2, queries)
+        grad_result.load(self._incoming, members, queries, width)
+        statistics.T.load(self._row_numbers, members, 2, queries)
         for top in loop(0, queries, self.scores.tiling.tile_rows):
             height = minimum(self.scores.tiling.tile_rows, queries - top)
             result.at(0, top).load(results, members, height, width)
@@ -134,7 +160,7 @@ class _Backward:
         self._d_key.clear(count, self._width)
         self._d_value.clear(count, self._value_width)
 
-    def differentiate(self, tile: Tile, member: Value) -> None:
+    def differentiate(self, tile: ScoreTile, member: Value) -> None:
         """Add one member's share of one tile to every gradient."""
         height, count, width, value_width = tile.height, tile.width, self._width, self._value_width
         weights, d_scores = self.scores.tile, self._d_scores.part(member)
@@ -187,7 +213,7 @@ class _Backward:
                 prefetch=self._d_mask.lines(tile, member),
             )
 
-    def finish_tile(self, tile: Tile, visible: Value) -> None:
+    def finish_tile(self, tile: ScoreTile, visible: Value) -> None:
         for gradient in (self._d_mask, self._d_bias):
             gradient.store(tile.top, tile.left, tile.height, tile.width, visible)
 
@@ -197,7 +223,7 @@ class _Backward:
 
     def carry_queries(self, blocks: Value, last: Value) -> None:
         for member in loop(0, where(self._d_query.wanted, self._members, 0)):
-            sums, total = self._d_query.sums.part(member), self._cell.scratch("total").part(member)
+            sums, total = self._d_query.sums.part(member), self._tiles.total.part(member)
             carry(sums, total, self._queries, self._width, blocks, last)
 
     def finish_span(self) -> None:

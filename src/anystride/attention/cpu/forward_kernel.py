@@ -1,16 +1,22 @@
 """The forward kernel."""
 
 import math
+from dataclasses import dataclass
 
-from anystride.attention.cpu.scores import Dropout, Scores
+from anystride.attention.cpu.scores import Dropout, Scores, Scoring, SharedTiles
 from anystride.jit import (
-    Cell,
+    Direct,
+    Int,
     Kernel,
+    MaybeOutput,
+    Output,
     Routine,
+    Tile,
     Value,
     Var,
     View,
     carry,
+    computed_in,
     constant,
     exp_nonpositive,
     fill,
@@ -32,24 +38,31 @@ PEAK, MASS = 0, 1
 _STRIP = 12  # rows whose peaks are found together, so that no exponential waits for its row's
 
 
+@dataclass(frozen=True, eq=False)
+class Tiles(SharedTiles):
+    values: Tile
+    mixed: Tile
+    total_numbers: Tile
+
+
 @Kernel
-def attend(cell: Cell) -> None:
+def attend_forward(scoring: Scoring, tiles: Tiles, result: Output, statistics: MaybeOutput) -> None:
     """result = dropout(softmax(scores)) @ value, with the softmax taken online.
 
     A cell owns the result's rows for a span of queries. It packs those queries once, and each block of keys and
     values once, when a tile first needs it. Keys lie across the vector lanes, so one query is as efficient as many.
     """
-    scores = Scores(cell)
-    dropout = Dropout(cell, scores.extent)
+    scores = Scores(scoring, tiles)
+    dropout = Dropout(scoring, scores.extent)
     members, queries, width = scores.members, scores.queries, scores.tiling.value_width
-    values, mixed, statistics = cell.scratch("values"), cell.scratch("mixed"), cell.scratch("row_numbers")
-    value = scores.operand("value")
+    values, mixed, numbers = tiles.values, tiles.mixed, tiles.row_numbers
+    value = scores.extent.of_keys(scoring.value)
 
     scores.pack_queries()
     for member in loop(0, members):
-        fill(mixed.part(member), queries, width, constant(0, cell.dtype))
-        fill(statistics.part(member).at(PEAK), 1, queries, constant(-math.inf, cell.dtype))
-        fill(statistics.part(member).at(MASS), 1, queries, constant(0, cell.dtype))
+        fill(mixed.part(member), queries, width, constant(0, mixed.dtype))
+        fill(numbers.part(member).at(PEAK), 1, queries, constant(-math.inf, mixed.dtype))
+        fill(numbers.part(member).at(MASS), 1, queries, constant(0, mixed.dtype))
 
     for start, count, number, last in scores.key_blocks():
         packed = Var(False)
@@ -61,9 +74,7 @@ def attend(cell: Cell) -> None:
             for member in loop(0, where(visible, members, 0)):
                 rows = mixed.part(member).at(tile.top)
                 scores.compute(tile, member)
-                _exponentiate(
-                    scores.tile, statistics.part(member).at(0, tile.top), rows, tile.height, tile.width, width
-                )
+                _exponentiate(scores.tile, numbers.part(member).at(0, tile.top), rows, tile.height, tile.width, width)
                 dropout.apply(scores.tile, tile, member)
                 upcoming = scores.next_lines(scores.bias.operand, tile, member)
                 multiply(
@@ -77,8 +88,8 @@ def attend(cell: Cell) -> None:
                     prefetch=upcoming,
                 )
         for member in loop(0, where(carries(number, last), members, 0)):
-            sums = mixed.part(member), statistics.part(member)
-            totals = cell.scratch("total").part(member), cell.scratch("total_numbers").part(member)
+            sums = mixed.part(member), numbers.part(member)
+            totals = tiles.total.part(member), tiles.total_numbers.part(member)
             with when(number > RUN):
                 _catch_up(*totals, sums[1], queries, width)
             carry(sums[0], totals[0], queries, width, number, last)
@@ -87,11 +98,11 @@ def attend(cell: Cell) -> None:
                 totals[1][PEAK, r] = sums[1][PEAK, r]
 
     for member in loop(0, members):
-        _normalise(mixed.part(member), statistics.part(member), queries, width)
-    scores.operand("result").store(mixed, members, queries, width)
-    kept = scores.operand("statistics")
+        _normalise(mixed.part(member), numbers.part(member), queries, width)
+    scores.extent.of_queries(result).store(mixed, members, queries, width)
+    kept = scores.extent.of_queries(statistics)
     with when(kept.present):
-        kept.T.store(statistics, members, 2, queries)
+        kept.T.store(numbers, members, 2, queries)
 
 
 @Routine
@@ -139,11 +150,14 @@ def _normalise(mixed: View, statistics: View, rows: Value, width: Value) -> None
 
 
 @Kernel
-def merge_chunks(cell: Cell) -> None:
+def merge_chunks(results: Direct, statistics: Direct, chunks: Int, width: Int) -> None:
     """Merge the results that chunks of the keys gave for one row, in order, into the first chunk's place."""
-    chunks, width = cell.integer("chunks"), cell.integer("value_width")
-    results, statistics = (cell.operand(name).as_view(cell.dtype).part(0).dense() for name in ("result", "statistics"))
-    peak, mass = Var(constant(-math.inf, cell.dtype)), Var(constant(0, cell.dtype))
+    outputs, numbers = (x.as_view(computed_in()).part(0).dense() for x in (results, statistics))
+    _merge(outputs, numbers, chunks, width)
+
+
+def _merge(results: View, statistics: View, chunks: Value, width: Value) -> None:
+    peak, mass = Var(constant(-math.inf, results.dtype)), Var(constant(0, results.dtype))
     for chunk in loop(0, chunks):
         peak.value = maximum(statistics.get(chunk, PEAK), peak.value)
     for chunk in loop(0, chunks):
@@ -151,7 +165,7 @@ def merge_chunks(cell: Cell) -> None:
         statistics.set((chunk, MASS), share)
         mass.value += share
     for d in loop(0, width, results.lanes):
-        total = Var(constant(0, cell.dtype, results.lanes))
+        total = Var(constant(0, results.dtype, results.lanes))
         for chunk in loop(0, chunks):
             total.value += results.at(chunk, d).read(results.lanes, width - d) * statistics.get(chunk, MASS)
         results.at(0, d).write(where(mass.value == 0, 0, total.value / mass.value), width - d)

@@ -1,147 +1,171 @@
-"""Turns plans into launches, keeps them by layout, and runs them."""
+"""Binding a sweep to the kernels."""
 
-import functools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from anystride.attention.cpu.plan import Machine, Sweep, plan_backward, plan_forward
-from anystride.attention.cpu.stage import Stage
-from anystride.attention.problem import (
-    BACKWARD_OPERANDS,
-    BACKWARD_TENSORS,
-    FORWARD_OPERANDS,
-    FORWARD_RESULTS,
-    FORWARD_TENSORS,
-    GRADIENTS,
-    Settings,
-    add_gradients,
-    result_layouts,
-    scores_shape,
-)
-from anystride.attention.space import TERMS, space_of
-from anystride.core.allocation import allocate
-from anystride.core.layouts import Layout, layouts_from, signature
-from anystride.core.operands import check_storage, compute_type, reaches_of
-from anystride.core.operators import Results, Tensors
-from anystride.jit.launch import slice_work
-from anystride.jit.target import Target, selected
+from anystride.attention import dropout
+from anystride.attention.cpu.backward_kernel import attend_backward
+from anystride.attention.cpu.forward_kernel import attend_forward, merge_chunks
+from anystride.attention.cpu.plan import Box, Sweep, plan_sweeps
+from anystride.attention.cpu.scores import Listed, Rule
+from anystride.attention.cpu.tiling import MEMBERS, scratch_shapes
+from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS, Settings
+from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Space, Strides
+from anystride.core.division import ceil_div
+from anystride.core.layouts import Shape, dense_strides
+from anystride.core.operands import compute_type
+from anystride.core.plan import Buffer, Plan
+from anystride.core.splitk import add_partials
+from anystride.jit import Added, Grid, at_most
 
 
-def run_forward(operands: Tensors, settings: Settings, with_statistics: bool) -> Results:
-    program = _prepare_forward(signature(operands), settings, with_statistics, torch.get_num_threads(), selected())
-    return program.run(operands)
+def attend(plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Settings) -> None:
+    dtype = compute_type(settings.dtype)
+    for sweep in plan_sweeps(space, {name: x.dtype for name, x in tensors.items()}, dtype, plan.threads):
+        for name, output in sweep.outputs.items():
+            if not output.copies and (output.adds or (name in TERMS and space.banded)):
+                plan.zero(tensors[name])
+        for box in sweep.boxes(dtype):
+            launch(plan, sweep, box, tensors, settings)
+    if settings.penalty is not None and "grad_mask" in tensors:
+        plan.then(Tensor.mul_, tensors["grad_mask"], settings.penalty)
 
 
-def run_backward(operands: Tensors, settings: Settings, wanted: tuple[bool, ...]) -> Results:
-    program = _prepare_backward(signature(operands), settings, wanted, torch.get_num_threads(), selected())
-    gradients = program.run(operands)
+def launch(plan: Plan, sweep: Sweep, box: Box, tensors: Mapping[str, Buffer], settings: Settings) -> None:
+    """One kernel over one box. With a "sequence" among the tensors, the space's first axis counts that table's rows."""
+    space, dtype, grid = sweep.space, compute_type(settings.dtype), Grid()
+    corner, chunk = _corner(sweep, box, grid)
+    partials = _partials(plan, sweep, box, dtype)
+
+    def operand(name: str) -> Buffer | None:
+        return _block(name, tensors[name], space.operands[name], corner) if name in tensors else None
+
+    def output(name: str) -> Buffer | Added | None:
+        if name in partials:
+            copies, strides = partials[name], space.operands[name]
+            along = tuple(
+                [step if stride else 0 for step, stride in zip(copies.strides[1:], strides.along, strict=False)]
+            )
+            within = [index - start for index, start in zip(corner, box.origin, strict=True)]
+            own = copies.at(chunk if sweep.outputs[name].copies > 1 else 0)
+            block = _block(name, own, replace(strides, along=along, feature=1), within)
+        elif name not in sweep.outputs or (block := operand(name)) is None:  # type: ignore[assignment]
+            return None
+        return Added(block) if sweep.outputs[name].adds else block
+
+    table = tensors.get("sequence")
+    scoring = {
+        **{name: operand(name) for name in ("query", "key", "value", "mask", "bias", "seed")},
+        "sequence": table and table.strided((1,), corner[0] * len(Listed)),
+        "tiling": sweep.tiling,
+        "position": _position(sweep, corner),
+        "options": _options(settings, tensors),
+    }
+    arguments: dict[str, Any] = {"scoring": scoring, "tiles": scratch_shapes(sweep.tiling, space)}
+    if "grad_result" in tensors:
+        arguments |= {name: operand(name) for name in (*FORWARD_RESULTS, "grad_result")}
+        arguments["gradients"] = {name.removeprefix("grad_"): output(name) for name in GRADIENTS}
+        attend_backward.launch(plan, grid, dtype, sweep.cell_work, sweep.threads, **arguments)
+    else:
+        arguments |= {name: output(name) for name in FORWARD_RESULTS}
+        attend_forward.launch(plan, grid, dtype, sweep.cell_work, sweep.threads, **arguments)
+        if partials:
+            _merge(plan, partials["result"], partials["statistics"])
+            partials = {name: x.narrow(0, 0, 1) for name, x in partials.items() if name in tensors}
+    for name, copies in partials.items():
+        strides = space.operands[name]
+        part = tensors[name].strided(
+            (*strides.along, strides.feature), _dot(box.origin, strides.along), copies.shape[1:]
+        )
+        plan.then(add_partials, part, copies)
+
+
+def _corner(sweep: Sweep, box: Box, grid: Grid) -> tuple[list[int], int]:
+    """Give the grid its axes, and return a cell's first index along each of the space's, and its chunk."""
+    cells = list(map(ceil_div, box.sizes, sweep.block))
+    if sweep.chunked is not None:
+        cells[sweep.chunked] = ceil_div(cells[sweep.chunked], sweep.chunks)
+    numbers = [grid.axis(count, axis in sweep.serial) for axis, count in enumerate(cells, -len(cells))]
+    chunk = grid.axis(sweep.chunks)
+    if sweep.chunked is not None:
+        numbers[sweep.chunked] = numbers[sweep.chunked] * sweep.chunks + chunk
+    if QUERIES not in sweep.serial:  # Later queries see more keys under causality, and long tasks should go first.
+        numbers[QUERIES] = cells[QUERIES] - 1 - numbers[QUERIES]
+    return [start + n * block for start, n, block in zip(box.origin, numbers, sweep.block, strict=True)], chunk
+
+
+def _partials(plan: Plan, sweep: Sweep, box: Box, dtype: torch.dtype) -> dict[str, Buffer]:
+    """For each output that needs them, the copies that stand in for its part in the box. They start as zeros."""
+    shapes = {name: (x.copies, *sweep.partial_shape(name, box.sizes)) for name, x in sweep.outputs.items() if x.copies}
+    if not shapes:
+        return {}
+    memory = plan.zero(plan.workspace((sum(map(math.prod, shapes.values())),), sweep.partial_type(dtype)))
+    partials, start = {}, 0
+    for name, shape in shapes.items():
+        partials[name], start = memory.strided(dense_strides(shape), start, shape), start + math.prod(shape)
+    return partials
+
+
+def _merge(plan: Plan, results: Buffer, statistics: Buffer) -> None:
+    """Merge forward's chunks, row by row, into the first."""
+    (chunks, *rows, width), grid = results.shape, Grid()
+    row = grid.axis(math.prod(rows))
+    results, statistics = (x.strided((x.strides[0], 1), row * x.shape[-1]) for x in (results, statistics))
+    arguments = {"results": results, "statistics": statistics, "chunks": chunks, "width": width}
+    merge_chunks.launch(plan, grid, results.dtype, chunks * width, 1, **arguments)
+
+
+def _dot(a: Sequence[int], b: Shape) -> int:
+    return sum(x * y for x, y in zip(a, b, strict=True))
+
+
+def _block(name: str, tensor: Buffer, strides: Strides, corner: Sequence[int]) -> Buffer:
+    """The planes, rows and columns of a tensor that a cell works on."""
+    members, queries, keys = strides.along[MEMBERS:]
+    rows = keys if name in ALONG_KEYS else queries
+    columns = strides.feature if name in (*ALONG_QUERIES, *ALONG_KEYS) else keys
+    return tensor.strided((members, rows, columns), _dot(corner, strides.along))
+
+
+def _position(sweep: Sweep, corner: Sequence[int]) -> dict[str, int]:
+    space = sweep.space
+    row = space.operands["row"].along if "row" in space.operands else (0,) * len(space.sizes)
+
+    def length(axis: int) -> int:
+        return at_most(space.sizes[axis] - corner[axis], sweep.block[axis])
+
+    return {
+        "members": length(MEMBERS),
+        "queries": length(QUERIES),
+        "keys": length(KEYS),
+        "along_chunks": length(sweep.chunked or MEMBERS),
+        "band_low": space.low + corner[QUERIES] - corner[KEYS],
+        "band_high": space.high + corner[QUERIES] - corner[KEYS],
+        "first_key": corner[KEYS],
+        "first_row": _dot(corner, row),
+        "rows_per_member": row[MEMBERS],
+        "rows_per_query": row[QUERIES],
+    }
+
+
+def _options(settings: Settings, tensors: Mapping[str, Buffer]) -> dict[str, float]:
+    mask = tensors.get("mask")
     if settings.penalty is not None:
-        gradients[GRADIENTS.index("grad_mask")].mul_(settings.penalty)
-    return gradients
-
-
-def run_into(tensors: Tensors, settings: Settings) -> None:
-    """Forward or backward, on operands whose storage has been checked, and into outputs that exist."""
-    cleared, stages = _prepare_into(signature(tensors), settings, torch.get_num_threads(), selected())
-    for position in cleared:
-        output = tensors[position]
-        assert output is not None
-        output.zero_()
-    for stage in stages:
-        stage.run(tensors)
-
-
-@dataclass(frozen=True)
-class _Program:
-    """All that a call does, decided from its layouts."""
-
-    inputs: Mapping[int, tuple[str, int]]
-    """The name of the operand at each position, and the bytes that it reaches over."""
-    outputs: Sequence[Layout]
-    cleared: Sequence[int]
-    """The outputs that start as zeros."""
-    stages: Sequence[Stage]
-
-    def run(self, operands: Tensors) -> Results:
-        check_storage(operands, self.inputs)
-        outputs = tuple(map(allocate, self.outputs))
-        for position in self.cleared:
-            outputs[position].zero_()
-        tensors = (*operands, *outputs)
-        for stage in self.stages:
-            stage.run(tensors)
-        return outputs
-
-
-@functools.lru_cache(maxsize=256)
-def _prepare_forward(
-    operands: Any, settings: Settings, with_statistics: bool, threads: int, target: Target
-) -> _Program:
-    layouts = layouts_from(FORWARD_OPERANDS, operands)
-    inputs = reaches_of(FORWARD_OPERANDS, layouts)
-    query, key, value = layouts["query"], layouts["key"], layouts["value"]
-    results = result_layouts(query, value, scores_shape(query.shape, key.shape, value.shape), settings.dtype)
-    layouts.update(zip(FORWARD_RESULTS, results, strict=True))
-    space = space_of(layouts, settings)
-    if space.empty:
-        return _Program(inputs, results, range(len(results)), [])
-    sweep = plan_forward(space, _dtypes(layouts), _machine(settings, threads, target))
-    if not with_statistics and sweep.chunks == 1:  # chunks are merged by their statistics
-        del layouts["statistics"]
-    outputs = [layouts[name] for name in FORWARD_RESULTS if name in layouts]
-    return _Program(inputs, outputs, [], _stages([sweep], layouts, settings, target))
-
-
-@functools.lru_cache(maxsize=256)
-def _prepare_backward(
-    operands: Any, settings: Settings, wanted: tuple[bool, ...], threads: int, target: Target
-) -> _Program:
-    layouts = layouts_from(BACKWARD_OPERANDS, operands)
-    inputs = reaches_of(BACKWARD_OPERANDS, layouts)
-    gradients = add_gradients(layouts, wanted)
-    space = space_of(layouts, settings)
-    if space.empty:
-        return _Program(inputs, gradients, range(len(gradients)), [])
-    sweeps = plan_backward(space, _dtypes(layouts), _machine(settings, threads, target))
-    cleared = list(map(GRADIENTS.index, _cleared(sweeps)))
-    return _Program(inputs, gradients, cleared, _stages(sweeps, layouts, settings, target))
-
-
-@functools.lru_cache(maxsize=256)
-def _prepare_into(described: Any, settings: Settings, threads: int, target: Target) -> tuple[list[int], list[Stage]]:
-    backward = len(described) == len(BACKWARD_TENSORS)
-    names = BACKWARD_TENSORS if backward else FORWARD_TENSORS
-    layouts = layouts_from(names, described)
-    space = space_of(layouts, settings)
-    if space.empty:
-        return [names.index(name) for name in (GRADIENTS if backward else FORWARD_RESULTS) if name in layouts], []
-    problem = space, _dtypes(layouts), _machine(settings, threads, target)
-    sweeps = plan_backward(*problem) if backward else [plan_forward(*problem)]
-    return list(map(names.index, _cleared(sweeps))), _stages(sweeps, layouts, settings, target)
-
-
-def _cleared(sweeps: Sequence[Sweep]) -> list[str]:
-    """The outputs that must start as zeros."""
-    return [
-        name
-        for sweep in sweeps
-        for name, output in sweep.outputs.items()
-        if not output.copies and (output.adds or (name in TERMS and sweep.space.banded))
-    ]
-
-
-def _dtypes(layouts: Mapping[str, Layout]) -> dict[str, torch.dtype]:
-    return {name: layout.dtype for name, layout in layouts.items()}
-
-
-def _machine(settings: Settings, threads: int, target: Target) -> Machine:
-    dtype = compute_type(settings.dtype)
-    return Machine(dtype, threads, slice_work(dtype, target))
-
-
-def _stages(sweeps: Sequence[Sweep], layouts: Mapping[str, Layout], settings: Settings, target: Target) -> list[Stage]:
-    dtype = compute_type(settings.dtype)
-    return [Stage(sweep, box, layouts, settings, target) for sweep in sweeps for box in sweep.boxes(dtype)]
+        rule = Rule.PENALTY
+    elif mask is None or mask.dtype.is_floating_point:
+        rule = Rule.ADDITIVE
+    else:
+        rule = Rule.BOOLEAN if mask.dtype == torch.bool else Rule.LENGTHS
+    return {
+        "scale": settings.scale_for(tensors["query"].shape[-1]),
+        "softcap": float(settings.softcap or 0),
+        "mask_rule": rule,
+        "penalty": float(settings.penalty or 0),
+        "dropout_threshold": dropout.threshold(settings.dropout_p),
+        "dropout_gain": dropout.gain(settings.dropout_p),
+    }

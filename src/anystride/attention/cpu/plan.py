@@ -21,15 +21,26 @@ from anystride.attention.cpu.tiling import (
     largest_tiling,
 )
 from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS
-from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Space, Strides
-from anystride.core.division import ceil_div, occupancy, piece_size, pieces_to_fill
+from anystride.attention.space import (
+    ALONG_KEYS,
+    ALONG_QUERIES,
+    KEYS,
+    QUERIES,
+    TERMS,
+    Space,
+    Strides,
+    with_heads_as_queries,
+)
+from anystride.core.axes import Axis, typical
+from anystride.core.division import ceil_div, occupancy, piece_size, pieces_to_fill, threads_for
 from anystride.core.layouts import Shape
+from anystride.core.symbolic import bucket, sym_min
+from anystride.jit.kernel import slice_work
 from anystride.jit.scratch import LIMIT_PER_THREAD
 from anystride.jit.views import CACHE_LINE
 
 PARTIAL_BYTES = LIMIT_PER_THREAD - SCRATCH_BYTES
-_THREAD_WORK = 100_000  # multiply-adds that repay waking a thread
-_SPLIT_WORK = 3_000_000  # and that repay combining its partial results too
+_SPLIT_WORK = 3_000_000  # multiply-adds that repay waking a thread and combining its partial results
 _MOST_MEMBERS, _PAGE = 16, 4096
 _STREAMED = 4  # elements moved for each score, from which memory bounds the speed
 _LONGEST_CHAIN = 1024  # additions to one number in memory that float32 can take
@@ -80,13 +91,15 @@ class Sweep:
     """One pass of a kernel over the whole space. Axes are counted from the end."""
 
     space: Space
-    tiling: Tiling[int]
+    tiling: Tiling
     threads: int
     outputs: Mapping[str, Output]
     serial: tuple[int, ...] = ()
     chunked: int | None = None
     chunks: int = 1
     """Cell n of the `chunked` axis belongs to chunk n % chunks."""
+    order: tuple[int | None, ...] = ()
+    """Which of the call's axes each of the space's is."""
 
     @property
     def block(self) -> Shape:
@@ -131,16 +144,62 @@ class Sweep:
     def boxes(self, dtype: torch.dtype) -> Iterator[Box]:
         """The space in as few boxes as keep their partial results within the budget."""
         whole, sizes = self.space.sizes, list(self.smallest_box())
+        budget = PARTIAL_BYTES * self.threads // self.partial_type(dtype).itemsize
+        if self.partial_elements(whole) <= budget:
+            yield Box((0,) * len(whole), whole)
+            return
         for axis in reversed(self.owned):
-            needed = self.partial_elements(tuple(sizes)) * self.partial_type(dtype).itemsize
-            times = max(1, PARTIAL_BYTES * self.threads // needed) if needed else whole[axis]
+            times = max(1, budget // self.partial_elements(tuple(sizes)))
             if sizes[axis] * times < whole[axis]:
                 whole_rounds = times // self.threads * self.threads  # so that no thread is left waiting
                 sizes[axis] *= whole_rounds or times
                 break
             sizes[axis] = whole[axis]
-        for origin in itertools.product(*(range(0, n, step) for n, step in zip(whole, sizes, strict=True))):
-            yield Box(origin, tuple(min(size, n - start) for size, n, start in zip(sizes, whole, origin, strict=True)))
+        for numbers in itertools.product(*map(range, map(ceil_div, whole, sizes))):
+            origin = tuple([number * size for number, size in zip(numbers, sizes, strict=True)])
+            yield Box(
+                origin, tuple([sym_min(size, n - start) for size, n, start in zip(sizes, whole, origin, strict=True)])
+            )
+
+
+def plan_sweeps(space: Space, dtypes: Mapping[str, torch.dtype], dtype: torch.dtype, threads: int) -> list[Sweep]:
+    """The choices are made for a typical space, and then fitted to this one."""
+    space = with_heads_as_queries(space)  # which then share their packing too
+    work = _work(space, space.sizes)
+    machine, model = Machine(dtype, int(threads_for(work, threads)), slice_work(dtype)), _typical(space, work)
+    sweeps = (
+        plan_backward(model, dtypes, machine) if "grad_result" in dtypes else [plan_forward(model, dtypes, machine)]
+    )
+    return [_fitted(sweep, space) for sweep in sweeps]
+
+
+def _typical(space: Space, work: int) -> Space:
+    operands = space.operands.values()
+    axes = [Axis(size, tuple([x.along[n] for x in operands])) for n, size in enumerate(space.sizes)]
+    for own, x in enumerate(operands):
+        axes.append(Axis(x.width, tuple([x.feature if n == own else 0 for n in range(len(operands))])))
+    axes = typical(axes, work)
+    axes, features = axes[: len(space.sizes)], axes[len(space.sizes) :]
+    strides = [Strides(tuple([axis.strides[n] for axis in axes]), x.size, x.strides[n]) for n, x in enumerate(features)]
+    sizes = tuple([axis.size for axis in axes])
+    low, high = -sizes[QUERIES], sizes[KEYS]
+    if space.banded:
+        low, high = 0, bucket(sym_min(space.high - space.low, space.sizes[KEYS]))
+    return Space(sizes, dict(zip(space.operands, strides, strict=True)), low, high)
+
+
+def _fitted(sweep: Sweep, space: Space) -> Sweep:
+    """With as many cells and blocks as the typical space has, or fewer, of even sizes that are no larger."""
+    space, tiling, cells = space.reordered(sweep.order), sweep.tiling, sweep.cells
+
+    def span(axis: int, multiple: int) -> int:
+        return sym_min(piece_size(space.sizes[axis], cells[axis], multiple), sweep.block[axis])
+
+    group, queries, keys = span(MEMBERS, 1), span(QUERIES, ROW_MULTIPLE), span(KEYS, KEY_MULTIPLE)
+    block = sym_min(piece_size(keys, ceil_div(keys, tiling.key_block), KEY_MULTIPLE), tiling.key_block)
+    widths = space.operands["query"].width, space.operands["value"].width
+    fitted = Tiling(group, queries, keys, sym_min(tiling.tile_rows, queries), block, *widths)
+    return replace(sweep, space=space, tiling=fitted)
 
 
 def plan_forward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
@@ -177,40 +236,25 @@ def plan_backward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Mach
 
 
 def _first_sweep(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine, members: int) -> Sweep:
-    space, group = _with_members(_with_heads_as_queries(space), dtypes, members)
-    threads = max(1, min(machine.threads, _work(space, space.sizes) // _THREAD_WORK))
-    return Sweep(space, largest_tiling(space, group, machine.dtype), threads, {})
+    order, most = _members(space, dtypes, members)
+    space = space.reordered(order)
+    group = piece_size(space.sizes[MEMBERS], ceil_div(space.sizes[MEMBERS], most))
+    return Sweep(space, largest_tiling(space, group, machine.dtype), machine.threads, {}, order=order)
 
 
-def _with_heads_as_queries(space: Space) -> Space:
-    """If there is one query, let the heads that share its keys take its place: they then share their packing too."""
-    if space.sizes[QUERIES] > 1 or space.banded:
-        return space
-    batch = range(len(space.sizes) - 2)
-    shared = [axis for axis in batch if not any(x.along[axis] for n, x in space.operands.items() if n in ALONG_KEYS)]
-    if "seed" in space.operands:
-        shared = [axis for axis in shared if not space.operands["seed"].along[axis]]
-    if not shared:
-        return space
-    heads = max(shared, key=space.sizes.__getitem__)
-    folded = space.reordered([*(axis for axis in batch if axis != heads), heads, KEYS])
-    return replace(folded, low=-space.sizes[heads])
-
-
-def _with_members(space: Space, dtypes: Mapping[str, torch.dtype], limit: int) -> tuple[Space, int]:
-    """Choose the axis of members, and how many of them a cell takes: for the sake of the operand moved most."""
+def _members(space: Space, dtypes: Mapping[str, torch.dtype], limit: int) -> tuple[tuple[int | None, ...], int]:
+    """An order of the axes, and how many members a cell may take: chosen for the sake of the operand moved most."""
     batch = [axis for axis in range(len(space.sizes) - 2) if space.sizes[axis] > 1]
     members, group, heaviest = None, 1, 0.0
     for name in (*ALONG_QUERIES, *ALONG_KEYS, *TERMS):
-        if strides := space.operands.get(name):
+        if name in dtypes and (strides := space.operands[name]):
             # The elements of this operand that are moved for each score.
             traffic = strides.width / math.prod(space.sizes[a] for a in (QUERIES, KEYS) if not strides.along[a])
             for axis in batch if traffic > heaviest else ():
                 neighbours = _neighbours(strides, axis, dtypes[name], streamed=traffic >= _STREAMED)
                 if neighbours > 1:
                     members, group, heaviest = axis, min(neighbours, limit), traffic
-    space = space.reordered([*(axis for axis in batch if axis != members), members, QUERIES, KEYS])
-    return space, piece_size(space.sizes[MEMBERS], ceil_div(space.sizes[MEMBERS], group))
+    return (*(axis for axis in batch if axis != members), members, QUERIES, KEYS), group
 
 
 def _neighbours(strides: Strides, axis: int, dtype: torch.dtype, streamed: bool) -> int:
@@ -305,7 +349,7 @@ def _with_span(sweep: Sweep, axis: int, span: int) -> Sweep:
 def _work(space: Space, sizes: Shape) -> int:
     """About how many multiply-adds a box of these sizes takes. A softmax counts as 16 of them."""
     *batch, queries, keys = sizes
-    keys = min(keys, queries + space.high - space.low)
+    keys = sym_min(keys, queries + space.high - space.low)
     per_score = space.operands["query"].width + space.operands["value"].width + 16
     passes = 3 if "grad_result" in space.operands else 1
     return math.prod(batch) * (queries + _PACKING_ROWS) * (keys + _PACKING_ROWS) * per_score * passes

@@ -13,14 +13,18 @@ from typing import NamedTuple
 import torch
 
 from anystride.attention import dropout
-from anystride.attention.cpu.tiling import Tiling
-from anystride.attention.space import ALONG_KEYS
 from anystride.jit import (
-    Cell,
+    Coordinate,
+    Float,
+    Input,
+    Int,
     Lines,
+    MaybeDirect,
+    MaybeInput,
     Number,
     Operand,
     Routine,
+    Tile,
     Value,
     Var,
     View,
@@ -43,7 +47,74 @@ from anystride.jit import (
 
 
 @dataclass(frozen=True, eq=False)
-class Tile:
+class Tiling:
+    """As in `tiling.Tiling`."""
+
+    group: Int
+    query_span: Int
+    key_span: Int
+    tile_rows: Int
+    key_block: Int
+    width: Int
+    value_width: Int
+
+
+@dataclass(frozen=True, eq=False)
+class Position:
+    """Where a cell lies in the space, and how much of it the cell has."""
+
+    members: Coordinate
+    queries: Coordinate
+    keys: Coordinate
+    along_chunks: Coordinate
+    """Nothing, where chunks have unequal numbers of cells and this one is past the end."""
+    band_low: Coordinate
+    band_high: Coordinate
+    first_key: Coordinate
+    first_row: Coordinate
+    rows_per_member: Int
+    rows_per_query: Int
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    scale: Float
+    softcap: Float
+    mask_rule: Int
+    penalty: Float
+    dropout_threshold: Int
+    dropout_gain: Float
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """The arguments of both kernels."""
+
+    query: Input
+    key: Input
+    value: Input
+    mask: MaybeInput
+    bias: MaybeInput
+    seed: MaybeDirect
+    sequence: MaybeDirect
+    tiling: Tiling
+    position: Position
+    options: Options
+
+
+@dataclass(frozen=True, eq=False)
+class SharedTiles:
+    queries: Tile
+    row_numbers: Tile
+    keys_transposed: Tile
+    scores: Tile
+    mask_tile: Tile
+    bias_tile: Tile
+    total: Tile
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreTile:
     """Queries top .. top + height and keys left .. left + width, counted from the cell's corner."""
 
     top: Value
@@ -69,18 +140,17 @@ Rule = enum.IntEnum("Rule", "ADDITIVE BOOLEAN PENALTY LENGTHS", start=0)
 class Term:
     """A mask or a bias."""
 
-    def __init__(self, cell: Cell, name: str, rule: Value) -> None:
-        self.operand, self._rule, boolean = cell.operand(name), rule, rule == Rule.BOOLEAN
-        self._penalty, self._first_key = cell.real("penalty"), cell.counter("first_key")
-        self._hiding = where(boolean, constant(0, cell.dtype), -math.inf)
-        self._weight = where(boolean, constant(0, cell.dtype), 1)
+    def __init__(self, operand: Operand, tiles: View, rule: Value, scoring: Scoring) -> None:
+        self.operand, self._rule, boolean = operand, rule, rule == Rule.BOOLEAN
+        self._penalty, self._first_key = scoring.options.penalty, scoring.position.first_key
+        self._hiding = where(boolean, constant(0, tiles.dtype), -math.inf)
+        self._weight = where(boolean, constant(0, tiles.dtype), 1)
         # Along an axis where the term is shared, it is loaded once, and stays shared in scratch.
         self._shared = [lift(stride) == 0 for stride in self.operand.strides[:2]]
-        tiles = cell.scratch(f"{name}_tile")
         strides = [where(shared, 0, stride) for shared, stride in zip(self._shared, tiles.strides, strict=False)]
         self._tiles = replace(tiles, strides=(*strides, tiles.strides[-1]))
 
-    def load(self, tile: Tile, members: Value, visible: Var) -> None:
+    def load(self, tile: ScoreTile, members: Value, visible: Var) -> None:
         """Load the term's part of a tile that is still `visible`, and clear that if the term hides all of it."""
         with when(self.operand.present & visible.value):
             planes, rows = where(self._shared[0], 1, members), where(self._shared[1], 1, tile.height)
@@ -96,14 +166,14 @@ class Term:
                     visible.value |= any_lane((row[c] != self._hiding) & first_lanes(tile.width - c, row.lanes))
                 line.value += 1
 
-    def apply(self, scores: View, tile: Tile, member: Value) -> None:
+    def apply(self, scores: View, tile: ScoreTile, member: Value) -> None:
         with when(self.operand.present):
             _add_term(scores, self._numbers(tile).part(member), tile.height, tile.width, self._hiding, self._weight)
 
-    def _in_place(self, tile: Tile) -> Value:
+    def _in_place(self, tile: ScoreTile) -> Value:
         return (self._rule == Rule.ADDITIVE) & self.operand.needs_no_loading(self._tiles.dtype, tile.width)
 
-    def _numbers(self, tile: Tile) -> View:
+    def _numbers(self, tile: ScoreTile) -> View:
         return self._tiles.unless(
             self._in_place(tile), self.operand.at(0, tile.top, tile.left).as_view(self._tiles.dtype)
         )
@@ -116,11 +186,9 @@ Listed = enum.IntEnum("Listed", "FIRST_QUERY QUERIES FIRST_KEY KEYS FIRST_ROW", 
 class Extent:
     """A cell's queries and keys. They are a sequence from the table if there is one, or a part of the space."""
 
-    def __init__(self, cell: Cell, tiling: Tiling[Value]) -> None:
-        self._cell, table = cell, cell.operand("sequence")
+    def __init__(self, table: Operand, position: Position) -> None:
         words = {word: Var(0) for word in Listed}
-        words[Listed.QUERIES].value = minimum(tiling.query_span, cell.counter("queries_ahead"))
-        words[Listed.KEYS].value = minimum(tiling.key_span, cell.counter("keys_ahead"))
+        words[Listed.QUERIES].value, words[Listed.KEYS].value = position.queries, position.keys
         with when(table.present):
             for word, number in words.items():
                 number.value = table.as_view(torch.int64).get(0, 0, word)
@@ -128,27 +196,25 @@ class Extent:
         self.row_factor = where(table.present, self.queries, 1)
         """With a table, the plan counts dropout's rows in heads, each of which has so many."""
 
-    def operand(self, name: str) -> Operand:
-        return self._cell.operand(name).at(0, self._first_key if name in ALONG_KEYS else self._first_query)
+    def of_queries(self, operand: Operand) -> Operand:
+        return operand.at(0, self._first_query)
+
+    def of_keys(self, operand: Operand) -> Operand:
+        return operand.at(0, self._first_key)
 
 
 class Scores:
     """A cell's share of the scores."""
 
-    def __init__(self, cell: Cell) -> None:
-        self.tiling: Tiling[Value] = cell.record(Tiling)
-        self.members = minimum(self.tiling.group, cell.counter("members_ahead"))
-        self.extent = Extent(cell, self.tiling)
-        self.queries, self.keys, self.operand = self.extent.queries, self.extent.keys, self.extent.operand
-        self.exists = cell.counter("chunked_ahead") > 0
-        """False where chunks have unequal numbers of cells, and this one is past the end."""
-        self.scale, self.softcap = cell.real("scale"), cell.real("softcap")
-        self.scaled_queries = cell.scratch("queries")
-        self.tile = cell.scratch("scores").part(0)
-        self._query, self._key = self.operand("query"), self.operand("key")
-        self._keys = cell.scratch("keys_transposed")
-        self._low, self._high = cell.counter("band_low"), cell.counter("band_high")
-        self.bias, self.mask = Term(cell, "bias", lift(Rule.ADDITIVE)), Term(cell, "mask", cell.integer("mask_rule"))
+    def __init__(self, x: Scoring, tiles: SharedTiles) -> None:
+        self.tiling, self.members, self.extent = x.tiling, x.position.members, Extent(x.sequence, x.position)
+        self.queries, self.keys = self.extent.queries, self.extent.keys
+        self.scale, self.softcap = x.options.scale, x.options.softcap
+        self.scaled_queries, self.tile, self._keys = tiles.queries, tiles.scores.part(0), tiles.keys_transposed
+        self._query, self._key = self.extent.of_queries(x.query), self.extent.of_keys(x.key)
+        self._low, self._high = x.position.band_low, x.position.band_high
+        self.bias = Term(x.bias, tiles.bias_tile, lift(Rule.ADDITIVE), x)
+        self.mask = Term(x.mask, tiles.mask_tile, x.options.mask_rule, x)
 
     def pack_queries(self) -> None:
         self._query.load(self.scaled_queries, self.members, self.queries, self.tiling.width)
@@ -167,19 +233,19 @@ class Scores:
             number.value += 1
             yield KeyBlock(start, minimum(size, stop - start), number.value, start + size >= stop)
 
-    def tiles(self, start: Value, count: Value) -> Iterator[tuple[Tile, Value]]:
+    def tiles(self, start: Value, count: Value) -> Iterator[tuple[ScoreTile, Value]]:
         """The tiles of a block of keys, trimmed to the band, and whether the terms leave any of each visible."""
         bottom = minimum(start + count - self._low, self.queries)
         for top in loop(maximum(start - self._high, 0), bottom, self.tiling.tile_rows):
             height = minimum(self.tiling.tile_rows, bottom - top)
             inset = maximum(top + self._low - start, 0) & -self.tile.lanes
             right = minimum(top + height + self._high, start + count)
-            tile, visible = Tile(top, height, start + inset, right - start - inset, inset), Var(True)
+            tile, visible = ScoreTile(top, height, start + inset, right - start - inset, inset), Var(True)
             for term in (self.mask, self.bias):
                 term.load(tile, self.members, visible)
             yield tile, visible.value
 
-    def compute(self, tile: Tile, member: Value, slopes: View | None = None) -> None:
+    def compute(self, tile: ScoreTile, member: Value, slopes: View | None = None) -> None:
         """Fill `self.tile` with one member's scores, -inf where hidden and to the end of each row's last vector."""
         queries, keys = self.scaled_queries.part(member).at(tile.top), self._keys.part(member).at(0, tile.inset)
         upcoming = self.next_lines(self.mask.operand, tile, member)
@@ -192,7 +258,7 @@ class Scores:
         with when((first + tile.height > 1) | (stop < tile.width) | (tile.width % self.tile.lanes != 0)):
             _hide_outside(self.tile, tile.height, tile.width, first, stop)
 
-    def next_lines(self, term: Operand, tile: Tile, member: Value) -> Lines:
+    def next_lines(self, term: Operand, tile: ScoreTile, member: Value) -> Lines:
         """A member's share of the lines of a term that the tile below this one will load."""
         top = tile.top + tile.height
         rows = minimum(tile.height, self.queries - top)
@@ -200,15 +266,13 @@ class Scores:
 
 
 class Dropout:
-    def __init__(self, cell: Cell, extent: Extent) -> None:
-        self._seed: Operand = cell.operand("seed")
-        self._first_row = cell.counter("first_row") * extent.row_factor + extent.first_row
-        self._first_key = cell.counter("first_key")
-        self._per_member = cell.integer("rows_per_member") * extent.row_factor
-        self._per_query = cell.integer("rows_per_query")
-        self._threshold, self._gain = cell.integer("dropout_threshold").to(torch.int32), cell.real("dropout_gain")
+    def __init__(self, x: Scoring, extent: Extent) -> None:
+        self._seed, self._first_key = x.seed, x.position.first_key
+        self._first_row = x.position.first_row * extent.row_factor + extent.first_row
+        self._per_member, self._per_query = x.position.rows_per_member * extent.row_factor, x.position.rows_per_query
+        self._threshold, self._gain = x.options.dropout_threshold.to(torch.int32), x.options.dropout_gain
 
-    def apply(self, weights: View, tile: Tile, member: Value) -> None:
+    def apply(self, weights: View, tile: ScoreTile, member: Value) -> None:
         with when(self._seed.present):
             seed = self._seed.as_view(torch.int64).get(member)
             row = self._first_row + member * self._per_member + tile.top * self._per_query

@@ -5,101 +5,77 @@ few sequences that are too long for that, in scratch or beside the rest of the w
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch import Tensor
 
 from anystride.attention import dropout
-from anystride.attention.cpu.launches import run_into
+from anystride.attention.autograd import plan_attention
+from anystride.attention.cpu.launches import launch
 from anystride.attention.cpu.plan import Box, Output, Sweep
-from anystride.attention.cpu.stage import Stage
-from anystride.attention.cpu.tiling import MEMBERS, largest_tiling
-from anystride.attention.problem import (
-    BACKWARD_TENSORS,
-    FORWARD_TENSORS,
-    Settings,
-    outputs_among,
-    read_sequences,
-)
-from anystride.attention.space import ALONG_KEYS, packed_space
-from anystride.core.layouts import Layout, layouts_from, signature
-from anystride.core.operands import check_storage, compute_type, reaches_of
-from anystride.core.operators import Results, Tensors
+from anystride.attention.cpu.tiling import MEMBERS, Tiling, largest_tiling
+from anystride.attention.problem import BACKWARD_TENSORS, RUN_TIME, Settings, outputs_among
+from anystride.attention.space import ALONG_KEYS, Space, Strides, packed_space
+from anystride.core.division import threads_for
+from anystride.core.operands import compute_type
+from anystride.core.plan import Buffers, Plan, by_name
 from anystride.core.segments import Integers
-from anystride.jit.launch import slice_work
-from anystride.jit.target import Target, selected
+from anystride.core.symbolic import bucket, sym_max
+from anystride.jit.kernel import slice_work
+from anystride.runtime import Program
 
-_THREAD_WORK, _SPLIT_WORK = 100_000, 20_000_000  # multiply-adds that repay waking a thread, and planning a dense call
+_SPLIT_WORK = 20_000_000  # multiply-adds that repay a dense call
 _CLASS = 32  # Sequences within this factor of one another's work share a launch, so that it can be sliced evenly.
 _SHORT = 96  # queries, up to which a cell takes several heads
+_LONGEST = 1 << 14
 
 
-def packed_forward(operands: Tensors, results: Results, settings: Settings) -> None:
-    _run((*operands[:3], None, None, operands[3], *results), read_sequences(operands), settings)
+class _Class(NamedTuple):
+    """Attention's settings, and what a launch needs to know of its sequences."""
+
+    scale: float | None
+    softcap: float | None
+    left: int | None
+    right: int | None
+    dropout_p: float
+    dtype: torch.dtype
+    backend: str
+    penalty: float | None
+    longest: tuple[int, int]
+    """Queries and keys."""
+    work: int
 
 
-def packed_backward(
-    operands: Tensors, saved: Results, incoming: Tensor, gradients: Tensors, settings: Settings
-) -> None:
-    tensors = (*operands[:3], None, None, operands[3], *saved, incoming, *gradients[:3], None, None)
-    _run(tensors, read_sequences(operands), settings)
-
-
-def _run(tensors: Tensors, sequences: Integers, settings: Settings) -> None:
-    names, described = _names(len(tensors)), signature(tensors)
-    layouts = layouts_from(names, described)
-    check_storage(tensors, reaches_of(names, layouts))
-    heads, empty = layouts["query"].shape[1], 0 in layouts["result"].shape or 0 in layouts["value"].shape
-    for name in outputs_among(layouts):
-        output, covered = tensors[names.index(name)], sequences[:, 3 if name in ALONG_KEYS else 1].sum()
-        if output is not None and (empty or covered < len(output)):
-            output.zero_()
-    if empty:
-        return
-
-    sequences = sequences[(sequences[:, 1] > 0) | (sequences[:, 3] > 0)]
-    threads, target = torch.get_num_threads(), selected()
-    long, classes = _divided(sequences, layouts, settings, threads, target)
+def attend_packed(tensors: Any, sequences: Integers, settings: Settings) -> None:
+    sequences, heads = sequences[(sequences[:, 1] > 0) | (sequences[:, 3] > 0)], tensors[0].shape[1]
+    long, classes = _divided(tensors, sequences, settings)
     for first_query, queries, first_key, keys in long.tolist():
-        spans = dict.fromkeys(names, (first_query, queries)) | dict.fromkeys(ALONG_KEYS, (first_key, keys))
+        spans = dict.fromkeys(BACKWARD_TENSORS, (first_query, queries)) | dict.fromkeys(ALONG_KEYS, (first_key, keys))
         views = [
             dropout.skipping(x, first_query * heads)
             if name == "seed" or x is None
             else x.narrow(0, *spans[name]).transpose(0, 1)
-            for name, x in zip(names, tensors, strict=True)
+            for name, x in zip(BACKWARD_TENSORS, tensors, strict=False)
         ]
-        run_into(views, settings)
+        _dense(views, settings)
     for listed, work in classes:
         table = torch.from_numpy(numpy.concatenate([listed, listed[:, :1] * heads], 1))
-        sizes = len(listed), *(_rounded_up(int(listed[:, n].max())) for n in (1, 3))
-        _stage(described, sizes, settings, max(1, min(threads, work // _THREAD_WORK)), target).run((*tensors, table))
+        _listed((table, *tensors), _Class(*settings, tuple(listed[:, 1::2].max(0).tolist()), work))
 
 
-def _names(count: int) -> tuple[str, ...]:
-    return BACKWARD_TENSORS if count == len(BACKWARD_TENSORS) else FORWARD_TENSORS
-
-
-def _rounded_up(length: int) -> int:
-    """To a multiple of 16, so that batches of similar lengths share a plan."""
-    return max(16, -(-length // 16) * 16)
-
-
-def _divided(
-    sequences: Integers, layouts: Mapping[str, Layout], settings: Settings, threads: int, target: Target
-) -> tuple[Integers, list[tuple[Integers, int]]]:
+def _divided(tensors: Any, sequences: Integers, settings: Settings) -> tuple[Integers, list[tuple[Integers, int]]]:
     """The long sequences; and the others in classes, longest first, each with its multiply-adds."""
-    (_, heads, width), (_, shared, value_width) = layouts["query"].shape, layouts["value"].shape
-    dtype, group = compute_type(settings.dtype), heads // shared
-    per_score = (width + value_width + 16) * (3 if "grad_result" in layouts else 1) * group
+    (_, heads, width), (_, shared, value_width) = tensors[0].shape, tensors[2].shape
+    dtype, group, threads = compute_type(settings.dtype), heads // shared, torch.get_num_threads()
+    backward = len(tensors) == len(BACKWARD_TENSORS)
+    per_score = (width + value_width + 16) * (3 if backward else 1) * group
     work = (sequences[:, 1] + 8.0) * (sequences[:, 3] + 8.0) * per_score
-    most = min(
-        slice_work(dtype, target), max(work.sum() * shared / (2 * threads), _SPLIT_WORK if threads > 1 else numpy.inf)
-    )
-    long = (work > most) | (sequences[:, 1] > _longest_span(tuple(layouts.items()), settings))
+    most = min(slice_work(dtype), max(work.sum() * shared / (2 * threads), _SPLIT_WORK if threads > 1 else numpy.inf))
+    tiling = _tiling_of(width, value_width, group, dtype, backward, _LONGEST, _LONGEST)
+    long = (work > most) | (sequences[:, 1] > (tiling.query_span if tiling.group == group else -1))
     order = numpy.flatnonzero(~long)[numpy.argsort(-work[~long], kind="stable")]
     return sequences[long], [(sequences[x], int(work[x].sum()) * shared) for x in _classes(order, work)]
 
@@ -112,25 +88,32 @@ def _classes(order: Any, work: Any) -> Iterator[Integers]:
 
 
 @functools.lru_cache(maxsize=256)
-def _longest_span(layouts: tuple[tuple[str, Layout], ...], settings: Settings) -> int:
-    """The most queries that a cell holds in scratch, for a whole group of heads."""
-    space = packed_space(dict(layouts), (1, 1 << 14, 1 << 14), settings)
-    group = space.sizes[MEMBERS] if len(space.sizes) == 5 else 1
-    tiling = largest_tiling(space, group, compute_type(settings.dtype))
-    return tiling.query_span // 16 * 16 if tiling.group == group else -1
+def _tiling_of(width: int, value_width: int, group: int, dtype: torch.dtype, backward: bool, *lengths: int) -> Tiling:
+    operands = {"query": Strides((), width), "value": Strides((), value_width)}
+    operands |= {"grad_result": Strides(())} if backward else {}
+    return largest_tiling(Space(lengths, operands, 0, 0), group, dtype)
 
 
-@functools.lru_cache(maxsize=256)
-def _stage(described: Any, sizes: tuple[int, int, int], settings: Settings, threads: int, target: Target) -> Stage:
-    layouts, dtype = layouts_from(_names(len(described)), described), compute_type(settings.dtype)
-    space = packed_space(layouts, sizes, settings)
-    count, queries, keys = sizes
+def _plan_listed(plan: Plan, tensors: Buffers, given: _Class) -> None:
+    (table, *others), settings = tensors, Settings(*given[:-2])
+    assert table is not None
+    named, count, threads = by_name(BACKWARD_TENSORS[: len(others)], others), table.shape[0], plan.threads
+    queries, keys = (sym_max(length, 1) for length in given.longest)
+    space = packed_space(named, (count, queries, keys), settings)
+    widths = int(named["query"].shape[2]), int(named["value"].shape[2])
+
+    def tiling_of(group: int) -> Tiling:
+        lengths = bucket(sym_max(queries, _SHORT // 2)), bucket(sym_max(keys, _SHORT // 2))
+        return _tiling_of(*widths, group, compute_type(settings.dtype), "grad_result" in named, *lengths)
+
     if len(space.sizes) == 5:  # A group of heads shares its keys' gradient, so one cell takes all of it.
-        group = space.sizes[MEMBERS]
+        group = int(space.sizes[MEMBERS])
     else:
-        group = min(space.sizes[MEMBERS], 8) if queries <= _SHORT and count >= 4 * threads else 1
-        group = group if largest_tiling(space, group, dtype).query_span == queries else 1
-        group = largest_tiling(space, group, dtype).group
-    tiling = replace(largest_tiling(space, group, dtype), group=group, query_span=queries, key_span=keys)
-    sweep = Sweep(space, tiling, threads, dict.fromkeys(outputs_among(layouts), Output()))
-    return Stage(sweep, Box((0,) * len(space.sizes), space.sizes), layouts, settings, target, listed=True)
+        group = min(int(space.sizes[MEMBERS]), 8) if queries <= _SHORT and count >= 4 * threads else 1
+        group = tiling_of(group).group if tiling_of(group).query_span >= queries else 1
+    tiling = replace(tiling_of(group), group=group, query_span=queries, key_span=keys)
+    sweep = Sweep(space, tiling, threads_for(given.work, threads), dict.fromkeys(outputs_among(named), Output()))
+    launch(plan, sweep, Box((0,) * len(space.sizes), space.sizes), named | {"sequence": table}, settings)
+
+
+_dense, _listed = Program(plan_attention, RUN_TIME), Program(_plan_listed, (*RUN_TIME, "longest", "work"))

@@ -1,13 +1,12 @@
 """The sizes in which the kernels take a problem, and the scratch that those need."""
 
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
 
 import torch
 
 from anystride.attention.space import KEYS, QUERIES, Space
 from anystride.core.division import ceil_div, piece_size
-from anystride.jit import Value
+from anystride.core.symbolic import sym_min
 from anystride.jit.scratch import Scratch
 from anystride.jit.summation import RUN
 
@@ -19,23 +18,21 @@ ROW_MULTIPLE, KEY_MULTIPLE = 6, 16  # whole register tiles and whole vectors, on
 _TILE_ROWS, _KEY_BLOCK = 48, 256
 _KEY_BYTES = 1536  # a key and its value, in a full block; wider ones get shorter blocks
 
-_Int = TypeVar("_Int", int, Value)
-
 
 @dataclass(frozen=True)
-class Tiling(Generic[_Int]):
+class Tiling:
     """A cell is group × query_span × key_span scores. It is worked in tiles of tile_rows × key_block."""
 
-    group: _Int
-    query_span: _Int
-    key_span: _Int
-    tile_rows: _Int
-    key_block: _Int
-    width: _Int
-    value_width: _Int
+    group: int
+    query_span: int
+    key_span: int
+    tile_rows: int
+    key_block: int
+    width: int
+    value_width: int
 
 
-def scratch_shapes(tiling: Tiling[int], space: Space) -> dict[str, Scratch]:
+def scratch_shapes(tiling: Tiling, space: Space) -> dict[str, Scratch]:
     group, span, rows, block = tiling.group, tiling.query_span, tiling.tile_rows, tiling.key_block
     width, value_width = tiling.width, tiling.value_width
     shapes = {
@@ -44,7 +41,7 @@ def scratch_shapes(tiling: Tiling[int], space: Space) -> dict[str, Scratch]:
         "keys_transposed": Scratch(group, width, block),
         "scores": Scratch(1, rows, block),
     }
-    long = group if tiling.key_span > RUN * block else 0  # The sums over the keys then need totals.
+    long = group * sym_min(1, (tiling.key_span - 1) // (RUN * block))  # The sums over the keys then need totals.
     for term in ("mask", "bias"):
         shapes[f"{term}_tile"] = Scratch(group if term in space.operands else 0, rows, block)
     if "grad_result" not in space.operands:
@@ -68,7 +65,7 @@ def scratch_shapes(tiling: Tiling[int], space: Space) -> dict[str, Scratch]:
     }
 
 
-def largest_tiling(space: Space, group: int, dtype: torch.dtype) -> Tiling[int]:
+def largest_tiling(space: Space, group: int, dtype: torch.dtype) -> Tiling:
     """Tiles that suit the caches, and the longest spans that fit in scratch.
 
     Keys and values are packed once for each span of queries, so the longer that is, the less their layout matters.

@@ -1,5 +1,5 @@
 """Attention in Triton: `plan` gives each output its owners, `launches` binds them, and the rest are the kernels."""
 
-from anystride.attention.gpu.launches import backward, forward, packed_backward, packed_forward
+from anystride.attention.gpu.launches import attend, attend_packed
 
-__all__ = ["backward", "forward", "packed_backward", "packed_forward"]
+__all__ = ["attend", "attend_packed"]

@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from anystride.attention.space import ALONG_KEYS, KEYS, QUERIES, Space, Strides
+from anystride.attention.space import KEYS, QUERIES, Space, Strides, with_heads_as_queries
 from anystride.core.division import ceil_div
 from anystride.core.layouts import dense_strides
+from anystride.core.symbolic import sym_min
 from anystride.gpu.machine import Machine, Types
 from anystride.gpu.tiling import Tiling, side
 
@@ -33,11 +34,13 @@ class Sweep:
 
 
 def plan_forward(space: Space, machine: Machine, packed: bool) -> list[Sweep]:
-    space = space if packed else _with_most_rows(space)
-    batch, written = range(len(space.sizes) - 2), tuple(x for x in ("result", "statistics") if x in space.operands)
+    space = space if packed else with_heads_as_queries(space)
+    batch, written = range(len(space.sizes) - 2), ("result", "statistics")
     programs = math.prod(space.sizes[:QUERIES]) * ceil_div(space.sizes[QUERIES], 64)
     elements = math.prod(space.sizes[:KEYS]) * (space.operands["value"].width + 2)
-    parts = min(2 * machine.processors // programs, space.sizes[KEYS] // _SHORTEST_PART, _PARTS_ELEMENTS // elements)
+    parts = sym_min(
+        2 * machine.processors // programs, space.sizes[KEYS] // _SHORTEST_PART, _PARTS_ELEMENTS // elements
+    )
     if packed or parts < 2:
         return [Sweep(Step.ATTEND, space, written, tuple(batch))]
     space = space.reordered([*batch, None, QUERIES, KEYS])
@@ -79,17 +82,6 @@ def with_rows(space: Space, name: str, width: int) -> Space:
     """With one more operand, a dense one, which has so many numbers for each query."""
     *along, feature = dense_strides((*space.sizes[:KEYS], width))
     return replace(space, operands={**space.operands, name: Strides((*along, 0), width, feature)})
-
-
-def _with_most_rows(space: Space) -> Space:
-    """Where one query sees all its keys, the heads that share those keys take the queries' place."""
-    keyed = [x for name, x in space.operands.items() if name in ALONG_KEYS or name == "seed"]
-    sharing = [n for n in range(len(space.sizes) - 2) if not any(x.along[n] for x in keyed)]
-    if space.sizes[QUERIES] > 1 or space.banded or not sharing:
-        return space
-    axis = max(sharing, key=space.sizes.__getitem__)
-    moved = space.reordered([*(n for n in range(len(space.sizes) - 2) if n != axis), axis, KEYS])
-    return replace(moved, low=-moved.sizes[QUERIES], high=moved.sizes[KEYS])
 
 
 def tiling_for(sweep: Sweep, lengths: Sequence[int], types: Types, machine: Machine, term_bytes: int) -> Tiling:

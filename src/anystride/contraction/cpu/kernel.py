@@ -2,17 +2,24 @@
 
 import enum
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from anystride.contraction.cpu.plan import STREAMED_SUMS
 from anystride.jit import (
-    Cell,
+    Coordinate,
+    Flag,
+    Float,
     Index,
+    Int,
     Kernel,
+    MaybeInput,
+    MaybeOutput,
     Routine,
+    Table,
+    Tile,
     Value,
     Var,
     View,
@@ -27,12 +34,12 @@ from anystride.jit import (
     multiply,
     rescale,
     sum_lanes,
+    unravel,
     when,
     where,
 )
 from anystride.jit.kernel import MAX_AXES
 
-TENSORS, PARTS = ("first", "second", "result"), ("real", "imaginary")
 _STRIP = 96  # rows of the left tile that stay in the second-level cache while the right tile passes
 
 AxisWord = enum.IntEnum("AxisWord", "SIZE BLOCK CELLS FIRST SECOND RESULT FIRST_TILE SECOND_TILE", start=0)
@@ -43,51 +50,118 @@ LOOP_WORDS = 5
 """A row of a nest: a row of the table of axes or -1, a factor, and three strides. Outer loops come first."""
 
 
+@dataclass(frozen=True, eq=False)
+class Axes:
+    table: Table
+    count: Int
+    free: Int
+    """How many of them are the result's."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loops:
+    loops: Table
+    outer: Int
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A tensor's two parts, either of which may be absent; its tile's place in scratch; and the nest that moves it."""
+
+    real: MaybeInput
+    imaginary: MaybeInput
+    in_place: Flag
+    offset: Int
+    size: Int
+    nest: Loops
+
+
+@dataclass(frozen=True, eq=False)
+class Target(Source):
+    real: MaybeOutput
+    imaginary: MaybeOutput
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """A cell's tiles of the result, and its steps of their sums."""
+
+    first_tile: Coordinate
+    tiles: Coordinate
+    first_step: Coordinate
+    steps_per_chunk: Int
+    steps: Int
+    steps_per_carry: Int
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    is_product: Flag
+    is_copy: Flag
+    is_complex: Flag
+    starts_from_zero: Flag
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    real: Float
+    imaginary: Float
+
+
 @Kernel
-def contract(cell: Cell) -> None:
+def contract(
+    first: Source,
+    second: Source,
+    result: Target,
+    old: Source,
+    axes: Axes,
+    arithmetic: Loops,
+    share: Share,
+    mode: Mode,
+    alpha: Factor,
+    beta: Factor,
+    memory: Tile,
+    total: Tile,
+) -> None:
     """result = beta · result + alpha · Σ first · second, tile by tile.
 
     A cell owns a few consecutive tiles of the result, or of one chunk's partial result. It sums each in scratch over
     its chunk's steps, and stores it once. An operand's tile is packed again only when it changes. Complex numbers
     are packed as two real planes, so one real kernel serves every mix of real and complex.
     """
-    box = _Box(cell)
-    first, second, result = (_Tensor(cell, name, box) for name in TENSORS)
-    packed = [Var(-1), Var(-1)]
-    tile_start, step_start = cell.counter("first_tile"), cell.counter("first_step")
-    tile_stop = minimum(tile_start + cell.integer("tiles_per_cell"), cell.integer("tiles"))
-    step_stop = minimum(step_start + cell.integer("steps_per_chunk"), cell.integer("steps"))
-    product, copy = cell.integer("is_product") != 0, cell.integer("is_copy") != 0
+    box, packed = _Box(axes), [Var(-1), Var(-1)]
+    words = AxisWord.FIRST, AxisWord.SECOND, AxisWord.RESULT, AxisWord.RESULT
+    sources = zip((first, second, result, old), words, strict=True)
+    a, b, c, before = (_Tensor(x, word, memory.part(0), mode.is_complex, box) for x, word in sources)
+    nest, start = _Nest(arithmetic, box), share.first_step
+    stop = minimum(start + share.steps_per_chunk, share.steps)
 
-    with when(~second.parts[0].present & ~copy):
-        fill(second.tile(0), 1, 1, constant(1, cell.dtype))
-    for tile in loop(tile_start, tile_stop):
-        result.clear(cell.integer("starts_from_zero") != 0)
-        for step in loop(step_start, step_stop):
-            place, arithmetic = box.move_to(tile, step), _Nest(cell, "arithmetic", box)
-            for operand, number, word in zip((first, second), packed, _MOVING[3:], strict=True):
+    with when(~second.real.present & ~mode.is_copy):
+        fill(b.tile(0), 1, 1, constant(1, memory.dtype))
+    for tile in loop(share.first_tile, share.first_tile + share.tiles):
+        c.clear(mode.starts_from_zero)
+        for step in loop(start, stop):
+            place, last = box.move_to(tile, step), step + 1 == stop
+            for operand, number, word in zip((a, b), packed, _MOVING[3:], strict=True):
                 with when(number.value != place[word]):
-                    operand.clear(product & (box.depth.value != arithmetic.sizes()[1]))
+                    operand.clear(mode.is_product & (box.depth.value != nest.sizes()[1]))
                     operand.load(place[operand.word])
                     number.value = place[word]
             with cases() as case:
-                with case(product):
-                    _multiply_tiles(arithmetic, (first, second, result), step != step_start)
-                with case(~copy):
-                    _stream_tiles(cell, arithmetic, (first, second, result), place)
-            last, elements = step + 1 == step_stop, result.elements * result.planes
-            total = cell.scratch("total").part(0)
-            carry(result.tile(0), total, 1, elements, step + 1 - step_start, last, cell.integer("steps_per_carry"))
-            with when(last & ~result.in_place):
-                _finish(cell, result, _Tensor(cell, "old", box, like="result"), place[result.word])
+                with case(mode.is_product):
+                    _multiply_tiles(nest, (a, b, c), step != start)
+                with case(~mode.is_copy):
+                    _stream_tiles(nest, (a, b, c), place, alpha.real)
+            carry(c.tile(0), total.part(0), 1, c.elements * c.planes, step + 1 - start, last, share.steps_per_carry)
+            with when(last & ~c.in_place):
+                _finish(c, before, place[c.word], alpha, beta)
 
 
 class _Box:
     """The current tile's extent along each axis."""
 
-    def __init__(self, cell: Cell) -> None:
-        self._axes = cell.table("axes", len(AxisWord))
-        self._free, self._all = cell.integer("free_axes"), cell.integer("all_axes")
+    def __init__(self, axes: Axes) -> None:
+        self._axes, self._free, self._all = axes.table, axes.free, axes.count
         self._counts = local(torch.int64, MAX_AXES + 1)
         self._counts.set(0, 1)
         self.depth = Var(1)
@@ -115,8 +189,8 @@ class _Box:
 class _Nest:
     """Loops over the box. The last three are left to a routine, and `walk` runs the others."""
 
-    def __init__(self, cell: Cell, name: str, box: _Box) -> None:
-        self._loops, self._outer, self._box = cell.table(f"{name}_nest", LOOP_WORDS), cell.integer(f"{name}_outer"), box
+    def __init__(self, nest: Loops, box: _Box) -> None:
+        self._loops, self._outer, self._box = nest.loops, nest.outer, box
 
     def _count(self, level: Value) -> Value:
         return self._box.count(self._loops.get(level, 0)) * self._loops.get(level, 1)
@@ -133,27 +207,20 @@ class _Nest:
         for level in loop(0, self._outer):
             rounds.value *= self._count(level)
         for number in loop(0, rounds.value):
-            offsets, rest = [Var(0) for _ in range(3)], Var(number)
-            for inner in loop(0, self._outer):
-                level = self._outer - 1 - inner
-                index, rest.value = rest.value % self._count(level), rest.value // self._count(level)
+            offsets, innermost = [Var(0) for _ in range(3)], self._outer - 1
+            for inner, index in unravel(number, self._outer, lambda n: self._count(self._outer - 1 - n)):
                 for walked, offset in enumerate(offsets):
-                    offset.value += index * self._loops.get(level, 2 + walked)
+                    offset.value += index * self._loops.get(innermost - inner, 2 + walked)
             yield [offset.value for offset in offsets]
 
 
 class _Tensor:
-    """A tensor's real and imaginary parts, either of which may be absent, and its tile."""
+    """A tensor and its tile."""
 
-    def __init__(self, cell: Cell, name: str, box: _Box, like: str | None = None) -> None:
-        like = like or name
-        self.word = AxisWord[like.upper()]
-        self.parts = [cell.operand(f"{name}_{part}") for part in PARTS]
-        self.in_place = cell.integer(f"{name}_in_place") != 0
-        self._memory = cell.scratch("tiles_memory").part(0).moved(cell.integer(f"{name}_offset"))
-        self._bytes, self.planes = cell.integer(f"{like}_bytes"), cell.integer("is_complex") + 1
-        self.elements = self._bytes // cell.dtype.itemsize
-        self._nest = _Nest(cell, like, box)
+    def __init__(self, x: Source, word: AxisWord, memory: View, is_complex: Value, box: _Box) -> None:
+        self.word, self.parts, self.in_place = word, (x.real, x.imaginary), x.in_place
+        self._memory, self._bytes, self._nest = memory.moved(x.offset), x.size, _Nest(x.nest, box)
+        self.elements, self.planes = x.size // memory.dtype.itemsize, is_complex.to(torch.int64) + 1
 
     def tile(self, part: Index) -> View:
         return self._memory.moved(part * self._bytes)
@@ -208,17 +275,17 @@ def _negate(tensor: _Tensor, condition: Value) -> None:
         rescale(tensor.tile(1), lift(1), tensor.elements, constant(-1, tensor.tile(1).dtype))
 
 
-def _stream_tiles(cell: Cell, nest: _Nest, tensors: Sequence[_Tensor], place: dict[Any, Value]) -> None:
+def _stream_tiles(nest: _Nest, tensors: Sequence[_Tensor], place: dict[Any, Value], alpha: Value) -> None:
     for *parts, negative in _terms(*tensors[:2]):
         for offsets in nest.walk():
             views = []
             for walked, (tensor, part, offset) in enumerate(zip(tensors, parts, offsets, strict=True)):
-                stored = tensor.parts[0].moved(place[tensor.word]).as_view(cell.dtype).part(0)
+                stored = tensor.parts[0].moved(place[tensor.word]).as_view(alpha.dtype).part(0)
                 view = tensor.tile(part).unless(tensor.in_place, stored).moved(offset)
                 views.append(replace(view, strides=tuple(nest.strides(walked))))
             (a, b, out), (planes, rows, columns) = views, nest.sizes()
             final = tensors[2].in_place
-            factor = where(final, cell.real("alpha_real"), where(negative, constant(-1, cell.dtype), 1))
+            factor = where(final, alpha, where(negative, constant(-1, alpha.dtype), 1))
             _stream(a, b, out, planes, rows, columns, factor, final)
 
 
@@ -262,17 +329,16 @@ def _stream(
                         total.dense()[whole] += factor * product(whole, columns - whole)
 
 
-def _finish(cell: Cell, result: _Tensor, old: _Tensor, offset: Value) -> None:
+def _finish(result: _Tensor, old: _Tensor, offset: Value, alpha: Factor, beta: Factor) -> None:
     """Apply alpha and beta to the result's tile, and store it."""
-    alpha, beta = ([cell.real(f"{name}_{part}") for part in PARTS] for name in ("alpha", "beta"))
-    complex_, scaled = cell.integer("is_complex") != 0, (alpha[0] != 1) | (alpha[1] != 0)
-    with when(scaled):
-        _scale(result.tile(0), result.tile(1), result.elements, complex_, *alpha)
+    complex_ = result.planes == 2
+    with when((alpha.real != 1) | (alpha.imaginary != 0)):
+        _scale(result.tile(0), result.tile(1), result.elements, complex_, alpha.real, alpha.imaginary)
     with when(old.parts[0].present):
         old.load(offset)
-        _scale(old.tile(0), old.tile(1), old.elements, complex_, *beta)
+        _scale(old.tile(0), old.tile(1), old.elements, complex_, beta.real, beta.imaginary)
         sums, olds = result.tile(0), old.tile(0)
-        for c in loop(0, where(complex_, 2, 1) * result.elements, sums.lanes):
+        for c in loop(0, result.planes * result.elements, sums.lanes):
             sums[0, c] += olds[0, c]
     result.store(offset)
 

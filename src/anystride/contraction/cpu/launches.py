@@ -1,123 +1,178 @@
-"""Turns plans into launches, keeps them by layout, and runs them."""
+"""Binding a tiling to the kernel."""
 
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from anystride.contraction import library
-from anystride.contraction.axes import FIRST, RESULT, SECOND, Run, axes_of, in_chunks
-from anystride.contraction.cpu.stage import Problem, Stage
-from anystride.contraction.problem import OPERANDS, Settings, accumulation_type
-from anystride.core.allocation import allocate
-from anystride.core.axes import extent
-from anystride.core.layouts import Layout, layouts_from, signature
-from anystride.core.operands import check_storage, reaches_of
-from anystride.core.operators import Tensors
-from anystride.jit import scratch
-from anystride.jit.target import Target, selected
+from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis, Problem
+from anystride.contraction.cpu import kernel
+from anystride.contraction.cpu.packing import NO_AXIS, Loop, Packing
+from anystride.contraction.cpu.plan import Machine, Route, Tiling, plan_tiling
+from anystride.core.axes import extent, typical
+from anystride.core.division import ceil_div
+from anystride.core.plan import Buffer, Plan
+from anystride.core.symbolic import sym_max, sym_min
+from anystride.jit import Grid, Scratch
+from anystride.jit.summation import RUN
+from anystride.jit.target import selected
+
+_CELL_WORK = 30_000_000
+_SHORTEST_FOR_BLAS = 256  # below this, along any side, the tile product is at least as fast
 
 
-def contract(operands: Tensors, settings: Settings) -> Tensor:
-    program = _program_for(operands, settings, 0)
-    result = allocate(program.layout)
-    if program.cleared:
-        result.zero_()
-    program.run(operands[0], operands[1], result, settings.alpha, 0)
-    return result
+def contract(plan: Plan, problem: Problem) -> None:
+    if matrices := _for_blas(problem):
+        return plan.then(library.multiply, *matrices, problem.update.factors)
+    model = _typical_tiling(problem, plan.threads)
+    if model.chunks == 1:
+        return _Stage(problem, model).launch(plan)
+    steps = model.fitted(_in_bytes(problem), _lanes(problem)).steps
+    chunks = ceil_div(steps, ceil_div(steps, model.chunks))  # none is left empty
+    scatter, gather, stride = problem.split_k(plan, chunks)
+    _Stage(scatter, model).launch(plan, chunks, stride)
+    _Stage(gather, _typical_tiling(gather, plan.threads)).launch(plan)
 
 
-def contract_into(operands: Tensors, settings: Settings, out: Tensor, beta: complex) -> None:
-    program = _program_for((*operands, out), settings, beta)
-    if program.cleared:
-        out.mul_(beta) if beta else out.zero_()
-    program.run(operands[0], operands[1], out, settings.alpha, beta)
-
-
-def _program_for(tensors: Tensors, settings: Settings, beta: complex) -> "_Program":
-    """Alpha is passed to a program when it runs, so that a new value plans nothing."""
-    unscaled = settings if settings.alpha == 1 else settings._replace(alpha=1)
-    blas = library.takes(settings.alpha, beta)
-    program = _program(signature(tensors), unscaled, beta != 0, blas, torch.get_num_threads(), selected())
-    check_storage(tensors, program.inputs)
-    return program
-
-
-def route(operands: Sequence[Layout], settings: Settings) -> str:
+def route(problem: Problem) -> str:
     """The name of the route that a call would take."""
-    problem = _problem([*operands, None][:2], settings.layout, settings, False)
-    if problem is None:
-        return "zeros"
-    return library.NAME if problem.matrices else problem.plan(torch.get_num_threads(), selected()).route.value
+    return library.NAME if _for_blas(problem) else _typical_tiling(problem, torch.get_num_threads()).route.value
 
 
-def _problem(operands: Sequence[Layout | None], result: Layout, settings: Settings, reads: bool) -> Problem | None:
-    """None if there is nothing to sum."""
-    tensors = (*operands, result)
-    axes = axes_of(tensors, settings, lambda x: x.dtype.itemsize)
-    if axes is None:
-        return None
-    complex_ = any(x and x.dtype.is_complex for x in tensors)
-    return Problem(tensors, axes, accumulation_type([x for x in operands if x], result.dtype), complex_, reads)
+def _for_blas(problem: Problem) -> library.Matrices | None:
+    large = len(problem.axes) == 3 and all(axis.size >= _SHORTEST_FOR_BLAS for axis in problem.axes)
+    return library.as_matrices(problem) if large and problem.result.dtype.itemsize >= 4 else None
 
 
-@dataclass(frozen=True)
-class _Program:
-    inputs: dict[int, tuple[str, int]]
-    layout: Layout
-    cleared: bool
-    """Whether some of the result lies outside the sum: off a diagonal, or everywhere if the sum is empty."""
-    run: Run
+def _lanes(problem: Problem) -> int:
+    return selected().lanes(problem.dtype)
 
 
-@functools.lru_cache(maxsize=1024)
-def _program(
-    described: Any, settings: Settings, reads_result: bool, blas: bool, threads: int, target: Target
-) -> _Program:
-    names = (*OPERANDS, "out")[: len(described)]
-    layouts = layouts_from(names, described)
-    result = layouts.get("out") or settings.layout
-    if not (result.dtype.is_floating_point or result.dtype.is_complex):
-        raise TypeError(f"the result has type {result.dtype}, but a floating or complex one is expected")
-    problem = _problem(list(map(layouts.get, OPERANDS)), result, settings, reads_result)
-    if problem is None:
-        return _Program({}, result, True, lambda *_: None)
-    cleared = extent(axis for axis in problem.axes if not axis.summed) < math.prod(result.shape)
-    matrices = problem.matrices if blas else None
-    return _Program(
-        reaches_of(names, layouts), result, cleared, matrices.run if matrices else _bind(problem, threads, target)
-    )
+def _itemsizes(problem: Problem) -> tuple[int, ...]:
+    return tuple([x.dtype.itemsize if x else 0 for x in problem.tensors])
 
 
-def _bind(problem: Problem, threads: int, target: Target) -> Run:
-    plan = problem.plan(threads, target)
-    if plan.chunks == 1:
-        return Stage(problem, plan, target).run
+def _in_bytes(problem: Problem) -> list[Axis]:
+    axes = problem.axes or [Axis(1, (0, 0, 1))]
+    return [Axis(x.size, tuple(map(math.prod, zip(x.strides, _itemsizes(problem), strict=True)))) for x in axes]
 
-    # Each chunk sums into its own dense copy of the result, and a second contraction sums over the chunks.
-    dtype = problem.dtype.to_complex() if problem.complex else problem.dtype
-    axes, gathering, step = in_chunks(plan.axes, plan.chunks, dtype.itemsize)
-    count = plan.chunks * step // dtype.itemsize
-    partials = Layout((count,), (1,), dtype)
-    scatter = replace(problem, tensors=(*problem.tensors[:2], partials), reads_result=False)
-    chunked = replace(plan, axes=tuple(axes), itemsizes=(plan.itemsizes[FIRST], plan.itemsizes[SECOND], dtype.itemsize))
-    gather = replace(
-        problem,
-        tensors=(partials, None, problem.tensors[RESULT]),
-        axes=gathering,
-    )
-    stages = (
-        Stage(scatter, chunked, target, step),
-        Stage(gather, replace(gather.plan(threads, target), chunks=1), target),
-    )
 
-    def run(first: Tensor | None, second: Tensor | None, result: Tensor, alpha: complex, beta: complex) -> None:
-        memory = scratch.partials.array(count, dtype)
-        stages[0].run(first, second, memory, 1, 0)
-        stages[1].run(memory, None, result, alpha, beta)
+def _typical_tiling(problem: Problem, threads: int) -> Tiling:
+    machine = Machine(_lanes(problem), problem.dtype.itemsize * (1 + problem.complex), threads)
+    return plan_tiling(typical(_in_bytes(problem), extent(problem.axes)), _itemsizes(problem), machine)
 
-    return run
+
+class _Stage:
+    """One launch of the kernel. Its choices are those for a typical problem, the `model`."""
+
+    def __init__(self, problem: Problem, model: Tiling) -> None:
+        self._problem, self._model, self._tiling = problem, model, model.fitted(_in_bytes(problem), _lanes(problem))
+        self._tensors = [problem.tensors[n] for n in ((SECOND, FIRST, RESULT) if model.swapped else range(3))]
+        self._in_place = list(map(self._is_used_in_place, range(3)))
+        self._packing = Packing(model, self._tiling, _lanes(problem), problem.dtype.itemsize, self._in_place)
+        # The result's axes, then the summed ones. Fastest is the one along which large tensors' tiles lie closest.
+        self._order = sorted(range(len(model.axes)), key=lambda n: (model.axes[n].summed, self._distance(n)))
+
+    def launch(self, plan: Plan, chunks: int = 1, chunk_stride: int = 0) -> None:
+        problem, tiling, parts = self._problem, self._tiling, 1 + self._problem.complex
+        steps_per_chunk = ceil_div(tiling.steps, chunks)
+        steps_per_carry = max(1, RUN // self._model.additions(_lanes(problem)))
+        tile_work = (math.prod(tiling.blocks) * (1 if tiling.route is Route.PRODUCT else 16) + 8000) * parts**2
+        tile_work *= steps_per_chunk
+        tiles_per_cell = sym_max(1, sym_min(_CELL_WORK // tile_work, tiling.tiles * chunks // (8 * tiling.threads)))
+        grid = Grid()
+        chunk = grid.axis(chunks)
+        first_tile, tiles = grid.split(tiling.tiles, tiles_per_cell)
+
+        sizes = [tile.size * parts for tile in self._packing.tiles]
+        # A permutation has one tile, which it loads and stores.
+        offsets = [0, 0, 0] if tiling.route is Route.COPY else [0, sizes[FIRST], sizes[FIRST] + sizes[SECOND]]
+        end, reads = offsets[RESULT] + sizes[RESULT], bool(problem.update.beta)
+        result = replace(problem.result, offset=problem.result.offset + chunk * chunk_stride)
+        alpha_real, alpha_imaginary, beta_real, beta_imaginary = problem.update.factors
+        # A result's lazy bits pass to the other side of the equation, so that the storer needs none.
+        if result.negated:
+            alpha_real, alpha_imaginary = -alpha_real, -alpha_imaginary
+        if result.conjugated:
+            alpha_imaginary, beta_imaginary = -alpha_imaginary, -beta_imaginary
+        kernel.contract.launch(
+            plan,
+            grid,
+            problem.dtype,
+            tile_work * tiles_per_cell,
+            tiling.threads,
+            first=self._source(FIRST, self._tensors[FIRST], offsets[FIRST]),
+            second=self._source(SECOND, self._tensors[SECOND], offsets[SECOND]),
+            result=self._source(RESULT, result, offsets[RESULT]),
+            old=self._source(RESULT, result if reads else None, end),
+            axes=self._axes(),
+            arithmetic=self._nest(self._packing.arithmetic),
+            share={
+                "first_tile": first_tile,
+                "tiles": tiles,
+                "first_step": chunk * steps_per_chunk,
+                "steps_per_chunk": steps_per_chunk,
+                "steps": tiling.steps,
+                "steps_per_carry": steps_per_carry,
+            },
+            mode={
+                "is_product": tiling.route is Route.PRODUCT,
+                "is_copy": tiling.route is Route.COPY,
+                "is_complex": problem.complex,
+                "starts_from_zero": (tiling.route is Route.STREAMING and not self._in_place[RESULT]) or problem.complex,
+            },
+            alpha={"real": alpha_real, "imaginary": alpha_imaginary},
+            beta={"real": beta_real, "imaginary": beta_imaginary},
+            memory=Scratch(1, 1, (end + reads * sizes[RESULT]) // problem.dtype.itemsize),
+            total=Scratch(
+                sym_min(1, (steps_per_chunk - 1) // steps_per_carry), 1, sizes[RESULT] // problem.dtype.itemsize
+            ),
+        )
+
+    def _is_used_in_place(self, tensor: int) -> bool:
+        """Streaming needs no tile for what is dense and of its own type, nor for a result that it writes just once."""
+        x, problem, tiling = self._tensors[tensor], self._problem, self._tiling
+        if tensor == RESULT and (problem.complex or problem.update.beta or any(axis.summed for axis in tiling.axes)):
+            return False
+        if x is None or x.dtype != problem.dtype or x.negated or tiling.route is not Route.STREAMING:
+            return False
+        return tiling.axes[tiling.column].strides[tensor] == x.dtype.itemsize
+
+    def _distance(self, axis: int) -> float:
+        axes, block = self._model.axes, self._model.blocks[axis]
+        elements = [extent(x for x in axes if x.strides[tensor]) for tensor in range(3)]
+        return sum(n * math.log2(stride * block + 1) for n, stride in zip(elements, axes[axis].strides, strict=True))
+
+    def _axes(self) -> dict[str, Any]:
+        tiling, rows, numbering = self._tiling, [], [1, 1]
+        for n in self._order:
+            axis, block = tiling.axes[n], tiling.blocks[n]
+            rows.append([axis.size, block, tiling.cells[n], *(stride * block for stride in axis.strides)])
+            for operand in (FIRST, SECOND):
+                held = n in self._model.held_by(operand)
+                rows[-1].append(numbering[operand] * held)
+                numbering[operand] *= tiling.cells[n] if held else 1
+        return {"table": rows, "count": len(rows), "free": sum(not x.summed for x in self._model.axes)}
+
+    def _nest(self, loops: Sequence[Loop]) -> dict[str, Any]:
+        rows = [(NO_AXIS if x.axis == NO_AXIS else self._order.index(x.axis), x.factor, *x.strides, 0) for x in loops]
+        return {"loops": [row[: kernel.LOOP_WORDS] for row in rows], "outer": len(loops) - 3}
+
+    def _source(self, tensor: int, x: Buffer | None, offset: int) -> dict[str, Any]:
+        """A tensor's real and imaginary parts, and its tile."""
+        loops, parts = self._packing.transfer(tensor), dict.fromkeys(("real", "imaginary"))
+        for part, name in enumerate(list(parts)[: 0 if x is None else 1 + x.dtype.is_complex]):
+            assert x is not None
+            real, flipped = x.dtype.to_real(), part and x.conjugated != self._problem.result.conjugated
+            parts[name] = replace(
+                x,
+                dtype=real,
+                strides=tuple([loop.strides[0] // real.itemsize for loop in loops[-3:]]),
+                offset=x.offset * (x.dtype.itemsize // real.itemsize) + part,
+                negated=tensor != RESULT and x.negated != flipped,
+            )
+        tile = {"offset": offset, "size": self._packing.tiles[tensor].size, "nest": self._nest(loops)}
+        return {**parts, **tile, "in_place": self._in_place[tensor] and x is not None}

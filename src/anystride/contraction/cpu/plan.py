@@ -14,6 +14,8 @@ from functools import cached_property
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis
 from anystride.core.axes import extent
 from anystride.core.division import ceil_div, occupancy, piece_size, pieces_to_fill
+from anystride.core.layouts import Shape
+from anystride.core.symbolic import sym_min
 from anystride.jit.multiply import DEPTH
 
 PARTIAL_BYTES = 8_000_000  # for each thread
@@ -45,12 +47,12 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Tiling:
     """Axes are referred to by their positions in `axes`."""
 
     route: Route
     axes: tuple[Axis, ...]
-    itemsizes: tuple[int, int, int]
+    itemsizes: Shape
     """Of the three tensors as they are stored; 0 for an absent second operand."""
     swapped: bool
     """Whether the operands have changed places."""
@@ -74,6 +76,15 @@ class Plan:
     def tiles(self) -> int:
         """How many the result has."""
         return math.prod(self.cells) // self.steps
+
+    def fitted(self, axes: Sequence[Axis], lanes: int) -> "Tiling":
+        """For axes that are no longer than its own: as many blocks or fewer, of even sizes that are no larger."""
+        rows = zip(axes, self.blocks, self.cells, strict=True)
+        blocks = [
+            axis.size if cells == 1 else sym_min(block, piece_size(axis.size, cells, lanes))
+            for axis, block, cells in rows
+        ]
+        return replace(self, axes=_exchanged(axes) if self.swapped else tuple(axes), blocks=tuple(blocks))
 
     def held_by(self, tensor: int) -> list[int]:
         """The axes of a tensor's tile. Packing repeats an operand where the route needs it to vary."""
@@ -99,87 +110,90 @@ class Plan:
         return run
 
 
-def plan_contraction(axes: Sequence[Axis], itemsizes: tuple[int, int, int], machine: Machine) -> Plan:
-    """`axes` are merged ones, with strides in bytes."""
-    plan = min(_candidates(tuple(axes) or (Axis(1, (0, 0, itemsizes[RESULT])),), itemsizes), key=_column_cost(machine))
-    whole = replace(plan, blocks=tuple(axis.size for axis in plan.axes))
+def plan_tiling(axes: Sequence[Axis], itemsizes: Shape, machine: Machine) -> Tiling:
+    """`axes` are merged ones, at least one, with strides in bytes."""
+    tiling = min(_candidates(tuple(axes), itemsizes), key=_column_cost(machine))
+    whole = replace(tiling, blocks=tuple(axis.size for axis in tiling.axes))
     threads = max(1, min(machine.threads, int(_cycles(whole, machine) // _THREAD_CYCLES)))
-    machine, budget = replace(machine, threads=threads), _budget(plan)
+    machine, budget = replace(machine, threads=threads), _budget(tiling)
     if threads == 1 and _tile_bytes(whole, machine) <= budget and _is_bounded(whole, machine):
         return whole
 
-    plan = _with_block(plan, plan.column, 2 * machine.lanes)
+    tiling = _with_block(tiling, tiling.column, 2 * machine.lanes)
     while True:
-        cycles, size = _duration(plan, machine), _tile_bytes(plan, machine)
+        cycles, size = _duration(tiling, machine), _tile_bytes(tiling, machine)
         gains = []
-        for axis, block in enumerate(plan.blocks):
-            grown = _with_block(plan, axis, 2 * block)
-            grows = plan.cells[axis] > 1 and _is_bounded(grown, machine)
+        for axis, block in enumerate(tiling.blocks):
+            grown = _with_block(tiling, axis, 2 * block)
+            grows = tiling.cells[axis] > 1 and _is_bounded(grown, machine)
             if grows and (new_size := _tile_bytes(grown, machine)) <= budget:
                 gains.append(((cycles - _duration(grown, machine)) / (new_size - size + 1), axis))
         gain, axis = max(gains, default=(0, 0))
         if gain <= 0:
             break
-        plan = _with_block(plan, axis, 2 * plan.blocks[axis])
+        tiling = _with_block(tiling, axis, 2 * tiling.blocks[axis])
 
-    even = [
-        min(block, piece_size(x.size, cells, machine.lanes))
-        for x, block, cells in zip(plan.axes, plan.blocks, plan.cells, strict=True)
-    ]
-    plan = replace(plan, blocks=tuple(even), threads=threads)
-    return replace(plan, chunks=_chunks(plan, machine, _cycles(plan, machine)))
+    even = replace(tiling, swapped=False).fitted(tiling.axes, machine.lanes)
+    tiling = replace(tiling, blocks=even.blocks, threads=threads)
+    return replace(tiling, chunks=_chunks(tiling, machine, _cycles(tiling, machine)))
 
 
-def _candidates(axes: tuple[Axis, ...], itemsizes: tuple[int, int, int]) -> list[Plan]:
-    """A plan with blocks of 1 for each axis that could lie across the lanes."""
+def _candidates(axes: tuple[Axis, ...], itemsizes: Shape) -> list[Tiling]:
+    """A tiling with blocks of 1 for each axis that could lie across the lanes."""
     ones, depth = (1,) * len(axes), extent(axis for axis in axes if axis.summed)
     if not itemsizes[SECOND] and depth == 1:
-        return [Plan(Route.COPY, axes, itemsizes, False, column, ones) for column in range(len(axes))]
-    plans = [Plan(Route.STREAMING, axes, itemsizes, False, column, ones) for column in range(len(axes))]
+        return [Tiling(Route.COPY, axes, itemsizes, False, column, ones) for column in range(len(axes))]
+    tilings = [Tiling(Route.STREAMING, axes, itemsizes, False, column, ones) for column in range(len(axes))]
     if depth > 1 and all(any(axis.only_in(operand) for axis in axes) for operand in (FIRST, SECOND)):
-        exchanged = tuple(Axis(x.size, (x.strides[SECOND], x.strides[FIRST], x.strides[RESULT])) for x in axes)
-        sides = (False, axes, itemsizes), (True, exchanged, (itemsizes[SECOND], itemsizes[FIRST], itemsizes[RESULT]))
+        exchanged = _exchanged(axes), (itemsizes[SECOND], itemsizes[FIRST], itemsizes[RESULT])
+        sides = (False, axes, itemsizes), (True, *exchanged)
         for swapped, view, sizes in sides:
-            plans += [
-                Plan(Route.PRODUCT, view, sizes, swapped, n, ones) for n, x in enumerate(view) if x.only_in(SECOND)
+            tilings += [
+                Tiling(Route.PRODUCT, view, sizes, swapped, n, ones) for n, x in enumerate(view) if x.only_in(SECOND)
             ]
-    return plans
+    return tilings
 
 
-def _column_cost(machine: Machine) -> Callable[[Plan], float]:
-    return lambda plan: _cycles(replace(plan, blocks=tuple(axis.size for axis in plan.axes)), machine)
+def _exchanged(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    return tuple([Axis(x.size, (x.strides[SECOND], x.strides[FIRST], x.strides[RESULT])) for x in axes])
 
 
-def _budget(plan: Plan) -> int:
+def _column_cost(machine: Machine) -> Callable[[Tiling], float]:
+    return lambda tiling: _cycles(replace(tiling, blocks=tuple(axis.size for axis in tiling.axes)), machine)
+
+
+def _budget(tiling: Tiling) -> int:
     """Larger tiles give longer runs of memory and fewer repeats, until they fall out of the caches."""
-    if plan.route is not Route.PRODUCT:
+    if tiling.route is not Route.PRODUCT:
         return _STREAMING_BYTES
-    sides = [extent(axis for axis in plan.axes if axis.only_in(operand)) for operand in (FIRST, SECOND)]
+    sides = [extent(axis for axis in tiling.axes if axis.only_in(operand)) for operand in (FIRST, SECOND)]
     return _DEEP_PRODUCT_BYTES if min(sides) >= 192 else _PRODUCT_BYTES
 
 
-def _is_bounded(plan: Plan, machine: Machine) -> bool:
-    return math.prod(plan.blocks) <= _TILE_POINTS and plan.additions(machine.lanes) <= _LONGEST_CHAIN
+def _is_bounded(tiling: Tiling, machine: Machine) -> bool:
+    return math.prod(tiling.blocks) <= _TILE_POINTS and tiling.additions(machine.lanes) <= _LONGEST_CHAIN
 
 
-def _with_block(plan: Plan, axis: int, block: int) -> Plan:
-    return replace(plan, blocks=(*plan.blocks[:axis], min(block, plan.axes[axis].size), *plan.blocks[axis + 1 :]))
+def _with_block(tiling: Tiling, axis: int, block: int) -> Tiling:
+    return replace(
+        tiling, blocks=(*tiling.blocks[:axis], min(block, tiling.axes[axis].size), *tiling.blocks[axis + 1 :])
+    )
 
 
-def _tile_bytes(plan: Plan, machine: Machine) -> int:
-    blocks = list(plan.blocks)
-    blocks[plan.column] = ceil_div(blocks[plan.column], machine.lanes) * machine.lanes
-    tensors = [RESULT] if plan.route is Route.COPY else [n for n in range(3) if plan.itemsizes[n]]
-    return sum(math.prod(blocks[axis] for axis in plan.held_by(tensor)) for tensor in tensors) * machine.itemsize
+def _tile_bytes(tiling: Tiling, machine: Machine) -> int:
+    blocks = list(tiling.blocks)
+    blocks[tiling.column] = ceil_div(blocks[tiling.column], machine.lanes) * machine.lanes
+    tensors = [RESULT] if tiling.route is Route.COPY else [n for n in range(3) if tiling.itemsizes[n]]
+    return sum(math.prod(blocks[axis] for axis in tiling.held_by(tensor)) for tensor in tensors) * machine.itemsize
 
 
-def _cycles(plan: Plan, machine: Machine) -> float:
-    """A rough count for one thread, good only for comparing plans."""
-    axes, blocks, cells, lanes = plan.axes, plan.blocks, plan.cells, machine.lanes
-    columns = blocks[plan.column]
+def _cycles(tiling: Tiling, machine: Machine) -> float:
+    """A rough count for one thread, good only for comparing tilings."""
+    axes, blocks, cells, lanes = tiling.axes, tiling.blocks, tiling.cells, machine.lanes
+    columns = blocks[tiling.column]
     vectors = ceil_div(columns, lanes) / columns  # for each element along the column axis
     cycles = 500.0 * math.prod(cells)
-    if plan.route is Route.PRODUCT:
+    if tiling.route is Route.PRODUCT:
         rows, width = (
             math.prod(block for axis, block in zip(axes, blocks, strict=True) if axis.only_in(operand))
             for operand in (FIRST, SECOND)
@@ -187,36 +201,36 @@ def _cycles(plan: Plan, machine: Machine) -> float:
         depth = math.prod(block for axis, block in zip(axes, blocks, strict=True) if axis.summed)
         idle = max(1, 8 / (min(rows, 6) * width * vectors))  # too few sums to hide their latency
         cycles += extent(axes) * (vectors / 2 * (idle + _RELOAD / depth) + 100 / (rows * width * depth))
-    elif plan.route is Route.STREAMING:
-        cycles += extent(axes) * (1.5 * vectors + (16 if axes[plan.column].summed else 4) / columns)
+    elif tiling.route is Route.STREAMING:
+        cycles += extent(axes) * (1.5 * vectors + (16 if axes[tiling.column].summed else 4) / columns)
 
-    for tensor, itemsize in enumerate(plan.itemsizes):
-        held = plan.held_by(tensor)
+    for tensor, itemsize in enumerate(tiling.itemsizes):
+        held = tiling.held_by(tensor)
         elements = extent(axes[n] for n in held) if itemsize else 0
         if tensor != RESULT and any(cells[n] > 1 for n in held):
             moves = elements * math.prod(count for n, count in enumerate(cells) if n not in held)
         else:
             moves = elements
         cost = 2 / lanes
-        if plan.column in held:
+        if tiling.column in held:
             cost = (
-                vectors * (2 if axes[plan.column].strides[tensor] == itemsize else 8 if tensor == RESULT else 5)
+                vectors * (2 if axes[tiling.column].strides[tensor] == itemsize else 8 if tensor == RESULT else 5)
                 + 6 / columns
             )
         waiting = 2 if elements * itemsize <= _CACHED_BYTES else 200  # at the start of each run
-        cycles += moves * (cost + waiting * itemsize / max(plan.run(tensor), 1))
+        cycles += moves * (cost + waiting * itemsize / max(tiling.run(tensor), 1))
     return cycles
 
 
-def _chunks(plan: Plan, machine: Machine, cycles: float) -> int:
-    result_bytes = extent(axis for axis in plan.axes if not axis.summed) * machine.itemsize
+def _chunks(tiling: Tiling, machine: Machine, cycles: float) -> int:
+    result_bytes = extent(axis for axis in tiling.axes if not axis.summed) * machine.itemsize
     affordable = min(PARTIAL_BYTES * machine.threads // result_bytes, cycles // (_SPLIT_CYCLES + result_bytes))
-    for_interrupts = math.ceil(cycles / plan.tiles / _TASK_CYCLES)
-    chunks = max(1, min(pieces_to_fill(plan.tiles, machine.threads, for_interrupts), plan.steps, int(affordable)))
-    return ceil_div(plan.steps, ceil_div(plan.steps, chunks))  # none is left empty
+    for_interrupts = math.ceil(cycles / tiling.tiles / _TASK_CYCLES)
+    chunks = max(1, min(pieces_to_fill(tiling.tiles, machine.threads, for_interrupts), tiling.steps, int(affordable)))
+    return ceil_div(tiling.steps, ceil_div(tiling.steps, chunks))  # none is left empty
 
 
-def _duration(plan: Plan, machine: Machine) -> float:
-    cycles = _cycles(plan, machine)
-    tasks = plan.tiles * _chunks(plan, machine, cycles)
+def _duration(tiling: Tiling, machine: Machine) -> float:
+    cycles = _cycles(tiling, machine)
+    tasks = tiling.tiles * _chunks(tiling, machine, cycles)
     return cycles / (1 if tasks >= 8 * machine.threads else occupancy(tasks, machine.threads))

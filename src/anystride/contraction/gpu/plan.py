@@ -41,7 +41,7 @@ class Mode(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     route: str
     """"product" multiplies tiles on the matrix unit. The others multiply element by element: "sum" in tiles of rows
     and depth, and "map" in tiles of rows and columns, for one entry of the depth at a time."""
@@ -50,7 +50,7 @@ class Plan:
     tiling: Tiling
 
 
-def plan_contraction(axes: Sequence[Axis], types: Types, complex_: bool, machine: Machine, copies: int = 1) -> Plan:
+def plan_contraction(axes: Sequence[Axis], types: Types, complex_: bool, machine: Machine, copies: int = 1) -> Schedule:
     """For so many `copies` of the same problem in one launch."""
 
     def size(group: Sequence[int]) -> int:
@@ -67,7 +67,9 @@ def plan_contraction(axes: Sequence[Axis], types: Types, complex_: bool, machine
     if rows and columns and math.prod(min(size(x) / SMALLEST, 1) for x in (rows, columns, depth)) >= _LEAST_USE:
         batch = [n for n in kept if n not in rows + columns]
         groups = Groups(batch, ordered(rows, FIRST, RESULT), ordered(columns, SECOND, RESULT), depth)
-        return Plan("product", groups, _product_tiling(Groups(*map(size, groups)), types, complex_, machine, copies))
+        return Schedule(
+            "product", groups, _product_tiling(Groups(*map(size, groups)), types, complex_, machine, copies)
+        )
 
     most = _STREAMED // (1 + complex_) // (types.wide.primitive_bitwidth // 32)
     if size(depth) >= 32:
@@ -77,7 +79,7 @@ def plan_contraction(axes: Sequence[Axis], types: Types, complex_: bool, machine
         else:
             across = side(size(kept), 64, 1)
             along = side(size(depth), most // across, 1)
-        return Plan("sum", Groups([], ordered(kept, FIRST, SECOND), [], depth), Tiling(across, 1, along, stages=1))
+        return Schedule("sum", Groups([], ordered(kept, FIRST, SECOND), [], depth), Tiling(across, 1, along, stages=1))
 
     # The columns run along the result's memory, and the rows along an operand's.
     columns = []
@@ -85,7 +87,9 @@ def plan_contraction(axes: Sequence[Axis], types: Types, complex_: bool, machine
         columns += [n] * (size(columns) < 32)
     rows = ordered([n for n in kept if n not in columns], FIRST, SECOND)
     width = side(size(columns), most // side(size(rows), 32, 1), 1)
-    return Plan("map", Groups([], rows, columns, depth), Tiling(side(size(rows), most // width, 1), width, 1, stages=1))
+    return Schedule(
+        "map", Groups([], rows, columns, depth), Tiling(side(size(rows), most // width, 1), width, 1, stages=1)
+    )
 
 
 def _product_tiling(sizes: Groups, types: Types, complex_: bool, machine: Machine, copies: int) -> Tiling:

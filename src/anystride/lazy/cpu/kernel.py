@@ -3,16 +3,23 @@
 import functools
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from anystride.jit import (
-    Cell,
+    Coordinate,
     Index,
+    Inputs,
+    Int,
     Kernel,
+    MaybeDirect,
+    MaybeOutput,
     Number,
     Operand,
+    Output,
+    Table,
+    Tile,
     Value,
     Var,
     View,
@@ -28,18 +35,39 @@ from anystride.jit import (
     maximum,
     minimum,
     multiply,
+    unravel,
     when,
     where,
 )
 from anystride.jit.elementary import FORMATS
 from anystride.jit.summation import RUN
-from anystride.jit.values import lanes_of
 from anystride.lazy.cpu.least import empty_key, keep_least, recoded
 from anystride.lazy.cpu.points import Point, entries
 from anystride.lazy.cpu.tiles import DEPTH, LEFT, NARROW, OTHER, RUNNING, SUMS, TILE_HEIGHT, TOTAL, VALUES, Tiles
 from anystride.lazy.graph import Node
 from anystride.lazy.plan import Schedule, Varies
 from anystride.lazy.problem import SELECTING
+
+
+@dataclass(frozen=True, eq=False)
+class Arguments:
+    leaves: Inputs
+    result: Output
+    peaks: MaybeOutput
+    indices: MaybeDirect
+    block: MaybeDirect
+    """For a sparse cell: its first lane, its end, and the first and the last but one of its ranges."""
+    ranges: MaybeDirect
+    memory: Tile
+    first_row: Coordinate
+    rows: Coordinate
+    first_lane: Coordinate
+    lanes: Coordinate
+    inner: Int
+    outer_axes: Table
+    """For each reduced axis but the inner one: its size, and its stride in each leaf."""
+    outer_rank: Int
+    outer_points: Int
 
 
 @functools.lru_cache(maxsize=512)
@@ -50,35 +78,27 @@ def kernel_for(
     return kernel, Tiles(schedule, dtype.itemsize, lanes, vectors, has_rows)
 
 
-def reduce_formula(cell: Cell, *, schedule: Schedule, vectors: int, has_rows: bool) -> None:
+def reduce_formula(x: Arguments, *, schedule: Schedule, vectors: int, has_rows: bool) -> None:
     """A cell owns a block of the results, and works through the whole reduction for it, in order.
 
     For each point of the outer reduced axes, it computes what varies only across the lanes. For each block of the
     inner axis, it computes what varies only along that. Then it takes the pairs a panel at a time, summing the
     block in registers before it adds that to its results.
     """
-    _, tiles = kernel_for(schedule, cell.dtype, lanes_of(cell.dtype), vectors, has_rows)
-    _Reduction(cell, schedule, tiles).run()
+    _, tiles = kernel_for(schedule, x.memory.dtype, x.memory.lanes, vectors, has_rows)
+    _Reduction(x, schedule, tiles).run()
 
 
 class _Reduction:
-    def __init__(self, cell: Cell, schedule: Schedule, tiles: Tiles) -> None:
-        self._cell, self._schedule, self._tiles = cell, schedule, tiles
-        self._memory = cell.scratch("tiles")
+    def __init__(self, x: Arguments, schedule: Schedule, tiles: Tiles) -> None:
+        self._x, self._schedule, self._tiles, self._memory, self._dtype = x, schedule, tiles, x.memory, x.memory.dtype
         self._lanes, self._panel = self._memory.lanes, tiles.panel
         self._in_panel = set(tiles.tiled)
         """The nodes that have been computed for a whole panel."""
-        self._leaves = [cell.operand(f"x{n}") for n in range(len(schedule.leaves))]
-        self._first_row = cell.counter("first_row")
-        self._rows = minimum(tiles.rows, cell.integer("rows") - self._first_row)
+        self._leaves = list(map(x.leaves, range(len(schedule.leaves))))
+        self._first_row, self._rows, block = x.first_row, x.rows, x.block
         # A dense cell takes the one range of the whole inner axis. A sparse one finds its place in a table.
-        first, block = cell.counter("first_lane"), cell.operand("block")
-        words = [
-            Var(first),
-            Var(minimum(first + cell.integer("lanes_per_cell"), cell.integer("lanes"))),
-            Var(0),
-            Var(1),
-        ]
+        words = [Var(x.first_lane), Var(x.first_lane + x.lanes), Var(0), Var(1)]
         with when(block.present):
             for n, word in enumerate(words):
                 word.value = block.as_view(torch.int64).get(0, 0, n)
@@ -90,7 +110,7 @@ class _Reduction:
     def run(self) -> None:
         kind, tiles = self._schedule.kind, self._tiles
         planes = tiles.width * self._schedule.keep
-        dtype = self._cell.dtype
+        dtype = self._dtype
         self._fill(SUMS, planes * tiles.rows, empty_key(dtype) if kind in SELECTING else 0)
         if kind in SELECTING:
             self._fill(OTHER, 2 * planes, constant(-1, FORMATS[dtype].integer).bits_as(dtype))
@@ -116,14 +136,14 @@ class _Reduction:
 
     def _tile(self, key: Hashable) -> View:
         offset, plane, row = self._tiles.places[key]
-        return replace(self._memory.moved(offset), strides=(plane, row, self._cell.dtype.itemsize))
+        return replace(self._memory.moved(offset), strides=(plane, row, self._dtype.itemsize))
 
     def _matrix(self, key: Hashable) -> View:
         """All the rows of all the planes, for a routine that takes any stride between them."""
         return self._tile(key).part(0).with_any_strides()
 
     def _fill(self, key: Hashable, rows: int, number: Number) -> None:
-        fill(self._matrix(key), rows, (self._count + self._panel - 1) & -self._panel, lift(number, self._cell.dtype))
+        fill(self._matrix(key), rows, (self._count + self._panel - 1) & -self._panel, lift(number, self._dtype))
 
     def _carry(self, count: Value, last: bool) -> None:
         if self._schedule.kind not in SELECTING:
@@ -132,11 +152,12 @@ class _Reduction:
 
     def _store(self, planes: int) -> None:
         sums, others = self._tile(SUMS), self._tile(OTHER)
-        result, other = (self._cell.operand(name).at(0, self._first_row, self._first) for name in ("result", "other"))
+        outputs = self._x.result, self._x.indices if self._schedule.kind in SELECTING else self._x.peaks
+        result, other = (output.at(0, self._first_row, self._first) for output in outputs)
         if self._schedule.kind in SELECTING:
             for plane in loop(0, planes):
                 for c in loop(0, self._count):
-                    index = others.get(plane, 0, c).bits_as(FORMATS[self._cell.dtype].integer)
+                    index = others.get(plane, 0, c).bits_as(FORMATS[self._dtype].integer)
                     other.as_view(torch.int64).set((plane, 0, c), where(index < 0, -1, index.to(torch.int64)))
                     sums.set((plane, 0, c), where(index < 0, math.inf, recoded(sums.get(plane, 0, c))))
         elif self._schedule.kind == "softmax":
@@ -150,19 +171,18 @@ class _Reduction:
 
     def _outer_points(self) -> Iterator[list[Operand]]:
         """The leaves at each point of the reduced axes but the inner one."""
-        axes = self._cell.table("outer_axes", 1 + len(self._leaves))
-        for number in loop(0, self._cell.integer("outer_points")):
-            rest, offsets = Var(number), [Var(0) for _ in self._leaves]
-            for axis in loop(0, self._cell.integer("outer_rank")):
-                index, rest.value = rest.value % axes.get(axis, 0), rest.value // axes.get(axis, 0)
+        axes = self._x.outer_axes
+        for number in loop(0, self._x.outer_points):
+            offsets = [Var(0) for _ in self._leaves]
+            for axis, index in unravel(number, self._x.outer_rank, axes.get):
                 for n, offset in enumerate(offsets):
                     offset.value += index * axes.get(axis, 1 + n)
             yield [leaf.moved(offset.value) for leaf, offset in zip(self._leaves, offsets, strict=True)]
 
     def _inner_blocks(self) -> Iterator[tuple[Value, Value]]:
-        ranges = self._cell.operand("ranges")
+        ranges = self._x.ranges
         for number in loop(*self._ranges):
-            first, stop = Var(0), Var(self._cell.integer("inner"))
+            first, stop = Var(0), Var(self._x.inner)
             with when(ranges.present):
                 first.value, stop.value = (ranges.as_view(torch.int64).get(0, number, n) for n in range(2))
             for start in loop(first.value, stop.value, self._tiles.inner):
@@ -191,7 +211,7 @@ class _Reduction:
                     own, tile = self._tiles.varies[node], self._tile(node)
                     return tile[entry, row if own == varies else 0, column] if own else tile.broadcast(entry)
 
-                point = Point(list(targets.values()), known, read, self._tile, self._cell.dtype, self._lanes)
+                point = Point(list(targets.values()), known, read, self._tile, self._dtype, self._lanes)
                 for key, node in targets.items():
                     for entry in entries(node.width):
                         self._tile(key)[entry, row, column] = point.at(node, entry)
@@ -219,7 +239,7 @@ class _Reduction:
                 return tile.at(entry, row if varies == Varies.PAIRS else 0, column + within).read(lanes)
             return tile.get(entry, 0, row if varies else 0).splat(lanes)
 
-        return Point(roots, {*self._tiles.stored, *self._in_panel}, read, self._tile, self._cell.dtype, lanes)
+        return Point(roots, {*self._tiles.stored, *self._in_panel}, read, self._tile, self._dtype, lanes)
 
     def _take_panel(self, column: Value, start: Value, count: Value, left: View | None) -> None:
         kind, (f, *_), tiles = self._schedule.kind, self._tiles.roots, self._tiles
@@ -342,7 +362,7 @@ class _Reduction:
             for front in loop(0, terms.width, DEPTH):
                 for top in loop(0, count, TILE_HEIGHT):
                     points = [self._point([], top + n, column, within, lanes) for n in range(TILE_HEIGHT)]
-                    sums = [Var(constant(0, self._cell.dtype, lanes)) for _ in points]
+                    sums = [Var(constant(0, self._dtype, lanes)) for _ in points]
                     for entry in loop(front, minimum(front + DEPTH, terms.width)):
                         for point, total in zip(points, sums, strict=True):
                             total.value = point.added_to(total.value, terms, entry)

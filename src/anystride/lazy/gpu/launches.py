@@ -1,28 +1,27 @@
-"""Binds a plan to its kernel, keeps it by layout, and runs it."""
+"""Binding a reduction to its kernel."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from anystride.core.axes import Axis, extent, merged
 from anystride.core.division import ceil_div
-from anystride.core.layouts import layouts_from, moving_strides, signature
-from anystride.core.operands import HALF, check_storage, reaches_of
-from anystride.gpu.launch import Launch
-from anystride.gpu.machine import Machine, machine_for, types_for
+from anystride.core.layouts import moving_strides
+from anystride.core.operands import HALF
+from anystride.core.plan import Buffer, Plan
+from anystride.core.symbolic import sym_min
+from anystride.gpu.launch import launch
+from anystride.gpu.machine import machine_for, types_for
 from anystride.gpu.tiling import SMALLEST, Tiling, side
 from anystride.gpu.views import View, on_device, sizes_of, strides_of, view_of
 from anystride.lazy.gpu import kernels
 from anystride.lazy.gpu.emitter import formula_for
 from anystride.lazy.gpu.leaves import Axes
 from anystride.lazy.graph import from_text
-from anystride.lazy.parts import reduce_in_parts
 from anystride.lazy.plan import plan_reduction
-from anystride.lazy.problem import SELECTING, Partial, Settings
+from anystride.lazy.problem import SELECTING, Settings
 from anystride.lazy.ranges import Blocks
 
 _KERNELS = {"sum": kernels.total, "product": kernels.product, "softmax": kernels.exponentials}
@@ -31,94 +30,60 @@ _MOST_ENTRIES, _MOST_KEPT = 16, 64  # that a program holds: of the result, and o
 _SHORTEST_PART, _PARTIAL_ELEMENTS = 512, 2_000_000
 
 
-def reduce(leaves: Sequence[Tensor], results: Partial, blocks: Blocks | None, settings: Settings) -> None:
-    """Fill the results of a space that isn't empty. With blocks, they hold an empty reduction's already."""
-    machine = machine_for(results[0].device)
-
-    def whole(tensors: Sequence[Tensor], settings: Settings) -> None:
-        _dense_stage(signature(tensors), settings, machine).run(tensors)
-
-    if blocks is not None:
-        if len(blocks.kept):
-            _Stage(signature((*leaves, *results)), settings, machine, blocks).run((*leaves, *results))
-    elif division := _division(settings, results[0].numel(), machine):
-        reduce_in_parts(whole, leaves, results, settings, *division)
-    else:
-        whole((*leaves, *results), settings)
-
-
-def _division(settings: Settings, elements: int, machine: Machine) -> tuple[int, int] | None:
-    """If the results are too few to fill the device: a reduced axis, and into how many parts to cut it."""
+def split(plan: Plan, settings: Settings, elements: int) -> tuple[int, int] | None:
     if not settings.reduced:
         return None
     sizes, axis = settings.sizes, max(settings.reduced, key=settings.sizes.__getitem__)
     points = math.prod(size for n, size in enumerate(sizes) if n not in settings.reduced)
-    terms = math.prod(sizes) // points
-    wanted = 2 * machine.processors * 32 // points
-    parts = min(wanted, sizes[axis], terms // (_SHORTEST_PART * settings.keep), _PARTIAL_ELEMENTS // elements)
+    wanted, terms = 2 * machine_for(plan.device).processors * 32 // points, math.prod(sizes) // points
+    parts = sym_min(wanted, sizes[axis], terms // (_SHORTEST_PART * settings.keep), _PARTIAL_ELEMENTS // elements)
     return (axis, parts) if parts > 1 else None
 
 
-@functools.lru_cache(maxsize=256)
-def _dense_stage(described: Any, settings: Settings, machine: Machine) -> "_Stage":
-    return _Stage(described, settings, machine, None)
+def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, settings: Settings) -> None:
+    (*leaves, result, other), sizes, machine = tensors, settings.sizes, machine_for(plan.device)
+    chosen = plan_reduction(settings, leaves, _LANES, blocks is not None)
+    kind, roots, roles = (
+        chosen.schedule.kind,
+        from_text(chosen.schedule.formula),
+        (chosen.lanes, chosen.inner, chosen.rows),
+    )
+    used = [*(leaves[n] for n in chosen.leaves), result, *[other] * (settings.kind != "sum")]
+    moving = list(map(moving_strides, used))
+    axes = {n: Axis(size, tuple([x[n] for x in moving])) for n, size in enumerate(sizes) if n not in roles}
+    kept, summed = (merged(x for n, x in axes.items() if (n in settings.reduced) == y) for y in (False, True))
 
+    def view(position: int) -> View:
+        along = (None if axis is None else moving[position][axis] or None for axis in roles)
+        groups = strides_of(kept, position), strides_of(summed, position)
+        return view_of(used[position], Axes._make((*groups, *along, moving[position][-1])))
 
-class _Stage:
-    """One launch."""
+    views, count = list(map(view, range(len(used)))), len(chosen.leaves)
+    lanes, inner, rows = (1 if axis is None else sizes[axis] for axis in roles)
+    width = max(root.width for root in roots)
+    entries = 1 if kind in (*SELECTING, "product") else min(width, _MOST_ENTRIES)
+    # A formula's values may lie far outside a half type's range, so its products take float32 factors.
+    needed = torch.float16 if settings.dtype in HALF and settings.wide == torch.float32 else settings.wide
+    types = types_for(machine, needed, [settings.wide], tensors, [*sizes, extent(summed)])
+    formula, held = formula_for(chosen.schedule, entries), side(settings.keep, _MOST_KEPT, 1)
 
-    def __init__(self, described: Any, settings: Settings, machine: Machine, blocks: Blocks | None) -> None:
-        self._names = [*(f"variable {n}" for n in range(len(described) - 2)), "result", "other"]
-        named, sizes, last = layouts_from(self._names, described), settings.sizes, len(settings.sizes) - 1
-        self._reaches = reaches_of(self._names, named)
-        fixed = None if blocks is None else (last - 1, last) if last in settings.reduced else (last, last - 1)
-        strides = [moving_strides(named[name])[:-1] for name in self._names[:-2]]
-        plan = plan_reduction(
-            settings.formula, settings.kind, settings.keep, sizes, settings.reduced, strides, _LANES, fixed
-        )
-        kind, roots, roles = plan.schedule.kind, from_text(plan.schedule.formula), (plan.lanes, plan.inner, plan.rows)
-        names = [*(self._names[n] for n in plan.leaves), "result", *["other"] * (settings.kind != "sum")]
-        moving = [moving_strides(named[name]) for name in names]
-        axes = {n: Axis(size, tuple([x[n] for x in moving])) for n, size in enumerate(sizes) if n not in roles}
-        kept, summed = (merged(x for n, x in axes.items() if (n in settings.reduced) == y) for y in (False, True))
+    def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
+        pieces = ceil_div(rows * width, tiling.depth) if kind == "product" else ceil_div(width, entries)
+        cells, table, ranges = ceil_div(lanes, tiling.rows), None, None
+        if blocks is not None:
+            listed = blocks.cut(tiling.rows)
+            cells, table = len(listed), on_device(listed, machine.device)
+            ranges = on_device(blocks.ranges, machine.device)
+        extents = Axes(sizes_of(kept), sizes_of(summed), lanes, inner, rows, width)
+        results = views[count], None if settings.kind == "sum" else views[-1]
+        problem = kernels.Problem(tuple(views[:count]), *results, extents, cells, pieces, table, ranges, settings.keep)
+        peaks = 1 if roots[0].width == 1 else entries
+        terms = extent(summed) * (inner if kind == "product" else ceil_div(inner, tiling.columns))
+        mode = kernels.Mode(types.summing(terms), tiling, kind, held if kind in SELECTING else entries, peaks)
+        return extent(kept) * cells * pieces, (problem, *formula, mode)
 
-        def view(position: int) -> View:
-            along = (None if axis is None else moving[position][axis] or None for axis in roles)
-            groups = strides_of(kept, position), strides_of(summed, position)
-            return view_of(names[position], named[names[position]], Axes._make((*groups, *along, moving[position][-1])))
-
-        views, count = list(map(view, range(len(names)))), len(plan.leaves)
-        lanes, inner, rows = (1 if axis is None else sizes[axis] for axis in roles)
-        width = max(root.width for root in roots)
-        entries = 1 if kind in (*SELECTING, "product") else min(width, _MOST_ENTRIES)
-        # A formula's values may lie far outside a half type's range, so its products take float32 factors.
-        needed = torch.float16 if settings.dtype in HALF and settings.wide == torch.float32 else settings.wide
-        types = types_for(machine, needed, [settings.wide], named.values(), [*sizes, extent(summed)])
-        formula, held = formula_for(plan.schedule, entries), side(settings.keep, _MOST_KEPT, 1)
-
-        def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
-            pieces = ceil_div(rows * width, tiling.depth) if kind == "product" else ceil_div(width, entries)
-            cells, table, ranges = ceil_div(lanes, tiling.rows), None, None
-            if blocks is not None:
-                listed = blocks.cut(tiling.rows)
-                cells, table = len(listed), on_device(listed, machine.device)
-                ranges = on_device(blocks.ranges, machine.device)
-            extents = Axes(sizes_of(kept), sizes_of(summed), lanes, inner, rows, width)
-            results = views[count], None if settings.kind == "sum" else views[-1]
-            problem = kernels.Problem(
-                tuple(views[:count]), *results, extents, cells, pieces, table, ranges, settings.keep
-            )
-            peaks = 1 if roots[0].width == 1 else entries
-            terms = extent(summed) * (inner if kind == "product" else ceil_div(inner, tiling.columns))
-            mode = kernels.Mode(types.summing(terms), tiling, kind, held if kind in SELECTING else entries, peaks)
-            return extent(kept) * cells * pieces, (problem, *formula, mode)
-
-        tiling = _tiling(kind, lanes, inner, rows * width, entries, types.wide.primitive_bitwidth // 32)
-        self._launch = Launch(_KERNELS.get(kind, kernels.selection), machine, tiling, bind)
-
-    def run(self, tensors: Sequence[Tensor]) -> None:
-        check_storage(tensors, self._reaches)
-        self._launch(dict(zip(self._names, tensors, strict=True)))
+    tiling = _tiling(kind, lanes, inner, rows * width, entries, types.wide.primitive_bitwidth // 32)
+    launch(plan, _KERNELS.get(kind, kernels.selection), tiling, bind, traced=blocks is None)
 
 
 def _tiling(kind: str, lanes: int, inner: int, columns: int, entries: int, words: int) -> Tiling:

@@ -6,11 +6,19 @@ product. So all that is done to the source itself is to centre it::
     result = scale · centred W'ᵀ + b'        W' = W diag(γ)        b' = b + W β
 """
 
+from dataclasses import dataclass
+
 from anystride.jit import (
-    Cell,
+    Flag,
+    Float,
     Index,
+    Int,
     Lines,
+    MaybeInput,
+    MaybeOutput,
+    Operand,
     Routine,
+    Tile,
     Value,
     Var,
     View,
@@ -26,8 +34,7 @@ from anystride.jit import (
     when,
     where,
 )
-from anystride.pair.cpu.tiles import Tile
-from anystride.pair.problem import PARAMETERS
+from anystride.pair.cpu.tiles import Positions
 
 ROWS_TOGETHER = 4
 """Rows whose sums run side by side, to hide their latency. Scratch has this many to spare."""
@@ -36,58 +43,89 @@ _GAMMA, _BETA, _D_GAMMA, _D_BETA = range(4)  # the rows of a branch's "norm" scr
 _BIAS, _D_BIAS = range(2)
 
 
+@dataclass(frozen=True, eq=False)
+class Side:
+    source: MaybeInput
+    norm_weight: MaybeInput
+    norm_bias: MaybeInput
+    weight: MaybeInput
+    bias: MaybeInput
+    features: Int
+    centred: Tile
+    scales: Tile
+    tile: Tile
+    norm: Tile
+    biases: Tile
+    by_feature: Tile
+    by_result: Tile
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """The arguments of both kernels."""
+
+    value: Side
+    gate: Side
+    mask: MaybeInput
+    mask_tile: Tile
+    width: Int
+    block: Int
+    """Of the result's features."""
+    eps: Float
+    centred: Flag
+
+
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    source: MaybeOutput
+    norm_weight: MaybeOutput
+    norm_bias: MaybeOutput
+    weight: MaybeOutput
+    bias: MaybeOutput
+
+
 class Branch:
     """The value's side of a projection, or the gate's. A gate with no source of its own uses the value's tile."""
 
-    def __init__(self, cell: Cell, side: str) -> None:
-        self._cell, self._side = cell, side
-        self.present, self.has_source = (cell.operand(f"{side}_{name}").present for name in ("weight", "source"))
-        self.features, self._width = cell.integer(f"{side}_width"), cell.integer("width")
-        self.tile = cell.scratch(f"{side}_tile").part(0)
+    def __init__(self, x: Projection, name: str) -> None:
+        side = x.value if name == "value" else x.gate
+        self._name, self._side = name, side
+        self.present, self.has_source = side.weight.present, side.source.present
+        self.features, self._width, self._centres, self._eps = side.features, x.width, x.centred, x.eps
+        self.tile = side.tile.part(0)
         """A block of the result's features, or of its gradient."""
-        self._sources, self._scales = (
-            cell.scratch(f"{side}_{name}").unless(~self.has_source, cell.scratch(f"value_{name}"))
-            for name in ("centred", "scales")
-        )
-        self._centred, self._scales = self._sources.part(0), self._scales.part(0).part(0)
-        self._norm, self._biases = cell.scratch(f"{side}_norm"), cell.scratch(f"{side}_biases")
-        self._by_feature, self._centres = cell.scratch(f"{side}_by_feature"), cell.integer("centred") != 0
+        self._sources = side.centred.unless(~self.has_source, x.value.centred)
+        self._scales = side.scales.unless(~self.has_source, x.value.scales).part(0).part(0)
+        self._centred, self._norm, self._biases = self._sources.part(0), side.norm, side.biases
+        self._by_feature = side.by_feature
 
     def pack(self) -> None:
         with when(self.present):
-            self._load_vector("norm_weight", self._norm.at(0, _GAMMA), self.features, 1)
-            self._load_vector("norm_bias", self._norm.at(0, _BETA), self.features, 0)
-            self._load_vector("bias", self._biases.at(0, _BIAS), self._width, 0)
-            self._cell.operand(f"{self._side}_weight").T.load(self._by_feature, 1, self.features, self._width)
+            _load_vector(self._side.norm_weight, self._norm.at(0, _GAMMA), self.features, 1)
+            _load_vector(self._side.norm_bias, self._norm.at(0, _BETA), self.features, 0)
+            _load_vector(self._side.bias, self._biases.at(0, _BIAS), self._width, 0)
+            self._side.weight.T.load(self._by_feature, 1, self.features, self._width)
             _fold(self._by_feature.part(0), self._biases.part(0), self._norm.part(0), self.features, self._width)
 
-    def centre(self, tile: Tile) -> None:
+    def centre(self, tile: Positions) -> None:
         with when(self.has_source):
-            source = tile.read(f"{self._side}_source", self._centred, self.features)
-            _centre(
-                self._centred,
-                source,
-                self._scales,
-                tile.positions,
-                self.features,
-                self._centres,
-                self._cell.real("eps"),
-            )
+            source = tile.read(f"{self._name}_source", self._centred, self.features)
+            _centre(self._centred, source, self._scales, tile.count, self.features, self._centres, self._eps)
 
-    def project(self, tile: Tile, first: Value, count: Value, upcoming: Lines | None = None) -> None:
+    def project(self, tile: Positions, first: Value, count: Value, upcoming: Lines | None = None) -> None:
         """Fill `self.tile`."""
         weights, biases = self._by_feature.part(0).at(0, first), self._biases.part(0).part(_BIAS).at(first)
-        multiply(self.tile, self._centred, weights, tile.positions, count, self.features, prefetch=upcoming)
-        _scale_and_shift(self.tile, self._scales, biases, tile.positions, count)
+        multiply(self.tile, self._centred, weights, tile.count, count, self.features, prefetch=upcoming)
+        _scale_and_shift(self.tile, self._scales, biases, tile.count, count)
 
-    def source_lines(self, tile: Tile, wanted: Value) -> Lines:
-        return tile.lines(f"{self._side}_source", 0, where(wanted, self.features, 0))
+    def source_lines(self, tile: Positions, wanted: Value) -> Lines:
+        return tile.lines(f"{self._name}_source", 0, where(wanted, self.features, 0))
 
-    def _load_vector(self, name: str, row: View, count: Value, default: float) -> None:
-        operand = self._cell.operand(f"{self._side}_{name}")
-        fill(row.part(0), 1, count, constant(default, row.dtype))
-        with when(operand.present):
-            operand.load(row, 1, 1, count)
+
+def _load_vector(operand: Operand, row: View, count: Value, default: float) -> None:
+    fill(row.part(0), 1, count, constant(default, row.dtype))
+    with when(operand.present):
+        operand.load(row, 1, 1, count)
 
 
 class DifferentiatedBranch(Branch):
@@ -97,14 +135,13 @@ class DifferentiatedBranch(Branch):
     d_source = E - mean(E) - centred · scale² · mean(E · centred)
     """
 
-    def __init__(self, cell: Cell, side: str) -> None:
-        super().__init__(cell, side)
-        self._by_result = cell.scratch(f"{side}_by_result")
+    def __init__(self, x: Projection, name: str, gradients: Gradients, of_value: Gradients) -> None:
+        super().__init__(x, name)
+        self._by_result, self._gradients = self._side.by_result, gradients
         self._d_weights, self._d_source = self._by_result.at(1), self._sources.part(1)
-        self._outputs = {name: cell.operand(f"grad_{side}_{name}") for name in PARAMETERS}
-        self._weights_wanted = self._outputs["weight"].present | self._outputs["norm_weight"].present
-        own, values = (cell.operand(f"grad_{x}_source").present for x in (side, "value"))
-        self._stores_source, self._source_wanted = own, where(self.has_source, own, values)
+        self._weights_wanted = gradients.weight.present | gradients.norm_weight.present
+        self._stores_source = gradients.source.present
+        self._source_wanted = where(self.has_source, self._stores_source, of_value.source.present)
 
     def pack(self) -> None:
         super().pack()
@@ -114,9 +151,9 @@ class DifferentiatedBranch(Branch):
             fill(self._d_weights.part(0), self._width, self.features, constant(0, self.tile.dtype))
             fill(self._biases.part(0).at(_D_BIAS), 1, self._width, constant(0, self.tile.dtype))
 
-    def pull_back(self, tile: Tile, first: Value, count: Value, upcoming: tuple[Lines, Lines]) -> None:
+    def pull_back(self, tile: Positions, first: Value, count: Value, upcoming: tuple[Lines, Lines]) -> None:
         """Add what follows from the block of G in `self.tile`. The value's side comes first."""
-        positions, features = tile.positions, self.features
+        positions, features = tile.count, self.features
         _sum_and_scale(self.tile, self._scales, self._biases.part(0).part(_D_BIAS).at(first), positions, count)
         with when(self._weights_wanted):
             sums = self._d_weights.part(0).at(first)
@@ -125,10 +162,10 @@ class DifferentiatedBranch(Branch):
             weights, started = self._by_result.part(0).at(first), (first > 0) | ~self.has_source
             multiply(self._d_source, self.tile, weights, positions, features, count, add=started, prefetch=upcoming[1])
 
-    def finish_tile(self, tile: Tile) -> None:
+    def finish_tile(self, tile: Positions) -> None:
         with when(self._stores_source):
-            _through_norm(self._d_source, self._centred, self._scales, tile.positions, self.features, self._centres)
-            tile.store(f"grad_{self._side}_source", self._d_source, 0, self.features)
+            _through_norm(self._d_source, self._centred, self._scales, tile.count, self.features, self._centres)
+            tile.store(f"grad_{self._name}_source", self._d_source, 0, self.features)
 
     def finish(self) -> None:
         """Turn the cell's dW' and db' into the parameters' own gradients, and add those to its chunk's."""
@@ -136,18 +173,18 @@ class DifferentiatedBranch(Branch):
             self._load_weights()
             sums, norm, d_bias = self._d_weights.part(0), self._norm.part(0), self._biases.part(0).part(_D_BIAS)
             _unfold(sums, d_bias, self._by_result.part(0), norm, self._width, self.features)
-            parts: dict[str, tuple[View, Index, Index]] = {
-                "norm_weight": (self._norm.at(0, _D_GAMMA), 1, self.features),
-                "norm_bias": (self._norm.at(0, _D_BETA), 1, self.features),
-                "weight": (self._d_weights, self._width, self.features),
-                "bias": (self._biases.at(0, _D_BIAS), 1, self._width),
-            }
-            for name, (part, rows, columns) in parts.items():
-                with when(self._outputs[name].present):
-                    self._outputs[name].store(part, 1, rows, columns)
+            parts: list[tuple[Operand, View, Index, Index]] = [
+                (self._gradients.norm_weight, self._norm.at(0, _D_GAMMA), 1, self.features),
+                (self._gradients.norm_bias, self._norm.at(0, _D_BETA), 1, self.features),
+                (self._gradients.weight, self._d_weights, self._width, self.features),
+                (self._gradients.bias, self._biases.at(0, _D_BIAS), 1, self._width),
+            ]
+            for gradient, part, rows, columns in parts:
+                with when(gradient.present):
+                    gradient.store(part, 1, rows, columns)
 
     def _load_weights(self) -> None:
-        self._cell.operand(f"{self._side}_weight").load(self._by_result, 1, self._width, self.features)
+        self._side.weight.load(self._by_result, 1, self._width, self.features)
 
 
 def _zeros(like: View, count: int = ROWS_TOGETHER) -> list[Var]:

@@ -1,9 +1,15 @@
 """The fused projection, forward and backward. Neither the normalised source nor either product leaves scratch."""
 
+from collections.abc import Iterator, Sequence
+
 from anystride.jit import (
-    Cell,
+    Input,
     Kernel,
+    MaybeInput,
+    MaybeOutput,
+    Output,
     Routine,
+    Tile,
     Value,
     Var,
     View,
@@ -11,39 +17,51 @@ from anystride.jit import (
     constant,
     fill,
     loop,
+    minimum,
     sigmoid,
     sum_lanes,
     when,
     where,
 )
-from anystride.pair.cpu.branch import Branch, DifferentiatedBranch
-from anystride.pair.cpu.tiles import Tile, blocks, tiles
+from anystride.pair.cpu.branch import Branch, DifferentiatedBranch, Gradients, Projection
+from anystride.pair.cpu.tiles import Positions, Walk, tiles
 from anystride.pair.problem import MOVING, SIDES
 
 
 @Kernel
-def project(cell: Cell) -> None:
+def project(x: Projection, walk: Walk, result: Output) -> None:
     """result = value · sigmoid(gate) · mask, each side being Linear(LayerNorm(source)).
 
     A cell packs the weights, and owns some tiles of positions. It reads each tile's sources once, and forms the result
     a block of features at a time. Features lie across the lanes, and the storer transposes where the result needs it.
     """
-    value, gate = sides = [Branch(cell, side) for side in SIDES]
-    mask = cell.scratch("mask_tile").part(0)
+    value, gate = sides = [Branch(x, side) for side in SIDES]
+    mask = x.mask_tile.part(0)
     for side in sides:
         side.pack()
-    for tile, following in tiles(cell, MOVING[:4]):
-        _start(cell, tile, sides, mask)
-        for first, count in blocks(cell):
+    for tile, following in tiles(
+        walk, dict(zip(MOVING, (x.value.source, x.gate.source, x.mask, result), strict=False))
+    ):
+        _start(x, tile, sides, mask)
+        for first, count in _blocks(x):
             value.project(tile, first, count, value.source_lines(following, first == 0))
             with when(gate.present):
                 gate.project(tile, first, count, gate.source_lines(following, first == 0))
-                _gate(value.tile, gate.tile, mask, tile.positions, count)
+                _gate(value.tile, gate.tile, mask, tile.count, count)
             tile.store("result", value.tile, first, count)
 
 
 @Kernel
-def project_backward(cell: Cell) -> None:
+def project_backward(
+    x: Projection,
+    walk: Walk,
+    result: MaybeInput,
+    grad_result: Input,
+    of_value: Gradients,
+    of_gate: Gradients,
+    grad_mask: MaybeOutput,
+    incoming: Tile,
+) -> None:
     """Any of the gradients. With σ = sigmoid(gate)::
 
         d_value = G · σ · mask        d_gate = G · result · (1 - σ)        d_mask = Σ G · value · σ
@@ -51,17 +69,19 @@ def project_backward(cell: Cell) -> None:
     The gate is computed again, and so is the value unless the result was kept. A cell owns its positions' gradients.
     It sums the parameters' in scratch, and adds them to its chunk's copy.
     """
-    value, gate = sides = [DifferentiatedBranch(cell, side) for side in SIDES]
-    mask, d_mask = (cell.scratch("mask_tile").part(n) for n in range(2))
-    incoming = cell.scratch("incoming").part(0)
-    kept, mask_wanted = cell.operand("result").present, cell.operand("grad_mask").present
+    value, gate = sides = [
+        DifferentiatedBranch(x, *side, of_value) for side in (("value", of_value), ("gate", of_gate))
+    ]
+    mask, d_mask = (x.mask_tile.part(n) for n in range(2))
+    incoming, kept, mask_wanted = incoming.part(0), result.present, grad_mask.present
+    moving = x.value.source, x.gate.source, x.mask, result, grad_result, of_value.source, of_gate.source, grad_mask
     for side in sides:
         side.pack()
-    for tile, following in tiles(cell, MOVING):
-        _start(cell, tile, sides, mask)
+    for tile, following in tiles(walk, dict(zip(MOVING, moving, strict=True))):
+        _start(x, tile, sides, mask)
         with when(mask_wanted):
-            fill(d_mask, tile.positions, 1, constant(0, cell.dtype))
-        for first, count in blocks(cell):
+            fill(d_mask, tile.count, 1, constant(0, mask.dtype))
+        for first, count in _blocks(x):
             with when(gate.present):
                 gate.project(tile, first, count, tile.lines("grad_result", first, count))
                 with cases() as case:
@@ -71,7 +91,7 @@ def project_backward(cell: Cell) -> None:
                         value.project(tile, first, count)
             tile.load("grad_result", incoming.unless(~gate.present, value.tile), first, count)
             with when(gate.present):
-                _through_gate(value.tile, gate.tile, incoming, mask, d_mask, tile.positions, count, kept, mask_wanted)
+                _through_gate(value.tile, gate.tile, incoming, mask, d_mask, tile.count, count, kept, mask_wanted)
             for name, side in zip(SIDES, sides, strict=True):
                 with when(side.present):
                     written = tile.lines(f"grad_{name}_source", 0, where(first == 0, side.features, 0))
@@ -84,14 +104,20 @@ def project_backward(cell: Cell) -> None:
         side.finish()
 
 
-def _start(cell: Cell, tile: Tile, sides: list[Branch] | list[DifferentiatedBranch], mask: View) -> None:
+def _blocks(x: Projection) -> Iterator[tuple[Value, Value]]:
+    """The start and length of each block of the result's features."""
+    for first in loop(0, x.width, x.block):
+        yield first, minimum(x.block, x.width - first)
+
+
+def _start(x: Projection, tile: Positions, sides: Sequence[Branch], mask: View) -> None:
     for side in sides:
         side.centre(tile)
     with cases() as case:
-        with case(cell.operand("mask").present):
+        with case(x.mask.present):
             tile.load("mask", mask, 0, 1)
         with case(sides[1].present):
-            fill(mask, tile.positions, 1, constant(1, cell.dtype))
+            fill(mask, tile.count, 1, constant(1, mask.dtype))
 
 
 @Routine

@@ -1,168 +1,109 @@
-"""Binds a projection's plan to the kernels, keeps it by layout, and runs it."""
+"""Binding a projection's tiling to the kernels."""
 
-import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from anystride.core.layouts import Layout, layouts_from, padded, signature
-from anystride.core.operands import check_storage, compute_type, reaches_of
-from anystride.core.operators import Tensors
-from anystride.jit import scratch
-from anystride.jit.launch import Argument, Counter, Grid, Launch, Placement
-from anystride.jit.scratch import Scratch
-from anystride.jit.target import Target, selected
+from anystride.core.layouts import dense_strides
+from anystride.core.operands import compute_type
+from anystride.core.plan import Buffer, Plan
+from anystride.core.splitk import add_partials
+from anystride.jit import Added, Grid, Scratch, at_most
 from anystride.pair.cpu import kernels
 from anystride.pair.cpu.branch import ROWS_TOGETHER
-from anystride.pair.cpu.plan import Plan, plan_projection
-from anystride.pair.problem import (
-    BACKWARD,
-    FORWARD,
-    MOVING,
-    PARAMETERS,
-    SIDES,
-    Settings,
-    check_projection,
-    filled_by_backward,
-)
-
-_SUMMED = [f"grad_{side}_{name}" for side in SIDES for name in PARAMETERS]
+from anystride.pair.cpu.plan import Tiling, plan_projection
+from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, Settings
 
 
-def project(operands: Tensors, result: Tensor, settings: Settings) -> None:
-    _run((*operands, result), settings, False)
+def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: bool) -> None:
+    tensors, backward, dtype = dict(given), "grad_result" in given, compute_type(settings.dtype)
+    if "grad_mask" in tensors:  # whose sum needs the value itself
+        tensors.pop("result", None)
+    for name in ("mask", "grad_mask"):
+        if x := tensors.get(name):
+            tensors[name] = x.strided((*x.strides, 1), 0, (*x.shape, 1))
+    width = tensors["grad_result" if backward else "result"].shape[-1]
+    features = {side: tensors[f"{side}_weight"].shape[1] for side in SIDES if f"{side}_weight" in tensors}
+    work = sum((count + 16) * (width + 8) for count in features.values()) * (3 if backward else 1)
+    summed = [name for side in SIDES for x in PARAMETERS if (name := f"grad_{side}_{x}") in tensors]
+    count = sum(math.prod(tensors[name].shape) for name in summed)
+    moving = {name: tensors[name] for name in MOVING if name in tensors}
+    tiling, grid = plan_projection(moving, work, count, dtype, plan.threads), Grid()
+    chunk = grid.axis(tiling.chunks)
+    first_tile = (chunk * tiling.steps + grid.axis(tiling.steps, serial=True)) * tiling.tiles_per_cell
 
+    partials, start = {}, 0
+    if summed:
+        memory = plan.zero(plan.workspace((tiling.chunks, count), tiling.partial_type))
+        for name in summed:
+            shape = tensors[name].shape
+            partials[name] = memory.strided((count, *dense_strides(shape)), start, (tiling.chunks, *shape))
+            start += math.prod(shape)
 
-def project_backward(
-    operands: Tensors,
-    result: Tensor | None,
-    incoming: Tensor,
-    gradients: Tensors,
-    settings: Settings,
-    adds: bool = False,
-) -> None:
-    """Add to the parameters' gradients, and fill the mask's. Fill the sources' too, or add to them if `adds`.
+    def block(name: str) -> Buffer | Added | None:
+        if name in partials:
+            return Added(partials[name].strided(partials[name].strides[1:], chunk * count))
+        if name not in moving:
+            return tensors.get(name)
+        rows, planes = (axis.strides[MOVING.index(name)] for axis in tiling.axes[:2])
+        x = moving[name].strided((planes, rows, moving[name].strides[-1]))
+        return Added(x) if adds and name.startswith("grad_") and name.endswith("source") else x
 
-    Forward's result, if it was kept, saves a product.
-    """
-    _run((*operands, result if gradients[-1] is None else None, incoming, *gradients), settings, adds)
+    def branch(side: str) -> dict[str, Any]:
+        own_source = f"{side}_source" in tensors
+        scratch = _scratch(tiling, side in features, own_source, features.get(side, 0), width, backward)
+        return {**{name: block(f"{side}_{name}") for name in BRANCH}, **scratch, "features": features.get(side, 0)}
 
-
-def _run(tensors: Tensors, settings: Settings, adds: bool) -> None:
-    _prepare(signature(tensors), settings, adds, torch.get_num_threads(), selected()).run(tensors)
-
-
-@dataclass(frozen=True)
-class _Program:
-    reaches: Mapping[int, tuple[str, int]]
-    launch: Launch | None
-    """None if there is no element to project onto."""
-    cleared: tuple[int, ...] = ()
-    sums: tuple[tuple[int, int], ...] = ()
-    """For each wanted gradient of a parameter, its position in the call and where it starts in a chunk's copy."""
-    partials: tuple[int, int] = (0, 0)
-    """The number of chunks, and the elements of each."""
-    dtype: torch.dtype = torch.float32
-
-    def run(self, tensors: Any) -> None:
-        check_storage(tensors, self.reaches)
-        if self.launch is None:
-            for position in self.cleared:
-                tensors[position].zero_()
-        elif not self.sums:
-            self.launch(*tensors)
-        else:
-            memory = scratch.partials.array(math.prod(self.partials), self.dtype).zero_()
-            self.launch(*tensors, memory)
-            total, *others = memory.view(self.partials)
-            for other in others:
-                total += other
-            for position, start in self.sums:
-                gradient = tensors[position]
-                gradient += total[start : start + gradient.numel()].view(gradient.shape)
-
-
-@functools.lru_cache(maxsize=256)
-def _prepare(described: Any, settings: Settings, adds: bool, threads: int, target: Target) -> _Program:
-    backward, dtype = len(described) == len(BACKWARD), compute_type(settings.dtype)
-    names = BACKWARD if backward else FORWARD
-    layouts = layouts_from(names, described)
-    reaches, shape = reaches_of(names, layouts), layouts["grad_result" if backward else "result"].shape
-    check_projection(layouts, shape)
-    if 0 in shape:
-        return _Program(reaches, None, tuple(names.index(name) for name in filled_by_backward(layouts, adds)))
-
-    for name in {"mask", "grad_mask"} & layouts.keys():
-        layouts[name] = layouts[name]._replace(shape=(*shape[:-1], 1), strides=(*layouts[name].strides, 1))
-    starts, count = {}, 0
-    for name in filter(layouts.__contains__, _SUMMED):
-        starts[name], count = count, count + math.prod(layouts[name].shape)
-    widths = {side: layouts[f"{side}_weight"].shape[1] for side in SIDES if f"{side}_weight" in layouts}
-    work = sum((width + 16) * (shape[-1] + 8) for width in widths.values()) * (3 if backward else 1)
-    moving = {name: layouts[name] for name in MOVING if name in layouts}
-    plan = plan_projection(moving, work, count, dtype, threads)
-
-    def place(name: str) -> Placement | None:
-        if (x := layouts.get(name)) is None:
-            return None
-        if name in starts:
-            chunk, strides = Counter(starts[name], (count, 0)), (0, x.shape[-1], 1)
-            return Placement(
-                len(names), plan.partial_type, plan.chunks * count, chunk, strides, written=True, adds=True
-            )
-        along = [axis.strides[name] for axis in plan.axes[1::-1]] if name in moving else padded(x.strides, 3, 0)[:2]
-        written = name != "grad_result" and name.startswith("grad_" if backward else "result")
-        block, origin = (along[0], along[1], x.strides[-1]), Counter(0, (0, 0))
-        summed = adds and name.endswith("source")
-        return Placement(names.index(name), x.dtype, x.extent, origin, block, x.negated, written, summed)
-
-    arguments: dict[str, Argument] = {
-        **{name: place(name) for name in names},
-        **_tiles(plan, moving),
-        **_scratch(plan, widths, shape[-1], "gate_source" in layouts, backward),
-        **{f"{side}_width": widths.get(side, 0) for side in SIDES},
-        "width": shape[-1],
-        "block": plan.block,
-        "eps": float(settings.eps),
-        "centred": settings.centred,
+    positions = tiling.positions + ROWS_TOGETHER
+    arguments: dict[str, Any] = {
+        "x": {
+            **{side: branch(side) for side in SIDES},
+            "mask": block("mask"),
+            "mask_tile": Scratch(2, positions, 1),
+            "width": width,
+            "block": tiling.block,
+            "eps": float(settings.eps),
+            "centred": settings.centred,
+        },
+        "walk": {
+            "axes": _axes(tiling, moving),
+            "rank": len(tiling.axes),
+            "first_tile": first_tile,
+            "tiles": at_most(tiling.tiles - first_tile, tiling.tiles_per_cell),
+        },
+        "result": block("result"),
     }
-    grid = Grid((plan.chunks,), (plan.steps,), plan.threads, plan.cell_work)
-    launch = Launch(kernels.project_backward if backward else kernels.project, dtype, target, grid, arguments)
-    sums = tuple((names.index(name), start) for name, start in starts.items())
-    return _Program(reaches, launch, (), sums, (plan.chunks, count), plan.partial_type)
+    if backward:
+        arguments |= {f"of_{side}": {name: block(f"grad_{side}_{name}") for name in BRANCH} for side in SIDES}
+        arguments |= {name: block(name) for name in ("grad_result", "grad_mask")}
+        arguments["incoming"] = Scratch(1, positions, tiling.block)
+    kernel = kernels.project_backward if backward else kernels.project
+    kernel.launch(plan, grid, dtype, tiling.cell_work, tiling.threads, **arguments)
+    for name, copies in partials.items():
+        plan.then(add_partials, tensors[name], copies, True)
 
 
-def _tiles(plan: Plan, moving: Mapping[str, Layout]) -> dict[str, Argument]:
-    words: list[int] = []
-    for axis in plan.axes:
-        steps = (axis.strides[name] * moving[name].dtype.itemsize if name in moving else 0 for name in MOVING)
-        words += [axis.size, axis.block, axis.cells, *(step * axis.block for step in steps)]
+def _axes(tiling: Tiling, moving: Mapping[str, Buffer]) -> list[list[int]]:
+    itemsizes = [moving[name].dtype.itemsize if name in moving else 0 for name in MOVING]
+    return [
+        [
+            x.size,
+            x.block,
+            x.cells,
+            *(stride * size * x.block for stride, size in zip(x.strides, itemsizes, strict=True)),
+        ]
+        for x in tiling.axes
+    ]
+
+
+def _scratch(tiling: Tiling, present: bool, own: bool, features: int, width: int, backward: bool) -> dict[str, Scratch]:
+    positions = tiling.positions + ROWS_TOGETHER
     return {
-        "axes": tuple(words),
-        "axis_count": len(plan.axes),
-        "tiles": plan.tiles,
-        "tiles_per_cell": plan.tiles_per_cell,
-        "first_tile": Counter(0, (plan.steps * plan.tiles_per_cell, plan.tiles_per_cell)),
+        "centred": Scratch(own * (1 + backward), positions, features),
+        "scales": Scratch(own, 1, positions),
+        "tile": Scratch(present, positions, tiling.block),
+        "norm": Scratch(present, 4, features),
+        "biases": Scratch(present, 2, width),
+        "by_feature": Scratch(present, features, width),
+        "by_result": Scratch(2 * present * backward, width, features),
     }
-
-
-def _scratch(plan: Plan, widths: Mapping[str, int], width: int, own_source: bool, backward: bool) -> dict[str, Scratch]:
-    positions = plan.positions + ROWS_TOGETHER
-    shapes = {"mask_tile": Scratch(2, positions, 1), "incoming": Scratch(backward, positions, plan.block)}
-    for side in SIDES:
-        features, present = widths.get(side, 0), side in widths
-        own = present and (side == "value" or own_source)
-        shapes |= {
-            f"{side}_centred": Scratch(own * (1 + backward), positions, features),
-            f"{side}_scales": Scratch(own, 1, positions),
-            f"{side}_tile": Scratch(present, positions, plan.block),
-            f"{side}_norm": Scratch(present, 4, features),
-            f"{side}_biases": Scratch(present, 2, width),
-            f"{side}_by_feature": Scratch(present, features, width),
-            f"{side}_by_result": Scratch(2 * present * backward, width, features),
-        }
-    return shapes

@@ -1,32 +1,55 @@
 """The walk over a cell's tiles of positions."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
-from anystride.jit import Cell, Index, Lines, Operand, Value, Var, View, lift, local, loop, minimum, when, where
+from anystride.jit import (
+    Coordinate,
+    Index,
+    Int,
+    Lines,
+    Operand,
+    Table,
+    Value,
+    Var,
+    View,
+    lift,
+    local,
+    loop,
+    minimum,
+    unravel,
+    when,
+    where,
+)
 from anystride.pair.problem import MOVING
 
 _SIZE, _BLOCK, _CELLS, _STEPS = range(4)
 """A row of the table of axes. From `_STEPS` on are the bytes from one block to the next in each moving tensor."""
 
 
-class Tile:
+@dataclass(frozen=True, eq=False)
+class Walk:
+    axes: Table
+    rank: Int
+    first_tile: Coordinate
+    tiles: Coordinate
+
+
+class Positions:
     """Planes × rows of positions. In scratch they are all the rows of one matrix."""
 
-    def __init__(self, cell: Cell, operands: dict[str, Operand], number: Value) -> None:
-        axes, extents = cell.table("axes", _STEPS + len(MOVING)), local(torch.int64, 3)
-        offsets, rest = {name: Var(0) for name in operands}, Var(number)
-        for axis in loop(0, cell.integer("axis_count")):
-            row = axes.part(axis)
-            index, rest.value = rest.value % row.get(_CELLS), rest.value // row.get(_CELLS)
+    def __init__(self, walk: Walk, operands: dict[str, Operand], number: Value) -> None:
+        extents, offsets = local(torch.int64, 3), {name: Var(0) for name in operands}
+        for axis, index in unravel(number, walk.rank, lambda axis: walk.axes.get(axis, _CELLS)):
+            row = walk.axes.part(axis)
             extents.set(minimum(axis, 2), minimum(row.get(_BLOCK), row.get(_SIZE) - index * row.get(_BLOCK)))
             for name, offset in offsets.items():
                 offset.value += index * row.get(_STEPS + MOVING.index(name))
         self._operands = {name: operand.moved(offsets[name].value) for name, operand in operands.items()}
         self._rows, self._planes = extents.get(0), extents.get(1)
-        self.positions = self._rows * self._planes
+        self.count = self._rows * self._planes
 
     def load(self, name: str, matrix: View, first: Index, features: Index) -> None:
         self._operands[name].at(0, 0, first).load(self._by_planes(matrix), self._planes, self._rows, features)
@@ -52,15 +75,7 @@ class Tile:
         return replace(matrix, strides=(self._rows * matrix.strides[0], *matrix.strides))
 
 
-def tiles(cell: Cell, names: tuple[str, ...]) -> Iterator[tuple[Tile, Tile]]:
-    """Each of the cell's tiles of the named tensors, and the one after it."""
-    operands, first = {name: cell.operand(name) for name in names}, cell.counter("first_tile")
-    for number in loop(first, minimum(first + cell.integer("tiles_per_cell"), cell.integer("tiles"))):
-        yield Tile(cell, operands, number), Tile(cell, operands, number + 1)
-
-
-def blocks(cell: Cell) -> Iterator[tuple[Value, Value]]:
-    """The start and length of each block of the result's features."""
-    width, block = cell.integer("width"), cell.integer("block")
-    for first in loop(0, width, block):
-        yield first, minimum(block, width - first)
+def tiles(walk: Walk, operands: dict[str, Operand]) -> Iterator[tuple[Positions, Positions]]:
+    """Each of the cell's tiles of these moving tensors, and the one after it."""
+    for number in loop(walk.first_tile, walk.first_tile + walk.tiles):
+        yield Positions(walk, operands, number), Positions(walk, operands, number + 1)

@@ -1,5 +1,5 @@
 """The fused projection in Triton: `launches` tiles and binds it, and `kernels` run the steps in `branch`."""
 
-from anystride.pair.gpu.launches import project, project_backward
+from anystride.pair.gpu.launches import project
 
-__all__ = ["project", "project_backward"]
+__all__ = ["project"]

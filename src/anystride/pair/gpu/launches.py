@@ -1,8 +1,7 @@
-"""Tiles a projection, binds it to the kernels, keeps it by layout, and runs it."""
+"""Tiling a projection, and binding it to the kernels."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,142 +9,105 @@ from torch import Tensor
 
 from anystride.core.axes import Axis, merged
 from anystride.core.division import ceil_div
-from anystride.core.layouts import Layout, layouts_from, signature
-from anystride.core.operands import check_storage, compute_type, reaches_of
-from anystride.core.operators import Tensors
-from anystride.gpu.launch import Launch
-from anystride.gpu.machine import Machine, machine_for, types_for
+from anystride.core.layouts import Layout, dense_strides
+from anystride.core.operands import compute_type
+from anystride.core.plan import Buffer, Plan
+from anystride.core.symbolic import sym_max, sym_min
+from anystride.gpu.launch import launch
+from anystride.gpu.machine import machine_for, types_for
 from anystride.gpu.tiling import Tiling, side
 from anystride.gpu.views import View, sizes_of, strides_of, view_of
 from anystride.pair.gpu import kernels
 from anystride.pair.gpu.branch import Branch, Slices, Strides
-from anystride.pair.problem import (
-    BACKWARD,
-    BRANCH,
-    FORWARD,
-    MOVING,
-    PARAMETERS,
-    SIDES,
-    Settings,
-    check_projection,
-    filled_by_backward,
-)
+from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, Settings
 
 _PARTIAL_BYTES = 16_000_000
 
-Step = Callable[[Mapping[str, Any]], None]
 
-
-def project(operands: Tensors, result: Tensor, settings: Settings) -> None:
-    _run(FORWARD, (*operands, result), settings, False)
-
-
-def project_backward(
-    operands: Tensors, _: Tensor | None, incoming: Tensor, gradients: Tensors, settings: Settings, adds: bool = False
-) -> None:
-    """Add to the parameters' gradients, and fill the mask's. Fill the sources' too, or add to them if `adds`."""
-    _run(BACKWARD, (*operands, None, incoming, *gradients), settings, adds)
-
-
-def _run(names: Sequence[str], tensors: Tensors, settings: Settings, adds: bool) -> None:
-    assert tensors[0] is not None
-    reaches, steps = _prepare(names, signature(tensors), settings, adds, machine_for(tensors[0].device))
-    check_storage(tensors, reaches)
-    named = dict(zip(names, tensors, strict=True))
-    for step in steps:
-        step(named)
-
-
-@functools.lru_cache(maxsize=256)
-def _prepare(
-    names: Sequence[str], described: Any, settings: Settings, adds: bool, machine: Machine
-) -> tuple[dict[int, tuple[str, int]], list[Step]]:
-    layouts = layouts_from(names, described)
-    shape = layouts["grad_result" if "grad_result" in layouts else "result"].shape
-    check_projection(layouts, shape)
-    if 0 in shape:
-        return {}, [functools.partial(_clear, name) for name in filled_by_backward(layouts, adds)]
-    binding = _Binding(layouts, shape, settings, machine)
-    return reaches_of(names, layouts), binding.backward(adds) if "grad_result" in layouts else [binding.forward()]
-
-
-def _clear(name: str, tensors: Mapping[str, Any]) -> None:
-    tensors[name].zero_()
+def project(plan: Plan, tensors: Mapping[str, Buffer], settings: Settings, adds: bool) -> None:
+    if "grad_result" in tensors:
+        _Binding(plan, {name: x for name, x in tensors.items() if name != "result"}, settings).backward(adds)
+    else:
+        _Binding(plan, tensors, settings).forward()
 
 
 class _Binding:
-    def __init__(
-        self, layouts: Mapping[str, Layout], shape: Sequence[int], settings: Settings, machine: Machine
-    ) -> None:
-        self._layouts, self._settings, self._machine = layouts, settings, machine
-        self._positions, self._width = math.prod(shape[:-1]), shape[-1]
-        self._widths = {side: layouts[f"{side}_weight"].shape[1] for side in SIDES if f"{side}_weight" in layouts}
-        self._moving = [name for name in MOVING if name in layouts]
-        self._axes = merged(
-            Axis(size, tuple([layouts[name].strides[n] for name in self._moving])) for n, size in enumerate(shape[:-1])
+    def __init__(self, plan: Plan, tensors: Mapping[str, Buffer], settings: Settings) -> None:
+        machine, shape = (
+            machine_for(plan.device),
+            tensors["grad_result" if "grad_result" in tensors else "result"].shape,
         )
-        sources = [x.dtype for name, x in layouts.items() if name in ("value_source", "gate_source")]
-        self._types = types_for(machine, settings.dtype, sources, layouts.values(), (), settings.precision or None)
+        self._plan, self._tensors, self._settings, self._machine = plan, tensors, settings, machine
+        self._positions, self._width = math.prod(shape[:-1]), shape[-1]
+        self._widths = {side: int(tensors[f"{side}_weight"].shape[1]) for side in SIDES if f"{side}_weight" in tensors}
+        self._moving = [name for name in MOVING if name in tensors]
+        self._axes = merged(
+            Axis(size, tuple([tensors[name].strides[n] for name in self._moving])) for n, size in enumerate(shape[:-1])
+        )
+        sources = [x.dtype for name, x in tensors.items() if name in ("value_source", "gate_source")]
+        self._types = types_for(machine, settings.dtype, sources, tensors.values(), (), settings.precision or None)
         gate = self._branch("gate") if "gate" in self._widths else None
         self._projection = kernels.Projection(
             self._branch("value"),
             gate,
-            self._view("gate_source" if "gate_source" in layouts else "value_source"),
+            self._view("gate_source" if "gate_source" in tensors else "value_source"),
             self._optional("mask"),
-            self._view("grad_result" if "grad_result" in layouts else "result"),
+            self._view("grad_result" if "grad_result" in tensors else "result"),
             sizes_of(self._axes),
             self._width,
         )
 
-    def forward(self) -> Step:
+    def forward(self) -> None:
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
             programs = ceil_div(self._positions, tiling.rows) * ceil_div(self._width, tiling.columns)
             return programs, (self._projection, float(self._settings.eps), self._mode(tiling))
 
-        return Launch(kernels.project, self._machine, self._tiling(64, 128), bind)
+        launch(self._plan, kernels.project, self._tiling(64, 128), bind)
 
-    def backward(self, adds: bool) -> list[Step]:
-        shares = "gate" in self._widths and "gate_source" not in self._layouts
-        steps: list[Step] = []
-        if "grad_value_source" in self._layouts or "grad_mask" in self._layouts:
-            steps.append(self._of_source("value", self._optional("grad_mask"), shares, adds))
-        if "grad_gate_source" in self._layouts:
-            steps.append(self._of_source("gate", None, True, adds))
-        wanted = [side for side in SIDES if any(f"grad_{side}_{name}" in self._layouts for name in PARAMETERS)]
-        return steps + list(map(self._of_parameters, wanted))
+    def backward(self, adds: bool) -> None:
+        shares = "gate" in self._widths and "gate_source" not in self._tensors
+        if "grad_value_source" in self._tensors or "grad_mask" in self._tensors:
+            self._of_source("value", self._optional("grad_mask"), shares, adds)
+        if "grad_gate_source" in self._tensors:
+            self._of_source("gate", None, True, adds)
+        for name in SIDES:
+            if any(f"grad_{name}_{parameter}" in self._tensors for parameter in PARAMETERS):
+                self._of_parameters(name)
 
-    def _of_source(self, side: str, grad_mask: View | None, of_gate: bool, adds: bool) -> Step:
+    def _of_source(self, side: str, grad_mask: View | None, of_gate: bool, adds: bool) -> None:
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
             mode = self._mode(tiling)._replace(of_value=side == "value", of_gate=of_gate, adds=adds)
             outputs = self._optional(f"grad_{side}_source"), grad_mask
             return ceil_div(self._positions, tiling.rows), (self._projection, *outputs, float(self._settings.eps), mode)
 
-        return Launch(kernels.source_gradient, self._machine, self._tiling(64, 32), bind)
+        launch(self._plan, kernels.source_gradient, self._tiling(64, 32), bind)
 
-    def _of_parameters(self, side: str) -> Step:
+    def _of_parameters(self, side: str) -> None:
         wide, width, start = compute_type(self._settings.dtype), self._widths[side], self._tiling(64, 64)
         blocks = ceil_div(self._width, start.columns) * ceil_div(max(width, 1), start.depth)
         most = _PARTIAL_BYTES // (self._width * (width + 1) * wide.itemsize)
-        chunks = max(1, min(2 * self._machine.processors // blocks, ceil_div(self._positions, start.rows), most))
+        chunks = sym_max(
+            1, sym_min(2 * self._machine.processors // blocks, ceil_div(self._positions, start.rows), most)
+        )
+        shapes = [(chunks, self._width, n) for n in (width, 1)]
+        sums = [self._plan.empty(Layout(shape, dense_strides(shape), wide)) for shape in shapes]
 
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
             mode = self._mode(tiling)._replace(of_value=side == "value", of_gate=side == "gate")
             mode = mode._replace(types=self._types.summing(self._positions // chunks))
             slices = _slices(width, tiling)
             programs = chunks * ceil_div(self._width, tiling.columns) * slices.padded // slices.depth
-            sums = View("moments", ()), View("totals", ())
-            return programs, (self._projection, *sums, chunks, float(self._settings.eps), mode)
-
-        launch = Launch(kernels.parameter_sums, self._machine, start, bind)
-
-        def run(tensors: Mapping[str, Any]) -> None:
-            moments, totals = (
-                torch.empty(chunks, self._width, n, dtype=wide, device=self._machine.device) for n in (width, 1)
+            return programs, (
+                self._projection,
+                *[view_of(x, ()) for x in sums],
+                chunks,
+                float(self._settings.eps),
+                mode,
             )
-            launch({**tensors, "moments": moments, "totals": totals})
-            _add_gradients(side, tensors, moments.sum(0), totals.sum(0))
 
-        return run
+        launch(self._plan, kernels.parameter_sums, start, bind)
+        parameters, gradients = ([self._tensors.get(f"{x}{side}_{name}") for name in PARAMETERS] for x in ("", "grad_"))
+        self._plan.then(_add_gradients, parameters, gradients, *sums)
 
     def _tiling(self, rows: int, columns: int) -> Tiling:
         types = self._types
@@ -165,14 +127,14 @@ class _Binding:
         return Branch(source, norm_weight, norm_bias, self._view(f"{side}_weight"), bias, self._widths[side])
 
     def _optional(self, name: str) -> View | None:
-        return self._view(name) if name in self._layouts else None
+        return self._view(name) if name in self._tensors else None
 
     def _view(self, name: str) -> View:
-        layout = self._layouts[name]
+        layout = self._tensors[name]
         if name in self._moving:
             feature = 0 if name.endswith("mask") else layout.strides[-1]
-            return view_of(name, layout, Strides(strides_of(self._axes, self._moving.index(name)), 0, feature))
-        return view_of(name, layout, Strides((), layout.strides[0], layout.strides[-1]))
+            return view_of(layout, Strides(strides_of(self._axes, self._moving.index(name)), 0, feature))
+        return view_of(layout, Strides((), layout.strides[0], layout.strides[-1]))
 
 
 def _slices(width: int, tiling: Tiling) -> Slices:
@@ -180,10 +142,10 @@ def _slices(width: int, tiling: Tiling) -> Slices:
     return Slices(depth, max(1, ceil_div(width, depth)) * depth)
 
 
-def _add_gradients(side: str, tensors: Mapping[str, Any], moments: Tensor, totals: Tensor) -> None:
+def _add_gradients(parameters: Sequence[Any], gradients: Sequence[Any], moments: Tensor, totals: Tensor) -> None:
     """The norm's weight and bias came between the unit source and the product, so they are applied to the sums."""
-    norm_weight, norm_bias, weight, _ = (tensors[f"{side}_{name}"] for name in PARAMETERS)
-    d_norm_weight, d_norm_bias, d_weight, d_bias = (tensors[f"grad_{side}_{name}"] for name in PARAMETERS)
+    (norm_weight, norm_bias, weight, _), (d_norm_weight, d_norm_bias, d_weight, d_bias) = parameters, gradients
+    moments, totals = moments.sum(0), totals.sum(0)
     with torch.no_grad():
         if d_norm_weight is not None:
             d_norm_weight += (weight * moments).sum(0)

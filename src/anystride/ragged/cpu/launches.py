@@ -5,12 +5,11 @@ import threading
 import torch
 from torch import Tensor
 
+from anystride.core import allocation
 from anystride.core.allocation import allocate
-from anystride.core.layouts import Layout, layout_of, signature
+from anystride.core.layouts import layout_of
 from anystride.core.operands import compute_type
 from anystride.core.operators import Tensors, on_host
-from anystride.jit import scratch
-from anystride.jit.launch import Argument
 from anystride.jit.multiply import DEPTH
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import selected
@@ -41,22 +40,14 @@ class _Program:
         self.size = _PROGRAM_BYTES
         if plan is not None:
             self._swapped, self._partial_elements = plan.swapped, plan.partial_bytes // self._dtype.itemsize
-            partials = Layout((self._partial_elements,), (1,), self._dtype) if plan.sums else None
-            self._bind(
-                plan.products,
-                plan.bundles,
-                *((second, first) if plan.swapped else (first, second)),
-                addend,
-                result,
-                partials,
-            )
+            self._bind(plan.products, plan.bundles)
             if plan.sums:
-                self._bind(plan.sums, Bundles(), None, None, partials, result, None)
+                self._bind(plan.sums, Bundles())
 
-    def _bind(self, listing: Listing, bundles: Bundles, *layouts: Layout | None) -> None:
+    def _bind(self, listing: Listing, bundles: Bundles) -> None:
         rows, columns, whole = listing.table[: Word.OPENS].max(1).tolist()
         depth = min(whole, DEPTH)
-        arguments: dict[str, Argument] = {
+        arguments = {
             "right_bundle": bundles.right,
             "result_bundle": bundles.result,
             "left_tile": Scratch(1, STRIP, max(depth, columns)),
@@ -65,10 +56,8 @@ class _Program:
             "sums": Scratch(MEMBERS if bundles.result else 1, rows, columns),
             "total": Scratch(1, rows, columns),
         }
-        named = dict(zip(("left", "right", "addend", "result", "partials"), layouts, strict=True))
-        self._launches.append(
-            TableLaunch(multiply_pieces, self._dtype, named, ("result", "partials"), listing, arguments)
-        )
+        names = "first", "second", "added", "target", "partials"
+        self._launches.append(TableLaunch(multiply_pieces, self._dtype, names, listing, arguments))
         self.size += listing.table.nbytes
 
     def run(self, first: Tensor | None, second: Tensor | None, addend: Tensor | None) -> Tensor:
@@ -77,7 +66,7 @@ class _Program:
             result.fill_(self._padding)
         if self._launches:
             products, *sums = self._launches
-            partials = scratch.partials.array(self._partial_elements, self._dtype) if sums else None
+            partials = allocation.partials.array(self._partial_elements, self._dtype) if sums else None
             products(*((second, first) if self._swapped else (first, second)), addend, result, partials)
             for launch in sums:
                 launch(None, None, partials, result, None)
@@ -97,7 +86,14 @@ def product(tensors: Tensors, settings: Settings) -> Tensor:
     operands, tables = tensors[: len(OPERANDS)], tensors[len(OPERANDS) : -1]
     contents = tuple([None if x is None else (x.shape, on_host(x).tobytes()) for x in tables])
     # The padding is spelled out, since -0.0 equals 0.0.
-    key = signature(operands), contents, settings, repr(settings.padding), torch.get_num_threads(), selected()
+    key = (
+        tuple([x if x is None else layout_of(x) for x in operands]),
+        contents,
+        settings,
+        repr(settings.padding),
+        torch.get_num_threads(),
+        selected(),
+    )
     programs = _kept.programs
     programs[key] = program = programs.pop(key, None) or _Program(tensors, settings)
     while sum(x.size for x in programs.values()) > _KEPT_BYTES:

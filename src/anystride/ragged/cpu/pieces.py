@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anystride.core.layouts import Layout
-from anystride.core.operands import check_storage, reaches_of
+from anystride.core.plan import Plan
 from anystride.core.segments import Integers, numbered
-from anystride.jit import Cell, Kernel, Operand, Value, View, lift, loop
-from anystride.jit.launch import Argument, Counter, Grid, Launch, Placement
-from anystride.jit.target import selected
+from anystride.jit import Direct, Grid, Kernel, Operand, Value, View, lift, loop
 from anystride.ragged.geometry import COMPONENT, Geometry, Placed
+from anystride.runtime.program import run_once
 
 Costs = NDArray[numpy.float64]
 """In multiply-adds, or their equal."""
@@ -89,18 +87,12 @@ def share_of(total: float, threads: int) -> tuple[int, float]:
 
 
 class TableLaunch:
-    """A kernel bound to a list of pieces, and to the layouts of its tensors."""
+    """A kernel bound to a list of pieces."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        dtype: torch.dtype,
-        layouts: Mapping[str, Layout | None],
-        written: Sequence[str],
-        listing: Listing,
-        arguments: Mapping[str, Argument],
+        self, kernel: Kernel, dtype: torch.dtype, names: Sequence[str], listing: Listing, arguments: Mapping[str, Any]
     ) -> None:
-        names, (table, costs, opens) = list(layouts), listing
+        table, costs, opens = listing
         before = numpy.cumsum(costs) - costs
         threads, share = share_of(before[-1] + costs[-1], torch.get_num_threads())
         candidates = numpy.flatnonzero(opens)
@@ -109,27 +101,31 @@ class TableLaunch:
         work, stops = numpy.add.reduceat(costs, firsts), numpy.append(firsts[1:], len(costs))
         tasks = numpy.stack([firsts, stops], 1)[numpy.argsort(-(work // (2 * share)), kind="stable")]
 
-        present = {name: x for name, x in layouts.items() if x is not None}
-        origin, places = Counter(0, (0,)), dict.fromkeys(names)
-        for name, x in present.items():
-            places[name] = Placement(
-                names.index(name), x.dtype, x.extent, origin, (0, 0, 0), x.negated, name in written
-            )
-        places["tasks"] = Placement(len(names), torch.int64, tasks.size, Counter(0, (2,)), (0, 0, 1), moved=False)
-        places["pieces"] = Placement(len(names) + 1, torch.int64, table.size, origin, (0, 1, len(costs)), moved=False)
-        grid = Grid((len(tasks),), (), min(threads, len(tasks)), int(work.max()) + 1)
-        self._launch = Launch(kernel, dtype, selected(), grid, {**arguments, **places})
-        self._reaches = reaches_of(names, present)
+        self._kernel, self._dtype, self._names, self._arguments = kernel, dtype, names, arguments
+        self._work, self._threads = int(work.max()) + 1, threads
         self._tables = [torch.from_numpy(numpy.ascontiguousarray(x)) for x in (tasks, table)]
 
     def __call__(self, *tensors: Tensor | None) -> None:
-        check_storage(tensors, self._reaches)
-        self._launch(*tensors, *self._tables)
+        run_once(self._plan, (*self._tables, *tensors))
+
+    def _plan(self, plan: Plan, tensors: Any) -> None:
+        (tasks, pieces, *others), grid = tensors, Grid()
+        listed = {"tasks": tasks.at(grid.axis(tasks.shape[0])), "pieces": pieces.movedim(0, 1)}
+        named = {name: x and x.strided(()) for name, x in zip(self._names, others, strict=True)}
+        self._kernel.launch(
+            plan, grid, self._dtype, self._work, self._threads, listed=listed, **named, **self._arguments
+        )
 
 
-def entries(cell: Cell) -> Iterator[tuple[View, View]]:
+@dataclass(frozen=True, eq=False)
+class Listed:
+    tasks: Direct
+    pieces: Direct
+
+
+def entries(listed: Listed) -> Iterator[tuple[View, View]]:
     """In a kernel: the words of each of the task's pieces, and those of the piece after it, or its own again."""
-    task, table = (cell.operand(name).as_view(torch.int64).part(0) for name in ("tasks", "pieces"))
+    task, table = (x.as_view(torch.int64).part(0) for x in (listed.tasks, listed.pieces))
     stop = task.get(0, 1)
     for number in loop(task.get(0, 0), stop):
         yield table.part(number), table.part(number + (number + 1 < stop).to(torch.int64))

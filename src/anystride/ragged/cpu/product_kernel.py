@@ -3,10 +3,14 @@
 from dataclasses import replace
 
 from anystride.jit import (
-    Cell,
+    Int,
     Kernel,
     Lines,
+    MaybeInput,
+    MaybeOutput,
     Operand,
+    Output,
+    Tile,
     Value,
     Var,
     View,
@@ -21,7 +25,7 @@ from anystride.jit import (
     where,
 )
 from anystride.jit.multiply import DEPTH
-from anystride.ragged.cpu.pieces import entries, located
+from anystride.ragged.cpu.pieces import Listed, entries, located
 from anystride.ragged.cpu.plan import STRIP, Word
 
 _NEAR = 256  # bytes between rows, up to which a panel of a matrix stays in the first-level cache where it lies
@@ -30,23 +34,36 @@ _FEW_ROWS = 12  # that do not repay packing the right factor
 
 
 @Kernel
-def multiply_pieces(cell: Cell) -> None:
+def multiply_pieces(
+    listed: Listed,
+    first: MaybeInput,
+    second: MaybeInput,
+    added: MaybeInput,
+    target: Output,
+    partials: MaybeOutput,
+    right_bundle: Int,
+    result_bundle: Int,
+    left_tile: Tile,
+    left_transposed: Tile,
+    right_tile: Tile,
+    sums: Tile,
+    total: Tile,
+) -> None:
     """result = addend + Σ left @ right, for each piece in a table.
 
     A cell owns the blocks of the result that its pieces add to. A block of the right factor stays in the second-level
     cache while strips of the left one pass it. Whatever already lies as the register-tile multiply needs it is used
     in place, so a component of a few rows costs little more than reading its weights.
     """
-    operands = {word: cell.operand(word.name.lower()) for word in (Word.LEFT, Word.RIGHT, Word.ADDEND, Word.RESULT)}
-    partials, sums = cell.operand("partials"), cell.scratch("sums")
-    factors, bundle = _Factors(cell), cell.integer("result_bundle")
-    total, blocks = cell.scratch("total").part(0), Var(0)  # of the depth, that have been added to the sums
-    for entry, following in entries(cell):
+    operands = {Word.LEFT: first, Word.RIGHT: second, Word.ADDEND: added, Word.RESULT: target}
+    factors, bundle = _Factors(left_tile, left_transposed, right_tile, right_bundle), result_bundle
+    total, blocks = total.part(0), Var(0)  # of the depth, that have been added to the sums
+    for entry, following in entries(listed):
         rows, columns, depth = (entry.get(word) for word in (Word.ROWS, Word.COLUMNS, Word.DEPTH))
         opens, closes, adds, partial = (entry.get(word) != 0 for word in range(Word.OPENS, Word.MEMBER))
         left, right, addend, result = (located(operand, entry, word) for word, operand in operands.items())
-        in_place = partial | result.needs_no_loading(cell.dtype, columns)
-        direct = result.as_view(cell.dtype).unless(partial, located(partials, entry, Word.RESULT).as_view(cell.dtype))
+        in_place = partial | result.needs_no_loading(sums.dtype, columns)
+        direct = result.as_view(sums.dtype).unless(partial, located(partials, entry, Word.RESULT).as_view(sums.dtype))
         member, members = _membership(entry, bundle)
         passing = opens & closes & (depth <= DEPTH) & (bundle == 0)  # Each strip is stored at once, so one serves.
 
@@ -58,7 +75,7 @@ def multiply_pieces(cell: Cell) -> None:
                 height = minimum(STRIP, rows - top)
                 out = sums.at(member, where(passing, 0, top)).unless(in_place, direct.at(0, top))
                 with when(adds & (front == 0)):
-                    _take_addend(addend.at(0, top), out, cell.scratch("left_tile"), height, columns, opens)
+                    _take_addend(addend.at(0, top), out, left_tile, height, columns, opens)
                 with when((deep > 0) | ~adds):
                     strip = factors.left(left.at(0, top, front), height, deep)
                     upcoming = _upcoming(left.at(0, top + STRIP, front), rows - top - STRIP, deep, operands, following)
@@ -81,10 +98,14 @@ def _whole_bundle(block: Operand, member: Value, bundle: Value) -> Operand:
 class _Factors:
     """Gives a block of each factor, from where it lies or from scratch."""
 
-    def __init__(self, cell: Cell) -> None:
-        self._dtype, self._right = cell.dtype, cell.scratch("right_tile")
-        self._left, self._transposed = cell.scratch("left_tile"), cell.scratch("left_transposed")
-        self._bundle = cell.integer("right_bundle")
+    def __init__(self, left: View, transposed: View, right: View, bundle: Value) -> None:
+        self._dtype, self._left, self._transposed, self._right, self._bundle = (
+            left.dtype,
+            left,
+            transposed,
+            right,
+            bundle,
+        )
         self._packed = [Var(-1) for _ in range(5)]
 
     def right(self, piece: Operand, entry: View, front: Value) -> View:

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 import numpy
 from torch import Tensor
 
-from anystride.core.layouts import layout_of
 from anystride.core.operands import compute_type
 from anystride.jit import (
-    Cell,
+    Flag,
+    Input,
+    Int,
     Kernel,
+    MaybeInput,
     Number,
+    Output,
     Routine,
+    Tile,
     Value,
     Var,
     View,
@@ -32,11 +36,10 @@ from anystride.jit import (
     when,
     where,
 )
-from anystride.jit.launch import Argument
 from anystride.jit.scratch import Scratch
 from anystride.jit.summation import two_sum
 from anystride.jit.values import rounded_mul
-from anystride.ragged.cpu.pieces import PLACE_WORDS, Listing, Pieces, TableLaunch, entries, located
+from anystride.ragged.cpu.pieces import PLACE_WORDS, Listed, Listing, Pieces, TableLaunch, entries, located
 from anystride.ragged.geometry import COMPONENT, Geometry
 
 _LENGTH, _LINES, _PLACES = range(3)
@@ -68,7 +71,7 @@ def run(tensors: Mapping[str, Tensor], geometry: Geometry, label: int) -> None:
         words += pieces.place(geometry.tensors[key], *((lines, label) if across else (label, lines)), x.itemsize)
     named = {"first": sources[0][1], "second": sources[1][1] if len(sources) > 1 else None, "target": target}
     shape = (count, block) if across else (block, count)
-    arguments: dict[str, Argument] = {
+    arguments = {
         "across": across,
         "block": block,
         "tiles": Scratch(2, *shape),
@@ -76,25 +79,31 @@ def run(tensors: Mapping[str, Tensor], geometry: Geometry, label: int) -> None:
     }
     costs = (words[_LENGTH] + 8.0) * (words[_LINES] + 4.0) * _ELEMENT_WORK
     listing = Listing(numpy.stack(words), costs, numpy.ones(len(costs), bool))
-    layouts = {key: None if x is None else layout_of(x) for key, x in named.items()}
-    TableLaunch(softmax_pieces, compute_type(target.dtype), layouts, ["target"], listing, arguments)(*named.values())
+    TableLaunch(softmax_pieces, compute_type(target.dtype), list(named), listing, arguments)(*named.values())
 
 
 @Kernel
-def softmax_pieces(cell: Cell) -> None:
+def softmax_pieces(
+    listed: Listed,
+    first: Input,
+    second: MaybeInput,
+    target: Output,
+    across: Flag,
+    block: Int,
+    tiles: Tile,
+    numbers: Tile,
+) -> None:
     """target = softmax(first); or, with a second source, the gradient first · (second - Σ first · second).
 
     A piece is some lines along the softmax's axis, and one cell owns it. A first pass over its blocks finds each
     line's numbers, and a second writes. Lines lie side by side in the lanes, or each `across` them if that is denser.
     """
-    operands = [cell.operand(name) for name in ("first", "second", "target")]
-    tiles, numbers = cell.scratch("tiles"), cell.scratch("numbers").part(0)
-    block, across, backward = cell.integer("block"), cell.integer("across") != 0, operands[1].present
-    for entry, _ in entries(cell):
+    operands, numbers, backward = (first, second, target), numbers.part(0), second.present
+    for entry, _ in entries(listed):
         length, lines = entry.get(_LENGTH), entry.get(_LINES)
         *sources, target = (located(x, entry, _PLACES + n * PLACE_WORDS) for n, x in enumerate(operands))
-        fill(numbers.at(_PEAK), 1, lines, constant(-math.inf, cell.dtype))
-        fill(numbers.at(_TOTAL), 2, lines, constant(0, cell.dtype))
+        fill(numbers.at(_PEAK), 1, lines, constant(-math.inf, tiles.dtype))
+        fill(numbers.at(_TOTAL), 2, lines, constant(0, tiles.dtype))
         for writes in loop(0, 2):
             for start in loop(0, length, block):
                 count = minimum(block, length - start)

@@ -1,5 +1,6 @@
 """Plans a call from its components' sizes, and launches it. One launch covers them all, with no padding."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor
 
 from anystride.contraction.axes import Axis
-from anystride.contraction.gpu.plan import Groups, Mode, Plan, plan_contraction, tiles_of
+from anystride.contraction.gpu.plan import Groups, Mode, Schedule, plan_contraction, tiles_of
 from anystride.core.allocation import allocate
 from anystride.core.layouts import layout_of
-from anystride.core.operands import HALF, check_storage, compute_type, reaches_of
+from anystride.core.operands import HALF, compute_type
 from anystride.core.operators import Tensors
+from anystride.core.plan import Buffers, Plan, by_name
 from anystride.core.segments import Integers, numbered
-from anystride.gpu.launch import Launch
+from anystride.gpu.launch import launch
 from anystride.gpu.machine import Machine, Types, machine_for, types_for
 from anystride.gpu.tiling import Tiling, side
 from anystride.gpu.views import on_device, view_of
@@ -22,6 +24,7 @@ from anystride.ragged.geometry import COMPONENT, Geometry, Placed
 from anystride.ragged.gpu import kernels
 from anystride.ragged.gpu.tables import Strides, Table, evened
 from anystride.ragged.problem import OPERANDS, TENSORS, Settings, geometry_for
+from anystride.runtime.program import run_once
 
 _PARTIAL_BYTES = 16_000_000
 _SOFTMAX_TILE = 2048
@@ -62,16 +65,18 @@ def _multiply(
     labels = [n for n, sizes in enumerate(geometry.sizes) if (sizes != 1).any()]
     typical = numpy.ceil(numpy.sqrt((geometry.sizes.astype(float) ** 2).mean(1))).astype(int).tolist()
     axes = [Axis(max(typical[n], 2), tuple(steps[n])) for n in labels]
-    plan = plan_contraction(axes, types, False, machine, geometry.count)
-    plan = Plan(plan.route, Groups(*([labels[n] for n in group] for group in plan.groups)), plan.tiling)
+    schedule = plan_contraction(axes, types, False, machine, geometry.count)
+    schedule = Schedule(
+        schedule.route, Groups(*([labels[n] for n in group] for group in schedule.groups)), schedule.tiling
+    )
 
     def run(tensors: Mapping[str, Tensor], geometry: Geometry, bounds: Integers) -> None:
-        _launch(kernels.multiply_components, TENSORS, tensors, geometry, plan, bounds, types, machine)
+        _launch(kernels.multiply_components, TENSORS, tensors, geometry, schedule, bounds, types, machine)
 
     result = named["result"]
     if not shared:
         return run(named, geometry, numpy.arange(geometry.count + 1))
-    tiles = int(_tiles(geometry, plan, plan.tiling)[0])
+    tiles = int(_tiles(geometry, schedule, schedule.tiling)[0])
     chunks = min(geometry.count, 2 * machine.processors // tiles, _PARTIAL_BYTES // (result.numel() * wide.itemsize))
     if chunks < 2:
         return run(named, geometry, numpy.array([0, geometry.count]))
@@ -100,17 +105,16 @@ def run_softmax(tensors: Mapping[str, Tensor], geometry: Geometry, label: int) -
     across = side(height, 64 if any(0 < steps[n] < steps[label] for n in rows) else 2, 1)
     depth = side(int(means[label]), _SOFTMAX_TILE // across, 1)
     tiling = Tiling(side(height, _SOFTMAX_TILE // depth, 1), 1, depth, stages=1)
-    plan = Plan("sum", Groups([], rows, [], [label]), tiling)
+    schedule = Schedule("sum", Groups([], rows, [], [label]), tiling)
     types = _types(machine, compute_type(target.dtype), [], tensors, geometry)
     order = (names[0], names[1] if len(names) > 2 else "", names[-1])
-    _launch(kernels.softmax, order, tensors, geometry, plan, numpy.arange(geometry.count + 1), types, machine)
+    _launch(kernels.softmax, order, tensors, geometry, schedule, numpy.arange(geometry.count + 1), types, machine)
 
 
 def _types(
     machine: Machine, needed: torch.dtype, factors: list[torch.dtype], tensors: Mapping[str, Tensor], geometry: Geometry
 ) -> Types:
-    names, layouts = list(tensors), {name: layout_of(x) for name, x in tensors.items()}
-    check_storage(list(tensors.values()), reaches_of(names, layouts))
+    layouts = {name: layout_of(x) for name, x in tensors.items()}
     longest = [max(x.shape, default=0) for x in layouts.values()]
     volume = max(int(numpy.where(x.strides != 0, 1, geometry.sizes).prod(0).max()) for x in geometry.tensors.values())
     return types_for(machine, needed, factors, layouts.values(), [*longest, volume])
@@ -124,8 +128,8 @@ def _among(geometry: Geometry, components: Integers) -> Geometry:
     )
 
 
-def _tiles(geometry: Geometry, plan: Plan, tiling: Tiling) -> Integers:
-    counts: Integers = tiles_of(Groups(*(geometry.sizes[group].prod(0) for group in plan.groups)), tiling)
+def _tiles(geometry: Geometry, schedule: Schedule, tiling: Tiling) -> Integers:
+    counts: Integers = tiles_of(Groups(*(geometry.sizes[group].prod(0) for group in schedule.groups)), tiling)
     return counts
 
 
@@ -134,23 +138,24 @@ def _launch(
     names: Sequence[str],
     tensors: Mapping[str, Tensor],
     geometry: Geometry,
-    plan: Plan,
+    schedule: Schedule,
     bounds: Integers,
     types: Types,
     machine: Machine,
 ) -> None:
-    """The plan's groups hold labels. The components between two of the `bounds` share their programs."""
-    table, views = Table(geometry.count), {}
-    sizes = table.add_groups(geometry.sizes, plan.groups, 1)
-    for name, x in tensors.items():
-        starts, strides = geometry.tensors[name]
-        views[name] = view_of(name, layout_of(x), Strides(table.add(starts), table.add_groups(strides, plan.groups, 0)))
+    """The schedule's groups hold labels. The components between two of the `bounds` share their programs."""
+    table = Table(geometry.count)
+    sizes = table.add_groups(geometry.sizes, schedule.groups, 1)
+    placed = {name: geometry.tensors[name] for name in tensors}
+    strides = {
+        n: Strides(table.add(x.starts), table.add_groups(x.strides, schedule.groups, 0)) for n, x in placed.items()
+    }
     rows = on_device(table.rows, machine.device)
 
-    def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
-        owners, numbers = numbered(_tiles(geometry, plan, tiling)[bounds[:-1]])
+    def bind(views: Mapping[str, Any], tiling: Tiling) -> tuple[int, Sequence[Any]]:
+        owners, numbers = numbered(_tiles(geometry, schedule, tiling)[bounds[:-1]])
         pieces = on_device(numpy.column_stack([bounds[owners], bounds[owners + 1], numbers]), machine.device)
-        depths = geometry.sizes[plan.groups.depth].prod(0) // (tiling.depth if plan.route == "sum" else 1)
+        depths = geometry.sizes[schedule.groups.depth].prod(0) // (tiling.depth if schedule.route == "sum" else 1)
         terms = max(int(depths.max()), int(numpy.diff(bounds).max()))
         return len(owners), (
             *map(views.get, names),
@@ -158,7 +163,11 @@ def _launch(
             rows,
             rows.shape[1],
             pieces,
-            Mode(types.summing(terms), tiling, plan.route),
+            Mode(types.summing(terms), tiling, schedule.route),
         )
 
-    Launch(kernel, machine, plan.tiling, bind)(tensors)
+    def plan_launch(plan: Plan, buffers: Buffers) -> None:
+        views = {name: view_of(x, strides[name]) for name, x in by_name(list(tensors), buffers).items()}
+        launch(plan, kernel, schedule.tiling, functools.partial(bind, views), traced=False)
+
+    run_once(plan_launch, list(tensors.values()))

@@ -1,6 +1,6 @@
 import torch
 
-from anystride.jit.scratch import Arena
+from anystride.core.allocation import Arena
 
 
 def test_an_arena_serves_any_type_whatever_it_held_before():

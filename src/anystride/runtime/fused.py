@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anystride.core import tracing
 from anystride.core.allocation import allocate
-from anystride.core.layouts import Layout, gradient_layouts, layout_of
+from anystride.core.layouts import NO_GRADIENT, Layout, gradient_layout, gradient_layouts, layout_of
 from anystride.core.operands import cast_bytes, compute_type, without_autocast
 from anystride.core.operators import (
     Call,
@@ -23,6 +23,8 @@ from anystride.core.operators import (
     push_forward,
     settings_from,
 )
+from anystride.core.plan import Buffer, Buffers, Plan
+from anystride.runtime.program import Program
 
 
 class _Common(Protocol):
@@ -48,13 +50,21 @@ class Definition(Generic[_Settings]):
     layouts: Callable[[Sequence[Layout | None], _Settings], tuple[Layout, ...]]
     formula: Callable[[Tensors, _Settings], Tensors]
     gradient_formula: Callable[[Tensors, Tensor, _Settings], Tensors]
-    kernel: Callable[[Tensors, Results, _Settings], None]
-    """Fills the results, on any back end but `reference`."""
-    backward_kernel: Callable[[Tensors, Results, Tensor, Tensors, _Settings], None]
-    """From the operands, the saved results and the incoming gradient, fills the gradients that are not None."""
+    plan: Callable[[Plan, Buffers, Buffers, _Settings], None]
+    """From the operands, plans the filling of the results, on any back end but `reference`."""
+    plan_backward: Callable[[Plan, Buffers, Buffers, Buffer, Buffers, _Settings], None]
+    """From the operands, the saved results and the result's gradient, plans that of the gradients that are not None."""
+    run_time: Sequence[str] = ()
+    """The settings that may change from call to call."""
     keeps_result: bool = False
     """Whether backward is handed the first result too, before the others."""
+    saves_on_demand: bool = False
+    """Whether `plan` takes None for the saved results, which it is then given where no derivative can follow."""
     held: tuple[int, ...] = ()
+    batch: Callable[[Operator, int, Sequence[int | None], Tensors, Sequence[Any]], Results] = one_by_one
+    """The rule for `vmap`, of forward and of backward."""
+    copied: Callable[[Tensors, _Settings], int] | None = None
+    """The bytes of operands that the formulas copy, beyond casting them."""
 
 
 def register(definition: Definition[_Settings]) -> Operator:
@@ -69,6 +79,11 @@ class _Fused(Generic[_Settings]):
         self._definition, self._count = definition, len(definition.operands)
         name, saved = definition.name, definition.saved
         self._backward_names = (*definition.operands, *["result"] * definition.keeps_result, *saved, "grad_result")
+        self._programs = {
+            saves: Program(partial(self._plan, saves), definition.run_time, definition.operands)
+            for saves in (False, True)
+        }
+        self._backward_programs: dict[tuple[bool, ...], Program[_Settings]] = {}
         self.forward = Operator(
             name,
             ", ".join(f"Tensor? {x}" for x in definition.operands),
@@ -77,11 +92,12 @@ class _Fused(Generic[_Settings]):
             rules=Rules(
                 self._compute,
                 self._describe,
-                lambda *call: one_by_one(self.forward, *call),
+                lambda *call: definition.batch(self.forward, *call),
                 self._backward,
                 self._tangents,
                 kept_results=tuple(range(1 - definition.keeps_result, 1 + len(saved))),
                 held=definition.held,
+                alone=partial(self._compute, saves=False) if definition.saves_on_demand else None,
                 constant_results=tuple(range(1, 1 + len(saved))),
             ),
         )
@@ -93,9 +109,10 @@ class _Fused(Generic[_Settings]):
             rules=Rules(
                 self._compute_gradients,
                 self._describe_gradients,
-                lambda *call: one_by_one(self._gradients, *call),
+                lambda *call: definition.batch(self._gradients, *call),
                 self._second_backward,
                 self._gradient_tangents,
+                alone=self._wanted_gradients,
             ),
         )
 
@@ -105,13 +122,20 @@ class _Fused(Generic[_Settings]):
     def _describe(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
         return _allocated(self._definition.layouts(_layouts(tensors), self._settings(settings)), tensors)
 
-    def _compute(self, tensors: Tensors, given: Sequence[Any]) -> Results:
-        settings, results = self._settings(given), self._describe(tensors, given)
+    def _plan(self, saves: bool, plan: Plan, operands: Buffers, settings: _Settings) -> Buffers:
+        first, *saved = self._definition.layouts(operands, settings)
+        results = plan.empty(first), *[plan.empty(layout) if saves else None for layout in saved]
+        self._definition.plan(plan, operands, results, settings)
+        return results
+
+    def _compute(self, tensors: Tensors, given: Sequence[Any], saves: bool = True) -> Results:
+        settings = self._settings(given)
         if settings.backend != "reference":
-            self._definition.kernel(tensors, results, settings)
+            results: Results = self._programs[saves](tensors, settings)
         else:
-            _fill(results, self._formula(settings, tensors))
-        self._record("", settings.backend, tensors, settings)
+            results = _filled(self._describe(tensors, given), self._formula(settings, tensors))
+        if tracing.active:
+            self._record("", settings.backend, tensors, settings)
         return results
 
     def _backward(self, call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
@@ -130,16 +154,33 @@ class _Fused(Generic[_Settings]):
     def _describe_gradients(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
         return _allocated(gradient_layouts(_layouts(tensors[: self._count]), settings[-1]), tensors)
 
-    def _compute_gradients(self, tensors: Tensors, given: Sequence[Any]) -> Results:
-        settings, gradients = self._settings(given[:-1]), self._describe_gradients(tensors, given)
-        if settings.backend != "reference":
-            *saved, incoming = (x for x in tensors[self._count :] if x is not None)
-            wanted = [x if want else None for x, want in zip(gradients, given[-1], strict=True)]
-            self._definition.backward_kernel(tensors[: self._count], tuple(saved), incoming, wanted, settings)
-        else:
-            _fill(gradients, self._gradient_formula(given, tensors))
-        self._record("_backward", settings.backend, tensors, settings)
+    def _plan_backward(self, wanted: Sequence[bool], plan: Plan, tensors: Buffers, settings: _Settings) -> Buffers:
+        operands, (*saved, grad_result) = tensors[: self._count], tensors[self._count :]
+        gradients = [
+            plan.empty(gradient_layout(x)) if want and x is not None else None
+            for x, want in zip(operands, wanted, strict=True)
+        ]
+        assert grad_result is not None
+        self._definition.plan_backward(plan, operands, saved, grad_result, gradients, settings)
         return gradients
+
+    def _wanted_gradients(self, tensors: Tensors, given: Sequence[Any]) -> Any:
+        """The others may be None."""
+        settings, wanted = self._settings(given[:-1]), tuple(given[-1])
+        if settings.backend == "reference":
+            gradients = _filled(self._describe_gradients(tensors, given), self._gradient_formula(given, tensors))
+        else:
+            if wanted not in self._backward_programs:
+                names, run_time = self._backward_names, self._definition.run_time
+                self._backward_programs[wanted] = Program(partial(self._plan_backward, wanted), run_time, names)
+            gradients = self._backward_programs[wanted](tensors, settings)
+        if tracing.active:
+            self._record("_backward", settings.backend, tensors, settings)
+        return gradients
+
+    def _compute_gradients(self, tensors: Tensors, given: Sequence[Any]) -> Results:
+        found = self._wanted_gradients(tensors, given)
+        return tuple([allocate(NO_GRADIENT, _device(tensors)) if x is None else x for x in found])
 
     def _second_backward(self, call: Call, cotangents: Tensors, needed: Sequence[bool]) -> Tensors:
         self._record("_double_backward", "reference", call.tensors, self._settings(call.settings[:-1]))
@@ -169,6 +210,8 @@ class _Fused(Generic[_Settings]):
     def _record(self, suffix: str, backend: str, tensors: Tensors, settings: _Settings) -> None:
         if tracing.active:
             copied = cast_bytes(tensors, compute_type(settings.dtype)) if backend == "reference" else 0
+            if backend == "reference" and self._definition.copied:
+                copied += self._definition.copied(tensors, settings)
             names = self._backward_names[: len(tensors)]
             tracing.record(self._definition.name + suffix, backend, names, tensors, copied)
 
@@ -186,7 +229,8 @@ def _allocated(layouts: Sequence[Layout], beside: Tensors) -> Results:
     return tuple(allocate(layout, _device(beside)) for layout in layouts)
 
 
-def _fill(results: Results, values: Tensors) -> None:
+def _filled(results: Results, values: Tensors) -> Results:
     for result, value in zip(results, values, strict=True):
         if value is not None:
             result.copy_(value)
+    return results

@@ -1,0 +1,191 @@
+"""What a call does, as a list of steps: allocate, launch a kernel, call a function.
+
+A planning function is handed a `Plan` and a `Buffer` for each tensor. It touches no memory, and its sizes may be
+symbols. The numbers that the steps need are the plan's words. Each call gets their values in an array, its frame.
+"""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from anystride.core import allocation, tracing
+from anystride.core.layouts import Layout, Shape, dense_strides, layout_of
+from anystride.core.symbolic import Real, Symbol
+
+Frame: TypeAlias = "array[int]"
+Step: TypeAlias = Callable[[Frame, list[Any]], Any]
+"""A function of a call's frame and of its tensors, to which a step that allocates appends."""
+Buffers: TypeAlias = Sequence["Buffer | None"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Buffer(Layout):
+    """A tensor of the call, or a view of one."""
+
+    slot: int
+    """The tensor's place among the call's."""
+    address: int
+    """The word that holds the tensor's address."""
+    nbytes: int
+    """From that address to just past the tensor's last element."""
+    offset: int = 0
+    """In elements. For a kernel's argument it may be a coordinate of the grid."""
+    whole: bool = True
+
+    def strided(self, strides: Sequence[int], offset: int = 0, shape: Sequence[int] = ()) -> Buffer:
+        """Any view of the same memory. A kernel is told its sizes apart, and needs no shape."""
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + offset, whole=False)
+
+    def narrow(self, axis: int, start: int, length: int) -> Buffer:
+        shape = list(self.shape)
+        shape[axis] = length
+        return self.strided(self.strides, start * self.strides[axis], shape)
+
+    def at(self, start: int) -> Buffer:
+        """From this entry of the first axis on."""
+        return self.narrow(0, start, self.shape[0] - start)
+
+    def movedim(self, source: int, destination: int) -> Buffer:
+        order = list(range(len(self.shape)))
+        order.insert(destination % len(order), order.pop(source))
+        return self.strided([self.strides[n] for n in order], 0, [self.shape[n] for n in order])
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Stands for a tensor that starts where a buffer does, with a real dtype and no lazy bit."""
+
+    buffer: Buffer
+
+
+class Plan:
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device, self.threads = device, threads
+        self.words: list[int | float] = []
+        self.steps: list[Step] = []
+        self._slots = 0
+
+    def place(self, *numbers: int | float) -> int:
+        """Append words, and return the position of the first."""
+        self.words += numbers
+        return len(self.words) - len(numbers)
+
+    def given(self, layout: Layout | None, address: int = 0) -> Buffer | None:
+        """The call's next tensor."""
+        self._slots += 1
+        if layout is None:
+            return None
+        fields = layout.shape, layout.strides, layout.dtype, layout.negated, layout.conjugated
+        return Buffer(*fields, slot=self._slots - 1, address=self.place(address), nbytes=layout.nbytes_spanned)
+
+    def empty(self, layout: Layout) -> Buffer:
+        """A new tensor of a dense layout."""
+        device, dtype, rank = self.device, layout.dtype, len(layout.shape)
+        first, large = self.place(*layout.shape, *layout.strides), allocation.wants_huge_pages(layout, device)
+
+        def make(frame: Frame) -> Tensor:
+            numbers = frame[first : first + 2 * rank].tolist()
+            tensor = torch.empty_strided(numbers[:rank], numbers[rank:], dtype=dtype, device=device)
+            return allocation.with_huge_pages(tensor) if large else tensor
+
+        return self._made(Layout(layout.shape, layout.strides, dtype), make)
+
+    def workspace(self, shape: Shape, dtype: torch.dtype) -> Buffer:
+        """A contiguous tensor that lasts until the next is asked for. On the CPU, its memory is kept between calls."""
+        layout = Layout(shape, dense_strides(shape), dtype)
+        if self.device.type != "cpu":
+            return self.empty(layout)
+        count = self.place(math.prod(shape))
+        return replace(self._made(layout, lambda frame: allocation.partials.array(frame[count], dtype)), whole=False)
+
+    def constant(self, tensor: Tensor) -> Buffer:
+        """A tensor that the plan keeps."""
+        return self._made(layout_of(tensor), lambda _: tensor)
+
+    def zero(self, buffer: Buffer) -> Buffer:
+        self.then(Tensor.zero_, buffer)
+        return buffer
+
+    def then(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Call a function, with tensors for the buffers in its arguments and numbers for the symbols."""
+        fill = self.filler(arguments)
+        self.steps.append(lambda frame, tensors: function(*fill(frame, tensors)))
+
+    def record(self, op: str, backend: str, names: Sequence[str], buffers: Buffers) -> None:
+        """Note a launch in `anystride.trace`."""
+        fill = self.filler(buffers)
+
+        def step(frame: Frame, tensors: list[Any]) -> None:
+            if tracing.active:
+                tracing.record(op, backend, names, fill(frame, tensors), 0)
+
+        self.steps.append(step)
+
+    def filler(self, structure: Any) -> Step:
+        """A function that gives some nested tuples and lists, with a call's tensors and numbers in them."""
+        return self._filler(structure) or (lambda frame, tensors: structure)
+
+    def _made(self, layout: Layout, make: Callable[[Frame], Tensor]) -> Buffer:
+        buffer = self.given(layout)
+        assert buffer is not None
+        address = buffer.address
+
+        def step(frame: Frame, tensors: list[Any]) -> None:
+            tensors.append(tensor := make(frame))
+            frame[address] = tensor.data_ptr()
+
+        self.steps.append(step)
+        return buffer
+
+    def _filler(self, x: Any) -> Step | None:
+        """None for a constant."""
+        if isinstance(x, Symbol | Real):
+            position: int = self.place(x)  # type: ignore[arg-type]
+            if isinstance(x, Real):
+                return lambda frame, tensors: array("d", frame[position : position + 1].tobytes())[0]
+            return lambda frame, tensors: frame[position]
+        if isinstance(x, Pointer):
+            slot, start = x.buffer.slot, self.filler(x.buffer.offset)
+            return lambda frame, tensors: _first_number(tensors[slot], start(frame, tensors))
+        if isinstance(x, Buffer):
+            slot, view = x.slot, None if x.whole else self.filler((x.shape, x.strides, x.offset))
+            if view is None:
+                return lambda frame, tensors: tensors[slot]
+            return lambda frame, tensors: _view(tensors[slot], *view(frame, tensors))
+        if not isinstance(x, tuple | list):
+            return None
+        varying = [(n, fill) for n, fill in enumerate(map(self._filler, x)) if fill is not None]
+        constants, make = list(x), getattr(x, "_make", type(x))
+        for n, _ in varying:
+            constants[n] = None  # or the symbols would keep their trace alive
+
+        def filled(frame: Frame, tensors: list[Any]) -> Any:
+            items = constants.copy()
+            for n, fill in varying:
+                items[n] = fill(frame, tensors)
+            return make(items)
+
+        return filled if varying else None
+
+
+def by_name(names: Sequence[str], buffers: Buffers) -> dict[str, Buffer]:
+    return {name: x for name, x in zip(names, buffers, strict=True) if x is not None}
+
+
+def _view(tensor: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
+    return tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
+
+
+def _first_number(tensor: Tensor, offset: int) -> Tensor:
+    if not (offset or tensor.is_complex() or tensor.is_neg()):
+        return tensor
+    start = (tensor.storage_offset() + offset) * (1 + tensor.is_complex())
+    real = torch.empty(0, dtype=tensor.dtype.to_real(), device=tensor.device)
+    return real.set_(tensor.untyped_storage(), start, (), ())

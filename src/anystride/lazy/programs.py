@@ -1,0 +1,78 @@
+"""Planning a reduction on either back end. A long one with few results is cut into parts, whose results are merged."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from anystride.core.plan import Buffer, Buffers, Plan
+from anystride.lazy.backend import backend_named
+from anystride.lazy.problem import SELECTING, Partial, Settings, check, clear, merge
+from anystride.lazy.ranges import Blocks
+from anystride.runtime.program import Program, run_once
+
+
+def reduce(leaves: Sequence[Tensor], blocks: Blocks | None, settings: Settings) -> Sequence[Tensor]:
+    if blocks is None:
+        return _dense(leaves, settings)  # type: ignore[no-any-return]
+    return run_once(_plan, leaves, settings, blocks)  # type: ignore[no-any-return]
+
+
+def _plan(plan: Plan, given: Buffers, settings: Settings, blocks: Blocks | None = None) -> Sequence[Buffer]:
+    leaves, backend = list(filter(None, given)), backend_named(settings.backend)
+    check(leaves, settings)
+    results = list(map(plan.empty, settings.layouts))
+    if blocks is not None or 0 in settings.sizes:
+        plan.then(clear, results, settings.kind)
+    if 0 in settings.sizes or (blocks is not None and not len(blocks.kept)):
+        return results
+    if blocks is None and (split := backend.split(plan, settings, math.prod(results[0].shape))):
+        _plan_parts(plan, leaves, results, settings, *split)
+    else:
+        backend.reduce(plan, (*leaves, *results), blocks, settings)
+    return results
+
+
+def _plan_parts(
+    plan: Plan, leaves: Sequence[Buffer], results: Sequence[Buffer], settings: Settings, axis: int, parts: int
+) -> None:
+    """The axis becomes two: a kept one that numbers the parts, and a reduced one within each.
+
+    The parts are of one length. Each entry that this leaves over is a part of its own, in a second launch.
+    """
+    size, found = settings.sizes[axis], []
+    for start, count, length in ((0, parts, size // parts), (size // parts * parts, size % parts, 1)):
+        if not count:
+            continue
+        divided = settings._replace(
+            sizes=(*settings.sizes[:axis], count, length, *settings.sizes[axis + 1 :]),
+            reduced=tuple([n + (n >= axis) for n in settings.reduced]),
+            order=(),
+            dtype=settings.wide,
+        )
+        views, partial = [_cut(x, axis, start, count, length) for x in leaves], list(map(plan.empty, divided.layouts))
+        backend_named(settings.backend).reduce(plan, (*views, *partial), None, divided)
+        found.append((partial, start, length))
+    plan.then(_merge, results, found, axis, settings.kind, settings.keep)
+
+
+def _cut(x: Buffer, axis: int, start: int, count: int, length: int) -> Buffer:
+    stride, sizes = (0, (1, 1)) if x.shape[axis] == 1 else (x.strides[axis], (count, length))
+    strides = *x.strides[:axis], stride * length, stride, *x.strides[axis + 1 :]
+    return x.strided(strides, start * stride, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+
+
+def _merge(results: Partial, found: Sequence[tuple[Partial, int, int]], axis: int, kind: str, keep: int) -> None:
+    parts = []
+    for (values, other), start, length in found:
+        if kind in SELECTING:  # whose indices count from the start of their part
+            firsts = start + length * torch.arange(other.shape[axis], device=other.device)
+            other = torch.where(other < 0, other, other + firsts.view(-1, *[1] * (other.ndim - axis - 1)))
+        parts.append([x.squeeze(axis + 1) if x.ndim > 1 else x for x in (values, other)])
+    values, other = (torch.cat(x, axis) if x[0].ndim > 1 else x[0] for x in zip(*parts, strict=True))
+    for result, merged in zip(results, merge((values, other), axis, kind, keep), strict=True):
+        result.copy_(merged)
+
+
+_dense = Program(_plan, ("sizes",))
