@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import anystride
 from anystride.testing.verify import assert_close
@@ -223,6 +224,13 @@ def test_compiled_without_a_dense_mask(part, fresh_compiler):
 
     launches = agree(tiny("llama", num_hidden_layers=1), call)
     assert "mask" not in launches[0].layouts
+
+
+def test_fake_tensors():
+    model = tiny("llama", num_hidden_layers=1)("anystride")
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        shape = model(mode.from_tensor(IDS)).logits.shape
+    assert shape == model(IDS).logits.shape
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -31,7 +31,7 @@ def test_every_kernel_compiles(target, dtype):
     assert {x["kernel"] for x in kernels} == KERNELS
     assert [x for x in kernels if x["shared"] > TARGETS[target][1] or x["atomics"]] == []
     products = [x for x in kernels if x["products"]]
-    assert len({x["kernel"] for x in products}) == 10
+    assert len({x["kernel"] for x in products}) == 11
     if dtype == "bfloat16":
         assert [x for x in products if not x["matrix"]] == []
     elif target != "gfx942":  # whose matrix unit multiplies float32 exactly

@@ -241,7 +241,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs owners and modes")
 
 
 @posix
-@pytest.mark.parametrize("umask", [0o022, 0o002, 0])
+@pytest.mark.parametrize("umask", [0o022, 0o002, 0, 0o077])
 def test_others_may_read_a_new_cache_but_not_write_to_it(folder, umask):
     os.umask(umask)
     cache.write(entry(0))

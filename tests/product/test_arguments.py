@@ -4,6 +4,7 @@ import numpy
 import pytest
 import torch
 from torch.nested import nested_tensor_from_jagged
+from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
 import anystride
@@ -128,6 +129,31 @@ def test_jit_trace_records_an_operator_or_says_that_it_cannot(name):
     traced = torch.jit.trace(function, tuple(operands()))
     for others in (operands(), operands(9), operands(1)):
         assert_close(differentiated(traced, others), differentiated(function, others))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda q, k: {"attn_mask": causal_lower_right(q.shape[0], k.shape[0])},
+        lambda q, k: {"window": (None, k.shape[0] - q.shape[0])},
+        lambda q, k: {"scale": k.shape[0] ** -0.5},
+    ],
+)
+def test_jit_trace_does_not_freeze_a_setting_that_is_computed_from_sizes(options):
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(lambda q, k: attention(q, k, k, **options(q, k)), (torch.ones(4, 8), torch.ones(6, 8)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("width", [24, 300])
+def test_attention_that_is_saturated_sends_nothing_to_its_queries_and_keys(backend, width):
+    skip_unless_it_runs(backend)
+    if (backend, width) == ("triton", 300):
+        pytest.skip("the interpreter's product does not round as a GPU's does")
+    query, key, value = (torch.randn(2, length, width, requires_grad=True) for length in (33, 70, 70))
+    attention(query, key, value, scale=1e8, backend=backend).sin().sum().backward()
+    assert not query.grad.any() and not key.grad.any() and value.grad.any()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

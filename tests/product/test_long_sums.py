@@ -153,6 +153,15 @@ def test_a_sum_that_is_just_long_enough_to_be_carried(name):
     torch.testing.assert_close(found.double(), torch.full_like(found.double(), n * TENTH), rtol=2e-5, atol=0)
 
 
+@pytest.mark.parametrize(
+    "name", ["expanded beside a vector", "deep product", "attention", "pair parameter", "ragged depth"]
+)
+def test_the_reference_back_end(name):
+    with anystride.use_backend("reference"):
+        found = SUMS[name](n := N // 4)
+    torch.testing.assert_close(found.double(), torch.full_like(found.double(), n * TENTH), rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("special", [torch.inf, -torch.inf, torch.nan])
 @pytest.mark.parametrize("place", [0, 30_000, -1])
 def test_what_is_not_finite_survives_being_carried(special, place):

@@ -161,7 +161,8 @@ def test_every_registered_operator_passes_opcheck():
         x, weight = torch.randn(5, 4, requires_grad=True), torch.randn(3, 4)
         operands = x, None, None, weight, None, None, None, None, -weight, None, None
         projection(operands, Settings(1e-5, x.dtype, "cpu"))[0].sum().backward()
-    assert {operator.name().removeprefix("anystride::") for operator in calls} == {
+    composites = {"assert_exact", "contraction_of_any_shape"}  # which a mode sees only as the operators that they call
+    assert {operator.name().removeprefix("anystride::") for operator in calls} | composites == {
         name.removeprefix("anystride::") for name in torch._C._dispatch_get_all_op_names() if "anystride::" in name
     }
     for operator, arguments in calls.items():

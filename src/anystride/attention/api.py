@@ -16,8 +16,8 @@ from anystride.attention.sharded import sharded_attention
 from anystride.core import backends
 from anystride.core.allocation import CPU
 from anystride.core.layouts import Shape
-from anystride.core.operands import FLOATING, HALF, autocast_type, check_operands, flag, result_type
-from anystride.core.operators import Tensors, are_plain
+from anystride.core.operands import FLOATING, HALF, autocast_type, check_operands, flag, refuse_jit_tracing, result_type
+from anystride.core.operators import Tensors, are_plain, is_jit_tracing
 from anystride.core.sharding import is_sharded
 from anystride.runtime.program import recall
 
@@ -147,4 +147,8 @@ def _causal_offset(mask: Any, queries: int, keys: int) -> int:
     if (mask.seq_len_q, mask.seq_len_kv) != (queries, keys):
         given = f"{mask.seq_len_q} queries and {mask.seq_len_kv} keys"
         raise ValueError(f"attn_mask is a causal bias for {given}, but one for {queries} and {keys} is expected")
-    return keys - queries if mask.variant.name == "LOWER_RIGHT" else 0
+    if mask.variant.name != "LOWER_RIGHT":
+        return 0
+    if isinstance(mask.seq_len_q, Tensor) or isinstance(mask.seq_len_kv, Tensor):
+        refuse_jit_tracing("attention with a causal bias that is made from traced sizes")
+    return int(mask.seq_len_kv - mask.seq_len_q) if is_jit_tracing() else keys - queries

@@ -1,6 +1,8 @@
 """Checks of the options that dense and packed attention share."""
 
-from anystride.core.operands import flag, integer, is_integer, real_number
+import torch
+
+from anystride.core.operands import flag, integer, is_integer, real_number, refuse_jit_tracing
 
 _FAR = 1 << 61  # a window side beyond every length, whose sums still fit in 64 bits
 
@@ -25,6 +27,8 @@ def checked_numbers(scale: object, softcap: object, dropout_p: object) -> tuple[
 def _window_sides(window: object) -> tuple[int | None, int | None]:
     if not isinstance(window, tuple | list) or len(window) != 2 or not all(map(_is_side, window)):
         raise TypeError(f"window is {window!r}, but a pair (left, right) of integers or None is expected")
+    if any(isinstance(side, torch.Tensor) for side in window):
+        refuse_jit_tracing("window when it is computed from sizes")
     left, right = [side if side is None else int(max(-_FAR, min(integer("a side", side), _FAR))) for side in window]
     if left is not None and right is not None and left + right < 0:
         raise ValueError(f"window is {window!r}, which holds no key: left + right >= 0 is expected (None is unbounded)")

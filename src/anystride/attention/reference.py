@@ -16,7 +16,7 @@ from torch import Tensor
 from anystride.attention import dropout
 from anystride.attention.problem import Settings, scores_shape
 from anystride.core.layouts import padded
-from anystride.core.operands import INTEGERS, compute_type
+from anystride.core.operands import INTEGERS, compute_type, deep_sum_type
 from anystride.core.operators import Tensors
 
 
@@ -51,7 +51,8 @@ class Formulas:
         assert query is not None and key is not None and value is not None
         self._operands, self._settings = operands[:5], settings
         self._shape = scores_shape(tuple(query.shape), tuple(key.shape), tuple(value.shape))
-        self._dtype, self._scale = compute_type(settings.dtype), settings.scale_for(query.shape[-1])
+        self._dtype = deep_sum_type(compute_type(settings.dtype), max(self._shape[-2:]), query.device)
+        self._scale = settings.scale_for(query.shape[-1])
         self._heads = padded(self._shape, 3)[-3]
         self._q, self._k, self._v = self._cast(query), self._spread(key), self._spread(value)
 

@@ -1,12 +1,14 @@
 """A contraction in plain PyTorch: the specification, and the `reference` back end."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from anystride.contraction.problem import Settings, accumulation_type, label_sizes, label_strides
 from anystride.core.allocation import allocate
 from anystride.core.layouts import layout_of
-from anystride.core.operands import cast_bytes, without_autocast
+from anystride.core.operands import cast_bytes, deep_sum_type, without_autocast
 
 
 def contract(operands: list[Tensor], settings: Settings) -> tuple[Tensor, int]:
@@ -22,6 +24,7 @@ def contract(operands: list[Tensor], settings: Settings) -> tuple[Tensor, int]:
         dtype = accumulation_type(list(map(layout_of, operands)), settings.dtype)
         if isinstance(settings.alpha, complex) or any(x.is_complex() for x in operands):
             dtype = dtype.to_complex()
+        dtype = deep_sum_type(dtype, math.prod(sizes.values()) // result.numel(), result.device)
 
     # Axes of size 1 are dropped, since `torch.einsum` has only 52 labels.
     numbers = {label: number for number, label in enumerate(label for label in sizes if sizes[label] > 1)}

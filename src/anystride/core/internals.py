@@ -1,4 +1,4 @@
-"""What `accelerate` needs to know of PyTorch, and can learn only through private names."""
+"""What the adapters need to know of PyTorch, and can learn only through private names."""
 
 import functools
 from collections.abc import Callable
@@ -14,6 +14,11 @@ GROUPED_MM = torch._grouped_mm
 def function_modes() -> list[Any]:
     modes: list[Any] = torch.overrides._get_current_function_mode_stack()
     return modes
+
+
+def in_dispatch_mode() -> bool:
+    """Such as that of fake tensors, other than while the compiler is tracing."""
+    return not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

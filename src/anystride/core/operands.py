@@ -19,6 +19,8 @@ FLOATING = (torch.float32, torch.float64, *HALF)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 REAL = (*FLOATING, *INTEGERS, torch.bool)
 
+_DEEPEST = 1 << 14
+
 
 def check_operands(operands: Mapping[str, object]) -> torch.device:
     """Require ordinary strided tensors on one device, and return that."""
@@ -83,6 +85,7 @@ def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 def real_number(name: str, number: object) -> float:
     """Require a finite number. A one-element tensor will do if no gradient would be lost, as in PyTorch."""
     if type(number) is not float:
+        _refuse_traced(name, number)
         constant = isinstance(number, torch.Tensor) and number.numel() == 1 and not number.requires_grad
         if not constant and not isinstance(number, numbers.Real | torch.SymInt | torch.SymFloat):
             raise TypeError(f"{name} is {number!r}, but a number is expected")
@@ -90,6 +93,11 @@ def real_number(name: str, number: object) -> float:
     if not -math.inf < number < math.inf:
         raise ValueError(f"{name} is {number}, but a finite number is expected")
     return number
+
+
+def _refuse_traced(name: str, number: object) -> None:
+    if isinstance(number, torch.Tensor):
+        refuse_jit_tracing(f"{name} when it is a tensor, or is computed from sizes")
 
 
 def is_integer(number: object) -> bool:
@@ -154,6 +162,13 @@ def compute_type(result: torch.dtype) -> torch.dtype:
 def summing_type(x: torch.Tensor) -> torch.dtype:
     """For PyTorch's operators that add terms one after another, such as `index_add`. Apple's GPUs lack float64."""
     return x.dtype if not x.is_floating_point() else torch.float32 if x.is_mps else torch.float64
+
+
+def deep_sum_type(dtype: torch.dtype, depth: int, device: torch.device) -> torch.dtype:
+    """For a matrix product in a reference formula. PyTorch's loses digits over so long a sum in float32."""
+    if depth <= _DEEPEST or device.type == "mps" or dtype not in (torch.float32, torch.complex64):
+        return dtype
+    return torch.complex128 if dtype.is_complex else torch.float64
 
 
 def cast_bytes(tensors: Sequence[torch.Tensor | None], dtype: torch.dtype) -> int:

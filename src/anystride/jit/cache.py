@@ -65,13 +65,16 @@ def write(code: Code) -> None:
     content = json.dumps(code.callees).encode() + b"\n" + code.image
     with contextlib.suppress(*_UNUSABLE):
         folder = directory()
-        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(mode=0o700, parents=True)
+            folder.chmod(0o755)  # whatever the umask, so that a cache that root has filled serves everyone
         if not _is_trusted(folder.stat(), folder):
             return
         draft = folder / f"{code.symbol}.{os.urandom(8).hex()}.draft"
         try:
-            draft.touch(mode=0o644, exist_ok=False)
+            draft.touch(mode=0o600, exist_ok=False)
             size = draft.write_bytes(_seal(code.symbol, content) + content)
+            draft.chmod(0o644)
             draft.replace(folder / code.symbol)
         finally:
             draft.unlink(missing_ok=True)

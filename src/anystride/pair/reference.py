@@ -1,10 +1,12 @@
 """The fused steps in plain PyTorch: the specification, the `reference` back end, and every back end's forward mode
 and higher derivatives. All is differentiable, and is computed in the accumulation type."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from anystride.core.operands import compute_type
+from anystride.core.operands import compute_type, deep_sum_type
 from anystride.core.operators import Tensors
 from anystride.pair.problem import BRANCH, Settings, triangle_labels, update_steps
 
@@ -77,6 +79,7 @@ class _Branch:
 
     def gradients(self, incoming: Tensor) -> list[Tensor]:
         incoming = incoming.to(self._unit.dtype)
+        deep = deep_sum_type(incoming.dtype, math.prod(incoming.shape[:-1]), incoming.device)
         d_normed = incoming @ self._weight
         d_unit = d_normed * self._norm_weight
         along_unit = self._unit * (d_unit * self._unit).mean(-1, keepdim=True)
@@ -84,7 +87,7 @@ class _Branch:
             self._scale * (self._centred(d_unit) - along_unit),
             _over_positions(d_normed * self._unit),
             _over_positions(d_normed),
-            incoming.flatten(0, -2).T @ self._normed.flatten(0, -2),
+            incoming.flatten(0, -2).T.to(deep) @ self._normed.flatten(0, -2).to(deep),
             _over_positions(incoming),
         ]
 

@@ -25,7 +25,6 @@ from anystride.jit import (
     minimum,
     multiply,
     rescale,
-    sum_lanes,
     when,
     where,
 )
@@ -36,7 +35,7 @@ SHIFT, CENTRE = PEAK, MASS  # what backward keeps in the places of a row's stati
 @dataclass(frozen=True, eq=False)
 class Tiles(SharedTiles):
     incoming: Tile
-    results: Tile
+    results_transposed: Tile
     keys: Tile
     values_transposed: Tile
     slopes: Tile
@@ -140,16 +139,21 @@ class _Backward:
         self.overwrites_keys = self._d_key.overwritten | self._d_value.overwritten
 
     def start_span(self, result: Operand, statistics: Operand, grad_result: Operand) -> None:
-        members, queries, width, results = self._members, self._queries, self._value_width, self._tiles.results
+        members, queries, width, results = (
+            self._members,
+            self._queries,
+            self._value_width,
+            self._tiles.results_transposed,
+        )
         self.scores.pack_queries()
         grad_result.load(self._incoming, members, queries, width)
         statistics.T.load(self._row_numbers, members, 2, queries)
         for top in loop(0, queries, self.scores.tiling.tile_rows):
             height = minimum(self.scores.tiling.tile_rows, queries - top)
-            result.at(0, top).load(results, members, height, width)
+            result.at(0, top).T.load(results, members, width, height)
             for member in loop(0, members):
                 incoming, numbers = self._incoming.part(member).at(top), self._row_numbers.part(member).at(0, top)
-                _prepare_rows(incoming, results.part(member), numbers, height, width)
+                _prepare_rows(incoming, results.part(member), numbers, self.scores.tile, height, width)
         self._d_query.clear(queries, self._width)
 
     def start_block(self, start: Value, count: Value) -> None:
@@ -233,16 +237,23 @@ class _Backward:
 
 
 @Routine
-def _prepare_rows(incoming: View, results: View, numbers: View, rows: Value, width: Value) -> None:
-    """Divide each row of the incoming gradient by its mass, and turn its statistics into its shift and centre."""
+def _prepare_rows(incoming: View, results: View, numbers: View, spare: View, rows: Value, width: Value) -> None:
+    """Divide each row of the incoming gradient by its mass, and turn its statistics into its shift and centre.
+
+    The centres are the diagonal of a product, so that they round as the weights' gradients do. Where one key has all
+    the weight, the two then cancel exactly, however large the scale that follows.
+    """
     for r in loop(0, rows):
         mass = numbers.get(MASS, r)
-        inverse, centre = 1 / mass, Var(constant(0, incoming.dtype, incoming.lanes))
+        inverse = 1 / mass
         for d in loop(0, width, incoming.lanes):
-            incoming[r, d] = scaled = where(mass == 0, 0, incoming[r, d] * inverse)
-            centre.value += scaled * results[r, d]
+            incoming[r, d] = where(mass == 0, 0, incoming[r, d] * inverse)
         numbers.set((SHIFT, r), finite_peak(numbers.get(PEAK, r)))
-        numbers.set((CENTRE, r), sum_lanes(centre.value))
+    for top in loop(0, rows, incoming.lanes):
+        count = minimum(incoming.lanes, rows - top)
+        multiply(spare, incoming.at(top), results.at(0, top), count, count, width)
+        for r in loop(0, count):
+            numbers.set((CENTRE, top + r), spare.get(r, r))
 
 
 @Routine

@@ -53,7 +53,7 @@ def scratch_shapes(tiling: Tiling, space: Space) -> dict[str, Scratch]:
         }
     return shapes | {
         "incoming": Scratch(group, span, value_width),
-        "results": Scratch(group, rows, value_width),
+        "results_transposed": Scratch(group, value_width, rows),
         "keys": Scratch(group, block, width),
         "values_transposed": Scratch(group, value_width, block),
         "slopes": Scratch(1, rows, block),

@@ -32,16 +32,21 @@ from anystride.gpu.views import View
 def row_means(
     first: tl.tensor, x: Views, sizes: Sizes, table: "tl.tensor | None", blocks: tl.tensor, C: tl.constexpr
 ) -> None:
-    """means = Σ result · G, over the features. A program owns a block of queries."""
+    """means = Σ result · G, over the features. A program owns a block of queries.
+
+    They are the diagonal of a product, so that they round as G Vᵀ does, and cancel it where one key has all the weight.
+    """
     number = program(first, C.types)
     own, first_query, span = locate(number, blocks, table, sizes, C)
     at, i = Place(own, (0 * number,), Span(*span)), indices(first_query, C.tile.rows, C.types)
-    inside, total = i < at.span.queries, tl.zeros((C.tile.rows, C.value_depth), C.types.wide)
+    inside, total = i < at.span.queries, tl.zeros((C.tile.rows, C.tile.rows), C.types.wide)
     for start in range(0, sizes.value_width, C.value_depth):
         features = indices(start, C.value_depth, C.types)
         result = tile_of(x.result, pointers_to(x.result, at, i), inside, features, sizes.value_width, C.types.wide)
         pointers = pointers_to(x.grad_result, at, i)
-        total += result * tile_of(x.grad_result, pointers, inside, features, sizes.value_width, C.types.wide)
+        incoming = tile_of(x.grad_result, pointers, inside, features, sizes.value_width, C.types.wide)
+        total = multiply(incoming, tl.trans(result), total, C.types)
+    total = tl.where(i[:, None] == i[None, :], total, 0)
     mass = _statistic(x.statistics, at, i, 1, C)
     tl.store(pointers_to(x.means, at, i), tl.where(mass == 0, 0, tl.sum(total, 1)), inside)
 

@@ -99,7 +99,7 @@ def make_mask(
     if getattr(pattern.get("config"), "model_type", None) in ADDITIVE_MODELS:
         return eager_mask(**request, allow_is_bidirectional_skip=allow_is_bidirectional_skip)
 
-    if not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    if not is_jit_tracing() and not in_dispatch_mode():  # whose tensors cannot be of a class of ours
         causal = allow_is_causal_skip and not allow_is_bidirectional_skip
         mask = sdpa_mask(
             **request, allow_is_causal_skip=causal, allow_is_bidirectional_skip=allow_is_bidirectional_skip
