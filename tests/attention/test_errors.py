@@ -75,7 +75,7 @@ def test_an_operand_whose_memory_was_freed(kept):
 
 def test_the_registered_operator_checks_its_own_arguments():
     query, key, value = qkv().values()
-    settings = None, None, None, None, 0.0, torch.float32, "cpu", None
+    settings = None, None, None, None, 0.0, torch.float32, "cpu", None, True
     with pytest.raises(ValueError, match="mask has shape"):
         torch.ops.anystride.attention(query, key, value, ones(22, 43), None, None, *settings)
     with pytest.raises(TypeError, match=r"seed has type torch\.int8"):
@@ -85,7 +85,7 @@ def test_the_registered_operator_checks_its_own_arguments():
     result, statistics = torch.ops.anystride.attention(query, key, value, None, None, None, *settings)
     with pytest.raises(ValueError, match="statistics has shape"):
         tensors = query, key, value, None, None, None, result, statistics[:1], result
-        torch.ops.anystride.attention_backward(*tensors, *settings, [True] * 5)
+        torch.ops.anystride.attention_backward(*tensors, *settings, [True] * 5 + [False])
 
 
 @pytest.mark.parametrize("changed", ["query", "bias", "result"])

@@ -41,11 +41,11 @@ def with_gradients(function, *tensors):
 def test_opcheck(backend, layout):
     tensors = [x if (y := LAYOUTS[layout](x)) is None else y.requires_grad_() for x in small(torch.float32)]
     tensors.append(torch.tensor(7))
-    settings = None, 2.0, 2, None, 0.25, torch.float32, backend, None
+    settings = None, 2.0, 2, None, 0.25, torch.float32, backend, None, True
     forward, backward = torch.ops.anystride.attention.default, torch.ops.anystride.attention_backward.default
     assert set(torch.library.opcheck(forward, (*tensors, *settings)).values()) == {"SUCCESS"}
     result, statistics = (x.detach() for x in forward(*tensors, *settings))
-    arguments = *tensors, result, statistics, randn(*result.shape), *settings, [True, True, False, True, True]
+    arguments = *tensors, result, statistics, randn(*result.shape), *settings, [True, True, False, True, True, False]
     assert set(torch.library.opcheck(backward, arguments).values()) == {"SUCCESS"}
 
 

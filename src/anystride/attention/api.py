@@ -16,7 +16,15 @@ from anystride.attention.sharded import sharded_attention
 from anystride.core import backends
 from anystride.core.allocation import CPU
 from anystride.core.layouts import Shape
-from anystride.core.operands import FLOATING, HALF, autocast_type, check_operands, flag, refuse_jit_tracing, result_type
+from anystride.core.operands import (
+    HALF,
+    autocast_type,
+    check_operands,
+    flag,
+    refuse_jit_tracing,
+    remembered,
+    result_type,
+)
 from anystride.core.operators import Tensors, are_plain, is_jit_tracing
 from anystride.core.sharding import is_sharded
 from anystride.runtime.program import recall
@@ -77,56 +85,59 @@ def scaled_dot_product_attention(
         options = Options(is_causal, dropout_p, scale, enable_gqa, window, softcap, backend)
         return jagged_attention(query, key, value, options)
 
-    left, right = band(window, is_causal)
-    if attn_mask is not None and is_causal_bias(attn_mask):
-        check_operands({"query": query, "key": key, "value": value})
-        _check((query, key, value), flag("enable_gqa", enable_gqa))
-        right, attn_mask = narrower(right, _causal_offset(attn_mask, query.shape[-2], key.shape[-2])), None
-    if bias is not None and is_causal_bias(bias):
-        raise TypeError("bias is a CausalBias, but a tensor of numbers is expected: pass it as attn_mask")
-
     tensors = query, key, value, attn_mask, bias
-    plain = are_plain(tensors, required=3)
-    device = CPU if plain else check_operands(_by_name(tensors))
-    dtype = _result_type(tensors, autocast_type("cpu" if plain else device.type))
-    scale, softcap, dropout_p = checked_numbers(scale, softcap, dropout_p)
-    settings = Settings(scale, softcap, left, right, dropout_p, dtype, backends.choose(backend, device))
-    grouped = flag("enable_gqa", enable_gqa)
-    if plain and settings.backend == "cpu" and not dropout_p and (grouped or _has_equal_heads(query, key, value)):
+    if not (plain := are_plain(tensors, required=3)):
+        if is_causal_bias(bias):
+            raise TypeError("bias is a CausalBias, but a tensor of numbers is expected: pass it as attn_mask")
+        tensors = query, key, value, None if is_causal_bias(attn_mask) else attn_mask, bias
+        check_operands(_by_name(tensors))
+    mask, device = tensors[3], CPU if plain else query.device
+    dtypes = (
+        query.dtype,
+        key.dtype,
+        value.dtype,
+        None if mask is None else mask.dtype,
+        None if bias is None else bias.dtype,
+    )
+    autocast, backend = autocast_type("cpu" if plain else device.type), backends.choose(backend, device)
+    settings = _settings(backend, autocast, dropout_p, is_causal, scale, enable_gqa, window, softcap, *dtypes)
+    if plain and backend == "cpu" and not settings.dropout_p:
         return attention.direct((*tensors, None), settings)[0]  # Its plan checks the shapes.
-    _check(tensors, grouped)
-    operands = *tensors, dropout.draw_seed(device) if dropout_p > 0 else None
+
+    named = _by_name(tensors)
+    recall(_check_shapes, (tuple(named), settings.grouped), [tuple(x.shape) for x in named.values()])
+    if mask is not attn_mask:
+        offset = _causal_offset(attn_mask, query.shape[-2], key.shape[-2])
+        settings = settings._replace(right=narrower(settings.right, offset))
+    operands = *tensors, dropout.draw_seed(device) if settings.dropout_p > 0 else None
     return (sharded_attention if is_sharded(*tensors) else attention)(operands, settings)[0]
 
 
 def _by_name(tensors: Tensors) -> dict[str, Any]:
-    return {name: x for n, (name, x) in enumerate(zip(_NAMES, tensors, strict=False)) if n < 3 or x is not None}
+    return {name: x for n, (name, x) in enumerate(zip(_NAMES, tensors, strict=True)) if n < 3 or x is not None}
 
 
-def _has_equal_heads(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    return query.ndim == key.ndim == value.ndim and (
-        query.ndim < 3 or query.shape[-3] == key.shape[-3] == value.shape[-3]
-    )
-
-
-def _result_type(tensors: Any, autocast: torch.dtype | None) -> torch.dtype:
-    query, key, value, *terms = tensors
-    result: torch.dtype = query.dtype
-    if autocast or result not in FLOATING or not result == key.dtype == value.dtype:
-        result = result_type({"query": result, "key": key.dtype, "value": value.dtype}, autocast)
-    for name, x in zip(_NAMES[3:], terms, strict=True):
-        if x is None or x.dtype in (torch.float32, result) or (name == "attn_mask" and x.dtype == torch.bool):
-            continue
-        if not (result == autocast and x.dtype in HALF):
+@remembered
+def _settings(
+    backend: str,
+    autocast: torch.dtype | None,
+    dropout_p: object,
+    is_causal: object,
+    scale: object,
+    enable_gqa: object,
+    window: object,
+    softcap: object,
+    *dtypes: Any,
+) -> Settings:
+    result = result_type(dict(zip(_NAMES[:3], dtypes, strict=False)), autocast)
+    for name, dtype in zip(_NAMES[3:], dtypes[3:], strict=True):
+        additive = dtype in (None, torch.float32, result) or (result == autocast and dtype in HALF)
+        if not additive and not (name == "attn_mask" and dtype == torch.bool):
             kinds = "bool, float32" if name == "attn_mask" else "float32"
-            raise TypeError(f"{name} has type {x.dtype}, but {kinds} or query's type, {query.dtype}, is expected")
-    return result
-
-
-def _check(tensors: Tensors, grouped: bool) -> None:
-    named = _by_name(tensors)
-    shapes = [tuple(x.shape) for x in named.values()]
-    recall(_check_shapes, (tuple(named), grouped), shapes)
+            raise TypeError(f"{name} has type {dtype}, but {kinds} or query's type, {dtypes[0]}, is expected")
+    factor, cap, probability = checked_numbers(scale, softcap, dropout_p)
+    left, right = band(window, is_causal)
+    return Settings(factor, cap, left, right, probability, result, backend, None, flag("enable_gqa", enable_gqa))
 
 
 def _check_shapes(options: tuple[Sequence[str], bool], shapes: Sequence[Shape]) -> None:

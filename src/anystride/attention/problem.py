@@ -48,6 +48,8 @@ class Settings(NamedTuple):
     penalty: float | None = None
     """If given, the mask holds 1 to keep and 0 to drop, and penalty · (mask - 1) is added to the scores. Otherwise a
     boolean mask hides, a floating one is added, and one of integers says how many keys are seen."""
+    grouped: bool = True
+    """Whether several of the query's heads may share one of the key's."""
 
     def scale_for(self, width: int) -> float:
         return float(max(int(width), 1) ** -0.5) if self.scale is None else self.scale
@@ -61,7 +63,7 @@ class Settings(NamedTuple):
 RUN_TIME = ("scale", "left", "right")
 SCHEMA = (
     "float? scale, float? softcap, SymInt? left, SymInt? right, float dropout_p, ScalarType dtype, str backend, "
-    "float? penalty"
+    "float? penalty, bool grouped"
 )
 
 
@@ -112,7 +114,7 @@ def result_layouts(operands: Sequence[Layout | None], settings: Settings) -> tup
     """The result and the statistics. The result follows the query's axis order, so merging heads is a view."""
     query, key, value = operands[:3]
     assert query is not None and key is not None and value is not None
-    scores, dtype = scores_shape(query.shape, key.shape, value.shape), settings.dtype
+    scores, dtype = scores_shape(query.shape, key.shape, value.shape, settings.grouped), settings.dtype
     shape, order = (*scores[:-1], value.shape[-1]), None
     if (query.strides[-1] == 1 or query.shape[-1] == 1) and not may_overlap(query.shape, query.strides):
         rank = len(shape) - 1

@@ -1,10 +1,12 @@
 """Allocation of results, and of working memory."""
 
 import ctypes
+import functools
 import math
 import mmap
 import os
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -43,6 +45,13 @@ def allocate(layout: Layout, device: torch.device = CPU) -> torch.Tensor:
     """An uninitialised tensor of a dense layout."""
     tensor = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
     return with_huge_pages(tensor) if type(tensor) is torch.Tensor and wants_huge_pages(layout, device) else tensor
+
+
+@functools.cache
+def allocator(dtype: torch.dtype, device: torch.device) -> Callable[[list[int], list[int]], torch.Tensor]:
+    """From a shape and strides. A method of a tensor has no keywords to parse, which is a third of the cost."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device).new_empty_strided
 
 
 def wants_huge_pages(layout: Layout, device: torch.device) -> bool:

@@ -1,12 +1,13 @@
 """Checks of the arguments that every operator takes, and the rules for their types."""
 
+import functools
 import math
 import numbers
 import operator
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy
 import torch
@@ -20,6 +21,8 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 REAL = (*FLOATING, *INTEGERS, torch.bool)
 
 _DEEPEST = 1 << 14
+_SIMPLE = frozenset((type(None), bool, int, float, str, torch.dtype))
+_Result = TypeVar("_Result")
 
 
 def check_operands(operands: Mapping[str, object]) -> torch.device:
@@ -124,6 +127,17 @@ def flag(name: str, value: object) -> bool:
     if not is_integer(value) or integer(name, value) not in (0, 1):
         raise TypeError(f"{name} is {value!r}, but True or False is expected")
     return integer(name, value) == 1
+
+
+def remembered(check: Callable[..., _Result]) -> Callable[..., _Result]:
+    """A decorator for a pure function of options. Its answer is kept if all are of simple, immutable types."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(check)
+
+    def checked(*options: Any) -> _Result:
+        simple = not torch.compiler.is_compiling() and _SIMPLE.issuperset(map(type, options))
+        return cached(*options) if simple else check(*options)
+
+    return checked
 
 
 def autocast_type(device_type: str) -> torch.dtype | None:

@@ -8,7 +8,7 @@ autograd kernel, as those of built-in operators are. Nothing here imports the co
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy
 import torch
@@ -27,8 +27,7 @@ _Settings = TypeVar("_Settings")
 _library = torch.library.Library("anystride", "DEF")
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """A call of an operator, as its derivatives see it."""
 
     tensors: Tensors
@@ -69,9 +68,9 @@ class Operator:
         # Results take their strides from the operands', so the compiler must pass those that it traced with.
         _library.define(f"{name}({tensors}, {settings}) -> ({returns})", tags=[torch.Tag.needs_exact_strides])
         self.overload = getattr(torch.ops.anystride, name).default
-        self._compute, self._derivatives = self._adapt(rules.compute), _derivatives(name, self, rules)
+        self._derivatives, self._alone = _derivatives(name, rules), rules.alone or rules.compute
 
-        _library.impl(name, self._compute, "CompositeExplicitAutograd")
+        _library.impl(name, self._adapt(rules.compute), "CompositeExplicitAutograd")
         _library.impl(name, self._differentiable, "Autograd", with_keyset=True)
         for lazy_bit in ("Conjugate", "Negative"):  # or the dispatcher would copy such operands first
             _library.impl(name, torch.library.fallthrough_kernel, lazy_bit)
@@ -86,8 +85,9 @@ class Operator:
     def direct(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
         """Go round the dispatcher, for tensors that are known to be plain."""
         if _recorded(tensors):
-            return self.as_tuple(self._derivatives.apply(self._compute, *tensors, *settings))
-        return (self._rules.alone or self._rules.compute)(tensors, settings)
+            results: Results = self._derivatives.apply(self._rules.compute, settings, *tensors)
+            return results
+        return self._alone(tensors, settings)
 
     def as_tuple(self, results: Any) -> Results:
         return (results,) if self._single else tuple(results)
@@ -107,47 +107,48 @@ class Operator:
     def _differentiable(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         recording = torch.is_grad_enabled()
 
-        def beneath_autograd(*arguments: Any) -> Any:
+        def beneath_autograd(tensors: Tensors, settings: Sequence[Any]) -> Results:
             # `apply` switches both modes off, but outer levels of `torch.func` still need them.
             with (
                 torch.set_grad_enabled(recording),
                 forward_ad._set_fwd_grad_enabled(True),
                 torch._C._AutoDispatchBelowAutograd(),
             ):
-                return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+                return self.as_tuple(
+                    self.overload.redispatch(keys & torch._C._after_autograd_keyset, *tensors, *settings)
+                )
 
         tensors, settings = self.split(arguments)
         if _unobserved(tensors) and not _recorded(tensors):  # as in the code that `torch.compile` generates
             return self.as_returned(self._rules.compute(tensors, settings))
         with enable_single_level_autograd_function():
-            return self._derivatives.apply(beneath_autograd, *arguments)
+            return self.as_returned(self._derivatives.apply(beneath_autograd, settings, *tensors))
 
 
-def _derivatives(name: str, operator: Operator, rules: Rules) -> Any:
-    def forward(ctx: Any, compute: Callable[..., Any], *arguments: Any) -> Any:
-        returned = compute(*arguments)
-        tensors, ctx.settings = operator.split(arguments)
-        results = operator.as_tuple(returned)
-        ctx.held = {position: tensors[position] for position in rules.held}
-        kept = (*tensors, *(results[position] for position in rules.kept_results))
+def _derivatives(name: str, rules: Rules) -> Any:
+    def forward(ctx: Any, compute: Callable[..., Results], settings: Sequence[Any], *tensors: Any) -> Results:
+        results = compute(tensors, settings)
+        ctx.settings, ctx.held = settings, rules.held and {position: tensors[position] for position in rules.held}
+        kept = (*tensors, *[results[position] for position in rules.kept_results])
         ctx.save_for_backward(*kept)
         ctx.save_for_forward(*kept)
-        ctx.mark_non_differentiable(*(results[position] for position in rules.constant_results))
+        if rules.constant_results:
+            ctx.mark_non_differentiable(*[results[position] for position in rules.constant_results])
         ctx.set_materialize_grads(False)
-        return returned
+        return results
 
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Tensors:
-        tensors, results = operator.split([ctx.held.get(n, x) for n, x in enumerate(ctx.saved_tensors)])
-        needed = ctx.needs_input_grad[1 : 1 + len(tensors)]
-        found = rules.backward(Call(tensors, ctx.settings, tuple(results)), gradients, needed)
-        return None, *found, *[None] * len(ctx.settings)
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        if ctx.held:
+            saved = tuple([ctx.held.get(n, x) for n, x in enumerate(saved)])
+        call = Call(saved[: len(needed)], ctx.settings, saved[len(needed) :])
+        return None, None, *rules.backward(call, gradients, needed)
 
-    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> Any:
+    def jvp(ctx: Any, _: None, __: None, *tangents: torch.Tensor | None) -> Any:
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
-            tensors, results = operator.split(primals)
-            call = Call(tensors, ctx.settings, tuple(results))
-            return operator.as_returned(rules.tangents(call, tangents[: len(tensors)]))
+            call = Call(primals[: len(tangents)], ctx.settings, tuple(primals[len(tangents) :]))
+            return tuple(rules.tangents(call, tangents))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
     return type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
@@ -250,7 +251,7 @@ def are_plain(tensors: Sequence[Any], required: int) -> bool:
     """Whether these are strided CPU tensors that only plain autograd is watching. After so many, any may be None."""
     if torch.compiler.is_compiling() or _profiling() or not _unobserved(tensors, _UNUSUAL_FOR_CPU):
         return False
-    return all(x is not None for x in tensors[:required])
+    return type(None) not in map(type, tensors[:required])
 
 
 def _recorded(tensors: Tensors) -> bool:

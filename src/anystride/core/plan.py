@@ -79,23 +79,32 @@ class Plan:
 
     def given(self, layout: Layout | None, address: int = 0) -> Buffer | None:
         """The call's next tensor."""
+        if layout is not None:
+            return self._next(layout, address)
         self._slots += 1
-        if layout is None:
-            return None
+        return None
+
+    def _next(self, layout: Layout, address: int = 0) -> Buffer:
+        self._slots += 1
         fields = layout.shape, layout.strides, layout.dtype, layout.negated, layout.conjugated
         return Buffer(*fields, slot=self._slots - 1, address=self.place(address), nbytes=layout.nbytes_spanned)
 
     def empty(self, layout: Layout) -> Buffer:
         """A new tensor of a dense layout."""
         device, dtype, rank = self.device, layout.dtype, len(layout.shape)
-        first, large = self.place(*layout.shape, *layout.strides), allocation.wants_huge_pages(layout, device)
+        buffer = self._next(Layout(layout.shape, layout.strides, dtype))
+        first, address = self.place(*layout.shape, *layout.strides), buffer.address
+        shape, strides = slice(first, first + rank), slice(first + rank, first + 2 * rank)
+        new = allocation.allocator(dtype, device)
 
-        def make(frame: Frame) -> Tensor:
-            numbers = frame[first : first + 2 * rank].tolist()
-            tensor = torch.empty_strided(numbers[:rank], numbers[rank:], dtype=dtype, device=device)
-            return allocation.with_huge_pages(tensor) if large else tensor
+        def allocate(frame: Frame, tensors: list[Any]) -> None:
+            tensors.append(tensor := new(frame[shape].tolist(), frame[strides].tolist()))
+            frame[address] = tensor.data_ptr()
 
-        return self._made(Layout(layout.shape, layout.strides, dtype), make)
+        self.steps.append(allocate)
+        if allocation.wants_huge_pages(layout, device):
+            self.then(allocation.with_huge_pages, buffer)
+        return buffer
 
     def workspace(self, shape: Shape, dtype: torch.dtype) -> Buffer:
         """A contiguous tensor that lasts until the next is asked for. On the CPU, its memory is kept between calls."""
@@ -133,8 +142,7 @@ class Plan:
         return self._filler(structure) or (lambda frame, tensors: structure)
 
     def _made(self, layout: Layout, make: Callable[[Frame], Tensor]) -> Buffer:
-        buffer = self.given(layout)
-        assert buffer is not None
+        buffer = self._next(layout)
         address = buffer.address
 
         def step(frame: Frame, tensors: list[Any]) -> None:
@@ -161,6 +169,13 @@ class Plan:
             return lambda frame, tensors: _view(tensors[slot], *view(frame, tensors))
         if not isinstance(x, tuple | list):
             return None
+        if (
+            type(x) is tuple
+            and Buffer in map(type, x)
+            and all(y is None or (isinstance(y, Buffer) and y.whole) for y in x)
+        ):
+            slots = [y and y.slot for y in x]
+            return lambda frame, tensors: tuple([None if slot is None else tensors[slot] for slot in slots])
         varying = [(n, fill) for n, fill in enumerate(map(self._filler, x)) if fill is not None]
         constants, make = list(x), getattr(x, "_make", type(x))
         for n, _ in varying:

@@ -32,7 +32,7 @@ _Word = enum.IntEnum("_Word", "OP A_REGISTER A_OFFSET B_REGISTER B_OFFSET GUARDE
 """An instruction. OTHERWISE is the address of the next branch to try, or 0. After END come the words' operands."""
 
 _CODE, _CAPACITY = ZERO - 1, ZERO - 2
-"""Two registers: the address of the root, which becomes that of the last instruction run; and the frame's length."""
+"""Two registers: the address of the root, which becomes that of the END reached, or 0; and the frame's length."""
 HEADER = 3
 """Registers before the inputs."""
 
@@ -48,19 +48,24 @@ def _evaluate(registers: View) -> None:
         op, room = words.get(_Word.OP), registers.get(_CAPACITY) + result.value
         with cases() as case:
             with case(room < where(op == Op.END, a, 0)):  # The tree has grown since the frame was made.
-                code.value, going.value = 0, False
+                registers.set(_CODE, 0)
+                going.value = False
             with case(op == Op.END):
                 for n in loop(0, a):
                     start.set(n, _read(registers, words.at(len(_Word) + 2 * n)))
+                registers.set(_CODE, code.value)
                 going.value = False
             with case():
                 value = _compute(op, a, b)
-                fails = (words.get(_Word.GUARDED) != 0) & (value != words.get(_Word.EXPECTED))
                 registers.set(result.value, value)
-                result.value -= (~fails).to(torch.int64)
-                code.value = where(fails, words.get(_Word.OTHERWISE), code.value + 8 * len(_Word))
-                going.value = code.value != 0
-    registers.set(_CODE, code.value)
+                # A branch, so that the processor runs ahead. With `where`, each instruction would wait for the last.
+                with cases() as outcome:
+                    with outcome((words.get(_Word.GUARDED) == 0) | (value == words.get(_Word.EXPECTED))):
+                        code.value, result.value = code.value + 8 * len(_Word), result.value - 1
+                    with outcome():
+                        code.value = words.get(_Word.OTHERWISE)
+                        going.value = code.value != 0
+                        registers.set(_CODE, 0)
 
 
 def _read(registers: View, operand: View) -> Value:

@@ -22,6 +22,7 @@ from anystride.core.operators import (
     pull_back,
     push_forward,
     settings_from,
+    unwatched,
 )
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.runtime.program import Program
@@ -112,7 +113,6 @@ class _Fused(Generic[_Settings]):
                 lambda *call: definition.batch(self._gradients, *call),
                 self._second_backward,
                 self._gradient_tangents,
-                alone=self._wanted_gradients,
             ),
         )
 
@@ -141,8 +141,11 @@ class _Fused(Generic[_Settings]):
     def _backward(self, call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
         if gradients[0] is None:
             return [None] * len(needed)
-        kept = [x.detach() for x in call.results]
-        found = self._gradients((*call.tensors, *kept, gradients[0]), (*call.settings, needed))
+        kept = [x.detach() for x in call.results] if torch.is_grad_enabled() else call.results
+        tensors = *call.tensors, *kept, gradients[0]
+        if unwatched(tensors):
+            return self._wanted_gradients(tensors, self._settings(call.settings), tuple(needed))
+        found = self._gradients(tensors, (*call.settings, needed))
         return [gradient if want else None for gradient, want in zip(found, needed, strict=True)]
 
     def _tangents(self, call: Call, tangents: Tensors) -> Tensors:
@@ -164,11 +167,11 @@ class _Fused(Generic[_Settings]):
         self._definition.plan_backward(plan, operands, saved, grad_result, gradients, settings)
         return gradients
 
-    def _wanted_gradients(self, tensors: Tensors, given: Sequence[Any]) -> Any:
-        """The others may be None."""
-        settings, wanted = self._settings(given[:-1]), tuple(given[-1])
+    def _wanted_gradients(self, tensors: Tensors, settings: Any, wanted: tuple[bool, ...]) -> Tensors:
         if settings.backend == "reference":
-            gradients = _filled(self._describe_gradients(tensors, given), self._gradient_formula(given, tensors))
+            given = *settings, wanted
+            found = _filled(self._describe_gradients(tensors, given), self._gradient_formula(given, tensors))
+            gradients: Tensors = [x if want else None for x, want in zip(found, wanted, strict=True)]
         else:
             if wanted not in self._backward_programs:
                 names, run_time = self._backward_names, self._definition.run_time
@@ -179,7 +182,7 @@ class _Fused(Generic[_Settings]):
         return gradients
 
     def _compute_gradients(self, tensors: Tensors, given: Sequence[Any]) -> Results:
-        found = self._wanted_gradients(tensors, given)
+        found = self._wanted_gradients(tensors, self._settings(given[:-1]), tuple(given[-1]))
         return tuple([allocate(NO_GRADIENT, _device(tensors)) if x is None else x for x in found])
 
     def _second_backward(self, call: Call, cotangents: Tensors, needed: Sequence[bool]) -> Tensors:

@@ -98,9 +98,11 @@ class Program(Generic[_Settings]):
             if x is None:
                 key.append(None)
             else:
-                shape = x.shape
-                key += x.dtype, len(shape), x.is_neg(), x.is_conj()
-                inputs += *shape, *x.stride(), x.data_ptr(), x.storage_offset(), x.untyped_storage().nbytes()
+                dtype, strides = x.dtype, x.stride()
+                key += dtype, len(strides), x.is_neg(), dtype.is_complex and x.is_conj()
+                inputs += x.shape
+                inputs += strides
+                inputs += x.data_ptr(), x.storage_offset(), x.untyped_storage().nbytes()
         for setting in varying:
             if type(setting) is tuple:
                 key.append(len(setting))

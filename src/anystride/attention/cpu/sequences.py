@@ -44,6 +44,7 @@ class _Class(NamedTuple):
     dtype: torch.dtype
     backend: str
     penalty: float | None
+    grouped: bool
     longest: tuple[int, int]
     """Queries and keys."""
     work: int

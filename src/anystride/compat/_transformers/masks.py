@@ -13,6 +13,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from anystride.core.internals import in_dispatch_mode
+from anystride.core.operators import is_jit_tracing
+
 # These read no element. Properties such as `shape` all arrive as `__get__`.
 _SHAPE = ("__get__", "__len__", "dim", "size", "numel", "is_floating_point")
 # `torch.compile` asks these of each input.
