@@ -22,7 +22,7 @@ from anystride.testing.cancellation import magnitude
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
 from benchmarks import ceilings
-from benchmarks.rows import GOOD_EFFICIENCY, Family, Operands, Operator, Row
+from benchmarks.rows import GOOD_EFFICIENCY, Operands, Operator, Row
 
 Run = Callable[[], Sequence[torch.Tensor]]
 
@@ -72,9 +72,9 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
         yield figures | {"missed": list(_missed(row, figures, 1.5 if memory_bound else 1.25))}
 
 
-def measure_tenfold(family: Family, rounds: int) -> list[dict[str, Any]]:
+def measure_tenfold(sizes: tuple[Row, Callable[[], Row]], rounds: int) -> list[dict[str, Any]]:
     """How the time grows with the work. The peers are left out, since some would not fit in memory."""
-    rows, figures = (family.tenfold[0], family.tenfold[1]()), []
+    rows, figures = (sizes[0], sizes[1]()), []
     operands = [row.operands() for row in rows]
     with torch.no_grad():
         gradients = [torch.randn_like(row.ours(**x)) for row, x in zip(rows, operands, strict=True)]
@@ -223,7 +223,7 @@ print(json.dumps([forward - start, time.perf_counter() - start, imported]))
 """
 
 
-def measure_first_call(family: Family, trials: int = 3) -> dict[str, list[float]]:
+def measure_first_call(statement: str, trials: int = 3) -> dict[str, list[float]]:
     """Seconds of a new process's first forward, and with its backward, and of importing anystride: with an empty cache,
     and with that filled."""
     compileall.compile_dir(Path(anystride.__file__).parent, quiet=1)  # as installing does
@@ -231,7 +231,7 @@ def measure_first_call(family: Family, trials: int = 3) -> dict[str, list[float]
     for _ in range(trials):
         with tempfile.TemporaryDirectory() as folder:
             for samples in times.values():
-                command = [sys.executable, "-c", _FIRST_CALL.format(statement=family.first_call)]
+                command = [sys.executable, "-c", _FIRST_CALL.format(statement=statement)]
                 samples.append(
                     json.loads(subprocess.check_output(command, env=os.environ | {"ANYSTRIDE_CACHE_DIR": folder}))
                 )

@@ -73,11 +73,21 @@ def _growth(figures: dict[str, Any]) -> str:
     return f"At {figures['work']:.1f}× the work, {row} takes {took}."
 
 
+def _first_call(times: dict[str, list[float]] | None) -> list[str]:
+    if times is None:
+        return []
+    empty, warm = ([_duration(seconds) for seconds in times[cache]] for cache in ("empty", "warm"))
+    return [
+        f"A new process's first call, forward and with backward, takes {empty[0]} and {empty[1]} with an empty cache,",
+        f"and {warm[0]} and {warm[1]} with a warm one. Importing anystride took {warm[2]}.",
+    ]
+
+
 def markdown(results: dict[str, Any]) -> str:
     """One section for each family."""
     lines = []
     for family, run in results.items():
-        machine, first = run["machine"], run["first_call"]
+        machine = run["machine"]
         lines += [
             f"## {family.capitalize()}",
             "",
@@ -87,10 +97,7 @@ def markdown(results: dict[str, Any]) -> str:
             *(f"| {' | '.join(cells)} |" for cells in (_COLUMNS, ["---"] * len(_COLUMNS), *map(_cells, run["rows"]))),
             "",
             *_means([figures for figures in run["rows"] if figures["averaged"]]),
-            "A new process's first call, forward and with backward, takes {} and {} with an empty cache,".format(
-                *map(_duration, first["empty"])
-            ),
-            "and {} and {} with a warm one. Importing anystride took {}.".format(*map(_duration, first["warm"])),
+            *_first_call(run["first_call"]),
             *map(_growth, run["tenfold"]),
             "",
         ]

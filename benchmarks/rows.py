@@ -55,7 +55,7 @@ class Limit:
 @dataclass(frozen=True)
 class Family:
     rows: Sequence[Row]
-    first_call: str
+    first_call: str | None = None
     """A statement that sets `result`, from a float32 tensor `x` of shape (2, 64, 64) that needs a gradient."""
-    tenfold: tuple[Row, Callable[[], Row]]
+    tenfold: tuple[Row, Callable[[], Row]] | None = None
     """One of the rows, and the same with about ten times the work."""

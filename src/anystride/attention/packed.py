@@ -22,7 +22,7 @@ from anystride.attention.reference import Formulas
 from anystride.attention.sharded import own_seed
 from anystride.attention.space import ALONG_KEYS
 from anystride.core import backends
-from anystride.core.layouts import Layout, dense_strides
+from anystride.core.layouts import Layout, dense
 from anystride.core.nested import open_jagged
 from anystride.core.operands import autocast_type, check_operands, compute_type, flag, result_type
 from anystride.core.operators import Tensors, on_host
@@ -141,9 +141,7 @@ def _layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Lay
     query, _, value, *_ = operands
     assert query is not None and value is not None
     result, rows = (*query.shape[:2], value.shape[2]), (*query.shape[:2], 2)
-    return Layout(result, dense_strides(result), settings.dtype), Layout(
-        rows, dense_strides(rows), compute_type(settings.dtype)
-    )
+    return dense(result, settings.dtype), dense(rows, compute_type(settings.dtype))
 
 
 def _each_sequence(operands: Tensors, settings: Settings) -> Iterator[tuple[slice, slice, Formulas]]:

@@ -10,7 +10,7 @@ from anystride.core.layouts import (
     Layout,
     Shape,
     broadcast,
-    dense_strides,
+    dense,
     may_overlap,
     memory_order,
     padded,
@@ -120,7 +120,7 @@ def result_layouts(operands: Sequence[Layout | None], settings: Settings) -> tup
         rank = len(shape) - 1
         order = [*memory_order(padded(query.shape[:-1], rank), padded(query.strides[:-1], rank)), rank]
     rows = (*scores[:-1], 2)
-    return Layout(shape, dense_strides(shape, order), dtype), Layout(rows, dense_strides(rows), compute_type(dtype))
+    return dense(shape, dtype, order), dense(rows, compute_type(dtype))
 
 
 def outputs_among(layouts: Collection[str]) -> list[str]:

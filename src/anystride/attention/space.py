@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from anystride.attention.problem import Settings, check_broadcasts, scores_shape
-from anystride.core.layouts import Layout, Shape, dense_strides, padded
+from anystride.core.layouts import Layout, Shape, dense, padded
 from anystride.core.operands import FLOATING, REAL
 from anystride.core.symbolic import sym_max, sym_min
 
@@ -101,10 +101,10 @@ def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
         trailing = len(scores) - len(seed.shape)
         layouts["seed"] = replace(seed, shape=seed.shape + (1,) * trailing, strides=seed.strides + (0,) * trailing)
         rows = (*scores[len(seed.shape) : -1], 1)
-        layouts["row"] = Layout(rows, dense_strides(rows), seed.dtype)
+        layouts["row"] = dense(rows, seed.dtype)
     _check(layouts, scores)
     rows = (*scores[:-1], 2)  # Split-K needs the statistics even if the caller doesn't.
-    layouts.setdefault("statistics", Layout(rows, dense_strides(rows), settings.dtype))
+    layouts.setdefault("statistics", dense(rows, settings.dtype))
     sizes = (*batch[:-1], *head_factors, queries, 0 if 0 in batch else keys)
     low, high = settings.diagonals(queries, keys)
     return Space(sizes, {name: strides_of(name, layout) for name, layout in layouts.items()}, low, high)

@@ -1,7 +1,7 @@
 """The public functions."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -11,7 +11,9 @@ from torch import Tensor
 from anystride.contraction import notation
 from anystride.contraction.evaluation import (
     Context,
+    Maker,
     Schedule,
+    contract_pair,
     evaluate,
     evaluate_scaled,
     scalar_type,
@@ -20,8 +22,7 @@ from anystride.contraction.evaluation import (
 from anystride.contraction.explanation import ExplainedPath, explain
 from anystride.contraction.network import find_path, path_by_labels
 from anystride.core import backends
-from anystride.core.allocation import CPU
-from anystride.core.layouts import Layout, Shape, dense_strides, layout_of
+from anystride.core.layouts import Shape, dense, layout_of
 from anystride.core.operands import autocast_type, check_operands, flag, is_integer
 from anystride.core.operators import are_plain
 from anystride.core.sharding import is_sharded
@@ -65,7 +66,7 @@ def einsum(
     spelling, tensors = _split(equation, operands)
     plain = out is None and type(alpha) is int and type(beta) is int and alpha == 1 and beta == 0
     if plain:
-        return evaluate(_schedule(_for_einsum, (spelling, optimize), tensors, backend), tensors)
+        return _contracted(_for_einsum, (spelling, optimize), tensors, backend)
     device = check_operands(_by_name(tensors) if out is None else {**_by_name(tensors), "out": out})
     scalars = [scalar_type("alpha", alpha, device), scalar_type("beta", beta, device)]
     if out is not None and out.is_complex():  # real operands may be added to a complex `out`
@@ -93,7 +94,7 @@ def tensordot(a: Tensor, b: Tensor, axes: Any = 2, *, dims: Any = None, backend:
         if type(axes) is not int or axes != 2:
             raise TypeError(f"axes is {axes!r} and dims is {dims!r}, but only one of them is expected")
         axes = dims
-    return evaluate(_schedule(_for_tensordot, axes, (a, b), backend), (a, b))
+    return _contracted(_for_tensordot, axes, (a, b), backend)
 
 
 def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
@@ -171,16 +172,12 @@ def contract_path(equation: Any, *operands_or_shapes: Any, optimize: Any = "auto
     for position, x in enumerate(given):
         if not isinstance(x, Tensor) and not _is_shape(x):
             raise TypeError(f"operand {position} is {x!r}, but a tensor or a shape is expected")
-        layouts.append(layout_of(x) if isinstance(x, Tensor) else _contiguous(tuple(map(operator.index, x))))
+        layouts.append(layout_of(x) if isinstance(x, Tensor) else dense(tuple(map(operator.index, x)), torch.float32))
     shapes = [layout.shape for layout in layouts]
     network = _network(_frozen(spelling), shapes)
     explained = explain(network, find_path(network, network.sizes(shapes), _frozen(optimize)), layouts)
     print(explained)
     return explained
-
-
-def _contiguous(shape: tuple[int, ...]) -> Layout:
-    return Layout(shape, dense_strides(shape), torch.float32)
 
 
 def _is_shape(x: object) -> bool:
@@ -230,7 +227,7 @@ def _by_name(tensors: Sequence[Any]) -> dict[str, Any]:
 
 
 def _schedule(
-    make: Callable[[tuple[Any, Context], Sequence[Shape]], Schedule],
+    make: Maker,
     arguments: Any,
     tensors: Sequence[Any],
     backend: str | None,
@@ -238,14 +235,19 @@ def _schedule(
     autocast: bool = True,
 ) -> Schedule:
     """Check a call and order its steps."""
-    if tensors and are_plain(tensors, len(tensors)):
-        device, device_type, sharded = CPU, "cpu", False
-    else:
-        device = check_operands(_by_name(tensors))
-        device_type, sharded = device.type, is_sharded(*tensors)
-    cast = autocast_type(device_type) if autocast else None
-    context = Context(tuple([x.dtype for x in tensors]), device, backends.named(backend), cast, scalars, sharded)
+    device = check_operands(_by_name(tensors))
+    dtypes = tuple([x.dtype for x in tensors])
+    cast = autocast_type(device.type) if autocast else None
+    context = Context(dtypes, device, backends.named(backend), cast, scalars, is_sharded(*tensors))
     return recall(make, (_frozen(arguments), context), [tuple(x.shape) for x in tensors])
+
+
+def _contracted(make: Maker, arguments: Any, tensors: Sequence[Any], backend: str | None) -> Tensor:
+    if len(tensors) == 2 and backends.named(backend) is None and are_plain(tensors, 2):
+        result = contract_pair(make, _frozen(arguments), tensors)
+        if result is not None:
+            return result
+    return evaluate(_schedule(make, arguments, tensors, backend), tensors)
 
 
 def _frozen(x: Any) -> Any:

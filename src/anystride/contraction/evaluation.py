@@ -2,23 +2,25 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from anystride.contraction import autograd
+from anystride.contraction import autograd, programs
 from anystride.contraction.network import Path, Step, steps_of
 from anystride.contraction.notation import Network
-from anystride.contraction.problem import Settings
+from anystride.contraction.problem import OPERANDS, Settings
 from anystride.contraction.promotion import category, promoted, with_parts_of
 from anystride.core import backends
 from anystride.core.allocation import check_fits
 from anystride.core.layouts import Shape
-from anystride.core.operands import HALF, check_writable
-from anystride.core.operators import Tensors, unwatched
+from anystride.core.operands import HALF, autocast_type, check_writable, is_hashable
+from anystride.core.operators import Tensors, is_recorded, unwatched
+from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.core.sharding import is_sharded
+from anystride.runtime import Program
 
 
 class Context(NamedTuple):
@@ -36,6 +38,8 @@ class Context(NamedTuple):
 
 Schedule = tuple[tuple[tuple[int, ...], Settings], ...]
 """For each step, the numbers of its tensors and the operator's settings."""
+Maker = Callable[[tuple[Any, Context], Sequence[Shape]], Schedule]
+"""Makes a schedule from a public function's arguments, the context and the operands' shapes."""
 
 
 def schedule(network: Network, path: Path, shapes: Sequence[Shape], context: Context) -> Schedule:
@@ -92,9 +96,43 @@ def scalar_type(name: str, scalar: Any, device: torch.device) -> torch.dtype:
     raise TypeError(f"{name} is {scalar!r}, but a number or a 0-dimensional tensor is expected")
 
 
+class _Request(NamedTuple):
+    make: Maker
+    arguments: Any
+    autocast: torch.dtype | None
+    backend: str = "cpu"
+
+
+def contract_pair(make: Maker, arguments: Any, operands: Sequence[Tensor]) -> Tensor | None:
+    """The short way for two plain CPU tensors. It gives None if they need more than one step of a kernel."""
+    if not backends.HAS_CPU_KERNELS or not is_hashable(arguments):
+        return None
+    request = _Request(make, arguments, autocast_type("cpu"))
+    if not is_recorded(operands):
+        result: Tensor | None = _contract_pair(operands, request)
+        return result
+    settings = _settings_of_pair(operands, request)
+    return settings and autograd.contraction.direct(operands, settings)[0]
+
+
+def _only_step(plan: Plan, operands: Any, request: _Request) -> Settings | None:
+    context = Context(tuple([x.dtype for x in operands]), plan.device, None, request.autocast, ())
+    (tensors, settings), *others = request.make((request.arguments, context), [x.shape for x in operands])
+    return None if others or tensors != (0, 1) or settings.backend != "cpu" else settings
+
+
+def _plan_pair(plan: Plan, operands: Buffers, request: _Request) -> Buffer | None:
+    if (settings := _only_step(plan, operands, request)) is None:
+        return None
+    result = programs.plan_fresh(plan, operands, settings)
+    plan.record("contraction", "cpu", OPERANDS, operands)
+    return result
+
+
+_settings_of_pair, _contract_pair = Program(_only_step, names=OPERANDS), Program(_plan_pair, names=OPERANDS)
+
+
 def evaluate(steps: Schedule, operands: Sequence[Tensor]) -> Tensor:
-    if len(steps) == 1 and steps[0][0] == (0, 1):
-        return autograd.step(operands, steps[0][1])
     return autograd.step(_all_but_last(steps, operands), steps[-1][1])
 
 

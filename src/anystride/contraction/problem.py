@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from anystride.core.layouts import Layout, Shape, dense_strides
+from anystride.core.layouts import Layout, Shape, dense
 
 Labels: TypeAlias = tuple[int, ...]
 OPERANDS = ("first", "second")
@@ -35,7 +35,7 @@ class Settings(NamedTuple):
     def layout(self) -> Layout:
         if sorted(self.order) != list(range(len(self.shape))):
             raise ValueError(f"order is {self.order}, but a permutation of {len(self.shape)} axes is expected")
-        return Layout(self.shape, dense_strides(self.shape, self.order), self.dtype)
+        return dense(self.shape, self.dtype, self.order)
 
 
 def label_sizes(labelled: Sequence[tuple[Labels, Sequence[int]]]) -> dict[int, int]:

@@ -54,11 +54,11 @@ def _scale(tensor: Tensor, factor: Sequence[float]) -> None:
     tensor.mul_(complex(*factor) if factor[1] else factor[0])
 
 
-def _plan_fresh(plan: Plan, operands: Buffers, settings: Settings) -> Buffer:
+def plan_fresh(plan: Plan, operands: Buffers, settings: Settings) -> Buffer:
     result = plan.empty(settings.layout)
     plan_contraction(plan, (*operands, result), Update.of(settings))
     return result
 
 
-_fresh = Program(_plan_fresh, ("shape",), OPERANDS)
+_fresh = Program(plan_fresh, ("shape",), OPERANDS)
 _updated = Program(plan_contraction, ("factors",), (*OPERANDS, "out"))

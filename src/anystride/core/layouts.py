@@ -80,6 +80,10 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
+def dense(shape: Shape, dtype: torch.dtype, order: Sequence[int] | None = None) -> Layout:
+    return Layout(shape, dense_strides(shape, order), dtype)
+
+
 def may_overlap(shape: Shape, strides: Shape) -> bool:
     """False if each axis steps clear over all those inside it, so that no two elements share memory."""
     extent = 1
@@ -105,7 +109,7 @@ def gradient_order_of(tensor: torch.Tensor) -> Shape:
 
 
 def gradient_layout(operand: Layout) -> Layout:
-    return Layout(operand.shape, dense_strides(operand.shape, gradient_order(operand)), operand.dtype)
+    return dense(operand.shape, operand.dtype, gradient_order(operand))
 
 
 def gradient_layouts(operands: Sequence[Layout | None], wanted: Sequence[bool]) -> tuple[Layout, ...]:

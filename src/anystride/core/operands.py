@@ -129,6 +129,14 @@ def flag(name: str, value: object) -> bool:
     return integer(name, value) == 1
 
 
+def is_hashable(options: object) -> bool:
+    try:
+        hash(options)
+    except TypeError:
+        return False
+    return True
+
+
 def remembered(check: Callable[..., _Result]) -> Callable[..., _Result]:
     """A decorator for a pure function of options. Its answer is kept if all are of simple, immutable types."""
     cached = functools.lru_cache(maxsize=256, typed=True)(check)

@@ -8,7 +8,7 @@ autograd kernel, as those of built-in operators are. Nothing here imports the co
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy
 import torch
@@ -27,7 +27,8 @@ _Settings = TypeVar("_Settings")
 _library = torch.library.Library("anystride", "DEF")
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """A call of an operator, as its derivatives see it."""
 
     tensors: Tensors
@@ -54,7 +55,7 @@ class Rules:
     held: tuple[int, ...] = ()
     """The positions of small tensors that are filled in later. Hooks and checkpointing would replace a saved one."""
     alone: Callable[[Tensors, Sequence[Any]], Results] | None = None
-    """In place of `compute` where no derivative can follow. It may leave out the results that only those need."""
+    """In place of `compute` where no derivative can follow. It may leave out the constant results, which come last."""
     constant_results: tuple[int, ...] = ()
     """The positions of results that have no derivative."""
 
@@ -84,8 +85,8 @@ class Operator:
 
     def direct(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
         """Go round the dispatcher, for tensors that are known to be plain."""
-        if _recorded(tensors):
-            results: Results = self._derivatives.apply(self._rules.compute, settings, *tensors)
+        if _grad_enabled() and _any_requires_grad(*tensors):
+            results: Results = self._derivatives.apply(None, settings, *tensors)
             return results
         return self._alone(tensors, settings)
 
@@ -119,35 +120,40 @@ class Operator:
                 )
 
         tensors, settings = self.split(arguments)
-        if _unobserved(tensors) and not _recorded(tensors):  # as in the code that `torch.compile` generates
+        if _unobserved(tensors) and not is_recorded(tensors):  # as in the code that `torch.compile` generates
             return self.as_returned(self._rules.compute(tensors, settings))
         with enable_single_level_autograd_function():
             return self.as_returned(self._derivatives.apply(beneath_autograd, settings, *tensors))
 
 
 def _derivatives(name: str, rules: Rules) -> Any:
-    def forward(ctx: Any, compute: Callable[..., Results], settings: Sequence[Any], *tensors: Any) -> Results:
-        results = compute(tensors, settings)
-        ctx.settings, ctx.held = settings, rules.held and {position: tensors[position] for position in rules.held}
-        kept = (*tensors, *[results[position] for position in rules.kept_results])
+    kept_results, constant_results = rules.kept_results, rules.constant_results
+
+    def forward(ctx: Any, dispatch: Callable[..., Results] | None, settings: Sequence[Any], *tensors: Any) -> Results:
+        """With no way to dispatch, the call is a direct one."""
+        results = (dispatch or rules.compute)(tensors, settings)
+        ctx.call = settings, rules.held and {position: tensors[position] for position in rules.held}
+        kept = (*tensors, *[results[position] for position in kept_results])
         ctx.save_for_backward(*kept)
-        ctx.save_for_forward(*kept)
-        if rules.constant_results:
-            ctx.mark_non_differentiable(*[results[position] for position in rules.constant_results])
         ctx.set_materialize_grads(False)
+        if dispatch:
+            ctx.save_for_forward(*kept)
+        elif rules.alone:
+            return results[: -len(constant_results)]
+        ctx.mark_non_differentiable(*[results[position] for position in constant_results])
         return results
 
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Tensors:
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        if ctx.held:
-            saved = tuple([ctx.held.get(n, x) for n, x in enumerate(saved)])
-        call = Call(saved[: len(needed)], ctx.settings, saved[len(needed) :])
-        return None, None, *rules.backward(call, gradients, needed)
+        saved, needed, (settings, held) = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.call
+        if held:
+            saved = tuple([held.get(n, x) for n, x in enumerate(saved)])
+        count = len(needed)
+        return None, None, *rules.backward(Call(saved[:count], settings, saved[count:]), gradients, needed)
 
     def jvp(ctx: Any, _: None, __: None, *tangents: torch.Tensor | None) -> Any:
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
-            call = Call(primals[: len(tangents)], ctx.settings, tuple(primals[len(tangents) :]))
+            call = Call(primals[: len(tangents)], ctx.call[0], tuple(primals[len(tangents) :]))
             return tuple(rules.tangents(call, tangents))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
@@ -233,6 +239,7 @@ _UNUSUAL_FOR_CPU = ~_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView"
 _UNUSUAL_FOR_TENSOR = _UNUSUAL_FOR_CPU & ~_keys("CUDA", "AutogradCUDA", "AutocastCUDA")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _keys_of_thread, _keys_of_tensor = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_keys
+_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
 _profiling, _in_function_mode = torch._C._autograd._profiler_enabled, torch._C._is_torch_function_mode_enabled
 
 
@@ -249,18 +256,22 @@ def _unobserved(tensors: Tensors, unusual: int = _UNUSUAL_FOR_TENSOR) -> bool:
 
 def are_plain(tensors: Sequence[Any], required: int) -> bool:
     """Whether these are strided CPU tensors that only plain autograd is watching. After so many, any may be None."""
-    if torch.compiler.is_compiling() or _profiling() or not _unobserved(tensors, _UNUSUAL_FOR_CPU):
+    if torch.compiler.is_compiling() or _profiling():
         return False
-    return type(None) not in map(type, tensors[:required])
+    for x in tensors[:required]:
+        if x is None:
+            return False
+    return _unobserved(tensors, _UNUSUAL_FOR_CPU)
 
 
-def _recorded(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+def is_recorded(tensors: Tensors) -> bool:
+    """Whether autograd would record a call on these tensors."""
+    return _grad_enabled() and _any_requires_grad(*tensors)
 
 
 def unwatched(tensors: Tensors) -> bool:
     """Whether these are plain tensors that no part of PyTorch is following, so that a kernel may write in place."""
-    return not torch.compiler.is_compiling() and _unobserved(tensors) and not _recorded(tensors)
+    return not torch.compiler.is_compiling() and _unobserved(tensors) and not is_recorded(tensors)
 
 
 def on_host(table: torch.Tensor) -> NDArray[numpy.int64]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from anystride.core import allocation, tracing
-from anystride.core.layouts import Layout, Shape, dense_strides, layout_of
+from anystride.core.layouts import Layout, Shape, dense, layout_of
 from anystride.core.symbolic import Real, Symbol
 
 Frame: TypeAlias = "array[int]"
@@ -48,9 +48,11 @@ class Buffer(Layout):
         shape[axis] = length
         return self.strided(self.strides, start * self.strides[axis], shape)
 
-    def at(self, start: int) -> Buffer:
-        """From this entry of the first axis on."""
-        return self.narrow(0, start, self.shape[0] - start)
+    def at(self, *index: int) -> Buffer:
+        """The same axes, starting at this element. Its entries may be coordinates of a grid."""
+        offset = sum(start * stride for start, stride in zip(index, self.strides, strict=False))
+        rest = [size - start for size, start in zip(self.shape, index, strict=False)]
+        return self.strided(self.strides, offset, (*rest, *self.shape[len(index) :]))
 
     def movedim(self, source: int, destination: int) -> Buffer:
         order = list(range(len(self.shape)))
@@ -108,7 +110,7 @@ class Plan:
 
     def workspace(self, shape: Shape, dtype: torch.dtype) -> Buffer:
         """A contiguous tensor that lasts until the next is asked for. On the CPU, its memory is kept between calls."""
-        layout = Layout(shape, dense_strides(shape), dtype)
+        layout = dense(shape, dtype)
         if self.device.type != "cpu":
             return self.empty(layout)
         count = self.place(math.prod(shape))

@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from anystride.core.layouts import Layout, Shape, dense_strides, memory_order
+from anystride.core.layouts import Layout, Shape, dense, dense_strides, memory_order
 from anystride.core.operands import compute_type
 
 _Part = TypeVar("_Part")
@@ -113,7 +113,7 @@ def projection_layouts(operands: Sequence[Layout | None], settings: Settings) ->
     source, weight = operands[0], operands[PROJECTION.index("value_weight")]
     assert source is not None and weight is not None
     shape = (*source.shape[:-1], weight.shape[0])
-    return (Layout(shape, dense_strides(shape), settings.dtype),)
+    return (dense(shape, settings.dtype),)
 
 
 def update_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
@@ -122,7 +122,7 @@ def update_layouts(operands: Sequence[Layout | None], settings: Settings) -> tup
     assert x is not None and weight is not None
     dtype = product_type(settings.dtype, settings.backend)
     hidden = (_by_channel(x, width, dtype) for width in (weight.shape[0], weight.shape[0] // 2))
-    return Layout(x.shape, dense_strides(x.shape), settings.dtype), *hidden
+    return dense(x.shape, settings.dtype), *hidden
 
 
 def _by_channel(x: Layout, width: int, dtype: torch.dtype) -> Layout:

@@ -78,6 +78,7 @@ class _Fused(Generic[_Settings]):
 
     def __init__(self, definition: Definition[_Settings]) -> None:
         self._definition, self._count = definition, len(definition.operands)
+        self._settings = partial(settings_from, definition.settings)
         name, saved = definition.name, definition.saved
         self._backward_names = (*definition.operands, *["result"] * definition.keeps_result, *saved, "grad_result")
         self._programs = {
@@ -98,7 +99,7 @@ class _Fused(Generic[_Settings]):
                 self._tangents,
                 kept_results=tuple(range(1 - definition.keeps_result, 1 + len(saved))),
                 held=definition.held,
-                alone=partial(self._compute, saves=False) if definition.saves_on_demand else None,
+                alone=self._compute_alone if definition.saves_on_demand else None,
                 constant_results=tuple(range(1, 1 + len(saved))),
             ),
         )
@@ -116,9 +117,6 @@ class _Fused(Generic[_Settings]):
             ),
         )
 
-    def _settings(self, given: Sequence[Any]) -> _Settings:
-        return settings_from(self._definition.settings, given)
-
     def _describe(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
         return _allocated(self._definition.layouts(_layouts(tensors), self._settings(settings)), tensors)
 
@@ -127,6 +125,9 @@ class _Fused(Generic[_Settings]):
         results = plan.empty(first), *[plan.empty(layout) if saves else None for layout in saved]
         self._definition.plan(plan, operands, results, settings)
         return results
+
+    def _compute_alone(self, tensors: Tensors, given: Sequence[Any]) -> Results:
+        return self._compute(tensors, given, False)
 
     def _compute(self, tensors: Tensors, given: Sequence[Any], saves: bool = True) -> Results:
         settings = self._settings(given)

@@ -1,18 +1,18 @@
 """One cache for all that is decided from sizes and strides."""
 
 import functools
-import operator
 import os
 import threading
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 
 from anystride.core import backends
 from anystride.core.allocation import CPU
 from anystride.core.layouts import Layout, Shape, layout_of
+from anystride.core.operands import is_hashable
 from anystride.core.operators import Tensors, is_jit_tracing
 from anystride.core.plan import Buffers, Plan, Step
 from anystride.core.symbolic import Real, Symbol, Trace
@@ -21,6 +21,7 @@ from anystride.runtime.evaluator import HEADER, Tree, word_of
 
 _Settings = TypeVar("_Settings", bound=Any)
 _Result = TypeVar("_Result")
+_Recorder: TypeAlias = Callable[..., tuple[Plan, Any]]
 
 _MOST_BYTES = 16 << 20  # of traces, at which all are forgotten
 _trees: dict[Hashable, Tree] = {}
@@ -41,20 +42,18 @@ def forget() -> None:
         _bytes = 0
 
 
-def _call(
-    key: Hashable, inputs: Sequence[Any], tensors: list[Any], record: Callable[[Iterator[Any]], tuple[Plan, Any]]
-) -> Any:
+def _call(key: Hashable, inputs: Sequence[Any], tensors: list[Any], record: _Recorder, *arguments: Any) -> Any:
     """Run the plan that holds for these inputs. If there is none, `record` makes it, from a symbol for each."""
     leaf, frame = tree.find(inputs) if (tree := _trees.get(key)) else (None, None)
     if leaf is None:
-        leaf, frame = _traced(key, inputs, record).find(inputs)
+        leaf, frame = _traced(key, inputs, functools.partial(record, *arguments)).find(inputs)
     steps, returned = leaf
     for step in steps:
         step(frame, tensors)
     return returned(frame, tensors)
 
 
-def _traced(key: Hashable, inputs: Sequence[Any], record: Callable[[Iterator[Any]], tuple[Plan, Any]]) -> Tree:
+def _traced(key: Hashable, inputs: Sequence[Any], record: _Recorder) -> Tree:
     global _bytes, traces
     first = -HEADER - len(inputs)
     trace = Trace(first - 1)
@@ -88,12 +87,13 @@ class Program(Generic[_Settings]):
     ) -> None:
         """`names` are what errors call the tensors."""
         self._function, self._run_time, self._names = function, run_time, dict(enumerate(names))
-        self._split: Callable[[Any], tuple[Any, Any]] = self._first_split if run_time else lambda given: (given, ())
+        self._latest: tuple[Any, list[Any], list[Any]] = self, [], []
 
     def __call__(self, tensors: Tensors, settings: _Settings = None) -> Any:  # type: ignore[assignment]
-        fixed, varying = self._split(settings)
-        key = [self, fixed]
-        inputs: list[Any] = []
+        latest, fixed, varying = self._latest
+        if settings is not latest:
+            _, fixed, varying = self._latest = settings, *self._split(settings)
+        key, inputs = fixed.copy(), varying.copy()
         for x in tensors:
             if x is None:
                 key.append(None)
@@ -103,30 +103,28 @@ class Program(Generic[_Settings]):
                 inputs += x.shape
                 inputs += strides
                 inputs += x.data_ptr(), x.storage_offset(), x.untyped_storage().nbytes()
-        for setting in varying:
-            if type(setting) is tuple:
-                key.append(len(setting))
-                inputs += setting
-            else:
-                key.append(type(setting))
-                if setting is not None:
-                    inputs.append(setting)
         if settings is None or settings.backend == "cpu":
             key += torch.get_num_threads(), selected()
         else:
             key.append(_gpu_machine()(_device(tensors)))
-        return _call(tuple(key), inputs, list(tensors), lambda symbols: self._record(tensors, settings, symbols))
+        return _call(tuple(key), inputs, list(tensors), self._record, tensors, settings)
 
-    def _first_split(self, settings: Any) -> tuple[Any, Any]:
-        fixed = operator.attrgetter(*[name for name in settings._fields if name not in self._run_time])
-        varying = operator.attrgetter(*self._run_time)
-        if len(self._run_time) == 1:
-            self._split = lambda given: (fixed(given), (varying(given),))
-        else:
-            self._split = lambda given: (fixed(given), varying(given))
-        return self._split(settings)
+    def _split(self, settings: Any) -> tuple[list[Any], list[Any]]:
+        """What the settings add to the key, and to the inputs."""
+        if not self._run_time:
+            return [self, settings], []
+        key, inputs = [*settings, self], []
+        for place in map(settings._fields.index, self._run_time):
+            setting = settings[place]
+            key[place] = len(setting) if type(setting) is tuple else type(setting)
+            inputs += setting if type(setting) is tuple else () if setting is None else (setting,)
+        return key, inputs
 
     def _record(self, tensors: Tensors, settings: Any, symbols: Iterator[Any]) -> tuple[Plan, Any]:
+        for name in self._run_time:
+            if (setting := getattr(settings, name)) is not None:
+                symbol = _next(symbols, len(setting)) if type(setting) is tuple else next(symbols)
+                settings = settings._replace(**{name: symbol})
         plan, buffers = Plan(_device(tensors), torch.get_num_threads()), []
         for x in tensors:
             if x is None:
@@ -136,10 +134,6 @@ class Program(Generic[_Settings]):
             address, offset, held = _next(symbols, 3)
             _check_storage(self._names.get(len(buffers), "a tensor"), layout, offset, held)
             buffers.append(plan.given(layout, address))
-        for name in self._run_time:
-            if (setting := getattr(settings, name)) is not None:
-                symbol = _next(symbols, len(setting)) if type(setting) is tuple else next(symbols)
-                settings = settings._replace(**{name: symbol})
         return plan, self._function(plan, buffers, settings)
 
 
@@ -169,16 +163,16 @@ def recall(function: Callable[[Any, Sequence[Shape]], _Result], options: Any, sh
         return function(options, shapes)
     if is_jit_tracing():  # whose sizes are tensors
         return function(options, [tuple(map(int, shape)) for shape in shapes])
-    try:
-        hash(key)
-    except TypeError:
+    if not is_hashable(options):
         return function(options, shapes)
-
-    def record(symbols: Iterator[Any]) -> tuple[Plan, Any]:
-        return Plan(CPU, 1), function(options, [_next(symbols, len(shape)) for shape in shapes])
-
-    result: _Result = _call(key, inputs, [], record)
+    result: _Result = _call(key, inputs, [], _record_pure, function, options, shapes)
     return result
+
+
+def _record_pure(
+    function: Callable[..., Any], options: Any, shapes: Sequence[Shape], symbols: Iterator[Any]
+) -> tuple[Plan, Any]:
+    return Plan(CPU, 1), function(options, [_next(symbols, len(shape)) for shape in shapes])
 
 
 @functools.cache

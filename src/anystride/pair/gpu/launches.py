@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anystride.core.axes import Axis, merged
 from anystride.core.division import ceil_div
-from anystride.core.layouts import Layout, dense_strides
+from anystride.core.layouts import dense
 from anystride.core.operands import compute_type
 from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_max, sym_min
@@ -90,7 +90,7 @@ class _Binding:
             1, sym_min(2 * self._machine.processors // blocks, ceil_div(self._positions, start.rows), most)
         )
         shapes = [(chunks, self._width, n) for n in (width, 1)]
-        sums = [self._plan.empty(Layout(shape, dense_strides(shape), wide)) for shape in shapes]
+        sums = [self._plan.empty(dense(shape, wide)) for shape in shapes]
 
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
             mode = self._mode(tiling)._replace(of_value=side == "value", of_gate=side == "gate")
