@@ -5,10 +5,10 @@ import torch
 
 import anystride
 from anystride import LazyTensor
+from anystride.expr.functions import FUNCTIONS
+from anystride.expr.graph import Node, apply, leaf, to_text
 from anystride.lazy.autograd import reduce as operator
-from anystride.lazy.functions import FUNCTIONS
-from anystride.lazy.gpu.emitter import source_of
-from anystride.lazy.graph import Node, apply, leaf, to_text
+from anystride.lazy.gpu.formula import source_of
 from anystride.lazy.plan import Schedule, Varies
 from anystride.lazy.problem import Settings
 from anystride.testing.verify import assert_close

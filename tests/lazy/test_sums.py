@@ -8,8 +8,8 @@ import anystride
 from anystride import LazyTensor, Vi, Vj
 from anystride.core.layouts import layout_of
 from anystride.core.operands import FLOATING
+from anystride.expr.graph import from_text, to_text
 from anystride.jit import compiler
-from anystride.lazy.graph import from_text, to_text
 from anystride.lazy.plan import Varies, plan_reduction, variation
 from anystride.lazy.problem import Settings
 from anystride.lazy.variables import bind

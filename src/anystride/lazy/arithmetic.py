@@ -1,6 +1,6 @@
 """Arithmetic on formulas that may be complex. The graph itself knows only real numbers."""
 
-from anystride.lazy.graph import Node, apply, constant
+from anystride.expr.graph import Node, apply, constant
 
 Parts = tuple[Node, ...]
 """A real formula, or a complex one's real and imaginary parts."""

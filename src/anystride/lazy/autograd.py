@@ -13,10 +13,11 @@ from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order_of
 from anystride.core.operands import cast_bytes
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
-from anystride.lazy import derivatives, programs, reference
-from anystride.lazy.algebra import concat, embed, extract
-from anystride.lazy.functions import select
-from anystride.lazy.graph import Node, apply, constant, from_text, leaf, ordered, spread, to_text
+from anystride.expr import derivatives
+from anystride.expr.algebra import concat, embed, extract
+from anystride.expr.functions import select
+from anystride.expr.graph import Node, apply, constant, from_text, leaf, ordered, spread, to_text
+from anystride.lazy import programs, reference
 from anystride.lazy.problem import RANGES, SELECTING, SLOTS, Settings
 from anystride.lazy.ranges import blocks_of
 

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Hashable
 
-from anystride.lazy import derivatives
-from anystride.lazy.algebra import concat, embed, extract
-from anystride.lazy.graph import Node, constant, spread, total
+from anystride.expr import derivatives
+from anystride.expr.algebra import concat, embed, extract
+from anystride.expr.graph import Node, constant, spread, total
 
 
 def grad(f: Node, x: Node, cotangent: Node) -> Node:

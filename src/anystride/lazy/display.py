@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from anystride.lazy.graph import Node, ordered
+from anystride.expr.graph import Node, ordered
 from anystride.lazy.variables import Source, Variable
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "less": "<", "at_most": "<=", "equal": "=="}

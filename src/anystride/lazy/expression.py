@@ -14,9 +14,10 @@ from torch import Tensor
 
 from anystride.core.layouts import Shape, broadcast
 from anystride.core.operands import check_operands, flag, integer, is_integer
-from anystride.lazy import algebra, calculus, display, functions
+from anystride.expr import algebra, functions
+from anystride.expr.graph import Node, apply, constant, leaf, least, spread, substituted, total
+from anystride.lazy import calculus, display
 from anystride.lazy.arithmetic import ZERO, Parts, add, both, divide, modulus, multiply, subtract, turn
-from anystride.lazy.graph import Node, apply, constant, leaf, least, spread, substituted, total
 from anystride.lazy.ranges import are_equal, swap_axes
 from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, sources_of, spaced
 

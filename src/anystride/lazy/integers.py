@@ -14,7 +14,7 @@ from torch import Tensor
 from anystride.core.operands import INTEGERS
 from anystride.core.operators import has_memory
 from anystride.core.sharding import is_sharded
-from anystride.lazy.graph import Node
+from anystride.expr.graph import Node
 
 EXACT_BELOW = {torch.bfloat16: 2**8, torch.float16: 2**11, torch.float32: 2**24, torch.float64: 2**53}
 _SINGLE, _DOUBLE = EXACT_BELOW[torch.float32], EXACT_BELOW[torch.float64]

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from anystride.lazy import algebra
-from anystride.lazy.graph import constant, spread
+from anystride.expr import algebra
+from anystride.expr.graph import constant, spread
 from anystride.lazy.tensor import LazyTensor
 
 MOST_CHARACTERS, MOST_NESTING = 20_000, 100

@@ -16,8 +16,8 @@ from dataclasses import dataclass, replace
 
 from anystride.core.axes import typical_sizes
 from anystride.core.layouts import Layout, Shape, moving_strides
-from anystride.lazy.functions import FUNCTIONS
-from anystride.lazy.graph import Node, constant, from_text, ordered, spread, to_text
+from anystride.expr.functions import FUNCTIONS
+from anystride.expr.graph import Node, constant, from_text, ordered, spread, to_text
 from anystride.lazy.problem import SELECTING, Settings
 
 MOST_LANES, MOST_ROWS = 256, 48

@@ -29,7 +29,7 @@ import torch
 from torch import Tensor
 
 from anystride.core.layouts import Layout, Shape, dense_strides
-from anystride.lazy.graph import from_text, ordered
+from anystride.expr.graph import from_text, ordered
 
 SLOTS = 48
 """For leaves. Each order of derivative takes up to two more, or in forward mode one more for each tangent."""

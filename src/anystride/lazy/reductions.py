@@ -13,9 +13,9 @@ from anystride.core.allocation import check_fits
 from anystride.core.layouts import Shape
 from anystride.core.operands import check_operands, check_writable, flag, summing_type
 from anystride.core.operators import unwatched
-from anystride.lazy.algebra import concat, interleave
+from anystride.expr.algebra import concat, interleave
+from anystride.expr.graph import Node, constant, spread, to_text
 from anystride.lazy.autograd import reduce
-from anystride.lazy.graph import Node, constant, spread, to_text
 from anystride.lazy.problem import Settings
 from anystride.lazy.ranges import as_tensors
 from anystride.lazy.variables import Bound

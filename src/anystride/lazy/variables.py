@@ -10,8 +10,8 @@ from torch import Tensor
 
 from anystride.core.layouts import Shape, broadcast
 from anystride.core.operands import FLOATING, HALF, INTEGERS, REAL, autocast_type, check_operands, refuse_jit_tracing
-from anystride.lazy.algebra import extract
-from anystride.lazy.graph import Node, leaf, ordered, substituted
+from anystride.expr.algebra import extract
+from anystride.expr.graph import Node, leaf, ordered, substituted
 from anystride.lazy.integers import EXACT_BELOW, exact_types
 
 PARAMETER = 2

@@ -1,4 +1,4 @@
-"""Lazy reductions on the CPU: `tiles` lays out scratch, `points` and `kernel` write code, and `launches` runs it."""
+"""Lazy reductions on the CPU: `tiles` lays out scratch, `kernel` writes the code, and `launches` runs it."""
 
 from anystride.lazy.cpu.launches import reduce, split
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from anystride.expr.cpu import DEPTH, NARROW, Point, entries
+from anystride.expr.graph import Node
 from anystride.jit import (
     Coordinate,
     Index,
@@ -42,9 +44,7 @@ from anystride.jit import (
 from anystride.jit.elementary import FORMATS
 from anystride.jit.summation import RUN
 from anystride.lazy.cpu.least import empty_key, keep_least, recoded
-from anystride.lazy.cpu.points import Point, entries
-from anystride.lazy.cpu.tiles import DEPTH, LEFT, NARROW, OTHER, RUNNING, SUMS, TILE_HEIGHT, TOTAL, VALUES, Tiles
-from anystride.lazy.graph import Node
+from anystride.lazy.cpu.tiles import LEFT, OTHER, RUNNING, SUMS, TILE_HEIGHT, TOTAL, VALUES, Tiles
 from anystride.lazy.plan import Schedule, Varies
 from anystride.lazy.problem import SELECTING
 
@@ -138,6 +138,9 @@ class _Reduction:
         offset, plane, row = self._tiles.places[key]
         return replace(self._memory.moved(offset), strides=(plane, row, self._dtype.itemsize))
 
+    def _spilled(self, node: Node) -> View:
+        return self._tile(("spilled", node))
+
     def _matrix(self, key: Hashable) -> View:
         """All the rows of all the planes, for a routine that takes any stride between them."""
         return self._tile(key).part(0).with_any_strides()
@@ -211,7 +214,7 @@ class _Reduction:
                     own, tile = self._tiles.varies[node], self._tile(node)
                     return tile[entry, row if own == varies else 0, column] if own else tile.broadcast(entry)
 
-                point = Point(list(targets.values()), known, read, self._tile, self._dtype, self._lanes)
+                point = Point(list(targets.values()), known, read, self._spilled, self._dtype, self._lanes)
                 for key, node in targets.items():
                     for entry in entries(node.width):
                         self._tile(key)[entry, row, column] = point.at(node, entry)
@@ -239,7 +242,7 @@ class _Reduction:
                 return tile.at(entry, row if varies == Varies.PAIRS else 0, column + within).read(lanes)
             return tile.get(entry, 0, row if varies else 0).splat(lanes)
 
-        return Point(roots, {*self._tiles.stored, *self._in_panel}, read, self._tile, self._dtype, lanes)
+        return Point(roots, {*self._tiles.stored, *self._in_panel}, read, self._spilled, self._dtype, lanes)
 
     def _take_panel(self, column: Value, start: Value, count: Value, left: View | None) -> None:
         kind, (f, *_), tiles = self._schedule.kind, self._tiles.roots, self._tiles

@@ -4,18 +4,14 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from anystride.core.division import ceil_div
+from anystride.expr.cpu import NARROW, spills
+from anystride.expr.functions import FUNCTIONS
+from anystride.expr.graph import Node, from_text, ordered
 from anystride.jit.views import CACHE_LINE
-from anystride.lazy.functions import FUNCTIONS
-from anystride.lazy.graph import Node, from_text, ordered
 from anystride.lazy.plan import MOST_LANES, MOST_ROWS, Schedule, Varies, variation
 from anystride.lazy.problem import SELECTING
 
-NARROW = 8
-"""Widths up to this are unrolled into registers. Wider ones are loops."""
 TILE_HEIGHT = 6
-DEPTH = 128
-"""A wide sum is taken in blocks of so many entries, whose part of a panel stays in the first-level cache. Every way of
-forming it keeps to those blocks and to their order, so that all give the same bits."""
 SUMS, OTHER, VALUES, RUNNING, LEFT = "sums", "other", "values", "running", "left"
 """The tiles of the two results; of the first formula and of a block's sums, over a panel; and of a left factor."""
 TOTAL = "total"
@@ -114,10 +110,3 @@ class Tiles:
             self.places[key] = Tile(offset, rows * row, row)
             offset += planes * rows * row
         return offset
-
-
-def spills(node: Node) -> Node | None:
-    """The node that must lie in memory at each point for this one's sake, since a run-time index reaches into it."""
-    if node.op == "gather" and node.width > NARROW and node.arguments[0].width > 1:
-        return node.arguments[0]
-    return node if node.op == "scatter" and max(node.width, node.arguments[0].width) > NARROW else None

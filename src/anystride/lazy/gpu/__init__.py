@@ -1,4 +1,4 @@
-"""Lazy reductions in Triton: `emitter` writes a formula, `kernels` reduce it, and `launches` binds the two."""
+"""Lazy reductions in Triton: `formula` writes the source, `kernels` reduce it, and `launches` binds the two."""
 
 from anystride.lazy.gpu.launches import reduce, split
 

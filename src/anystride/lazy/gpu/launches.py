@@ -12,14 +12,14 @@ from anystride.core.layouts import moving_strides
 from anystride.core.operands import HALF
 from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_min
+from anystride.expr.graph import from_text
 from anystride.gpu.launch import launch
 from anystride.gpu.machine import machine_for, types_for
 from anystride.gpu.tiling import SMALLEST, Tiling, side
 from anystride.gpu.views import View, on_device, sizes_of, strides_of, view_of
 from anystride.lazy.gpu import kernels
-from anystride.lazy.gpu.emitter import formula_for
+from anystride.lazy.gpu.formula import formula_for
 from anystride.lazy.gpu.leaves import Axes
-from anystride.lazy.graph import from_text
 from anystride.lazy.plan import plan_reduction
 from anystride.lazy.problem import SELECTING, Settings
 from anystride.lazy.ranges import Blocks

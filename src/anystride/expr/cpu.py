@@ -1,16 +1,38 @@
-"""Code for a formula at one vector of points."""
+"""An expression inside a CPU kernel, at one vector of points."""
 
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 
-from anystride.jit import Index, Value, Var, View, constant, lift, loop, minimum, where
+from anystride.expr.functions import FUNCTIONS
+from anystride.expr.graph import ALONG_WIDTH, PRODUCTS, Node, ordered
+from anystride.jit import Index, Value, Var, View, constant, lift, local, loop, minimum, where
 from anystride.jit.values import multiply_add, rounded_add
-from anystride.lazy.cpu.tiles import DEPTH, NARROW, spills
-from anystride.lazy.functions import FUNCTIONS
-from anystride.lazy.graph import ALONG_WIDTH, PRODUCTS, Node, ordered
+
+NARROW = 8
+"""Widths up to this are unrolled into registers. Wider ones are loops."""
+DEPTH = 128
+"""A wide sum is taken in blocks of so many entries, which stay in the first-level cache. A kernel that forms such a sum
+itself must keep to those blocks and to their order, so that it gives the same bits."""
+
+
+def evaluate(root: Node, leaves: Sequence[Value]) -> Value:
+    """A scalar expression of scalar leaves, whose keys are positions in `leaves`. Those are vectors of one dtype."""
+    values = {x: leaves[x.detail] for x in ordered([root]) if x.op == "leaf"}
+    if any(x.width > 1 for x in (root, *values)):
+        raise ValueError("an expression or one of its leaves is a vector, but scalars are expected")
+    dtype, lanes = leaves[0].dtype, leaves[0].lanes
+    memory = {x: local(dtype, x.width, lanes) for x in map(spills, ordered([root])) if x is not None}
+    return Point([root], values, lambda node, _: values[node], memory.__getitem__, dtype, lanes).at(root, 0)
+
+
+def spills(node: Node) -> Node | None:
+    """The node that must lie in memory at each point for this one's sake, since a run-time index reaches into it."""
+    if node.op == "gather" and node.width > NARROW and node.arguments[0].width > 1:
+        return node.arguments[0]
+    return node if node.op == "scatter" and max(node.width, node.arguments[0].width) > NARROW else None
 
 
 def entries(width: int) -> Iterator[Index]:
@@ -26,12 +48,12 @@ class Point:
         roots: Sequence[Node],
         known: Collection[Node],
         read: Callable[[Node, Index], Value],
-        tile: Callable[[Hashable], View],
+        memory: Callable[[Node], View],
         dtype: torch.dtype,
         lanes: int,
     ) -> None:
-        """`read` gives an entry of a node that is `known`."""
-        self._known, self._read, self._tile, self._dtype, self._lanes = known, read, tile, dtype, lanes
+        """`read` gives an entry of a `known` node. `memory` has a vector for each entry of a node that `spills`."""
+        self._known, self._read, self._memory, self._dtype, self._lanes = known, read, memory, dtype, lanes
         self._registers: dict[Node, list[Value]] = {}
         self._spilled: set[Node] = set()
         self._ready = set(known)
@@ -73,7 +95,7 @@ class Point:
         if node in self._registers and isinstance(entry, int):
             return self._registers[node][entry]
         if node in self._spilled:
-            return self._tile(("spilled", node)).at(entry).read(self._lanes)
+            return self._memory(node).at(entry).read(self._lanes)
         return self.at(node.arguments[0], 0 if node.arguments[0].width == 1 else node.detail.at(entry))
 
     def _compute(self, node: Node, entry: Index, arguments: Sequence[Value]) -> Value:
@@ -126,12 +148,12 @@ class Point:
     def _spill(self, node: Node) -> None:
         if node not in self._known and node not in self._spilled:
             for entry in entries(node.width):
-                self._tile(("spilled", node)).at(entry).write(self.at(node, entry))
+                self._memory(node).at(entry).write(self.at(node, entry))
             self._spilled.add(node)
             self._ready.add(node)
 
     def _scatter_in_memory(self, node: Node) -> None:
-        (source,), memory = node.arguments, self._tile(("spilled", node))
+        (source,), memory = node.arguments, self._memory(node)
         for entry in entries(node.width):
             memory.at(entry).write(self._number(0))
         for entry in entries(source.width):

@@ -1,7 +1,7 @@
 """The elementwise functions. A row gives one its reference, CPU and Triton forms, its cost and its derivatives.
 
-Each rounds its own result, and is never fused with its neighbours. So a formula has the same bits at a point in every
-reduction that evaluates it, and f - max f is exactly 0 there, however large f is.
+Each rounds its own result, and is never fused with its neighbours. So an expression has the same bits at a point in
+every kernel that evaluates it, and f - max f is exactly 0 there, however large f is.
 """
 
 import math
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from anystride import jit
+from anystride.expr.graph import Node, Operand, apply
 from anystride.jit import Value, transcendental
 from anystride.jit.values import rounded_add, rounded_mul, rounded_sub
-from anystride.lazy.graph import Node, Operand, apply
 
 
 class Function(NamedTuple):

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Hashable, Mapping
 
-from anystride.lazy.functions import FUNCTIONS, select
-from anystride.lazy.graph import STRUCTURAL, Node, apply, gather, iota, least, ordered, scatter, spread, total
+from anystride.expr.functions import FUNCTIONS, select
+from anystride.expr.graph import STRUCTURAL, Node, apply, gather, iota, least, ordered, scatter, spread, total
 
 
 def gradient(root: Node, key: Hashable, incoming: Node) -> Node | None:

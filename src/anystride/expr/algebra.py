@@ -4,8 +4,8 @@ import functools
 import math
 from collections.abc import Sequence
 
-from anystride.lazy.functions import select
-from anystride.lazy.graph import Node, Places, apply, constant, gather, iota, scatter, spread, total
+from anystride.expr.functions import select
+from anystride.expr.graph import Node, Places, apply, constant, gather, iota, scatter, spread, total
 
 
 def step(x: Node) -> Node:

@@ -1,4 +1,4 @@
-"""Formulas as graphs of a few primitives, simplified as they are built, and written as text to cross an operator.
+"""Expressions as graphs of a few primitives, simplified as they are built, and written as text to cross an operator.
 
 A node is a vector of some width at each point of an iteration space. Elementwise functions broadcast a width of 1.
 Nothing here recurses, so a formula's depth is no danger.
@@ -203,17 +203,20 @@ def substituted(roots: Sequence[Node], replace: Callable[[Node], Node]) -> list[
     return [new[root] for root in roots]
 
 
-def to_text(roots: Sequence[Node]) -> tuple[str, list[Any]]:
-    """The formulas with equal parts shared, and the keys of their leaves, which the text numbers in order."""
+def to_text(roots: Sequence[Node], keys: Iterable[Any] = ()) -> tuple[str, list[Any]]:
+    """The expressions with equal parts shared, and their leaves' keys in the order in which the text numbers them.
+
+    The `keys` that are given come first, whether or not a leaf has them.
+    """
     numbers: dict[Node, int] = {}
     rows: dict[tuple[Any, ...], int] = {}
-    keys: dict[Any, int] = {}
+    leaves = {key: number for number, key in enumerate(keys)}
     for node in ordered(roots):
         arguments = [numbers[x] for x in node.arguments]
-        detail = keys.setdefault(node.detail, len(keys)) if node.op == "leaf" else node.detail
+        detail = leaves.setdefault(node.detail, len(leaves)) if node.op == "leaf" else node.detail
         row = node.op, tuple(sorted(arguments) if node.op in ("add", "mul") else arguments), node.width, detail
         numbers[node] = rows.setdefault(row, len(rows))
-    return _spelled(tuple(rows), tuple([numbers[root] for root in roots])), list(keys)
+    return _spelled(tuple(rows), tuple([numbers[root] for root in roots])), list(leaves)
 
 
 @evaluated_while_compiling

@@ -1,0 +1,1 @@
+"""Expressions in Triton: `emitter` writes their source, which calls the functions in `support`."""
