@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import anystride
 from anystride import LazyTensor, Pm, Vi, Vj
-from anystride.lazy.variables import bind
+from anystride.lazy.variables import Formulas, bind
 from anystride.testing.memory import allocations
 
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -90,8 +90,8 @@ def test_results_that_are_ids_or_indices(backend):
 )
 def test_what_float32_holds_is_computed_in_it(formula):
     lazy = formula(Vi(torch.ones(5, 1)))
-    bound = bind(lazy._parts, lazy._sizes, {}, False)
-    assert bound.leaves[-1].dtype == bound.dtype == torch.float32
+    bound = bind(Formulas(lazy._parts), lazy._sizes, {}, False)
+    assert bound.compute_dtype == bound.dtype == torch.float32
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ import anystride
 from anystride import LazyTensor, Vi, Vj
 from anystride.core.layouts import layout_of
 from anystride.core.operands import FLOATING
-from anystride.expr.graph import from_text, to_text
+from anystride.expr.graph import from_text
 from anystride.jit import compiler
 from anystride.lazy.plan import Varies, plan_reduction, variation
 from anystride.lazy.problem import Settings
-from anystride.lazy.variables import bind
+from anystride.lazy.variables import Formulas, bind
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
 from tests.lazy.cases import check, distance, gaussian, points, randn, subject
@@ -51,10 +51,11 @@ def test_the_founding_case(backend, batch_first):
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_the_planner_takes_the_exponential_once_for_the_whole_batch(batch_first):
     lazy = founding(*(torch.empty(x, device="meta") for x in ((32, 720, 4096), (720, 256), (4096,))), batch_first)
-    bound = bind(lazy._parts, lazy._sizes, {}, False)
-    text, used = to_text(bound.roots)
-    settings = Settings(text, "sum", 1, bound.sizes, (len(bound.sizes) - 1,), (), torch.float32, torch.float32, "cpu")
-    plan = plan_reduction(settings, [layout_of(bound.leaves[n]) for n in used], 8, False)
+    bound = bind(Formulas(lazy._parts), lazy._sizes, {}, False)
+    settings = Settings(
+        bound.text, "sum", 1, bound.sizes, (len(bound.sizes) - 1,), (), torch.float32, torch.float32, "cpu"
+    )
+    plan = plan_reduction(settings, list(map(layout_of, bound.leaves)), 8, False)
     assert (plan.schedule.kind, plan.rows) == ("product", 0 if batch_first else None)
     assert [
         v for x, v in variation(from_text(plan.schedule.formula), plan.schedule.leaves).items() if x.op == "exp"

@@ -57,16 +57,24 @@ class Genred:
         self.reduction_op, self.formula2 = reduction_op, formula2
         self.opt_arg = integer("opt_arg", opt_arg) if "K" in self._name else opt_arg
         self._deferred()
+        Options.of(self._keywords)
 
     def _deferred(self) -> Callable[..., Any]:
         texts = (self.formula,) if self.formula2 is None else (self.formula, self.formula2)
-        (formula, *weight), _, declared = parse(texts, self.aliases)
-        joined = self._front(formula)._real(self._name, lambda f, *_: f, *weight)
-        sources = _sources(declared)
-        return joined._deferred(self._name, self.axis, self._keywords, next(iter(weight), None), self.opt_arg, sources)
+        keep = self.opt_arg if "K" in self._name else None
+        return _reduction_of(self._front, texts, self.aliases, self._name, self.axis, keep)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._deferred()(*arguments, **keywords)
+        return self._deferred()(*arguments, **self._keywords | keywords)
+
+
+@functools.lru_cache(maxsize=256)
+def _reduction_of(
+    front: type[LazyTensor], texts: tuple[str, ...], aliases: tuple[str, ...], name: str, axis: int, keep: int | None
+) -> Callable[..., Any]:
+    (formula, *weight), _, declared = parse(texts, aliases)
+    joined = front(formula)._real(name, lambda f, *_: f, *weight)
+    return joined._deferred(name, axis, {}, next(iter(weight), None), keep, _sources(declared))
 
 
 class KernelSolve:

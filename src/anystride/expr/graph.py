@@ -10,9 +10,11 @@ import functools
 import json
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 from anystride.core.operators import evaluated_while_compiling
+
+_Arguments = ParamSpec("_Arguments")
 
 MOST_WIDTH = 1 << 16
 ALONG_WIDTH = ("sum", "min", "argmin")
@@ -55,7 +57,10 @@ class Node:
         self.op, self.arguments, self.width = op, arguments, width
         self.detail = detail
         """A leaf's key, a constant's value, or the `Places` of a gather or a scatter."""
-        self.depth: int = 1 + max([0, *[x.depth for x in arguments]])
+        self.depth: int = 1
+        for x in arguments:
+            if x.depth >= self.depth:
+                self.depth = x.depth + 1
 
     def __add__(self, other: Operand) -> Node:
         return apply("add", self, other)
@@ -102,12 +107,18 @@ def iota(width: int) -> Node:
 
 
 def apply(op: str, *operands: Operand) -> Node:
-    nodes = [x if isinstance(x, Node) else constant(x) for x in operands]
-    width = max(x.width for x in nodes)
-    if any(x.width not in (1, width) for x in nodes):
-        raise ValueError(f"{op} is given the widths {[x.width for x in nodes]}, but equal ones, or 1, are expected")
-    arguments = tuple([_narrowed(x) for x in nodes])
-    return spread(_simplified(op, *arguments) or Node(op, arguments, max(x.width for x in arguments)), width)
+    """The elementwise function `op`, which is a key of `functions.FUNCTIONS`."""
+    arguments, width, computed_width = [], 1, 1
+    for operand in operands:
+        x = operand if isinstance(operand, Node) else constant(operand)
+        if x.width > 1:
+            if width not in (1, x.width):
+                widths = [y.width if isinstance(y, Node) else 1 for y in operands]
+                raise ValueError(f"{op} is given the widths {widths}, but equal ones, or 1, are expected")
+            width, x = x.width, _narrowed(x)
+            computed_width = max(computed_width, x.width)
+        arguments.append(x)
+    return spread(_simplified(op, *arguments) or Node(op, tuple(arguments), computed_width), width)
 
 
 def _narrowed(x: Node) -> Node:
@@ -168,8 +179,8 @@ def total(x: Node) -> Node:
     """The sum of the entries. Scalar factors are taken out of it, which leaves dot products and distances bare."""
     width, factors = x.width, []
     while x.width > 1:
-        scalars = [y for y in x.arguments if y.width == 1]
-        if x.op == "neg" or (x.op == "mul" and scalars):
+        scalars = [y for y in x.arguments if y.width == 1] if x.op == "mul" else []
+        if x.op == "neg" or scalars:
             factors.append(scalars[0] if scalars else constant(-1))
             x = next(y for y in x.arguments if y.width > 1)
         else:
@@ -185,13 +196,18 @@ def least(op: str, x: Node) -> Node:
 def ordered(roots: Iterable[Node], known: Collection[Node] = ()) -> list[Node]:
     """The nodes beneath these, each after its arguments, short of those that are `known`."""
     found: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack = list(roots)[::-1]
     while stack:
-        node, ready = stack.pop()
-        if ready:
-            found[node] = None
-        elif node not in found and node not in known:
-            stack += [(node, True), *[(x, False) for x in reversed(node.arguments)]]
+        node = stack[-1]
+        if node in found or node in known:
+            stack.pop()
+            continue
+        for x in node.arguments:
+            if x not in found and x not in known:
+                stack.append(x)
+                break
+        else:
+            found[stack.pop()] = None
     return list(found)
 
 
@@ -203,23 +219,34 @@ def substituted(roots: Sequence[Node], replace: Callable[[Node], Node]) -> list[
     return [new[root] for root in roots]
 
 
-def to_text(roots: Sequence[Node], keys: Iterable[Any] = ()) -> tuple[str, list[Any]]:
+def to_text(roots: Sequence[Node], keys: Iterable[Any] = (), nodes: Sequence[Node] = ()) -> tuple[str, list[Any]]:
     """The expressions with equal parts shared, and their leaves' keys in the order in which the text numbers them.
 
-    The `keys` that are given come first, whether or not a leaf has them.
+    The `keys` that are given come first, whether or not a leaf has them. `nodes` may pass on `ordered(roots)`.
     """
     numbers: dict[Node, int] = {}
     rows: dict[tuple[Any, ...], int] = {}
     leaves = {key: number for number, key in enumerate(keys)}
-    for node in ordered(roots):
+    for node in nodes or ordered(roots):
+        op, detail = node.op, node.detail
         arguments = [numbers[x] for x in node.arguments]
-        detail = leaves.setdefault(node.detail, len(leaves)) if node.op == "leaf" else node.detail
-        row = node.op, tuple(sorted(arguments) if node.op in ("add", "mul") else arguments), node.width, detail
-        numbers[node] = rows.setdefault(row, len(rows))
+        if op == "leaf":
+            detail = leaves.setdefault(detail, len(leaves))
+        elif op == "constant":
+            detail = str(detail)  # As a number, -0.0 would be taken for 0.0.
+        elif op in ("add", "mul"):
+            arguments = sorted(arguments)
+        numbers[node] = rows.setdefault((op, tuple(arguments), node.width, detail), len(rows))
     return _spelled(tuple(rows), tuple([numbers[root] for root in roots])), list(leaves)
 
 
-@evaluated_while_compiling
+def cached_text(function: Callable[_Arguments, str]) -> Callable[_Arguments, str]:
+    """A decorator for a pure function from constants to a text. `torch.compile` calls it without tracing it."""
+    cached: Callable[..., str] = functools.lru_cache(maxsize=1024)(function)
+    return evaluated_while_compiling(lambda *arguments: cached(*arguments))  # type: ignore[return-value]
+
+
+@cached_text
 def _spelled(rows: tuple[Any, ...], roots: tuple[int, ...]) -> str:
     return json.dumps([rows, roots], separators=(",", ":"))
 
@@ -241,5 +268,5 @@ def from_text(text: str) -> tuple[Node, ...]:
             fits = width == 1 if op in ALONG_WIDTH else set(widths) <= {1, width}
         if not fits:
             raise ValueError(f"{op} has width {width}, which does not follow from its arguments' {widths}")
-        nodes.append(Node(op, arguments, int(width), detail))
+        nodes.append(Node(op, arguments, int(width), float(detail) if op == "constant" else detail))
     return tuple([nodes[n] for n in roots])

@@ -12,17 +12,33 @@ def both(x: Parts) -> tuple[Node, Node]:
 
 
 def add(a: Parts, b: Parts) -> Parts:
-    return tuple(map(Node.__add__, both(a), both(b)))[: max(len(a), len(b))]
+    return (a[0] + b[0],) if len(a) == len(b) == 1 else tuple(map(Node.__add__, both(a), both(b)))
 
 
 def subtract(a: Parts, b: Parts) -> Parts:
-    return tuple(map(Node.__sub__, both(a), both(b)))[: max(len(a), len(b))]
+    return (a[0] - b[0],) if len(a) == len(b) == 1 else tuple(map(Node.__sub__, both(a), both(b)))
 
 
 def multiply(a: Parts, b: Parts) -> Parts:
     if len(a) + len(b) < 4:
         return tuple([x * y for x in a for y in b])
     return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
+
+
+def power(x: Parts, exponent: int) -> Parts:
+    """By repeated squaring."""
+    if exponent <= 0:
+        return divide((constant(1),), power(x, -exponent)) if exponent else (constant(1, x[0].width),)
+    result = x
+    for bit in f"{exponent:b}"[1:]:
+        result = multiply(result, result)
+        result = multiply(result, x) if bit == "1" else result
+    return result
+
+
+def exp(z: Parts) -> Parts:
+    magnitude = (apply("exp", z[0]),)
+    return magnitude if len(z) == 1 else multiply(magnitude, turn(z[1]))
 
 
 def divide(a: Parts, b: Parts) -> Parts:

@@ -18,7 +18,7 @@ from anystride.expr.algebra import concat, embed, extract
 from anystride.expr.functions import select
 from anystride.expr.graph import Node, apply, constant, from_text, leaf, ordered, spread, to_text
 from anystride.lazy import programs, reference
-from anystride.lazy.problem import RANGES, SELECTING, SLOTS, Settings
+from anystride.lazy.problem import EXPONENTIAL, RANGES, SELECTING, SLOTS, Settings
 from anystride.lazy.ranges import blocks_of
 
 _RESULT, _PEAK, _INCOMING = "result", "peak", "incoming"
@@ -52,26 +52,27 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
         if (rank - 1 in settings.reduced) == (rank - 2 in settings.reduced):
             raise ValueError("ranges are given, but then exactly one of i and j is expected to be reduced")
         blocks = blocks_of(ranges, settings.sizes[-2:], int(rank - 2 in settings.reduced))
-    kind = "softmax" if settings.kind == "average" else settings.kind
-    formula, numbers = _in_forward(settings.formula, settings.kind, len(leaves))
+    launched = settings
+    if settings.kind in EXPONENTIAL:
+        launched = settings._replace(formula=_in_forward(settings.formula, settings.kind, len(leaves)), kind="softmax")
     run = reference.reduce if settings.backend == "reference" else programs.reduce
-    values, other = run([leaves[n] for n in numbers] or leaves, blocks, settings._replace(formula=formula, kind=kind))
+    values, other = run(leaves, blocks, launched)
     if settings.kind == "average":
         count = _ones_in(from_text(settings.formula)[0])
         values[..., count:] /= values[..., :count]
     if tracing.active:
         copied = 0 if settings.backend != "reference" else cast_bytes(leaves, settings.wide)
-        tracing.record(f"lazy_{kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
+        tracing.record(f"lazy_{launched.kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
     return values, other
 
 
 @functools.lru_cache(maxsize=1024)
-def _in_forward(formula: str, kind: str, count: int) -> tuple[str, Sequence[int]]:
-    """The formula and its leaves' numbers. A term of weight 0 must not set the peak, or the others could vanish."""
+def _in_forward(formula: str, kind: str, count: int) -> str:
+    """A term of weight 0 must not set the peak, or the others could vanish."""
     f, *weights = from_text(formula)
     if kind != "softmax" or weights[0].op == "constant":
-        return formula, range(count)
-    return to_text([select(weights[0], f, -math.inf), *weights])
+        return formula
+    return to_text([select(weights[0], f, -math.inf), *weights], range(count))[0]
 
 
 def _ones_in(exponent: Node) -> int:

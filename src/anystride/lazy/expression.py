@@ -16,7 +16,7 @@ from anystride.core.layouts import Shape, broadcast
 from anystride.core.operands import check_operands, flag, integer, is_integer
 from anystride.expr import algebra, functions
 from anystride.expr.graph import Node, apply, constant, leaf, least, spread, substituted, total
-from anystride.lazy import calculus, display
+from anystride.lazy import arithmetic, calculus, display
 from anystride.lazy.arithmetic import ZERO, Parts, add, both, divide, modulus, multiply, subtract, turn
 from anystride.lazy.ranges import are_equal, swap_axes
 from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, sources_of, spaced
@@ -117,11 +117,11 @@ class Expression:
             raise ValueError(
                 f"x has shape {tuple(x.shape)}, but with axis={axis} its axis {-2 - axis} is expected to be 1"
             )
-        kind = axis if axis is not None else 0 if x.shape[-2] == 1 else 1
-        source, self._sizes = Source(operator.index(x.shape[-1]), x, kind=kind), tuple(x.shape[:-1])
-        self._parts = tuple(
-            [leaf(Variable(source, part), source.width) for part in (("real", "imag") if x.is_complex() else [""])]
-        )
+        shape = tuple(x.shape)
+        kind = axis if axis is not None else 0 if shape[-2] == 1 else 1
+        source, self._sizes = Source(operator.index(shape[-1]), x, kind=kind), shape[:-1]
+        parts = ("real", "imag") if x.is_complex() else ("",)
+        self._parts = tuple([leaf(Variable(source, part), source.width) for part in parts])
 
     # Shape
 
@@ -168,30 +168,36 @@ class Expression:
     # Combining
 
     def _combined(self: _Self, name: str, build: Callable[..., Parts], *others: Any, broadcasts: bool = True) -> _Self:
-        operands: list[Expression] = [self, *(x if isinstance(x, Expression) else type(self)(x) for x in others)]
-        result = object.__new__(type(self))
-        result._sizes, widths = self._sizes, {x._parts[0].width for x in operands}
-        for x in operands:
-            sizes = broadcast(result._sizes, x._sizes)
-            if sizes is None or (broadcasts and len(widths - {1}) > 1):
+        """The formula that `build` makes of the parts of this one and of the others."""
+        operands: list[Expression] = [self]
+        for x in others:
+            operands.append(x if isinstance(x, Expression) else type(self)(x))
+        sizes, width, ranges, backend = self._sizes, self._parts[0].width, self.ranges, self.backend
+        arguments = [self._parts]
+        for x in operands[1:]:
+            wider, own_width = broadcast(sizes, x._sizes), x._parts[0].width
+            if wider is None or (broadcasts and width > 1 and own_width not in (1, width)):
                 shapes = " and ".join(str((*y._sizes, y._parts[0].width)) for y in operands)
                 raise ValueError(f"{name} is given the shapes {shapes}, but ones that broadcast are expected")
-            result._sizes = sizes
-            if x.ranges is not None and result.ranges is not None and not are_equal(x.ranges, result.ranges):
+            if x.ranges is not None and ranges is not None and not are_equal(x.ranges, ranges):
                 raise ValueError(f"{name} is given formulas with different ranges, but one set is expected")
-            result.ranges = x.ranges if result.ranges is None else result.ranges
-            result.backend = result.backend or x.backend
-        parts = build(*(x._parts for x in operands))
-        result._parts = tuple([spread(part, max(x.width for x in parts)) for part in parts])
-        if max(part.depth for part in parts) > MOST_DEPTH:
+            sizes, width = wider, max(width, own_width)
+            ranges, backend = x.ranges if ranges is None else ranges, backend or x.backend
+            arguments.append(x._parts)
+        parts = build(*arguments)
+        if len(parts) > 1:
+            parts = tuple([spread(part, max(parts[0].width, parts[1].width)) for part in parts])
+        if parts[0].depth > MOST_DEPTH or parts[-1].depth > MOST_DEPTH:
             raise ValueError(f"the formula is too deep: at most {MOST_DEPTH} operations in a chain are expected")
+        result = object.__new__(type(self))
+        result._parts, result._sizes, result.ranges, result.backend = parts, sizes, ranges, backend
         return result
 
     def _real(self: _Self, name: str, build: Callable[..., Node], *others: Any, broadcasts: bool = True) -> _Self:
         def on_real_parts(*operands: Parts) -> Parts:
-            if any(len(x) > 1 for x in operands):
+            if max(map(len, operands)) > 1:
                 raise TypeError(f"{name} is given a complex formula, but a real one is expected")
-            return (build(*(x[0] for x in operands)),)
+            return (build(*[x[0] for x in operands]),)
 
         return self._combined(name, on_real_parts, *others, broadcasts=broadcasts)
 
@@ -228,20 +234,12 @@ class Expression:
         return self._combined("|", lambda a, b: tuple(map(total, multiply(a, b))), other)
 
     def __pow__(self: _Self, other: Any) -> _Self:
-        if isinstance(other, numbers.Real) and other in (0.5, -0.5):
-            return self._real("**", partial(apply, "sqrt" if other == 0.5 else "rsqrt"))
-        if not (isinstance(other, numbers.Real) and -64 <= float(other) <= 64 and other == int(float(other))):
-            return self._real("**", partial(apply, "pow"), other)
-        exponent = int(float(other))
-
-        def power(x: Parts) -> Parts:
-            result: Parts = (constant(1, x[0].width),)
-            for bit in f"{abs(exponent):b}":
-                result = multiply(result, result)
-                result = multiply(result, x) if bit == "1" else result
-            return result if exponent >= 0 else divide((constant(1),), result)
-
-        return self._combined("**", power)
+        if isinstance(other, numbers.Real):
+            if other in (0.5, -0.5):
+                return self._real("**", partial(apply, "sqrt" if other == 0.5 else "rsqrt"))
+            if -64 <= float(other) <= 64 and other == int(float(other)):
+                return self._combined("**", partial(arithmetic.power, exponent=int(float(other))))
+        return self._real("**", partial(apply, "pow"), other)
 
     def __rpow__(self: _Self, other: Any) -> _Self:
         return self._real("**", lambda y, x: apply("pow", x, y), other)
@@ -264,7 +262,7 @@ class Expression:
     sign, step, relu = _unary("sign", functions.sign), _unary("step", algebra.step), _unary("relu", algebra.relu)
 
     def exp(self: _Self) -> _Self:
-        return self._combined("exp", lambda x: multiply((apply("exp", x[0]),), turn(x[1]) if x[1:] else (constant(1),)))
+        return self._combined("exp", arithmetic.exp)
 
     def square(self: _Self) -> _Self:
         return self._combined("square", lambda x: multiply(x, x))
@@ -298,7 +296,7 @@ class Expression:
     # Along D
 
     def sqnorm2(self: _Self) -> _Self:
-        return self._combined("sqnorm2", lambda x: (total(sum((part * part for part in x), ZERO)),))
+        return self._combined("sqnorm2", lambda x: (total(sum([part * part for part in x[1:]], x[0] * x[0])),))
 
     def norm2(self: _Self) -> _Self:
         return self.sqnorm2()._real("norm2", partial(apply, "sqrt"))

@@ -28,6 +28,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anystride.core.allocation import check_fits
 from anystride.core.layouts import Layout, Shape, dense_strides
 from anystride.expr.graph import from_text, ordered
 
@@ -62,7 +63,7 @@ class Settings(NamedTuple):
         return Layout(shape, dense_strides(shape, self.order or None), self.dtype), second
 
 
-def check(leaves: Sequence[Layout], settings: Settings) -> None:
+def check(leaves: Sequence[Layout], settings: Settings, device: torch.device) -> None:
     """The operator can be called directly, and no shape of its may lead a kernel outside a tensor."""
     roots = from_text(settings.formula)
     for node in ordered(roots):
@@ -77,6 +78,8 @@ def check(leaves: Sequence[Layout], settings: Settings) -> None:
         raise ValueError(f"a {settings.kind} of {len(roots)} formulas, keeping {settings.keep}, is not defined")
     if selects and (len(settings.reduced) != 1 or settings.sizes[settings.reduced[0]] >= 2**31):
         raise ValueError("the least values are found along one axis, of fewer than 2**31 entries")
+    if device.type == "cpu":
+        check_fits("the result", settings.layouts[0].shape, settings.dtype)
 
 
 def clear(results: Partial, kind: str) -> None:

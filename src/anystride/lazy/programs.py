@@ -21,7 +21,7 @@ def reduce(leaves: Sequence[Tensor], blocks: Blocks | None, settings: Settings) 
 
 def _plan(plan: Plan, given: Buffers, settings: Settings, blocks: Blocks | None = None) -> Sequence[Buffer]:
     leaves, backend = list(filter(None, given)), backend_named(settings.backend)
-    check(leaves, settings)
+    check(leaves, settings, plan.device)
     results = list(map(plan.empty, settings.layouts))
     if blocks is not None or 0 in settings.sizes:
         plan.then(clear, results, settings.kind)

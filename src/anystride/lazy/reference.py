@@ -18,7 +18,7 @@ _CHUNK = 1 << 22  # numbers held at once
 
 
 def reduce(leaves: Sequence[Tensor], blocks: Blocks | None, settings: Settings) -> Sequence[Tensor]:
-    check(list(map(layout_of, leaves)), settings)
+    check(list(map(layout_of, leaves)), settings, leaves[0].device)
     values, other = (allocate(layout, leaves[0].device) for layout in settings.layouts)
     clear((values, other), settings.kind)
     if 0 not in settings.sizes:

@@ -15,7 +15,7 @@ def sharded_reduction(reduce: Callable[[Bound], Any], bound: Bound, side: int | 
     reduced = None if side is None else rank - 2 + side
     whole = (rank - 2, rank - 1) if ranges else () if name == "sum" else (reduced,)
     axes = [None if axis in whole else axis for axis in range(rank)]
-    trailing = 2 if "K" in name and bound.roots[0].width > 1 else 1
+    trailing = 2 if "K" in name and bound.widths[0] > 1 else 1
     kept = *[label for axis, label in enumerate(axes) if axis != reduced], *[None] * trailing
     count = 2 if name in SELECTIONS and SELECTIONS[name][1] == "both" else 1
 

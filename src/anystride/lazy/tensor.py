@@ -17,7 +17,9 @@ from anystride.lazy.expression import Expression
 from anystride.lazy.reductions import SELECTIONS, Call, Options, check_out, reduction_named
 from anystride.lazy.sharded import sharded_reduction
 from anystride.lazy.solve import System
-from anystride.lazy.variables import PARAMETER, Bound, Source, Variable, bind, given, sources_of, spaced
+from anystride.lazy.variables import PARAMETER, Bound, Formulas, Source, Variable, bind, given, sources_of, spaced
+
+_DEFAULTS = Options()
 
 
 def _either(axis: Any, dim: Any) -> int | None:
@@ -211,17 +213,18 @@ class LazyTensor(Expression):
             if options.out is not None:
                 raise TypeError("out is given, but solve has no such keyword")
             own = {x: tensors[x] for x in sources_of(target._parts) if x in tensors}
-            wanted = bind(target._parts, target._sizes, own, False)
+            wanted = bind(Formulas(target._parts), target._sizes, own, False)
             *batch, along_i, along_j = wanted.sizes
             if 1 not in (along_i, along_j) or target.ndim != source.width:
                 raise ValueError(
                     f"other has shape {(*wanted.sizes, target.ndim)}, but (..., N, 1, {source.width}) is expected"
                 )
             # The unknown stands on both sides, so that the operator must be square.
-            like_b = wanted.leaves[-1].new_zeros((), dtype=wanted.dtype).expand(*batch, along_i * along_j, source.width)
+            zero = torch.zeros((), dtype=wanted.dtype, device=wanted.leaves[0].device)
+            like_b = zero.expand(*batch, along_i * along_j, source.width)
             both = {source: spaced(like_b, side), Source(source.width, position=0): spaced(like_b, 1 - side)}
             bound = bind(
-                formula._parts,
+                Formulas(formula._parts),
                 formula._sizes,
                 {x: y for x, y in tensors.items() if x is not source} | both,
                 options.double,
@@ -232,7 +235,7 @@ class LazyTensor(Expression):
 
             def apply(x: Tensor, leaves: Sequence[Tensor]) -> Tensor:
                 return summed.total(
-                    [spaced(x, side) if is_x else y for y, is_x in zip(leaves, [*unknowns, False], strict=True)]
+                    [spaced(x, side) if is_x else y for y, is_x in zip(leaves, [*unknowns, False], strict=False)]
                 )
 
             b = Call(wanted._replace(dtype=wide), None, options._replace(ranges=())).total().flatten(-3, -2)
@@ -243,10 +246,12 @@ class LazyTensor(Expression):
         return run, placeholders
 
     def _options(self, keywords: Mapping[str, Any]) -> Options:
+        if not keywords and self.ranges is None and self.backend is None:
+            return _DEFAULTS
         return Options.of({"ranges": self.ranges, "backend": self.backend, **keywords})
 
     def _given(self, placeholders: Sequence[Source], arguments: Sequence[Any]) -> dict[Source, Tensor]:
-        return given(placeholders, list(map(self._converted, arguments)))
+        return given(placeholders, list(map(self._converted, arguments))) if placeholders or arguments else {}
 
     def _reduce(
         self, name: str, axis: int | None, keywords: dict[str, Any], weight: Any = None, keep: int | None = None
@@ -309,36 +314,40 @@ class Deferred:
         last: Shape | None,
     ) -> None:
         """`last` is for `@`: its result's sizes after M, which are (C,), with C from 0, or () for a vector."""
-        self._formula, self._roots, self._last = formula, (*formula._parts, *weights), last
+        self._formula, self._graph, self._last = formula, Formulas((*formula._parts, *weights)), last
         self._name, self._side, self._keep, self._keywords = name, side, keep, keywords
-        self.placeholders = [x for x in (*declared, *sources_of(self._roots)) if x.position is not None]
+        sources = [x.source for x in self._graph.variables]
+        self.placeholders = [x for x in (*declared, *sources) if x.position is not None]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         formula, name = self._formula, self._name
         options = formula._options({**self._keywords, **keywords})
         tensors = formula._given(self.placeholders, arguments)
-        bound = bind(self._roots, formula._sizes, tensors, options.double)
+        bound = bind(self._graph, formula._sizes, tensors, options.double)
         out = None if options.out is None else type(formula)._destination(options.out)
         if out is not None:
             check_out(out, bound, name, self._side, self._keep, self._last)
 
-        def reduce(bound: Bound) -> Any:
-            call = Call(bound, self._side, options)
-            if self._last and not self._last[0]:
-                return call.no_columns()
-            plain = {"sum": call.total, "logsumexp": call.log_sum_exp, "sumsoftmaxweight": call.softmax_average}
-            return call.selection(name, self._keep) if name in SELECTIONS else plain[name]()
-
         if is_sharded(*bound.leaves):
-            result = sharded_reduction(reduce, bound, self._side, name, bool(options.ranges))
+            result = sharded_reduction(
+                lambda x: self._reduce(x, options), bound, self._side, name, bool(options.ranges)
+            )
         else:
-            result = reduce(bound)
+            result = self._reduce(bound, options)
         if self._last is not None and not self._last:
             result = result[..., 0]
         if out is not None:
             return type(formula)._delivered(options.out, out.copy_(result))
         returned = type(formula)._returned
         return returned(result) if isinstance(result, Tensor) else tuple(map(returned, result))
+
+    def _reduce(self, bound: Bound, options: Options) -> Any:
+        call, name = Call(bound, self._side, options), self._name
+        if name == "sum":
+            return call.no_columns() if self._last == (0,) else call.total()
+        if name in SELECTIONS:
+            return call.selection(name, self._keep)
+        return call.log_sum_exp() if name == "logsumexp" else call.softmax_average()
 
 
 def variable(front: type[LazyTensor], kind: int, x_or_ind: Any, dim: int | None = None) -> LazyTensor:

@@ -1,5 +1,6 @@
 """The variables of a user's formula, and their binding to the leaves of an operator's."""
 
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,10 +9,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anystride.core.allocation import CPU
 from anystride.core.layouts import Shape, broadcast
-from anystride.core.operands import FLOATING, HALF, INTEGERS, REAL, autocast_type, check_operands, refuse_jit_tracing
+from anystride.core.operands import (
+    FLOATING,
+    HALF,
+    INTEGERS,
+    REAL,
+    autocast_type,
+    check_operands,
+    compute_type,
+    refuse_jit_tracing,
+)
 from anystride.expr.algebra import extract
-from anystride.expr.graph import Node, leaf, ordered, substituted
+from anystride.expr.graph import Node, cached_text, from_text, leaf, ordered, substituted, to_text
 from anystride.lazy.integers import EXACT_BELOW, exact_types
 
 PARAMETER = 2
@@ -19,7 +30,7 @@ PARAMETER = 2
 MOST_TENSORS, MOST_NODES, MOST_DEPTH = 32, 4000, 1000
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Source:
     """A tensor of (..., M or 1, N or 1, D); or some numbers; or the position and kind of a later argument."""
 
@@ -73,22 +84,34 @@ def given(placeholders: Sequence[Source], arguments: Sequence[object]) -> dict[S
     return tensors
 
 
-class Bound(NamedTuple):
-    """Formulas whose leaves have numbers for keys."""
+class Formulas:
+    """The graph of one reduction, walked once. It has a complex formula's two parts, or a formula and its weight."""
 
-    roots: Sequence[Node]
+    def __init__(self, roots: Sequence[Node]) -> None:
+        self.roots, self.nodes = roots, ordered(roots)
+        self.text, keys = to_text(roots, nodes=self.nodes)
+        self.variables: list[Variable] = keys
+
+
+class Bound(NamedTuple):
+    """Formulas in the operator's terms: a text, and a tensor of one rank for each of its leaves."""
+
+    text: str
+    widths: Sequence[int]
+    """Of each formula."""
     leaves: Sequence[Tensor]
     variables: Sequence[Variable]
-    """Of the first leaves. A last one holds all the formulas' plain numbers."""
+    """Of the first leaves. A last one holds the formulas' plain numbers, if they have any or have no tensor."""
     sizes: Shape
     dtype: torch.dtype
-    """The result's real, floating type: the tensors', unless that would round the formula's integers."""
+    """The result's real, floating dtype: the tensors', unless that would round the formula's integers."""
+    compute_dtype: torch.dtype
 
 
-def bind(roots: Sequence[Node], sizes: Shape, tensors: Mapping[Source, Tensor], double: bool) -> Bound:
+def bind(formulas: Formulas, sizes: Shape, tensors: Mapping[Source, Tensor], double: bool) -> Bound:
     """`tensors` has the placeholders'. Numbers become a tensor, so that new values compile nothing."""
     refuse_jit_tracing("lazy reductions")
-    nodes = ordered(roots)
+    nodes, text = formulas.nodes, formulas.text
     if len(nodes) > MOST_NODES:
         raise ValueError(f"the formula has {len(nodes)} operations, but at most {MOST_NODES} are expected")
     for source, x in tensors.items():
@@ -99,36 +122,48 @@ def bind(roots: Sequence[Node], sizes: Shape, tensors: Mapping[Source, Tensor], 
         sizes = wider
 
     views: dict[Variable, Tensor] = {}
-    starts: dict[Source, int] = {}
     plain: list[float] = []
     integers = False
-    for variable in dict.fromkeys(node.detail for node in nodes if node.op == "leaf"):
+    for variable in formulas.variables:
         source, part, transposed = variable
         if (view := tensors.get(source, source.tensor)) is not None:
             view = getattr(view, part) if part else view
             views[variable] = view.transpose(-3, -2) if transposed else view
             integers = integers or view.dtype in INTEGERS
-        elif source not in starts:
-            starts[source], plain = len(plain), [*plain, *source.numbers]
+        else:
+            plain += source.numbers
             integers = integers or (source.whole and max(map(abs, source.numbers)) >= EXACT_BELOW[torch.float32])
     if len(views) > MOST_TENSORS:
         raise ValueError(f"the formula has {len(views)} tensors, but at most {MOST_TENSORS} are expected")
     dtype, device = _common([*views.values(), *tensors.values()])
     if integers or (dtype in HALF and any(node.op == "argmin" for node in nodes)):
-        large, dtype = exact_types(nodes, roots, views, dtype)
+        large, dtype = exact_types(nodes, formulas.roots, views, dtype)
         double = double or large
-    leaves = [x.to(device, non_blocking=x.is_cpu)[(None,) * (len(sizes) + 1 - x.ndim)] for x in views.values()]
-    wide = torch.float64 if double or dtype == torch.float64 else torch.float32
-    constants = torch.tensor(plain or [0.0], dtype=torch.float64, device="cpu").to(wide)
-    leaves.append(constants.to(device, non_blocking=True)[(None,) * len(sizes)])
-    places = {variable: number for number, variable in enumerate(views)}
+    compute_dtype = torch.float64 if double else compute_type(dtype)
 
-    def numbered(node: Node) -> Node:
-        if node.detail in places:
-            return leaf(places[node.detail], node.width)
-        return extract(leaf(len(views), len(plain)), starts[node.detail.source], node.width)
+    leaves = list(views.values())
+    if plain or not leaves:
+        leaves.append(torch.tensor(plain or [0.0], dtype=torch.float64, device=CPU).to(compute_dtype))
+        text = _with_numbers_last(text, tuple([x in views for x in formulas.variables]))
+    leaves = [_placed(x, device, len(sizes) + 1) for x in leaves]
+    return Bound(text, [root.width for root in formulas.roots], leaves, list(views), sizes, dtype, compute_dtype)
 
-    return Bound(substituted(roots, numbered), leaves, list(views), sizes, dtype)
+
+def _placed(x: Tensor, device: torch.device, rank: int) -> Tensor:
+    x = x if x.device == device else x.to(device, non_blocking=x.is_cpu)
+    return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
+
+
+@cached_text
+def _with_numbers_last(text: str, is_tensor: tuple[bool, ...]) -> str:
+    """The leaves that aren't tensors become slices of one last leaf."""
+    roots = from_text(text)
+    widths = {x.detail: x.width for x in ordered(roots) if x.op == "leaf"}
+    tensors = [n for n in range(len(is_tensor)) if is_tensor[n]]
+    others = [n for n in range(len(is_tensor)) if not is_tensor[n]]
+    *starts, count = itertools.accumulate([widths[n] for n in others], initial=0)
+    slices = {n: extract(leaf("numbers", count), start, widths[n]) for n, start in zip(others, starts, strict=True)}
+    return to_text(substituted(roots, lambda x: slices.get(x.detail, x)), tensors)[0]
 
 
 def _common(tensors: Sequence[Tensor]) -> tuple[torch.dtype, torch.device]:
@@ -139,7 +174,10 @@ def _common(tensors: Sequence[Tensor]) -> tuple[torch.dtype, torch.device]:
                 f"a variable has type {x.dtype}, but a floating, complex, integer or boolean one is expected"
             )
     deciding = [x for x in tensors if x.numel() != 1] or tensors
-    device = check_operands({f"variable {n}": x for n, x in enumerate(deciding)}) if tensors else torch.device("cpu")
+    device = deciding[0].device if tensors else CPU
+    for n, x in enumerate(deciding):
+        if x.device != device:
+            raise ValueError(f"variable {n} is on {x.device}, but is expected on {device}, where variable 0 is")
     dtypes = {x.dtype for x in deciding if x.dtype in FLOATING} or {x.dtype for x in tensors if x.dtype in FLOATING}
     if len(dtypes) > 1 and deciding is not tensors and not autocast_type(device.type):
         raise TypeError(f"the variables have the types {sorted(map(str, dtypes))}, but one floating type is expected")
