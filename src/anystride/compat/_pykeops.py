@@ -13,8 +13,7 @@ from anystride.lazy.arrays import NumpyLazyTensor, to_arrays, to_tensors
 from anystride.lazy.parser import alias, parse
 from anystride.lazy.ranges import swap_axes
 from anystride.lazy.reductions import Options, reduction_named
-from anystride.lazy.tensor import LazyTensor, variable
-from anystride.lazy.variables import Source, sources_of
+from anystride.lazy.tensor import Deferred, LazyTensor, variable
 
 _TUNING = ("dtype_acc", "use_double_acc", "sum_scheme", "enable_chunks", "rec_multVar_highdim")
 """Arguments that KeOps's classes take in this order."""
@@ -62,7 +61,7 @@ class Genred:
     def _deferred(self) -> Callable[..., Any]:
         texts = (self.formula,) if self.formula2 is None else (self.formula, self.formula2)
         keep = self.opt_arg if "K" in self._name else None
-        return _reduction_of(self._front, texts, self.aliases, self._name, self.axis, keep)
+        return _reduction_of(self._front, texts, self.aliases, self._name, self.axis, keep)  # type: ignore[arg-type]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._deferred()(*arguments, **self._keywords | keywords)
@@ -72,9 +71,9 @@ class Genred:
 def _reduction_of(
     front: type[LazyTensor], texts: tuple[str, ...], aliases: tuple[str, ...], name: str, axis: int, keep: int | None
 ) -> Callable[..., Any]:
-    (formula, *weight), _, declared = parse(texts, aliases)
+    (formula, *weight), declared = parse(texts, aliases)
     joined = front(formula)._real(name, lambda f, *_: f, *weight)
-    return joined._deferred(name, axis, {}, next(iter(weight), None), keep, _sources(declared))
+    return Deferred(joined, name, axis, {}, next(iter(weight), None), keep, declared)
 
 
 class KernelSolve:
@@ -103,9 +102,9 @@ class KernelSolve:
             )
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        formulas, _, declared = parse((self.formula, self.varinvalias), self.aliases)
+        formulas, declared = parse((self.formula, self.varinvalias), self.aliases)
         formula, unknown = map(self._front, formulas)
-        solve, _ = formula._solver(unknown, unknown, _sources(declared), **self._keywords)
+        solve, _ = formula._solver(unknown, unknown, declared, **self._keywords)
         return solve(*arguments, **keywords)
 
 
@@ -135,10 +134,6 @@ def _named(names: Sequence[str], later: Sequence[Any], keywords: dict[str, Any],
     if len(later) > len(names):
         raise TypeError(f"{before + len(later)} arguments are given, but at most {before + len(names)} are expected")
     return dict(zip(names, later, strict=False), **keywords)
-
-
-def _sources(variables: Sequence[LazyTensor]) -> list[Source]:
-    return sources_of([x._parts[0] for x in variables])
 
 
 def _checked(formula: str, aliases: Sequence[str], axis: int) -> tuple[str, tuple[str, ...], int]:

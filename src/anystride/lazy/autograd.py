@@ -21,7 +21,7 @@ from anystride.lazy import programs, reference
 from anystride.lazy.problem import EXPONENTIAL, RANGES, SELECTING, SLOTS, Settings
 from anystride.lazy.ranges import blocks_of
 
-_RESULT, _PEAK, _INCOMING = "result", "peak", "incoming"
+_RESULT, _ROW_MAX, _GRAD_OUTPUT = "result", "row_max", "grad_output"
 _LARGE = 64
 """Stands in for an exponent that overflows, so that 0 times its exponential is 0."""
 
@@ -61,14 +61,14 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
         count = _ones_in(from_text(settings.formula)[0])
         values[..., count:] /= values[..., :count]
     if tracing.active:
-        copied = 0 if settings.backend != "reference" else cast_bytes(leaves, settings.wide)
+        copied = 0 if settings.backend != "reference" else cast_bytes(leaves, settings.compute_dtype)
         tracing.record(f"lazy_{launched.kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
     return values, other
 
 
 @functools.lru_cache(maxsize=1024)
 def _in_forward(formula: str, kind: str, count: int) -> str:
-    """A term of weight 0 must not set the peak, or the others could vanish."""
+    """A term of weight 0 must not set row_max, or the others could vanish."""
     f, *weights = from_text(formula)
     if kind != "softmax" or weights[0].op == "constant":
         return formula
@@ -81,18 +81,18 @@ def _ones_in(exponent: Node) -> int:
 
 
 def _summand(formula: str, kind: str) -> Node:
-    """What has a sum with the first result's derivatives. The peak counts as a constant: any other would do as well."""
+    """What has a sum with the first result's derivatives. row_max counts as a constant: any other would do as well."""
     if kind in SELECTING:
-        raise NotImplementedError("the least values are differentiated by evaluating the formula at their indices")
+        raise NotImplementedError("top-k is differentiated by evaluating the formula at its indices")
     f, *weights = from_text(formula)
     if kind == "average":
         result, count = leaf(_RESULT, weights[0].width), _ones_in(f)
-        masses, averages = extract(result, 0, count), extract(result, count, result.width - count)
-        shares = concat(constant(1, count), spread(1 / masses, averages.width))
+        row_sums, averages = extract(result, 0, count), extract(result, count, result.width - count)
+        shares = concat(constant(1, count), spread(1 / row_sums, averages.width))
         weights = [(weights[0] - embed(averages, count, result.width)) * shares]
     if not weights:
         return f
-    exponent = f - leaf(_PEAK, f.width)
+    exponent = f - leaf(_ROW_MAX, f.width)
     if kind == "softmax" and weights[0].op != "constant":  # Beside a weight of 0, it may be as large as it likes.
         exponent = select(
             apply("less", apply("exp", exponent), math.inf), exponent, select(weights[0], exponent, _LARGE)
@@ -103,7 +103,7 @@ def _summand(formula: str, kind: str) -> Node:
 @functools.lru_cache(maxsize=1024)
 def _gradient(formula: str, kind: str, number: int) -> tuple[str, list[Any]] | None:
     summand = _summand(formula, kind)
-    found = derivatives.gradient(summand, number, leaf(_INCOMING, summand.width))
+    found = derivatives.gradient(summand, number, leaf(_GRAD_OUTPUT, summand.width))
     return None if found is None else to_text([found])
 
 
@@ -116,12 +116,12 @@ def _tangent(formula: str, kind: str, numbers: tuple[int, ...]) -> tuple[str, li
 
 
 def _named(leaves: Sequence[Tensor], call: Call) -> dict[Any, Tensor]:
-    return {**dict(enumerate(leaves)), _RESULT: call.results[0], _PEAK: call.results[-1]}
+    return {**dict(enumerate(leaves)), _RESULT: call.results[0], _ROW_MAX: call.results[-1]}
 
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
     (ranges, leaves), settings = _split(call.tensors), settings_from(Settings, call.settings)
-    named: dict[Any, Tensor | None] = {**_named(leaves, call), _INCOMING: gradients[0]}
+    named: dict[Any, Tensor | None] = {**_named(leaves, call), _GRAD_OUTPUT: gradients[0]}
 
     def gradient_of(number: int, x: Tensor) -> Tensor | None:
         if not needed[RANGES + number] or gradients[0] is None:
@@ -134,7 +134,7 @@ def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors
         if not ranges or rank - 2 not in axes or rank - 1 not in axes:
             return reduce(operands, ranges, exchanged._replace(reduced=tuple(axes)))[0]
         kept = rank - 2 if rank - 1 in settings.reduced else rank - 1  # Blocks are summed along one axis at a time.
-        by_row = exchanged._replace(reduced=tuple([n for n in axes if n != kept]), dtype=settings.wide)
+        by_row = exchanged._replace(reduced=tuple([n for n in axes if n != kept]), dtype=settings.compute_dtype)
         return reduce(operands, ranges, by_row)[0].sum(kept, keepdim=True).to(x.dtype)
 
     return *[None] * RANGES, *map(gradient_of, range(len(leaves)), leaves), *[None] * (SLOTS - len(leaves))
@@ -165,7 +165,7 @@ def _registered(name: str, kept_results: tuple[int, ...]) -> Operator:
     return Operator(
         name,
         ", ".join([*(f"Tensor? ranges{n}" for n in range(RANGES)), *(f"Tensor? x{n}" for n in range(SLOTS))]),
-        "str formula, str kind, int keep, SymInt[] sizes, int[] reduced, int[] order, ScalarType wide, "
+        "str formula, str kind, int keep, SymInt[] sizes, int[] reduced, int[] order, ScalarType compute_dtype, "
         "ScalarType dtype, str backend",
         results=2,
         rules=Rules(_compute, _describe, _batch, _backward, _tangents, kept_results, constant_results=(1,)),

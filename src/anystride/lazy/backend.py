@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from anystride.core.backends import imported_once
+from anystride.core.layouts import Shape
 from anystride.core.plan import Buffer, Plan
 from anystride.lazy.problem import Settings
 from anystride.lazy.ranges import Blocks
@@ -16,8 +17,11 @@ class Backend(Protocol):
         With blocks, the results hold an empty reduction's already.
         """
 
-    def split(self, plan: Plan, settings: Settings, elements: int) -> tuple[int, int] | None:
-        """If so many results cannot keep the machine busy: a reduced axis, and into how many parts to cut it."""
+    def splits(self, plan: Plan, kept: Shape, terms: int, keep: int, most: int, elements: int) -> int:
+        """Into how many pieces, up to `most`, split-K should cut a reduction of so many terms for each result.
+
+        `kept` has the sizes of the kept axes, and `elements` counts the numbers in the first result.
+        """
 
 
 @imported_once

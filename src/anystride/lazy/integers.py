@@ -1,4 +1,4 @@
-"""Keeping a formula's integers exact, though kernels compute in a floating type.
+"""Keeping a formula's integers exact, though kernels compute in a floating dtype.
 
 float32 holds the integers below 2**24, and float64 those below 2**53. Interval arithmetic, from each integer tensor's
 least and greatest entry, tells which of the two a formula needs. So small labels cost nothing, and large ids are right.
@@ -40,7 +40,7 @@ class _Interval(NamedTuple):
 def exact_types(
     nodes: Sequence[Node], roots: Sequence[Node], views: Mapping[Any, Tensor], dtype: torch.dtype
 ) -> tuple[bool, torch.dtype]:
-    """Whether to compute in float64, and the result's type: `dtype`, unless that would round an id or an index.
+    """Whether to compute in float64, and the result's dtype: `dtype`, unless that would round an id or an index.
 
     `nodes` has each node after its arguments, and `views` has the tensors by the keys of their leaves.
     """

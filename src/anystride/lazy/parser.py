@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from anystride.expr import algebra
 from anystride.expr.graph import constant, spread
 from anystride.lazy.tensor import LazyTensor
+from anystride.lazy.variables import Source
 
 MOST_CHARACTERS, MOST_NESTING = 20_000, 100
 
@@ -19,20 +20,21 @@ _ALIAS = re.compile(
     r"\s*(?:([A-Za-z_]\w*)\s*=)?\s*(Vi|Vj|Pm|Var)\s*\(((?:\s*\d{1,9}\s*,){0,2}\s*\d{1,9}\s*)\)\s*", re.ASCII
 )
 _KINDS = ("Vi", "Vj", "Pm")
-_BINARY: dict[str, tuple[int, Callable[[Any, Any], Any]]] = {
-    "<": (1, operator.lt),
-    ">": (1, operator.gt),
-    "<=": (1, operator.le),
-    ">=": (1, operator.ge),
-    "==": (1, operator.eq),
-    "!=": (1, operator.ne),
-    "|": (2, operator.or_),
-    "+": (3, operator.add),
-    "-": (3, operator.sub),
-    "*": (4, operator.mul),
-    "/": (4, operator.truediv),
-    "**": (6, operator.pow),
+_BINARY: dict[str, tuple[int, Callable[[Any, Any], Any], str]] = {
+    "<": (1, operator.lt, "LessThan"),
+    ">": (1, operator.gt, ""),
+    "<=": (1, operator.le, "LessOrEqual"),
+    ">=": (1, operator.ge, ""),
+    "==": (1, operator.eq, "Equal"),
+    "!=": (1, operator.ne, "NotEqual"),
+    "|": (2, operator.or_, "Scalprod"),
+    "+": (3, operator.add, "Add"),
+    "-": (3, operator.sub, "Subtract"),
+    "*": (4, operator.mul, "Mult"),
+    "/": (4, operator.truediv, "Divide"),
+    "**": (6, operator.pow, "Powf"),
 }
+"""Each operator's precedence, its meaning, and its name as a function if it has one."""
 _EXPECTED = ("a list of integers", "an integer")
 _SIGN = 5  # the precedence of a leading minus
 
@@ -56,29 +58,12 @@ def _methods(names: str, signature: str) -> dict[str, tuple[str, Callable[..., A
 FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     **_methods("Abs Acos Asin Atan Cos Erf Exp Floor Log Norm2 Normalize ReLU Rsqrt Sigmoid Sign Sin SinXDivX", "f"),
     **_methods("SqNorm2 Sqrt Square Step Tanh XLogX", "f"),
+    **_methods("Sum Min Max ArgMin ArgMax", "f"),  # which are along D by default
     **_methods("Atan2 Concat MatVecMult SqDist TensorProd VecMatMult", "ff"),
     **_methods("Divergence Factorize Laplacian", "ff"),
     **_methods("Clamp Diff Grad IfElse Mod", "fff"),
     **_methods("Elem Round", "fn"),
-    **{
-        name: ("f", operator.methodcaller("_along_width", name.lower()))
-        for name in ("Sum", "Min", "Max", "ArgMin", "ArgMax")
-    },
-    **{
-        name: ("ff", _BINARY[sign][1])
-        for name, sign in (
-            ("Add", "+"),
-            ("Subtract", "-"),
-            ("Mult", "*"),
-            ("Divide", "/"),
-            ("Scalprod", "|"),
-            ("Powf", "**"),
-        )
-    },
-    **{
-        name: ("ff", _BINARY[sign][1])
-        for name, sign in (("Equal", "=="), ("NotEqual", "!="), ("LessThan", "<"), ("LessOrEqual", "<="))
-    },
+    **{name: ("ff", combine) for _, combine, name in _BINARY.values() if name},
     "Minus": ("f", operator.neg),
     "Inv": ("f", lambda x: 1 / x),
     "Pow": ("fn", operator.pow),
@@ -119,8 +104,8 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "Imag2Complex": ("f", lambda x: _pairs(x.imag2complex())),
     "ComplexRealScal": ("ff", lambda x, z: _pairs(x * _complex(z))),
     **{
-        f"Complex{name}": ("ff", lambda a, b, sign=sign: _pairs(_BINARY[sign][1](_complex(a), _complex(b))))
-        for name, sign in (("Add", "+"), ("Subtract", "-"), ("Mult", "*"), ("Divide", "/"))
+        f"Complex{name}": ("ff", lambda a, b, combine=combine: _pairs(combine(_complex(a), _complex(b))))
+        for _, combine, name in map(_BINARY.__getitem__, "+-*/")
     },
 }
 """Each with its arguments: f for a formula, n for an integer, l for a list of integers, and ? for an optional list."""
@@ -139,10 +124,8 @@ def alias(text: str, position: int) -> tuple[str, tuple[int, int, int]]:
 
 
 @functools.lru_cache(maxsize=256)
-def parse(
-    formulas: tuple[str, ...], aliases: tuple[str, ...]
-) -> tuple[list[LazyTensor], dict[str, LazyTensor], list[LazyTensor]]:
-    """The formulas, their variables by name, and all their variables, on placeholders."""
+def parse(formulas: tuple[str, ...], aliases: tuple[str, ...]) -> tuple[list[LazyTensor], list[Source]]:
+    """The formulas, on placeholders, and the placeholder of each alias."""
     variable = functools.cache(LazyTensor)
     names: dict[str, LazyTensor] = {}
     declared = [alias(text, position) for position, text in enumerate(aliases)]
@@ -150,7 +133,8 @@ def parse(
         if name in names:
             raise ValueError(f"{name} has two aliases, but one is expected")
         names |= {name: variable(described)} if name else {}
-    return [_Parser(text, names, variable).formula() for text in formulas], names, [variable(x) for _, x in declared]
+    parsed = [_Parser(text, names, variable).formula() for text in formulas]
+    return parsed, [variable(x)._parts[0].detail.source for _, x in declared]
 
 
 class _Parser:
@@ -190,7 +174,7 @@ class _Parser:
         """A formula; or a number or a list, where one stands alone."""
         value = self._operand(depth)
         while (sign := self._tokens[self._next][1]) in _BINARY and _BINARY[sign][0] >= least:
-            position, (precedence, combine) = self._tokens[self._next][2], _BINARY[sign]
+            position, (precedence, combine, _) = self._tokens[self._next][2], _BINARY[sign]
             self._next += 1
             right = self._expression(_SIGN if sign == "**" else precedence + 1, depth + 1)
             value = self._applied(position, combine, self._applied(position, LazyTensor, value), right)

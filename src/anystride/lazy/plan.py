@@ -3,7 +3,7 @@ and none of it is particular to one processor.
 
 Three axes get roles. One that is kept lies across the `LANES`, so no reduction ever moves data between lanes. One
 that is reduced is walked by the `INNER` loop. Each node is computed only along those on which it depends. If the
-formula is a product of a scalar and of something that doesn't vary across the lanes, the sum is a matrix product, and
+formula is a product of a scalar and of something that doesn't vary across the lanes, the sum is a GEMM, and
 a third axis may give it `ROWS`: the scalar is then computed once for all of them. Any other axis is an outer loop.
 """
 
@@ -21,8 +21,8 @@ from anystride.expr.graph import Node, constant, from_text, ordered, spread, to_
 from anystride.lazy.problem import SELECTING, Settings
 
 MOST_LANES, MOST_ROWS = 256, 48
-"""Entries of those axes in a cell."""
-_FEWEST_ROWS = 5  # of a matrix product
+"""Entries of those axes in one task."""
+_FEWEST_ROWS = 5  # of a GEMM
 
 
 class Varies(enum.IntFlag):
@@ -53,6 +53,10 @@ class Roles:
     work: float
     """In vector instructions."""
 
+    @property
+    def axes(self) -> tuple[int | None, int | None, int | None]:
+        return self.lanes, self.inner, self.rows
+
 
 def variation(roots: Sequence[Node], leaves: Sequence[Varies]) -> dict[Node, Varies]:
     """For every node, in order."""
@@ -67,9 +71,7 @@ def plan_reduction(settings: Settings, leaves: Sequence[Layout], lanes: int, spa
     """The blocks of a `sparse` reduction dictate the first two axes."""
     formula, kind, keep, reduced = settings.formula, settings.kind, settings.keep, settings.reduced
     sizes, last = typical_sizes(settings.sizes, math.prod(settings.sizes)), len(settings.sizes) - 1
-    strides = [
-        tuple([bool(stride) + (stride > 1) for stride in moving_strides(x)[:-1]]) for x in leaves
-    ]  # 0, 1 or more
+    strides = [tuple(map(_stride_class, moving_strides(x)[:-1])) for x in leaves]
     fixed = None if not sparse else (last - 1, last) if last in reduced else (last, last - 1)
     kept, summed = (
         [n for n, size in enumerate(sizes) if size > 1 and (n in reduced) == side] for side in (False, True)
@@ -93,6 +95,11 @@ def plan_reduction(settings: Settings, leaves: Sequence[Layout], lanes: int, spa
             plans.append(Roles(schedule, tuple(numbers), across, inner, rows, work))
     best = min(plans, key=lambda plan: plan.work)
     return best if kind in SELECTING else _with_scalings_hoisted(best)
+
+
+def _stride_class(stride: int) -> int:
+    """0, 1, or 2 for any greater."""
+    return bool(stride) + (stride > 1)
 
 
 def _with_scalings_hoisted(plan: Roles) -> Roles:

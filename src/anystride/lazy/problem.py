@@ -3,20 +3,20 @@
 Its leaves are tensors of one rank: the axes of the iteration space, of size 1 where a leaf doesn't vary, and then a
 width. A reduced axis stays in the two results, with size 1.
 
-=========  ==================  =========================================  =======================================
-Kind       Formulas            First result                               Second, which has no derivative
-=========  ==================  =========================================  =======================================
-sum        f                   Σ f                                        empty
-softmax    f, w                Σ w · exp(f - peak)                        the peak: max f, or 0 if that is -inf
-average    f, w                the same, divided by its first entries     the same
-least      f                   the K least of each entry, in order        their indices, or -1 where there are none
-=========  ==================  =========================================  =======================================
+=========  ==========  ============================================  ==========================================
+Kind       Formulas    First result                                  Second, which has no derivative
+=========  ==========  ============================================  ==========================================
+sum        f           Σ f                                           empty
+softmax    f, w        row_sum: Σ w · exp(f - row_max)               row_max: max f, or 0 if that is -inf
+average    f, w        the same, divided by its first entries        the same
+least      f           top-k: the K least of each entry, in order    their indices, or -1 where there are none
+=========  ==========  ============================================  ==========================================
 
 An average's w starts with ones: a single one for a scalar f, and otherwise as many as the rest. Their sums stay as they
 are. It is a softmax and a division, but has a derivative of its own, in which w - average is formed before it is
 multiplied by anything. At a low temperature the two sums' derivatives would be vast, and would not cancel exactly.
 
-The peak passes over terms whose weight is 0, and over NaN, unless it would be +inf: then a NaN makes it NaN.
+row_max passes over terms whose weight is 0, and over NaN, unless it would be +inf: then a NaN makes it NaN.
 
 "min" is "least" with NaN first in the order, where "least" has it last.
 """
@@ -49,9 +49,9 @@ class Settings(NamedTuple):
     reduced: Shape
     order: Shape
     """The first result's axes as they lie in memory, outermost first."""
-    wide: torch.dtype
-    """The type computed in."""
+    compute_dtype: torch.dtype
     dtype: torch.dtype
+    """The first result's."""
     backend: str
 
     @property
@@ -59,7 +59,7 @@ class Settings(NamedTuple):
         roots, kept = from_text(self.formula), [1 if n in self.reduced else size for n, size in enumerate(self.sizes)]
         shape = (*kept, self.keep * max(root.width for root in roots))
         other = (0,) if self.kind == "sum" else (*kept, roots[0].width) if self.kind in EXPONENTIAL else shape
-        second = Layout(other, dense_strides(other), torch.int64 if self.kind in SELECTING else self.wide)
+        second = Layout(other, dense_strides(other), torch.int64 if self.kind in SELECTING else self.compute_dtype)
         return Layout(shape, dense_strides(shape, self.order or None), self.dtype), second
 
 
@@ -77,7 +77,7 @@ def check(leaves: Sequence[Layout], settings: Settings, device: torch.device) ->
     if len(roots) != 1 + (settings.kind in EXPONENTIAL) or settings.keep < 1 or (settings.keep > 1 and not selects):
         raise ValueError(f"a {settings.kind} of {len(roots)} formulas, keeping {settings.keep}, is not defined")
     if selects and (len(settings.reduced) != 1 or settings.sizes[settings.reduced[0]] >= 2**31):
-        raise ValueError("the least values are found along one axis, of fewer than 2**31 entries")
+        raise ValueError("top-k runs along one axis, of fewer than 2**31 entries")
     if device.type == "cpu":
         check_fits("the result", settings.layouts[0].shape, settings.dtype)
 
@@ -89,27 +89,29 @@ def clear(results: Partial, kind: str) -> None:
 
 
 def merge(results: Partial, axis: int, kind: str, keep: int) -> Partial:
-    """Combine the results of consecutive parts of a reduction, which lie along an axis."""
+    """Combine the results of consecutive splits of a reduction, which lie along an axis."""
     values, other = results
     if kind == "sum":
         return values.sum(axis, keepdim=True), other
     if kind == "softmax":
         empty = (values == 0).all(-1, keepdim=True) if other.shape[-1] == 1 else values == 0
-        peaks = other.masked_fill(empty, -math.inf)
-        peak = with_nan_beside_infinity(peaks.amax(axis, keepdim=True), values.isnan() & (peaks < math.inf), [axis])
-        return (values * (peaks - peak).exp()).sum(axis, keepdim=True), peak
+        maxima = other.masked_fill(empty, -math.inf)
+        row_max = with_nan_beside_infinity(
+            maxima.amax(axis, keepdim=True), values.isnan() & (maxima < math.inf), [axis]
+        )
+        return (values * (maxima - row_max).exp()).sum(axis, keepdim=True), row_max
     values, indices = (x.unflatten(-1, (keep, -1)).movedim(axis, -3).flatten(-3, -2) for x in results)
-    values, indices = least_of(values, indices, kind, keep)
+    values, indices = top_k(values, indices, kind, keep)
     return values.flatten(-2).unsqueeze(axis), indices.flatten(-2).unsqueeze(axis)
 
 
-def with_nan_beside_infinity(peak: Tensor, nans: Tensor, axes: Sequence[int]) -> Tensor:
-    """A sum beside a peak of +inf is NaN in any case, so only the peak can tell whether a term was."""
-    hides_nan = (peak == math.inf) & nans.any(tuple(axes), keepdim=True)
-    return peak.masked_fill(hides_nan, math.nan).nan_to_num(math.nan, math.inf, 0)
+def with_nan_beside_infinity(row_max: Tensor, nans: Tensor, axes: Sequence[int]) -> Tensor:
+    """A sum beside a row_max of +inf is NaN in any case, so only row_max can tell whether a term was."""
+    hides_nan = (row_max == math.inf) & nans.any(tuple(axes), keepdim=True)
+    return row_max.masked_fill(hides_nan, math.nan).nan_to_num(math.nan, math.inf, 0)
 
 
-def least_of(values: Tensor, indices: Tensor, kind: str, keep: int) -> Partial:
+def top_k(values: Tensor, indices: Tensor, kind: str, keep: int) -> Partial:
     """The first `keep` along axis -2, in order of value. Equal values keep their order, and absent ones come last."""
     places = values.sort(dim=-2, stable=True).indices
     rank = (indices < 0).to(torch.int8) - (values.isnan().to(torch.int8) if kind == "min" else 0)

@@ -1,4 +1,4 @@
-"""Planning a reduction on either back end. A long one with few results is cut into parts, whose results are merged."""
+"""Planning a reduction on either back end. A long one with few results uses split-K."""
 
 import math
 from collections.abc import Sequence
@@ -27,29 +27,35 @@ def _plan(plan: Plan, given: Buffers, settings: Settings, blocks: Blocks | None 
         plan.then(clear, results, settings.kind)
     if 0 in settings.sizes or (blocks is not None and not len(blocks.kept)):
         return results
-    if blocks is None and (split := backend.split(plan, settings, math.prod(results[0].shape))):
-        _plan_parts(plan, leaves, results, settings, *split)
+    sizes, splits = settings.sizes, 1
+    if blocks is None and settings.reduced:
+        axis = max(settings.reduced, key=sizes.__getitem__)
+        kept = tuple([size for n, size in enumerate(sizes) if n not in settings.reduced])
+        terms = math.prod([sizes[n] for n in settings.reduced])
+        splits = backend.splits(plan, kept, terms, settings.keep, sizes[axis], math.prod(results[0].shape))
+    if splits > 1:
+        _plan_split_k(plan, leaves, results, settings, axis, splits)
     else:
         backend.reduce(plan, (*leaves, *results), blocks, settings)
     return results
 
 
-def _plan_parts(
-    plan: Plan, leaves: Sequence[Buffer], results: Sequence[Buffer], settings: Settings, axis: int, parts: int
+def _plan_split_k(
+    plan: Plan, leaves: Sequence[Buffer], results: Sequence[Buffer], settings: Settings, axis: int, splits: int
 ) -> None:
-    """The axis becomes two: a kept one that numbers the parts, and a reduced one within each.
+    """The axis becomes two: a kept one that numbers the splits, and a reduced one within each.
 
-    The parts are of one length. Each entry that this leaves over is a part of its own, in a second launch.
+    The splits are of one length. Each entry that this leaves over is a split of its own, in a second launch.
     """
     size, found = settings.sizes[axis], []
-    for start, count, length in ((0, parts, size // parts), (size // parts * parts, size % parts, 1)):
+    for start, count, length in ((0, splits, size // splits), (size // splits * splits, size % splits, 1)):
         if not count:
             continue
         divided = settings._replace(
             sizes=(*settings.sizes[:axis], count, length, *settings.sizes[axis + 1 :]),
             reduced=tuple([n + (n >= axis) for n in settings.reduced]),
             order=(),
-            dtype=settings.wide,
+            dtype=settings.compute_dtype,
         )
         views, partial = [_cut(x, axis, start, count, length) for x in leaves], list(map(plan.empty, divided.layouts))
         backend_named(settings.backend).reduce(plan, (*views, *partial), None, divided)
@@ -64,13 +70,13 @@ def _cut(x: Buffer, axis: int, start: int, count: int, length: int) -> Buffer:
 
 
 def _merge(results: Partial, found: Sequence[tuple[Partial, int, int]], axis: int, kind: str, keep: int) -> None:
-    parts = []
+    splits = []
     for (values, other), start, length in found:
-        if kind in SELECTING:  # whose indices count from the start of their part
+        if kind in SELECTING:  # whose indices count from the start of their split
             firsts = start + length * torch.arange(other.shape[axis], device=other.device)
             other = torch.where(other < 0, other, other + firsts.view(-1, *[1] * (other.ndim - axis - 1)))
-        parts.append([x.squeeze(axis + 1) if x.ndim > 1 else x for x in (values, other)])
-    values, other = (torch.cat(x, axis) if x[0].ndim > 1 else x[0] for x in zip(*parts, strict=True))
+        splits.append([x.squeeze(axis + 1) if x.ndim > 1 else x for x in (values, other)])
+    values, other = (torch.cat(x, axis) if x[0].ndim > 1 else x[0] for x in zip(*splits, strict=True))
     for result, merged in zip(results, merge((values, other), axis, kind, keep), strict=True):
         result.copy_(merged)
 

@@ -25,10 +25,10 @@ class Blocks(NamedTuple):
     def cut(self, most: int) -> Integers:
         """The rows of `kept`, with long blocks cut."""
         owners, numbers = numbered(-((self.kept[:, 0] - self.kept[:, 1]) // most))
-        cells = numpy.ascontiguousarray(self.kept[owners])
-        cells[:, 0] += numbers * most
-        cells[:, 1] = numpy.minimum(cells[:, 1], cells[:, 0] + most)
-        return cells
+        tiles = numpy.ascontiguousarray(self.kept[owners])
+        tiles[:, 0] += numbers * most
+        tiles[:, 1] = numpy.minimum(tiles[:, 1], tiles[:, 0] + most)
+        return tiles
 
 
 def as_tensors(ranges: object) -> tuple[Tensor, ...]:

@@ -151,7 +151,7 @@ class Call:
             x = x if axis == len(batch) + 1 else x.transpose(-3, -2)
             if x.shape[-2] > 1:
                 index = indices if x.shape[-3] > 1 else indices.flatten(-2).unsqueeze(-2)
-                # Backward adds up the picks of each entry one by one, in the type gathered from.
+                # Backward adds up the picks of each entry one by one, in the dtype gathered from.
                 source = x.to(summing_type(x)) if x.requires_grad and x.shape[-3] == 1 else x
                 picked = source.expand(*batch, -1, -1, -1).gather(
                     -2, index[..., None].expand(*index.shape, x.shape[-1])

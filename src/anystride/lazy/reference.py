@@ -11,7 +11,7 @@ from anystride.core.layouts import layout_of
 from anystride.core.operands import without_autocast
 from anystride.expr.graph import from_text, ordered
 from anystride.expr.reference import evaluate
-from anystride.lazy.problem import SELECTING, Partial, Settings, check, clear, least_of, merge, with_nan_beside_infinity
+from anystride.lazy.problem import SELECTING, Partial, Settings, check, clear, merge, top_k, with_nan_beside_infinity
 from anystride.lazy.ranges import Blocks
 
 _CHUNK = 1 << 22  # numbers held at once
@@ -58,7 +58,7 @@ def _narrowed(x: Tensor, axis: int, start: int, count: int) -> Tensor:
 def _in_chunks(leaves: Sequence[Tensor], settings: Settings, device: torch.device) -> Partial:
     sizes, roots = settings.sizes, from_text(settings.formula)
     if math.prod(sizes) * sum(node.width for node in ordered(roots)) <= _CHUNK or max(sizes) == 1:
-        return _whole(evaluate(roots, leaves, settings.wide, device), settings)
+        return _whole(evaluate(roots, leaves, settings.compute_dtype, device), settings)
     axis = max(range(len(sizes)), key=sizes.__getitem__)
     halves = []
     for start, count in ((0, sizes[axis] // 2), (sizes[axis] // 2, sizes[axis] - sizes[axis] // 2)):
@@ -76,11 +76,11 @@ def _whole(values: Sequence[Tensor], settings: Settings) -> Partial:
     if settings.kind == "sum":
         return f.sum(axes, keepdim=True) if axes else f, f.new_empty(0)
     if settings.kind == "softmax":
-        peak = f.nan_to_num(-math.inf, math.inf, -math.inf).amax(axes, keepdim=True)
-        peak = with_nan_beside_infinity(peak, f.isnan(), axes)
-        return (weights[0] * (f - peak).exp()).sum(axes, keepdim=True), peak
+        row_max = f.nan_to_num(-math.inf, math.inf, -math.inf).amax(axes, keepdim=True)
+        row_max = with_nan_beside_infinity(row_max, f.isnan(), axes)
+        return (weights[0] * (f - row_max).exp()).sum(axes, keepdim=True), row_max
     (axis,), keep = axes, settings.keep
     f = torch.nn.functional.pad(f.movedim(axis, -2), (0, 0, 0, keep), value=math.inf)
     indices = torch.arange(f.shape[-2], device=f.device)[:, None].expand(f.shape)
-    least, places = least_of(f, indices.masked_fill(indices >= settings.sizes[axis], -1), settings.kind, keep)
+    least, places = top_k(f, indices.masked_fill(indices >= settings.sizes[axis], -1), settings.kind, keep)
     return least.flatten(-2).unsqueeze(axis), places.flatten(-2).unsqueeze(axis)

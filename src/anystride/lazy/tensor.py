@@ -124,7 +124,7 @@ class LazyTensor(Expression):
 
     def dense(self, *, backend: str | None = None) -> Any:
         """Every value, in a tensor of this formula's `shape`. It ignores `ranges`."""
-        whole = self._deferred("sum", None, {"backend": backend, "ranges": None})()
+        whole = Deferred(self, "sum", None, {"backend": backend, "ranges": None})()
         return whole if self._parts[0].width > 1 else whole[..., 0]
 
     def __matmul__(self, v: Any, **keywords: Any) -> Any:
@@ -139,7 +139,7 @@ class LazyTensor(Expression):
         # A formula has at least one column, so zeros stand in where v has none.
         columns = v[:, None] if v.ndim == 1 else v if v.shape[-1] else v.sum(-1, keepdim=True)
         product, call = self * type(self)(spaced(columns, 1)), flag("call", keywords.pop("call", True))
-        function = product._deferred("sum", 1, keywords, last=() if v.ndim == 1 else (v.shape[-1],))
+        function = Deferred(product, "sum", 1, keywords, last=() if v.ndim == 1 else (v.shape[-1],))
         return function() if call and not function.placeholders else function
 
     def __rmatmul__(self, _: Any) -> Any:
@@ -191,7 +191,7 @@ class LazyTensor(Expression):
         if isinstance(other, Tensor) and other.ndim:
             if not vector and not other.shape[-1]:  # A formula has at least one column, so zeros stand in.
                 other, columns = other.sum(-1, keepdim=True), slice(0)
-            if other.dtype in INTEGERS:  # which take the operator's type
+            if other.dtype in INTEGERS:  # which take the operator's dtype
                 other = other.to(super().dtype or torch.get_default_dtype())
             other = spaced(other[:, None] if vector else other, 0)
         target = type(self)(other)
@@ -229,8 +229,8 @@ class LazyTensor(Expression):
                 {x: y for x, y in tensors.items() if x is not source} | both,
                 options.double,
             )
-            wide = compute_type(wanted.dtype)  # In a half type the search directions would underflow.
-            summed = Call(bound._replace(dtype=wide), side, options)
+            dtype = compute_type(wanted.dtype)  # In a half dtype the search directions would underflow.
+            summed = Call(bound._replace(dtype=dtype), side, options)
             unknowns = [x.source is source for x in bound.variables]
 
             def apply(x: Tensor, leaves: Sequence[Tensor]) -> Tensor:
@@ -238,7 +238,7 @@ class LazyTensor(Expression):
                     [spaced(x, side) if is_x else y for y, is_x in zip(leaves, [*unknowns, False], strict=False)]
                 )
 
-            b = Call(wanted._replace(dtype=wide), None, options._replace(ranges=())).total().flatten(-3, -2)
+            b = Call(wanted._replace(dtype=dtype), None, options._replace(ranges=())).total().flatten(-3, -2)
             system = System(apply, ridge, tolerance, 10 * b.shape[-2] + 100 if limit is None else limit)
             solution = system.solve(b.expand(*bound.sizes[:-2], -1, -1), bound.leaves).to(wanted.dtype)
             return self._returned(solution[..., 0 if vector else columns])
@@ -270,24 +270,8 @@ class LazyTensor(Expression):
             raise ValueError(
                 f"the axis is {axis}, but {rank - 3} for i or {rank - 2} for j is expected, in {joined._shape}"
             )
-        function = joined._deferred(name, position % rank - (rank - 3), keywords, weight, keep)
+        function = Deferred(joined, name, position % rank - (rank - 3), keywords, weight, keep)
         return function() if call and not function.placeholders else function
-
-    def _deferred(
-        self,
-        name: str,
-        side: int | None,
-        keywords: Mapping[str, Any],
-        weight: Any = None,
-        keep: int | None = None,
-        declared: Sequence[Source] = (),
-        last: Shape | None = None,
-    ) -> Deferred:
-        if name != "sum" and len(self._parts) > 1:
-            raise TypeError(f"{name} is given a complex formula, but a real one is expected")
-        self._options(keywords)
-        weights = () if weight is None else type(self)(weight)._parts
-        return Deferred(self, weights, name, side, integer("K", keep) if "K" in name else 1, keywords, declared, last)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
@@ -305,17 +289,22 @@ class Deferred:
     def __init__(
         self,
         formula: LazyTensor,
-        weights: Sequence[Any],
         name: str,
         side: int | None,
-        keep: int,
         keywords: Mapping[str, Any],
-        declared: Sequence[Source],
-        last: Shape | None,
+        weight: Any = None,
+        keep: int | None = None,
+        declared: Sequence[Source] = (),
+        last: Shape | None = None,
     ) -> None:
         """`last` is for `@`: its result's sizes after M, which are (C,), with C from 0, or () for a vector."""
+        if name != "sum" and len(formula._parts) > 1:
+            raise TypeError(f"{name} is given a complex formula, but a real one is expected")
+        formula._options(keywords)
+        weights = () if weight is None else type(formula)(weight)._parts
         self._formula, self._graph, self._last = formula, Formulas((*formula._parts, *weights)), last
-        self._name, self._side, self._keep, self._keywords = name, side, keep, keywords
+        self._name, self._side, self._keywords = name, side, keywords
+        self._keep = integer("K", keep) if "K" in name else 1
         sources = [x.source for x in self._graph.variables]
         self.placeholders = [x for x in (*declared, *sources) if x.position is not None]
 

@@ -88,7 +88,8 @@ def compiled(source: str, functions: Sequence[str], **helpers: Any) -> list[Any]
     """The named functions of some generated source. It sees what is in `support`, and the helpers."""
     file = f"<anystride expression {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads it from there.
-    names = {name: getattr(support, name) for name in support.__all__} | helpers | {"__name__": __name__}
+    names: dict[str, Any] = {name: getattr(support, name) for name in support.__all__}
+    names.update(helpers, __name__=__name__)
     exec(compile(source, file, "exec"), names)
     return [on_gpu(names[name]) for name in functions]
 

@@ -1,5 +1,5 @@
 """Lazy reductions on the CPU: `tiles` lays out scratch, `kernel` writes the code, and `launches` runs it."""
 
-from anystride.lazy.cpu.launches import reduce, split
+from anystride.lazy.cpu.launches import reduce, splits
 
-__all__ = ["reduce", "split"]
+__all__ = ["reduce", "splits"]

@@ -43,8 +43,8 @@ from anystride.jit import (
 )
 from anystride.jit.elementary import FORMATS
 from anystride.jit.summation import RUN
-from anystride.lazy.cpu.least import empty_key, keep_least, recoded
 from anystride.lazy.cpu.tiles import LEFT, OTHER, RUNNING, SUMS, TILE_HEIGHT, TOTAL, VALUES, Tiles
+from anystride.lazy.cpu.topk import empty_key, insert_top_k, recoded
 from anystride.lazy.plan import Schedule, Varies
 from anystride.lazy.problem import SELECTING
 
@@ -53,10 +53,10 @@ from anystride.lazy.problem import SELECTING
 class Arguments:
     leaves: Inputs
     result: Output
-    peaks: MaybeOutput
+    row_max: MaybeOutput
     indices: MaybeDirect
     block: MaybeDirect
-    """For a sparse cell: its first lane, its end, and the first and the last but one of its ranges."""
+    """For a sparse task: its first lane, its end, and the first and the last but one of its ranges."""
     ranges: MaybeDirect
     memory: Tile
     first_row: Coordinate
@@ -79,7 +79,7 @@ def kernel_for(
 
 
 def reduce_formula(x: Arguments, *, schedule: Schedule, vectors: int, has_rows: bool) -> None:
-    """A cell owns a block of the results, and works through the whole reduction for it, in order.
+    """A task owns a block of the results, and works through the whole reduction for it, in order.
 
     For each point of the outer reduced axes, it computes what varies only across the lanes. For each block of the
     inner axis, it computes what varies only along that. Then it takes the pairs a panel at a time, summing the
@@ -97,7 +97,7 @@ class _Reduction:
         """The nodes that have been computed for a whole panel."""
         self._leaves = list(map(x.leaves, range(len(schedule.leaves))))
         self._first_row, self._rows, block = x.first_row, x.rows, x.block
-        # A dense cell takes the one range of the whole inner axis. A sparse one finds its place in a table.
+        # A dense task takes the one range of the whole inner axis. A sparse one finds its place in a table.
         words = [Var(x.first_lane), Var(x.first_lane + x.lanes), Var(0), Var(1)]
         with when(block.present):
             for n, word in enumerate(words):
@@ -155,7 +155,7 @@ class _Reduction:
 
     def _store(self, planes: int) -> None:
         sums, others = self._tile(SUMS), self._tile(OTHER)
-        outputs = self._x.result, self._x.indices if self._schedule.kind in SELECTING else self._x.peaks
+        outputs = self._x.result, self._x.indices if self._schedule.kind in SELECTING else self._x.row_max
         result, other = (output.at(0, self._first_row, self._first) for output in outputs)
         if self._schedule.kind in SELECTING:
             for plane in loop(0, planes):
@@ -220,7 +220,7 @@ class _Reduction:
                         self._tile(key)[entry, row, column] = point.at(node, entry)
 
     def _left_factor(self, count: Value) -> View:
-        """A matrix with a row for each entry of its width and each of the cell's rows."""
+        """A matrix with a row for each entry of its width and each of the task's rows."""
         left = self._tiles.roots[1]
         shape = Varies.ROWS_AND_INNER if self._tiles.rows > 1 else Varies.INNER
         if left in self._tiles.stored and self._tiles.varies[left] == shape:
@@ -267,7 +267,7 @@ class _Reduction:
             rows, columns = (tiles.width - 1) * tiles.rows + self._rows, minimum(self._panel, self._count - column)
             multiply(self._matrix(SUMS).at(0, column), left, self._matrix(VALUES), rows, columns, count, add=True)
         else:
-            self._select(column, start, count)
+            self._top_k(column, start, count)
 
     def _values(self, column: Value, count: Value) -> Iterator[tuple[Value, Index, Value]]:
         """The first formula, over a panel."""
@@ -281,13 +281,13 @@ class _Reduction:
         return _Running(self._tile(RUNNING), width, self._panel)
 
     def _softmax(self, column: Value, count: Value) -> None:
-        """One step of an online softmax: find the block's peaks, rescale what came before, and add the block."""
+        """One step of an online softmax: find the block's maxima, rescale what came before, and add the block."""
         (f, weights), values, panel = self._tiles.roots, self._tile(VALUES), self._panel
-        peaks, shifts = (self._tile(OTHER).at(0, row, column) for row in range(2))
+        maxima, shifts = (self._tile(OTHER).at(0, row, column) for row in range(2))
         highest = self._running(f.width)
         for entry in entries(f.width):
-            shifts.at(entry).write(peaks.at(entry).read(panel))
-            highest[entry] = peaks.at(entry).read(panel)
+            shifts.at(entry).write(maxima.at(entry).read(panel))
+            highest[entry] = maxima.at(entry).read(panel)
         for row, entry, value in self._values(column, count):
             values.at(entry, row).write(value)
             highest[entry] = maximum(value, highest[entry])
@@ -303,7 +303,7 @@ class _Reduction:
             with when(self._blocks.value >= RUN):
                 carried.write(carried.read(panel) * decay)
         for entry in entries(f.width):
-            peaks.at(entry).write(highest[entry])
+            maxima.at(entry).write(highest[entry])
             shifts.at(entry).write(finite_peak(highest[entry]))
 
         sums = self._running(self._tiles.width)
@@ -318,17 +318,17 @@ class _Reduction:
         sums.add_to(self._tile(SUMS).at(0, 0, column))
 
     def _has_met_nan(self, entry: Index, column: Value, count: Value) -> Value:
-        """In this block, or in the sums before it. Beside a peak of +inf those are NaN in any case."""
+        """In this block, or in the sums before it. Beside a row_max of +inf those are NaN in any case."""
         keys = SUMS, TOTAL, OTHER
-        recent, carried, peak = (self._tile(key).at(entry, 0, column).read(self._panel) for key in keys)
+        recent, carried, row_max = (self._tile(key).at(entry, 0, column).read(self._panel) for key in keys)
         total = recent + where(self._blocks.value >= RUN, carried, 0)
-        found = Var((total != total) & (peak < math.inf))
+        found = Var((total != total) & (row_max < math.inf))
         for row in loop(0, count):
             value = self._tile(VALUES).at(entry, row).read(self._panel)
             found.value |= value != value
         return found.value
 
-    def _select(self, column: Value, start: Value, count: Value) -> None:
+    def _top_k(self, column: Value, start: Value, count: Value) -> None:
         """After the first few rows, hardly any has a value below the K-th. The others are overwritten at once."""
         (f,), width, keep = self._tiles.roots, self._tiles.width, self._schedule.keep
         worst, numbers, listed = self._running(width), local(torch.int64, self._tiles.inner), Var(0)
@@ -348,10 +348,10 @@ class _Reduction:
             least, indices = (self._tile(key).at(entry, 0, column) for key in (SUMS, OTHER))
             least, indices = (replace(x, strides=(lift(x.strides[0] * width), x.strides[2])) for x in (least, indices))
             values = self._tile(VALUES).part(entry).with_any_strides()
-            keep_least(values, numbers, least, indices, listed.value, columns, lift(keep), nan_first=first)
+            insert_top_k(values, numbers, least, indices, listed.value, columns, lift(keep), nan_first=first)
 
     def _tile_sum(self, node: Node, column: Value, count: Value) -> None:
-        """A wide sum over a panel. A dot product is the register-tile multiply, and any other is tiled like it."""
+        """A wide sum over a panel. A dot product is a GEMM, and any other is tiled like it."""
         (terms,), varies = node.arguments, self._tiles.varies
         factors = {varies[x]: x for x in terms.arguments if x.width == terms.width and x in self._tiles.stored}
         if terms.op == "mul" and factors.keys() == {Varies.INNER, Varies.LANES}:

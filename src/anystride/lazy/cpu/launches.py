@@ -7,7 +7,7 @@ import numpy
 import torch
 
 from anystride.core.division import ceil_div, piece_size, pieces_to_fill, threads_for
-from anystride.core.layouts import moving_strides
+from anystride.core.layouts import Shape, moving_strides
 from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_max, sym_min
 from anystride.jit import Grid, Scratch
@@ -19,45 +19,43 @@ from anystride.lazy.problem import Settings
 from anystride.lazy.ranges import Blocks
 
 _INSTRUCTION_WORK = 2.5  # in the multiply-adds by which threads are woken
-_FEW, _LONG = 16, 256  # results for each thread, and terms for each result, between which a reduced axis is divided
+_FEW, _LONG = 16, 256  # results for each thread, and terms for each result, between which split-K is used
 _PARTIAL_ELEMENTS = 1 << 18  # for each thread
 
 
-def split(plan: Plan, settings: Settings, elements: int) -> tuple[int, int] | None:
-    threads, sizes = plan.threads, settings.sizes
-    kept = [size for n, size in enumerate(sizes) if n not in settings.reduced]
-    terms, longest = math.prod([sizes[n] for n in settings.reduced]), sym_max(1, *kept)
+def splits(plan: Plan, kept: Shape, terms: int, keep: int, most: int, elements: int) -> int:
+    threads, longest = plan.threads, sym_max(1, *kept)
     if terms < _LONG or (longest >= _FEW and math.prod(kept) >= _FEW * threads):
-        return None
-    axis = max(settings.reduced, key=sizes.__getitem__)
-    worthwhile, affordable = sym_max(terms // (_LONG * settings.keep), _FEW), _PARTIAL_ELEMENTS * threads // elements
-    parts = sym_min(sizes[axis], MOST_LANES * threads, worthwhile, affordable)
-    return (axis, parts) if parts > longest else None
+        return 1
+    worthwhile, affordable = sym_max(terms // (_LONG * keep), _FEW), _PARTIAL_ELEMENTS * threads // elements
+    count = sym_min(most, MOST_LANES * threads, worthwhile, affordable)
+    return count if count > longest else 1
 
 
 def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, settings: Settings) -> None:
     """Its tasks are the outer kept axes, the blocks of rows, and the blocks of the lanes' axis."""
-    (*leaves, result, other), sizes, lanes = tensors, settings.sizes, selected().lanes(settings.wide)
+    (*leaves, result, other), sizes, dtype = tensors, settings.sizes, settings.compute_dtype
+    lanes = selected().lanes(dtype)
     roles = plan_reduction(settings, leaves, lanes, blocks is not None)
-    across, inner, rows = (1 if axis is None else sizes[axis] for axis in (roles.lanes, roles.inner, roles.rows))
+    across, inner, rows = (1 if axis is None else sizes[axis] for axis in roles.axes)
     usual = across if blocks is None else numpy.diff(blocks.kept[:, :2]).mean()
-    kernel, tiles = kernel_for(roles.schedule, settings.wide, lanes, 4 if usual > 2 * lanes else 1, rows > 1)
+    kernel, tiles = kernel_for(roles.schedule, dtype, lanes, 4 if usual > 2 * lanes else 1, rows > 1)
 
-    others = [n for n, size in enumerate(sizes) if n not in (roles.lanes, roles.inner, roles.rows) and size > 1]
+    others = [n for n, size in enumerate(sizes) if n not in roles.axes and size > 1]
     grid, summed = Grid(), [n for n in others if n in settings.reduced]
     point = {n: grid.axis(sizes[n]) for n in others if n not in summed}
     first_row, own_rows = grid.split(rows, tiles.rows)
     work, threads = int(roles.work * lanes), threads_for(int(roles.work * _INSTRUCTION_WORK), plan.threads)
-    for_interrupts = sym_min(ceil_div(work // grid.tasks, slice_work(settings.wide)), across)
+    for_interrupts = sym_min(ceil_div(work // grid.tasks, slice_work(dtype)), across)
     pieces = sym_max(ceil_div(across, tiles.block), for_interrupts)
     if threads > 1:
         pieces = pieces_to_fill(grid.tasks, threads, pieces)
-    per_cell = piece_size(across, pieces, tiles.panel)
+    per_tile = piece_size(across, pieces, tiles.panel)
     first_lane, own_lanes, block, ranges = 0, 0, None, None
     if blocks is None:
-        first_lane, own_lanes = grid.split(across, per_cell)
+        first_lane, own_lanes = grid.split(across, per_tile)
     else:
-        block, ranges = (plan.constant(torch.from_numpy(x)) for x in (blocks.cut(per_cell), blocks.ranges))
+        block, ranges = (plan.constant(torch.from_numpy(x)) for x in (blocks.cut(per_tile), blocks.ranges))
         block = block.at(grid.axis(block.shape[0]))
 
     def placed(x: Buffer, *axes: int | None) -> Buffer:
@@ -76,11 +74,11 @@ def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, setting
     arguments = {
         "leaves": [placed(x, *block_axes[varies]) for x, varies in zip(used, roles.schedule.leaves, strict=True)],
         "result": placed(result, roles.rows, roles.lanes),
-        "peaks": placed(other, None, roles.lanes) if settings.kind == "softmax" else None,
+        "row_max": placed(other, None, roles.lanes) if settings.kind == "softmax" else None,
         "indices": placed(other, None, roles.lanes) if other.dtype == torch.int64 else None,
         "block": block,
         "ranges": ranges,
-        "memory": Scratch(1, 1, tiles.size // settings.wide.itemsize),
+        "memory": Scratch(1, 1, tiles.size // dtype.itemsize),
         "first_row": first_row,
         "rows": own_rows,
         "first_lane": first_lane,
@@ -90,4 +88,4 @@ def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, setting
         "outer_rank": len(summed),
         "outer_points": math.prod(sizes[n] for n in summed),
     }
-    kernel.launch(plan, grid, settings.wide, work // grid.tasks, threads, x=arguments)
+    kernel.launch(plan, grid, dtype, work // grid.tasks, threads, x=arguments)

@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 
 
 class Tiles:
-    """A cell is a block of the lanes' axis, which it takes a panel at a time, and perhaps a block of rows."""
+    """A task has a block of the lanes' axis, which it takes a panel at a time, and perhaps a block of rows."""
 
     def __init__(self, schedule: Schedule, itemsize: int, lanes: int, vectors: int, has_rows: bool) -> None:
         self.roots, self._itemsize, self._schedule = from_text(schedule.formula), itemsize, schedule

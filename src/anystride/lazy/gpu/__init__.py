@@ -1,5 +1,5 @@
 """Lazy reductions in Triton: `formula` writes the source, `kernels` reduce it, and `launches` binds the two."""
 
-from anystride.lazy.gpu.launches import reduce, split
+from anystride.lazy.gpu.launches import reduce, splits
 
-__all__ = ["reduce", "split"]
+__all__ = ["reduce", "splits"]

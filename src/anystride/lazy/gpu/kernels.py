@@ -26,8 +26,8 @@ from anystride.gpu.language import (
 from anystride.gpu.machine import Types
 from anystride.gpu.tiling import Tiling
 from anystride.gpu.views import Slot, View
-from anystride.lazy.gpu import least
-from anystride.lazy.gpu.leaves import Axes, Cell, Inner
+from anystride.lazy.gpu import topk
+from anystride.lazy.gpu.leaves import Axes, Inner, Tile
 
 
 class Problem(NamedTuple):
@@ -39,7 +39,7 @@ class Problem(NamedTuple):
     """Of lanes."""
     pieces: int
     """Of the result's entries."""
-    cells: Any
+    table: Any
     """With ranges, a row for each block: its start and end, and the first and the last but one of its ranges."""
     ranges: Any
     keep: int
@@ -52,18 +52,18 @@ class Mode(NamedTuple):
     tile: Tiling
     kind: str
     entries: int
-    """Of a program. For the least values, how many it holds at once."""
-    peaks: int
+    """Of a program. For top-k, how many it holds at once."""
+    maxima: int
 
 
 @on_gpu
 def total(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
     """Each thread sums terms of its own, and they are combined once, at the end."""
-    cell, spans = _cell(program(first, C.types), x, C.entries, C)
+    tile, spans = _tile(program(first, C.types), x, C.entries, C)
     sums = _repeated(tl.zeros((C.tile.rows, C.tile.columns), C.types.wide), 2 * C.entries)
-    sums = _walk(sums, x, Cell(*cell), spans, before, within, _add, C)
+    sums = _walk(sums, x, Tile(*tile), spans, before, within, _add, C)
     for n in tl.static_range(C.entries):
-        _put(x.result, x, Cell(*cell), n, tl.sum(sums[n] + sums[C.entries + n], 1))
+        _put(x.result, x, Tile(*tile), n, tl.sum(sums[n] + sums[C.entries + n], 1))
 
 
 @on_gpu
@@ -79,11 +79,11 @@ def _add(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: In
 @on_gpu
 def product(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
     """A scalar for each pair, times a matrix whose columns are the entries of all rows."""
-    cell, spans = _cell(program(first, C.types), x, C.tile.depth, C)
-    kept, lanes, inside, _, start, zero = cell
+    tile, spans = _tile(program(first, C.types), x, C.tile.depth, C)
+    kept, lanes, inside, _, start, zero = tile
     columns, width = indices(start, C.tile.depth, C.types), (zero + x.sizes.rows) * x.sizes.entry
     entry, row = digits(tl.minimum(columns, width - 1), (x.sizes.entry, 1))
-    at = Cell(kept, lanes, inside, row[:, None], entry[:, None], zero)
+    at = Tile(kept, lanes, inside, row[:, None], entry[:, None], zero)
     state = _repeated(tl.zeros((C.tile.rows, C.tile.depth), C.types.wide), 2)
     sums, carried = _walk(state, x, at, spans, before, within, _multiply, C)
     pointers = _pointers(x.result, at) + entry[None, :] * x.result.strides.entry
@@ -100,16 +100,16 @@ def _multiply(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", a
 
 
 @on_gpu
-def exponentials(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
-    """The online softmax, with one peak for all entries or one for each."""
-    cell, spans = _cell(program(first, C.types), x, C.entries, C)
-    at, zeros = Cell(*cell), tl.zeros((C.tile.rows,), C.types.wide)
-    state = _repeated(zeros - INFINITY, C.peaks) + _repeated(zeros, 2 * C.entries)
+def online_softmax(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
+    """The online softmax, with one row_max for all entries or one for each."""
+    tile, spans = _tile(program(first, C.types), x, C.entries, C)
+    at, zeros = Tile(*tile), tl.zeros((C.tile.rows,), C.types.wide)
+    state = _repeated(zeros - INFINITY, C.maxima) + _repeated(zeros, 2 * C.entries)
     state = _walk(state, x, at, spans, before, within, _weigh, C)
     for n in tl.static_range(C.entries):
-        _put(x.result, x, at, n, state[C.peaks + n] + state[C.peaks + C.entries + n])
-    if C.peaks > 1:
-        for n in tl.static_range(C.peaks):
+        _put(x.result, x, at, n, state[C.maxima + n] + state[C.maxima + C.entries + n])
+    if C.maxima > 1:
+        for n in tl.static_range(C.maxima):
             _put(x.other, x, at, n, finite_peak(state[n]))
     elif at.entry == 0:
         store(x.other, _pointers(x.other, at), at.inside, finite_peak(state[0])[:, None])
@@ -118,51 +118,51 @@ def exponentials(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.
 @on_gpu
 def _weigh(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: Inner, C: tl.constexpr) -> "Any":
     hidden = tl.full((C.tile.rows, C.tile.columns), -INFINITY, C.types.wide)
-    peaks: "tuple[tl.tensor, ...]" = ()
+    maxima: "tuple[tl.tensor, ...]" = ()
     sums: "tuple[tl.tensor, ...]" = ()
     totals: "tuple[tl.tensor, ...]" = ()
     for n in tl.static_range(C.entries):
-        if n < C.peaks:
+        if n < C.maxima:
             scores = tl.where(at.seen, values[n], hidden)
-            weights, factor, peak = softmax_step(scores, state[n])
-            if tl.max((peak == INFINITY).to(tl.int32)) > 0:  # The sums will be NaN, so the peak must tell of a NaN.
-                before = state[C.peaks + n] + state[C.peaks + C.entries + n]
+            weights, factor, row_max = softmax_step(scores, state[n])
+            if tl.max((row_max == INFINITY).to(tl.int32)) > 0:  # The sums will be NaN, so row_max must show a NaN.
+                before = state[C.maxima + n] + state[C.maxima + C.entries + n]
                 nan = (tl.max((scores != scores).to(tl.int32), 1) > 0) | ((before != before) & (state[n] < INFINITY))
-                peak = tl.where(nan & (peak == INFINITY), peak * 0, peak)
-            peaks = peaks + (peak,)
-        recent = state[C.peaks + n] * factor + tl.sum(tl.where(at.seen, weights * values[C.peaks + n], 0), 1)
-        recent, carried = carry(recent, rescaled(state[C.peaks + C.entries + n], factor, C.types), at.step, C.types)
+                row_max = tl.where(nan & (row_max == INFINITY), row_max * 0, row_max)
+            maxima = maxima + (row_max,)
+        recent = state[C.maxima + n] * factor + tl.sum(tl.where(at.seen, weights * values[C.maxima + n], 0), 1)
+        recent, carried = carry(recent, rescaled(state[C.maxima + C.entries + n], factor, C.types), at.step, C.types)
         sums, totals = sums + (recent,), totals + (carried,)
-    return peaks + sums + totals
+    return maxima + sums + totals
 
 
 @on_gpu
-def selection(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
+def top_k(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
     """The least values of one entry. Each pass finds the next few, after the last that the one before it found."""
-    cell, spans = _cell(program(first, C.types), x, 1, C)
-    at = Cell(*cell)
-    last_key, last_index = least.start(C)
+    tile, spans = _tile(program(first, C.types), x, 1, C)
+    at = Tile(*tile)
+    last_key, last_index = topk.start(C)
     for done in range(0, x.keep, C.entries):
         wanted = tl.minimum(x.keep - done, C.entries)
-        state = _walk(least.vacant(wanted, C) + (last_key, last_index), x, at, spans, before, within, least.offer, C)
-        keys, places = least.opened(state[0], C), state[1]
+        state = _walk(topk.vacant(wanted, C) + (last_key, last_index), x, at, spans, before, within, topk.offer, C)
+        keys, places = topk.opened(state[0], C), state[1]
         for n in range(wanted):
-            keys, last_key, last_index = least.take(keys, places, C)
-            value, index = least.decoded(last_key, last_index, C)
+            keys, last_key, last_index = topk.take(keys, places, C)
+            value, index = topk.decoded(last_key, last_index, C)
             position = (at.zero + done + n) * x.sizes.entry + at.entry
             store(x.result, _pointers(x.result, at) + position * x.result.strides.entry, at.inside, value)
             tl.store(_pointers(x.other, at) + position * x.other.strides.entry, index.to(tl.int64), at.inside)
 
 
 @on_gpu
-def _cell(number: tl.tensor, x: Problem, entries: tl.constexpr, C: tl.constexpr) -> "tuple[Any, Any]":
-    """The fields of a program's cell, and the numbers of its ranges."""
+def _tile(number: tl.tensor, x: Problem, entries: tl.constexpr, C: tl.constexpr) -> "tuple[Any, Any]":
+    """The fields of a program's tile, and the numbers of its ranges."""
     piece, block, point = digits(number, (x.pieces, x.blocks, 1))
     zero = 0 * number
-    if x.cells is None:
+    if x.table is None:
         start, stop, spans = block * C.tile.rows, zero + x.sizes.lanes, (zero, zero + 1)
     else:
-        row = x.cells + 4 * block.to(tl.int64)
+        row = x.table + 4 * block.to(tl.int64)
         start, stop = tl.load(row).to(C.types.index), tl.load(row + 1).to(C.types.index)
         spans = tl.load(row + 2), tl.load(row + 3)
     lanes = indices(start, C.tile.rows, C.types)[:, None]
@@ -173,7 +173,7 @@ def _cell(number: tl.tensor, x: Problem, entries: tl.constexpr, C: tl.constexpr)
 def _walk(
     state: "Any",
     x: Problem,
-    at: Cell,
+    at: Tile,
     spans: "tuple[tl.tensor, tl.tensor]",
     before: tl.constexpr,
     within: tl.constexpr,
@@ -217,7 +217,7 @@ def _repeated(x: tl.tensor, times: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @on_gpu
-def _pointers(view: View, at: Cell) -> tl.tensor:
+def _pointers(view: View, at: Tile) -> tl.tensor:
     pointers = view.pointer + offset(at.kept, view.strides.kept) + 0 * at.lanes
     if view.strides.lanes is not None:
         pointers += at.lanes * view.strides.lanes
@@ -225,6 +225,6 @@ def _pointers(view: View, at: Cell) -> tl.tensor:
 
 
 @on_gpu
-def _put(view: View, x: Problem, at: Cell, n: tl.constexpr, values: tl.tensor) -> None:
+def _put(view: View, x: Problem, at: Tile, n: tl.constexpr, values: tl.tensor) -> None:
     if at.entry + n < x.sizes.entry:
         store(view, _pointers(view, at) + (at.entry + n) * view.strides.entry, at.inside, values[:, None])

@@ -8,7 +8,7 @@ import torch
 
 from anystride.core.axes import Axis, extent, merged
 from anystride.core.division import ceil_div
-from anystride.core.layouts import moving_strides
+from anystride.core.layouts import Shape, moving_strides
 from anystride.core.operands import HALF
 from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_min
@@ -24,30 +24,21 @@ from anystride.lazy.plan import plan_reduction
 from anystride.lazy.problem import SELECTING, Settings
 from anystride.lazy.ranges import Blocks
 
-_KERNELS = {"sum": kernels.total, "product": kernels.product, "softmax": kernels.exponentials}
-_LANES = 32  # for the planner's comparisons
-_MOST_ENTRIES, _MOST_KEPT = 16, 64  # that a program holds: of the result, and of the least values
-_SHORTEST_PART, _PARTIAL_ELEMENTS = 512, 2_000_000
+_KERNELS = {"sum": kernels.total, "product": kernels.product, "softmax": kernels.online_softmax}
+_LANES = 32  # of a warp
+_MOST_ENTRIES, _MOST_KEPT = 16, 64  # that a program holds: of the result, and of top-k
+_SHORTEST_SPLIT, _PARTIAL_ELEMENTS = 512, 2_000_000
 
 
-def split(plan: Plan, settings: Settings, elements: int) -> tuple[int, int] | None:
-    if not settings.reduced:
-        return None
-    sizes, axis = settings.sizes, max(settings.reduced, key=settings.sizes.__getitem__)
-    points = math.prod(size for n, size in enumerate(sizes) if n not in settings.reduced)
-    wanted, terms = 2 * machine_for(plan.device).processors * 32 // points, math.prod(sizes) // points
-    parts = sym_min(wanted, sizes[axis], terms // (_SHORTEST_PART * settings.keep), _PARTIAL_ELEMENTS // elements)
-    return (axis, parts) if parts > 1 else None
+def splits(plan: Plan, kept: Shape, terms: int, keep: int, most: int, elements: int) -> int:
+    wanted = 2 * machine_for(plan.device).processors * _LANES // math.prod(kept)
+    return sym_min(wanted, most, terms // (_SHORTEST_SPLIT * keep), _PARTIAL_ELEMENTS // elements)
 
 
 def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, settings: Settings) -> None:
     (*leaves, result, other), sizes, machine = tensors, settings.sizes, machine_for(plan.device)
     chosen = plan_reduction(settings, leaves, _LANES, blocks is not None)
-    kind, roots, roles = (
-        chosen.schedule.kind,
-        from_text(chosen.schedule.formula),
-        (chosen.lanes, chosen.inner, chosen.rows),
-    )
+    kind, roots, roles = chosen.schedule.kind, from_text(chosen.schedule.formula), chosen.axes
     used = [*(leaves[n] for n in chosen.leaves), result, *[other] * (settings.kind != "sum")]
     moving = list(map(moving_strides, used))
     axes = {n: Axis(size, tuple([x[n] for x in moving])) for n, size in enumerate(sizes) if n not in roles}
@@ -62,28 +53,31 @@ def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, setting
     lanes, inner, rows = (1 if axis is None else sizes[axis] for axis in roles)
     width = max(root.width for root in roots)
     entries = 1 if kind in (*SELECTING, "product") else min(width, _MOST_ENTRIES)
-    # A formula's values may lie far outside a half type's range, so its products take float32 factors.
-    needed = torch.float16 if settings.dtype in HALF and settings.wide == torch.float32 else settings.wide
-    types = types_for(machine, needed, [settings.wide], tensors, [*sizes, extent(summed)])
+    # A formula's values may lie far outside a half dtype's range, so its products take float32 factors.
+    computed = settings.compute_dtype
+    needed = torch.float16 if settings.dtype in HALF and computed == torch.float32 else computed
+    types = types_for(machine, needed, [computed], tensors, [*sizes, extent(summed)])
     formula, held = formula_for(chosen.schedule, entries), side(settings.keep, _MOST_KEPT, 1)
 
     def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
         pieces = ceil_div(rows * width, tiling.depth) if kind == "product" else ceil_div(width, entries)
-        cells, table, ranges = ceil_div(lanes, tiling.rows), None, None
+        lane_blocks, table, ranges = ceil_div(lanes, tiling.rows), None, None
         if blocks is not None:
             listed = blocks.cut(tiling.rows)
-            cells, table = len(listed), on_device(listed, machine.device)
+            lane_blocks, table = len(listed), on_device(listed, machine.device)
             ranges = on_device(blocks.ranges, machine.device)
         extents = Axes(sizes_of(kept), sizes_of(summed), lanes, inner, rows, width)
         results = views[count], None if settings.kind == "sum" else views[-1]
-        problem = kernels.Problem(tuple(views[:count]), *results, extents, cells, pieces, table, ranges, settings.keep)
-        peaks = 1 if roots[0].width == 1 else entries
+        problem = kernels.Problem(
+            tuple(views[:count]), *results, extents, lane_blocks, pieces, table, ranges, settings.keep
+        )
+        maxima = 1 if roots[0].width == 1 else entries
         terms = extent(summed) * (inner if kind == "product" else ceil_div(inner, tiling.columns))
-        mode = kernels.Mode(types.summing(terms), tiling, kind, held if kind in SELECTING else entries, peaks)
-        return extent(kept) * cells * pieces, (problem, *formula, mode)
+        mode = kernels.Mode(types.summing(terms), tiling, kind, held if kind in SELECTING else entries, maxima)
+        return extent(kept) * lane_blocks * pieces, (problem, *formula, mode)
 
     tiling = _tiling(kind, lanes, inner, rows * width, entries, types.wide.primitive_bitwidth // 32)
-    launch(plan, _KERNELS.get(kind, kernels.selection), tiling, bind, traced=blocks is None)
+    launch(plan, _KERNELS.get(kind, kernels.top_k), tiling, bind, traced=blocks is None)
 
 
 def _tiling(kind: str, lanes: int, inner: int, columns: int, entries: int, words: int) -> Tiling:

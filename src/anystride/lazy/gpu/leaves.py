@@ -20,7 +20,7 @@ class Axes(NamedTuple):
     entry: int
 
 
-class Cell(NamedTuple):
+class Tile(NamedTuple):
     """What a program owns. Lanes run down a tile, and so do the rows and entries of a product's second factor."""
 
     kept: Any
@@ -30,7 +30,7 @@ class Cell(NamedTuple):
     entry: Any
     """The first of the result's, or in a product each one."""
     zero: Any
-    """In the type of indices."""
+    """In the dtype of indices."""
 
 
 class Inner(NamedTuple):
@@ -44,7 +44,7 @@ class Inner(NamedTuple):
 
 @on_gpu
 def read(
-    view: View, origin: tl.tensor, at: Cell, j: tl.tensor, seen: tl.tensor, entry: tl.tensor, C: tl.constexpr
+    view: View, origin: tl.tensor, at: Tile, j: tl.tensor, seen: tl.tensor, entry: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """A leaf's entry, as a tile with size 1 along what it doesn't depend on. Rows and entries are always inside."""
     pointers = origin + (at.zero + entry) * view.strides.entry + tl.zeros((1, 1), tl.int32)

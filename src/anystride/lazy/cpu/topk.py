@@ -1,4 +1,4 @@
-"""Keeping the K least values in each lane.
+"""Top-k: the K least values in each lane.
 
 They are kept as integer keys in the order of the values, so that one comparison places a NaN or fills an empty place.
 """
@@ -24,7 +24,7 @@ def recoded(x: Value) -> Value:
 
 
 @Routine
-def keep_least(
+def insert_top_k(
     values: View, numbers: View, keys: View, indices: View, rows: Value, columns: Value, keep: Value, *, nan_first: bool
 ) -> None:
     """Insert each row of `values` into the sorted rows of `keys`, and its entry of `numbers` into `indices`.

@@ -1,4 +1,4 @@
-"""Keeping the least few values of each lane, in registers.
+"""Top-k: the K least values of each lane, in registers.
 
 A value becomes an integer key that sorts as it does, which leaves room at both ends: for NaN, for a slot that is
 vacant (the greatest key), and for one that is closed (the least). Slots are in no order. A newcomer evicts the worst.
