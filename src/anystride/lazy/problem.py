@@ -96,9 +96,8 @@ def merge(results: Partial, axis: int, kind: str, keep: int) -> Partial:
     if kind == "softmax":
         empty = (values == 0).all(-1, keepdim=True) if other.shape[-1] == 1 else values == 0
         maxima = other.masked_fill(empty, -math.inf)
-        row_max = with_nan_beside_infinity(
-            maxima.amax(axis, keepdim=True), values.isnan() & (maxima < math.inf), [axis]
-        )
+        nans = values[..., : other.shape[-1]].isnan() & (maxima < math.inf)
+        row_max = with_nan_beside_infinity(maxima.amax(axis, keepdim=True), nans, [axis])
         return (values * (maxima - row_max).exp()).sum(axis, keepdim=True), row_max
     values, indices = (x.unflatten(-1, (keep, -1)).movedim(axis, -3).flatten(-3, -2) for x in results)
     values, indices = top_k(values, indices, kind, keep)
