@@ -51,9 +51,10 @@ def moving_strides(layout: Layout) -> Shape:
 
 def broadcast(a: Sequence[int], b: Sequence[int]) -> Shape | None:
     """The shape that both broadcast to, if there is one."""
-    rank = max(len(a), len(b))
+    if len(a) != len(b):
+        a, b = padded(a, len(b)), padded(b, len(a))
     sizes = []
-    for m, n in zip(padded(a, rank), padded(b, rank), strict=True):
+    for m, n in zip(a, b, strict=True):
         if m != n and m != 1 and n != 1:
             return None
         sizes.append(n if m == 1 else m)

@@ -102,6 +102,8 @@ def is_integer(number: object) -> bool:
 
 
 def integer(name: str, number: Any) -> int:
+    if type(number) is int:
+        return number
     if not is_integer(number):
         raise TypeError(f"{name} is {number!r}, but an integer is expected")
     return number if isinstance(number, int | torch.SymInt) else operator.index(number)  # type: ignore[return-value]
