@@ -126,6 +126,16 @@ def test_infinity_does_not_hide_a_nan(backend, rows, infinite, nan):
     assert_close(found, scores.logsumexp(0).expand(rows, 1), equal_nan=True)
 
 
+def test_a_temperature_of_any_sign_for_each_row(backend):
+    temperatures = torch.tensor([1e-9, -1e-9, 0.7, -3.0, 0.0, -0.0, torch.inf, -torch.inf, torch.nan])[:, None]
+    plain = torch.randn(500, 1)
+    special = [plain.index_fill(0, torch.tensor([300]), x) for x in (0, torch.inf, -torch.inf, torch.nan)]
+    for scores in (plain, plain.abs(), torch.full_like(plain, -torch.inf), *special):
+        numerators = Vi(torch.zeros_like(temperatures)) + Vj(scores)
+        found = (numerators / Vi(temperatures)).logsumexp(1)
+        assert_close(found, (scores.T / temperatures).logsumexp(1, True), equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("dtype", "size"), [(torch.complex64, 1e30), (torch.complex64, 1e-30), (torch.complex128, 1e200)]
 )

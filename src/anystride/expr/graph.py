@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 from anystride.core.operators import evaluated_while_compiling
@@ -18,6 +18,7 @@ _Arguments = ParamSpec("_Arguments")
 
 MOST_WIDTH = 1 << 16
 ALONG_WIDTH = ("sum", "min", "argmin")
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg")
 PRODUCTS = ("mul", "square")
 STRUCTURAL = ("leaf", "constant", "iota", "gather", "scatter", *ALONG_WIDTH)
 """All other operations are rows of `functions.FUNCTIONS`."""
@@ -116,9 +117,11 @@ def apply(op: str, *operands: Operand) -> Node:
                 widths = [y.width if isinstance(y, Node) else 1 for y in operands]
                 raise ValueError(f"{op} is given the widths {widths}, but equal ones, or 1, are expected")
             width, x = x.width, _narrowed(x)
-            computed_width = max(computed_width, x.width)
+            computed_width = x.width if x.width > 1 else computed_width
         arguments.append(x)
-    return spread(_simplified(op, *arguments) or Node(op, tuple(arguments), computed_width), width)
+    simpler = _simplified(op, *arguments) if op in _ARITHMETIC else None
+    node = simpler or Node(op, tuple(arguments), computed_width)
+    return node if node.width == width else spread(node, width)
 
 
 def _narrowed(x: Node) -> Node:
@@ -128,11 +131,11 @@ def _narrowed(x: Node) -> Node:
     return x.arguments[0] if x.op == "gather" and x.arguments[0].width == 1 else x
 
 
-def _simplified(op: str, a: Node, b: Node | None = None, *_: Node) -> Node | None:
-    if b is None:
-        if op == "neg" and a.op in ("neg", "constant"):
-            return a.arguments[0] if a.op == "neg" else constant(-a.detail)
-        return None
+def _simplified(op: str, a: Node, b: Node | None = None) -> Node | None:
+    if b is None:  # a negation
+        return a.arguments[0] if a.op == "neg" else constant(-a.detail) if a.op == "constant" else None
+    if a.op != "constant" != b.op:
+        return Node("square", (a,), a.width) if op == "mul" and a is b else None
     if a.op == b.op == "constant" and op in ("add", "sub", "mul"):
         return constant({"add": a.detail + b.detail, "sub": a.detail - b.detail, "mul": a.detail * b.detail}[op])
     if op in ("add", "sub"):
@@ -141,7 +144,6 @@ def _simplified(op: str, a: Node, b: Node | None = None, *_: Node) -> Node | Non
         for one, other in ((a, b), (b, a)):
             if one.equals(1) or one.equals(-1):
                 return other if one.equals(1) else -other
-        return apply("square", a) if a is b else None
     if op == "div" and b.op == "constant" and math.frexp(b.detail)[0] == 0.5 and 1e-30 < b.detail < 1e30:
         return a * (1 / float(b.detail))  # exact, for a power of two
     return None
@@ -196,18 +198,18 @@ def least(op: str, x: Node) -> Node:
 def ordered(roots: Iterable[Node], known: Collection[Node] = ()) -> list[Node]:
     """The nodes beneath these, each after its arguments, short of those that are `known`."""
     found: dict[Node, None] = {}
-    stack = list(roots)[::-1]
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while stack:
-        node = stack[-1]
-        if node in found or node in known:
-            stack.pop()
-            continue
-        for x in node.arguments:
-            if x not in found and x not in known:
-                stack.append(x)
+        for x in stack[-1][1]:
+            if x in found or x in known:
+                continue
+            if x.arguments:
+                stack.append((x, iter(x.arguments)))
                 break
+            found[x] = None
         else:
-            found[stack.pop()] = None
+            if (done := stack.pop()[0]) is not None:
+                found[done] = None
     return list(found)
 
 
@@ -229,15 +231,15 @@ def to_text(roots: Sequence[Node], keys: Iterable[Any] = (), nodes: Sequence[Nod
     leaves = {key: number for number, key in enumerate(keys)}
     for node in nodes or ordered(roots):
         op, detail = node.op, node.detail
-        arguments = [numbers[x] for x in node.arguments]
+        arguments = tuple(map(numbers.__getitem__, node.arguments))
         if op == "leaf":
             detail = leaves.setdefault(detail, len(leaves))
         elif op == "constant":
             detail = str(detail)  # As a number, -0.0 would be taken for 0.0.
         elif op in ("add", "mul"):
-            arguments = sorted(arguments)
-        numbers[node] = rows.setdefault((op, tuple(arguments), node.width, detail), len(rows))
-    return _spelled(tuple(rows), tuple([numbers[root] for root in roots])), list(leaves)
+            arguments = tuple(sorted(arguments))
+        numbers[node] = rows.setdefault((op, arguments, node.width, detail), len(rows))
+    return _spelled(tuple(rows), tuple(map(numbers.__getitem__, roots))), list(leaves)
 
 
 def cached_text(function: Callable[_Arguments, str]) -> Callable[_Arguments, str]:

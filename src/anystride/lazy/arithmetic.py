@@ -20,6 +20,8 @@ def subtract(a: Parts, b: Parts) -> Parts:
 
 
 def multiply(a: Parts, b: Parts) -> Parts:
+    if len(a) == len(b) == 1:
+        return (a[0] * b[0],)
     if len(a) + len(b) < 4:
         return tuple([x * y for x in a for y in b])
     return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]

@@ -1,4 +1,4 @@
-"""The operator and its rules. Every derivative is a sum of another formula, so all orders run on forward's back end."""
+"""The operators and their rules. Every derivative is a sum of another formula, so it runs on forward's back end."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from anystride.core import tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order_of
 from anystride.core.operands import cast_bytes
-from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors, are_plain, one_by_one, settings_from
 from anystride.expr import derivatives
 from anystride.expr.algebra import concat, embed, extract
 from anystride.expr.functions import select
@@ -26,15 +26,17 @@ _LARGE = 64
 """Stands in for an exponent that overflows, so that 0 times its exponential is 0."""
 
 
-def reduce(leaves: Tensors, ranges: Tensors, settings: Settings) -> Results:
+def reduce(leaves: Sequence[Tensor], ranges: Tensors, settings: Settings) -> Results:
     """There is at least one leaf, to give the device. `ranges` is empty, or six arrays."""
     if len(leaves) > SLOTS:
         raise ValueError(f"this derivative has {len(leaves)} variables, but at most {SLOTS} are supported")
-    return _operator_for(settings)((*(ranges or [None] * RANGES), *leaves, *[None] * (SLOTS - len(leaves))), settings)
+    if not ranges and are_plain(leaves, 0) and not _is_recorded(leaves):
+        return _evaluate(leaves, (), settings)
+    return _OPERATORS[settings.kind]((*(ranges or [None] * RANGES), *leaves, *[None] * (SLOTS - len(leaves))), settings)
 
 
-def _operator_for(settings: Settings) -> Operator:
-    return _average if settings.kind == "average" else _reduction
+def _is_recorded(leaves: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and True in [x.requires_grad for x in leaves]
 
 
 def _split(tensors: Tensors) -> tuple[Tensors, list[Tensor]]:
@@ -46,7 +48,12 @@ def _describe(tensors: Tensors, given: Sequence[Any]) -> Results:
 
 
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
-    (ranges, leaves), settings, blocks = _split(tensors), settings_from(Settings, given), None
+    ranges, leaves = _split(tensors)
+    return _evaluate(leaves, ranges, settings_from(Settings, given))
+
+
+def _evaluate(leaves: Sequence[Tensor], ranges: Tensors, settings: Settings) -> Results:
+    blocks = None
     if ranges:
         rank = len(settings.sizes)
         if (rank - 1 in settings.reduced) == (rank - 2 in settings.reduced):
@@ -56,14 +63,14 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     if settings.kind in EXPONENTIAL:
         launched = settings._replace(formula=_in_forward(settings.formula, settings.kind, len(leaves)), kind="softmax")
     run = reference.reduce if settings.backend == "reference" else programs.reduce
-    values, other = run(leaves, blocks, launched)
+    results = run(leaves, blocks, launched)
     if settings.kind == "average":
         count = _ones_in(from_text(settings.formula)[0])
-        values[..., count:] /= values[..., :count]
+        results[0][..., count:] /= results[0][..., :count]
     if tracing.active:
         copied = 0 if settings.backend != "reference" else cast_bytes(leaves, settings.compute_dtype)
         tracing.record(f"lazy_{launched.kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
-    return values, other
+    return tuple(results)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -116,15 +123,17 @@ def _tangent(formula: str, kind: str, numbers: tuple[int, ...]) -> tuple[str, li
 
 
 def _named(leaves: Sequence[Tensor], call: Call) -> dict[Any, Tensor]:
-    return {**dict(enumerate(leaves)), _RESULT: call.results[0], _ROW_MAX: call.results[-1]}
+    return dict(enumerate(leaves)) | dict(zip((_ROW_MAX, _RESULT), call.results, strict=False))
 
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
     (ranges, leaves), settings = _split(call.tensors), settings_from(Settings, call.settings)
-    named: dict[Any, Tensor | None] = {**_named(leaves, call), _GRAD_OUTPUT: gradients[0]}
+    if gradients[0] is None:
+        return [None] * len(call.tensors)
+    named = _named(leaves, call) | {_GRAD_OUTPUT: gradients[0]}
 
     def gradient_of(number: int, x: Tensor) -> Tensor | None:
-        if not needed[RANGES + number] or gradients[0] is None:
+        if not needed[RANGES + number]:
             return None
         if (found := _gradient(settings.formula, settings.kind, number)) is None:
             return torch.zeros_like(x)
@@ -152,25 +161,30 @@ def _tangents(call: Call, tangents: Tensors) -> Tensors:
 def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Sequence[Any]) -> Results:
     """The batch is one more axis of the space."""
     if any(axis is not None for axis in axes[:RANGES]):
-        return one_by_one(_operator_for(settings_from(Settings, given)), size, axes, tensors, given)
+        return one_by_one(_OPERATORS[settings_from(Settings, given).kind], size, axes, tensors, given)
     (ranges, leaves), settings = _split(tensors), settings_from(Settings, given)
     leaves = [x[None] if axis is None else x.movedim(axis, 0) for x, axis in zip(leaves, axes[RANGES:], strict=False)]
     reduced, order = (tuple([n + 1 for n in x]) for x in (settings.reduced, settings.order))
     batched = settings._replace(sizes=(size, *settings.sizes), reduced=reduced, order=order and (0, *order))
-    values, other = reduce(leaves, ranges, batched)
-    return values, other.expand(size, 0) if settings.kind == "sum" else other
+    return reduce(leaves, ranges, batched)
 
 
-def _registered(name: str, kept_results: tuple[int, ...]) -> Operator:
+def _registered(name: str, results: int, kept_results: tuple[int, ...]) -> Operator:
     return Operator(
         name,
         ", ".join([*(f"Tensor? ranges{n}" for n in range(RANGES)), *(f"Tensor? x{n}" for n in range(SLOTS))]),
         "str formula, str kind, int keep, SymInt[] sizes, int[] reduced, int[] order, ScalarType compute_dtype, "
         "ScalarType dtype, str backend",
-        results=2,
-        rules=Rules(_compute, _describe, _batch, _backward, _tangents, kept_results, constant_results=(1,)),
+        results=results,
+        rules=Rules(
+            _compute, _describe, _batch, _backward, _tangents, kept_results, constant_results=tuple(range(1, results))
+        ),
     )
 
 
 # Only an average keeps its first result, so that any other may be changed in place.
-_reduction, _average = _registered("lazy_reduction", (1,)), _registered("lazy_average", (0, 1))
+_OPERATORS = {
+    "sum": _registered("lazy_sum", 1, ()),
+    "average": _registered("lazy_average", 2, (1, 0)),
+    **dict.fromkeys(("softmax", *SELECTING), _registered("lazy_reduction", 2, (1,))),
+}

@@ -11,11 +11,10 @@ from anystride.lazy.ranges import Blocks
 
 
 class Backend(Protocol):
-    def reduce(self, plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, settings: Settings) -> None:
-        """Plan one launch over a space that isn't empty. The tensors are the leaves, and then the two results.
-
-        With blocks, the results hold an empty reduction's already.
-        """
+    def reduce(
+        self, plan: Plan, leaves: Sequence[Buffer], results: Sequence[Buffer], blocks: Blocks | None, settings: Settings
+    ) -> None:
+        """Plan one launch over a space that isn't empty. With blocks, the results have been cleared."""
 
     def splits(self, plan: Plan, kept: Shape, terms: int, keep: int, most: int, elements: int) -> int:
         """Into how many pieces, up to `most`, split-K should cut a reduction of so many terms for each result.

@@ -27,7 +27,7 @@ _SMALL = 16  # Integers up to this are part of a formula, which lets it be simpl
 
 
 def _number(x: float) -> Node:
-    whole = isinstance(x, numbers.Integral)
+    whole = not isinstance(x, float) and isinstance(x, numbers.Integral)
     if whole and -_SMALL <= x <= _SMALL:
         return constant(operator.index(x))  # type: ignore[arg-type]
     return leaf(Variable(Source(1, numbers=(float(x),), whole=whole)), 1)
@@ -79,11 +79,11 @@ class Expression:
         axis = None if axis is None else integer("axis", axis)
         if axis not in (None, 0, 1, PARAMETER):
             raise ValueError(f"axis is {axis!r}, but 0, 1 or None is expected")
-        if isinstance(x, Expression):
-            self._parts, self._sizes, self.ranges, self.backend = x._parts, x._sizes, x.ranges, x.backend
-        elif isinstance(x, Tensor):
+        if isinstance(x, Tensor):
             self._hold(x, axis)
-        elif isinstance(x, numbers.Real):
+        elif isinstance(x, Expression):
+            self._parts, self._sizes, self.ranges, self.backend = x._parts, x._sizes, x.ranges, x.backend
+        elif isinstance(x, (float, int, numbers.Real)):  # The built-in types are quicker to test for.
             self._parts = (_number(x),)  # type: ignore[arg-type]
         elif isinstance(x, numbers.Complex):
             self._parts = _number(float(x.real)), _number(float(x.imag))
@@ -98,30 +98,28 @@ class Expression:
             self._parts = _vector([n.real for n in x]), _vector([n.imag for n in x])
         else:
             raise TypeError(f"x is of type {type(x).__name__}, but a tensor, a number or a list of numbers is expected")
-        if flag("is_complex", is_complex):
+        if is_complex is not False and flag("is_complex", is_complex):
             self._parts = tuple([spread(part, self._parts[0].width) for part in both(self._parts)])
 
     def _hold(self, x: Tensor, axis: int | None) -> None:
         check_operands({"x": x})
-        if x.ndim == 2 and axis is None:
-            raise ValueError(
-                f"x has shape {tuple(x.shape)}, but with two axes, axis=0 for i or axis=1 for j is expected"
-            )
-        if x.ndim < 2 and axis in (0, 1):
-            raise ValueError(f"x has shape {tuple(x.shape)}, but with axis={axis}, (length, D) is expected")
-        if x.ndim == 2 and axis == PARAMETER and x.shape[0] == 1:  # which makes no batch
-            x = x[0]
-        if x.ndim <= 2:
-            x = spaced(x, PARAMETER if axis is None else axis)
-        elif axis is not None and axis != PARAMETER and x.shape[-2 - axis] != 1:
-            raise ValueError(
-                f"x has shape {tuple(x.shape)}, but with axis={axis} its axis {-2 - axis} is expected to be 1"
-            )
         shape = tuple(x.shape)
+        if len(shape) == 2 and axis is None:
+            raise ValueError(f"x has shape {shape}, but with two axes, axis=0 for i or axis=1 for j is expected")
+        if len(shape) < 2 and axis in (0, 1):
+            raise ValueError(f"x has shape {shape}, but with axis={axis}, (length, D) is expected")
+        if len(shape) <= 2:
+            is_row = len(shape) == 2 and axis == PARAMETER and shape[0] == 1  # which makes no batch
+            x = spaced(x[0] if is_row else x, PARAMETER if axis is None else axis)
+            shape = tuple(x.shape)
+        elif axis is not None and axis != PARAMETER and shape[-2 - axis] != 1:
+            raise ValueError(f"x has shape {shape}, but with axis={axis} its axis {-2 - axis} is expected to be 1")
         kind = axis if axis is not None else 0 if shape[-2] == 1 else 1
         source, self._sizes = Source(operator.index(shape[-1]), x, kind=kind), shape[:-1]
-        parts = ("real", "imag") if x.is_complex() else ("",)
-        self._parts = tuple([leaf(Variable(source, part), source.width) for part in parts])
+        if x.is_complex():
+            self._parts = leaf(Variable(source, "real"), source.width), leaf(Variable(source, "imag"), source.width)
+        else:
+            self._parts = (leaf(Variable(source), source.width),)
 
     # Shape
 
@@ -169,28 +167,33 @@ class Expression:
 
     def _combined(self: _Self, name: str, build: Callable[..., Parts], *others: Any, broadcasts: bool = True) -> _Self:
         """The formula that `build` makes of the parts of this one and of the others."""
-        operands: list[Expression] = [self]
-        for x in others:
-            operands.append(x if isinstance(x, Expression) else type(self)(x))
+        if not others:
+            return self._derived(build(self._parts))
+        operands: list[Expression] = [x if isinstance(x, Expression) else type(self)(x) for x in others]
         sizes, width, ranges, backend = self._sizes, self._parts[0].width, self.ranges, self.backend
         arguments = [self._parts]
-        for x in operands[1:]:
+        for x in operands:
             wider, own_width = broadcast(sizes, x._sizes), x._parts[0].width
             if wider is None or (broadcasts and width > 1 and own_width not in (1, width)):
-                shapes = " and ".join(str((*y._sizes, y._parts[0].width)) for y in operands)
+                shapes = " and ".join(str((*y._sizes, y._parts[0].width)) for y in (self, *operands))
                 raise ValueError(f"{name} is given the shapes {shapes}, but ones that broadcast are expected")
             if x.ranges is not None and ranges is not None and not are_equal(x.ranges, ranges):
                 raise ValueError(f"{name} is given formulas with different ranges, but one set is expected")
             sizes, width = wider, max(width, own_width)
             ranges, backend = x.ranges if ranges is None else ranges, backend or x.backend
             arguments.append(x._parts)
-        parts = build(*arguments)
+        result = self._derived(build(*arguments))
+        result._sizes, result.ranges, result.backend = sizes, ranges, backend
+        return result
+
+    def _derived(self: _Self, parts: Parts) -> _Self:
+        """A formula with these parts, and with this one's sizes and settings."""
         if len(parts) > 1:
             parts = tuple([spread(part, max(parts[0].width, parts[1].width)) for part in parts])
         if parts[0].depth > MOST_DEPTH or parts[-1].depth > MOST_DEPTH:
             raise ValueError(f"the formula is too deep: at most {MOST_DEPTH} operations in a chain are expected")
         result = object.__new__(type(self))
-        result._parts, result._sizes, result.ranges, result.backend = parts, sizes, ranges, backend
+        result._parts, result._sizes, result.ranges, result.backend = parts, self._sizes, self.ranges, self.backend
         return result
 
     def _real(self: _Self, name: str, build: Callable[..., Node], *others: Any, broadcasts: bool = True) -> _Self:
@@ -201,8 +204,8 @@ class Expression:
 
         return self._combined(name, on_real_parts, *others, broadcasts=broadcasts)
 
-    def _each_part(self: _Self, name: str, build: Callable[[Node], Node]) -> _Self:
-        return self._combined(name, lambda x: tuple(map(build, x)))
+    def _each_part(self: _Self, build: Callable[[Node], Node]) -> _Self:
+        return self._derived(tuple(map(build, self._parts)))
 
     # Operators
 
@@ -225,20 +228,20 @@ class Expression:
         return self._combined("/", lambda a, b: divide(b, a), other)
 
     def __neg__(self: _Self) -> _Self:
-        return self._each_part("-", Node.__neg__)
+        return self._each_part(Node.__neg__)
 
     def __abs__(self: _Self) -> _Self:
-        return self._combined("abs", lambda x: (modulus(x),))
+        return self._derived((modulus(self._parts),))
 
     def __or__(self: _Self, other: Any) -> _Self:
         return self._combined("|", lambda a, b: tuple(map(total, multiply(a, b))), other)
 
     def __pow__(self: _Self, other: Any) -> _Self:
-        if isinstance(other, numbers.Real):
+        if type(other) is int or isinstance(other, numbers.Real):
             if other in (0.5, -0.5):
                 return self._real("**", partial(apply, "sqrt" if other == 0.5 else "rsqrt"))
             if -64 <= float(other) <= 64 and other == int(float(other)):
-                return self._combined("**", partial(arithmetic.power, exponent=int(float(other))))
+                return self._derived(arithmetic.power(self._parts, int(float(other))))
         return self._real("**", partial(apply, "pow"), other)
 
     def __rpow__(self: _Self, other: Any) -> _Self:
@@ -262,10 +265,10 @@ class Expression:
     sign, step, relu = _unary("sign", functions.sign), _unary("step", algebra.step), _unary("relu", algebra.relu)
 
     def exp(self: _Self) -> _Self:
-        return self._combined("exp", arithmetic.exp)
+        return self._derived(arithmetic.exp(self._parts))
 
     def square(self: _Self) -> _Self:
-        return self._combined("square", lambda x: multiply(x, x))
+        return self._derived(multiply(self._parts, self._parts))
 
     def clamp(self: _Self, other1: Any = None, other2: Any = None, *, min: Any = None, max: Any = None) -> _Self:
         """The bounds have KeOps's names and PyTorch's."""
@@ -322,7 +325,7 @@ class Expression:
 
     def _along_width(self: _Self, name: str) -> _Self:
         if name == "sum":
-            return self._each_part(name, total)
+            return self._each_part(total)
         if name not in ("min", "max", "argmin", "argmax"):
             raise ValueError(f"{name} is given the last axis, but that of i or of j is expected")
         sign = 1 if name.endswith("min") else -1
@@ -339,7 +342,7 @@ class Expression:
 
     def extract(self: _Self, i: int, d: int) -> _Self:
         """`d` entries, from entry `i`."""
-        return self._each_part("extract", partial(algebra.extract, start=integer("i", i), count=integer("d", d)))
+        return self._each_part(partial(algebra.extract, start=integer("i", i), count=integer("d", d)))
 
     def __getitem__(self: _Self, key: Any) -> _Self:
         *leading, last = key if isinstance(key, tuple) and key else (key,)
@@ -354,9 +357,7 @@ class Expression:
             raise IndexError(
                 f"the index is {last!r}, but one that takes some of {len(entries)} entries, in order, is expected"
             )
-        return self._each_part(
-            "[]", partial(algebra.extract, start=picked.start, count=len(picked), stride=picked.step)
-        )
+        return self._each_part(partial(algebra.extract, start=picked.start, count=len(picked), stride=picked.step))
 
     def one_hot(self: _Self, D: int) -> _Self:
         return self._real("one_hot", partial(algebra.one_hot, width=integer("D", D)))
@@ -438,7 +439,7 @@ class Expression:
         def exchanged(x: Node) -> Node:
             return leaf(x.detail._replace(transposed=not x.detail.transposed), x.width)
 
-        result = self._combined("t", lambda x: tuple(substituted(x, exchanged)))
+        result = self._derived(tuple(substituted(self._parts, exchanged)))
         result._sizes = (*self._sizes[:-2], self._sizes[-1], self._sizes[-2])
         result.ranges = swap_axes(self.ranges)
         return result
@@ -449,17 +450,17 @@ class Expression:
 
     @property
     def real(self: _Self) -> _Self:
-        return self._combined("real", lambda x: x[:1])
+        return self._derived(self._parts[:1])
 
     @property
     def imag(self: _Self) -> _Self:
-        return self._combined("imag", lambda x: (spread(both(x)[1], x[0].width),))
+        return self._derived((spread(both(self._parts)[1], self._parts[0].width),))
 
     def conj(self: _Self) -> _Self:
-        return self._combined("conj", lambda x: (x[0], *map(Node.__neg__, x[1:])))
+        return self._derived((self._parts[0], *map(Node.__neg__, self._parts[1:])))
 
     def angle(self: _Self) -> _Self:
-        return self._combined("angle", lambda x: (apply("atan2", *both(x)[::-1]),))
+        return self._derived((apply("atan2", *both(self._parts)[::-1]),))
 
     def exp1j(self: _Self) -> _Self:
         return self._real("exp1j", lambda x: x)._combined("exp1j", lambda x: turn(x[0]))

@@ -97,7 +97,7 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "ComplexSum": ("f", lambda x: _pairs(_complex(x).sum(-1))),
     "ComplexSumT": (
         "fn",
-        lambda x, width: _pairs(_complex(x)._each_part("ComplexSumT", lambda y: spread(y, width // 2))),
+        lambda x, width: _pairs(_complex(x)._each_part(lambda y: spread(y, width // 2))),
     ),
     "ComplexExp1j": ("f", lambda x: _pairs(x.exp1j())),
     "Real2Complex": ("f", lambda x: _pairs(x.real2complex())),

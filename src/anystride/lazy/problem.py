@@ -1,12 +1,12 @@
-"""The one operator of this family, as every back end sees it.
+"""A lazy reduction, as every back end sees it.
 
 Its leaves are tensors of one rank: the axes of the iteration space, of size 1 where a leaf doesn't vary, and then a
-width. A reduced axis stays in the two results, with size 1.
+width. A reduced axis stays in the results, with size 1.
 
 =========  ==========  ============================================  ==========================================
 Kind       Formulas    First result                                  Second, which has no derivative
 =========  ==========  ============================================  ==========================================
-sum        f           Σ f                                           empty
+sum        f           Σ f                                           none
 softmax    f, w        row_sum: Σ w · exp(f - row_max)               row_max: max f, or 0 if that is -inf
 average    f, w        the same, divided by its first entries        the same
 least      f           top-k: the K least of each entry, in order    their indices, or -1 where there are none
@@ -37,7 +37,7 @@ SLOTS = 48
 RANGES = 6
 SELECTING, EXPONENTIAL = ("least", "min"), ("softmax", "average")
 
-Partial = tuple[Tensor, Tensor]
+Partial = Sequence[Tensor]
 
 
 class Settings(NamedTuple):
@@ -55,12 +55,14 @@ class Settings(NamedTuple):
     backend: str
 
     @property
-    def layouts(self) -> tuple[Layout, Layout]:
+    def layouts(self) -> tuple[Layout, ...]:
         roots, kept = from_text(self.formula), [1 if n in self.reduced else size for n, size in enumerate(self.sizes)]
         shape = (*kept, self.keep * max(root.width for root in roots))
-        other = (0,) if self.kind == "sum" else (*kept, roots[0].width) if self.kind in EXPONENTIAL else shape
-        second = Layout(other, dense_strides(other), torch.int64 if self.kind in SELECTING else self.compute_dtype)
-        return Layout(shape, dense_strides(shape, self.order or None), self.dtype), second
+        first = Layout(shape, dense_strides(shape, self.order or None), self.dtype)
+        if self.kind in EXPONENTIAL:
+            shape = (*kept, roots[0].width)
+            return first, Layout(shape, dense_strides(shape), self.compute_dtype)
+        return (first,) if self.kind == "sum" else (first, Layout(shape, dense_strides(shape), torch.int64))
 
 
 def check(leaves: Sequence[Layout], settings: Settings, device: torch.device) -> None:
@@ -84,15 +86,29 @@ def check(leaves: Sequence[Layout], settings: Settings, device: torch.device) ->
 
 def clear(results: Partial, kind: str) -> None:
     """Give the results of an empty reduction."""
-    results[0].fill_(math.inf if kind in SELECTING else 0)
-    results[1].fill_(-1 if kind in SELECTING else 0)
+    for result, number in zip(results, (math.inf, -1) if kind in SELECTING else (0, 0), strict=False):
+        result.fill_(number)
+
+
+def joined(parts: Sequence[Partial], axis: int) -> Partial:
+    return [torch.cat(tensors, axis) for tensors in zip(*parts, strict=True)]
+
+
+def shifted(results: Partial, start: Tensor | int) -> Partial:
+    """The top-k of a split that begins at `start`, with indices that count from the beginning of the whole axis."""
+    return results[0], torch.where(results[1] < 0, -1, results[1] + start)
+
+
+def copy(results: Partial, found: Partial) -> None:
+    for result, x in zip(results, found, strict=True):
+        result.copy_(x)
 
 
 def merge(results: Partial, axis: int, kind: str, keep: int) -> Partial:
     """Combine the results of consecutive splits of a reduction, which lie along an axis."""
-    values, other = results
     if kind == "sum":
-        return values.sum(axis, keepdim=True), other
+        return [results[0].sum(axis, keepdim=True)]
+    values, other = results
     if kind == "softmax":
         empty = (values == 0).all(-1, keepdim=True) if other.shape[-1] == 1 else values == 0
         maxima = other.masked_fill(empty, -math.inf)

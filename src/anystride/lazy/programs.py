@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.lazy.backend import backend_named
-from anystride.lazy.problem import SELECTING, Partial, Settings, check, clear, merge
+from anystride.lazy.problem import SELECTING, Partial, Settings, check, clear, copy, joined, merge, shifted
 from anystride.lazy.ranges import Blocks
 from anystride.runtime.program import Program, run_once
 
@@ -36,7 +36,7 @@ def _plan(plan: Plan, given: Buffers, settings: Settings, blocks: Blocks | None 
     if splits > 1:
         _plan_split_k(plan, leaves, results, settings, axis, splits)
     else:
-        backend.reduce(plan, (*leaves, *results), blocks, settings)
+        backend.reduce(plan, leaves, results, blocks, settings)
     return results
 
 
@@ -58,7 +58,7 @@ def _plan_split_k(
             dtype=settings.compute_dtype,
         )
         views, partial = [_cut(x, axis, start, count, length) for x in leaves], list(map(plan.empty, divided.layouts))
-        backend_named(settings.backend).reduce(plan, (*views, *partial), None, divided)
+        backend_named(settings.backend).reduce(plan, views, partial, None, divided)
         found.append((partial, start, length))
     plan.then(_merge, results, found, axis, settings.kind, settings.keep)
 
@@ -71,14 +71,12 @@ def _cut(x: Buffer, axis: int, start: int, count: int, length: int) -> Buffer:
 
 def _merge(results: Partial, found: Sequence[tuple[Partial, int, int]], axis: int, kind: str, keep: int) -> None:
     splits = []
-    for (values, other), start, length in found:
-        if kind in SELECTING:  # whose indices count from the start of their split
-            firsts = start + length * torch.arange(other.shape[axis], device=other.device)
-            other = torch.where(other < 0, other, other + firsts.view(-1, *[1] * (other.ndim - axis - 1)))
-        splits.append([x.squeeze(axis + 1) if x.ndim > 1 else x for x in (values, other)])
-    values, other = (torch.cat(x, axis) if x[0].ndim > 1 else x[0] for x in zip(*splits, strict=True))
-    for result, merged in zip(results, merge((values, other), axis, kind, keep), strict=True):
-        result.copy_(merged)
+    for partial, start, length in found:
+        if kind in SELECTING:
+            starts = start + length * torch.arange(partial[0].shape[axis], device=partial[0].device)
+            partial = shifted(partial, starts.view(-1, *[1] * (partial[0].ndim - axis - 1)))
+        splits.append([x.squeeze(axis + 1) for x in partial])
+    copy(results, merge(joined(splits, axis), axis, kind, keep))
 
 
 _dense = Program(_plan, ("sizes",))

@@ -172,7 +172,7 @@ class Call:
         text = bound.text if rewrite is None else _rewritten(bound.text, len(bound.leaves), rewrite)
         settings = Settings(text, kind, keep, bound.sizes, reduced, (), bound.compute_dtype, dtype, self._backend)
         results = reduce(leaves or bound.leaves, self._ranges, settings)
-        return [x.squeeze(reduced[0]) if reduced and x.ndim > 1 else x for x in results]
+        return [x.squeeze(reduced[0]) for x in results] if reduced else results
 
 
 def check_out(out: object, bound: Bound, name: str, side: int | None, keep: int, last: Shape | None) -> None:

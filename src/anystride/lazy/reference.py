@@ -11,25 +11,27 @@ from anystride.core.layouts import layout_of
 from anystride.core.operands import without_autocast
 from anystride.expr.graph import from_text, ordered
 from anystride.expr.reference import evaluate
-from anystride.lazy.problem import SELECTING, Partial, Settings, check, clear, merge, top_k, with_nan_beside_infinity
+from anystride.lazy import problem
+from anystride.lazy.problem import SELECTING, Partial, Settings, top_k, with_nan_beside_infinity
 from anystride.lazy.ranges import Blocks
 
 _CHUNK = 1 << 22  # numbers held at once
 
 
 def reduce(leaves: Sequence[Tensor], blocks: Blocks | None, settings: Settings) -> Sequence[Tensor]:
-    check(list(map(layout_of, leaves)), settings, leaves[0].device)
-    values, other = (allocate(layout, leaves[0].device) for layout in settings.layouts)
-    clear((values, other), settings.kind)
+    device = leaves[0].device
+    problem.check(list(map(layout_of, leaves)), settings, device)
+    results = [allocate(layout, device) for layout in settings.layouts]
+    problem.clear(results, settings.kind)
     if 0 not in settings.sizes:
-        with without_autocast(values.device.type):
-            _fill(leaves, (values, other), blocks, settings)
-    return values, other
+        with without_autocast(device.type):
+            _fill(leaves, results, blocks, settings)
+    return results
 
 
 def _fill(leaves: Sequence[Tensor], results: Partial, blocks: Blocks | None, settings: Settings) -> None:
     if blocks is None:
-        return _copy(results, _in_chunks(leaves, settings, results[0].device))
+        return problem.copy(results, _in_chunks(leaves, settings, results[0].device))
     last = len(settings.sizes) - 1
     kept, met = (last - 1, last) if last in settings.reduced else (last, last - 1)
     for start, stop, first, after in blocks.kept.tolist():
@@ -41,14 +43,10 @@ def _fill(leaves: Sequence[Tensor], results: Partial, blocks: Blocks | None, set
                 for x in leaves
             ]
             sizes = [{kept: stop - start, met: len(picks)}.get(n, size) for n, size in enumerate(settings.sizes)]
-            values, other = _in_chunks(parts, settings._replace(sizes=tuple(sizes)), picks.device)
-            other = torch.where(other < 0, other, picks[other]) if settings.kind in SELECTING else other
-            _copy([x.narrow(kept, start, stop - start) if x.ndim > 1 else x for x in results], (values, other))
-
-
-def _copy(results: Sequence[Tensor], found: Partial) -> None:
-    for result, x in zip(results, found, strict=True):
-        result.copy_(x)
+            found = _in_chunks(parts, settings._replace(sizes=tuple(sizes)), picks.device)
+            if settings.kind in SELECTING:
+                found = found[0], torch.where(found[1] < 0, -1, picks[found[1]])
+            problem.copy([x.narrow(kept, start, stop - start) for x in results], found)
 
 
 def _narrowed(x: Tensor, axis: int, start: int, count: int) -> Tensor:
@@ -63,18 +61,18 @@ def _in_chunks(leaves: Sequence[Tensor], settings: Settings, device: torch.devic
     halves = []
     for start, count in ((0, sizes[axis] // 2), (sizes[axis] // 2, sizes[axis] - sizes[axis] // 2)):
         half = settings._replace(sizes=(*sizes[:axis], count, *sizes[axis + 1 :]))
-        values, other = _in_chunks([_narrowed(x, axis, start, count) for x in leaves], half, device)
+        found = _in_chunks([_narrowed(x, axis, start, count) for x in leaves], half, device)
         moved = settings.kind in SELECTING and axis in settings.reduced
-        halves.append((values, torch.where(other < 0, other, other + start) if moved else other))
-    values, other = (torch.cat(pair, axis) if pair[0].ndim > 1 else pair[0] for pair in zip(*halves, strict=True))
-    return merge((values, other), axis, settings.kind, settings.keep) if axis in settings.reduced else (values, other)
+        halves.append(problem.shifted(found, start) if moved else found)
+    both = problem.joined(halves, axis)
+    return problem.merge(both, axis, settings.kind, settings.keep) if axis in settings.reduced else both
 
 
 def _whole(values: Sequence[Tensor], settings: Settings) -> Partial:
     f, *weights = (x.expand(*settings.sizes, x.shape[-1]) for x in values)
     axes = list(settings.reduced)
     if settings.kind == "sum":
-        return f.sum(axes, keepdim=True) if axes else f, f.new_empty(0)
+        return [f.sum(axes, keepdim=True) if axes else f]
     if settings.kind == "softmax":
         row_max = f.nan_to_num(-math.inf, math.inf, -math.inf).amax(axes, keepdim=True)
         row_max = with_nan_beside_infinity(row_max, f.isnan(), axes)

@@ -259,10 +259,8 @@ class LazyTensor(Expression):
         rank = len(self._sizes) + 1
         position, call = rank - 1 if axis is None else axis, flag("call", keywords.pop("call", True))
         if position in (-1, rank - 1):
-            for key in ("keepdim", "keepdims"):  # Either way the last axis stays in `_shape` and leaves `shape`.
-                flag(key, keywords.pop(key, False))
-            if self._options(keywords).out is not None:
-                raise TypeError(f"out is given, but {name} along the last axis stays lazy")
+            if keywords:
+                self._check_keywords_along_width(name, keywords)
             return self._along_width(name)
         joined = self if weight is None else self._real(name, lambda f, _: f, weight)
         rank = len(joined._sizes) + 1
@@ -272,6 +270,12 @@ class LazyTensor(Expression):
             )
         function = Deferred(joined, name, position % rank - (rank - 3), keywords, weight, keep)
         return function() if call and not function.placeholders else function
+
+    def _check_keywords_along_width(self, name: str, keywords: dict[str, Any]) -> None:
+        for key in ("keepdim", "keepdims"):  # Either way the last axis stays in `_shape` and leaves `shape`.
+            flag(key, keywords.pop(key, False))
+        if self._options(keywords).out is not None:
+            raise TypeError(f"out is given, but {name} along the last axis stays lazy")
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:

@@ -141,11 +141,12 @@ def bind(formulas: Formulas, sizes: Shape, tensors: Mapping[Source, Tensor], dou
         double = double or large
     compute_dtype = torch.float64 if double else compute_type(dtype)
 
-    leaves = list(views.values())
+    rank = len(sizes) + 1
+    leaves = [_placed(x, device, rank) for x in views.values()]
     if plain or not leaves:
-        leaves.append(torch.tensor(plain or [0.0], dtype=torch.float64, device=CPU).to(compute_dtype))
+        constants = torch.tensor(plain or [0.0], dtype=torch.float64, device=CPU).to(compute_dtype)
+        leaves.append(_placed(constants.view(*[1] * (rank - 1), -1), device, rank))
         text = _with_numbers_last(text, tuple([x in views for x in formulas.variables]))
-    leaves = [_placed(x, device, len(sizes) + 1) for x in leaves]
     return Bound(text, [root.width for root in formulas.roots], leaves, list(views), sizes, dtype, compute_dtype)
 
 
@@ -168,16 +169,16 @@ def _with_numbers_last(text: str, is_tensor: tuple[bool, ...]) -> str:
 
 def _common(tensors: Sequence[Tensor]) -> tuple[torch.dtype, torch.device]:
     """As in PyTorch, a single number has no say in either, unless there is nothing else."""
+    kinds = [(x.dtype, x.device) for x in tensors]
+    if kinds and kinds == kinds[:1] * len(kinds) and kinds[0][0] in FLOATING:
+        return kinds[0]
     for x in tensors:
         if x.dtype not in REAL:
             raise TypeError(
                 f"a variable has type {x.dtype}, but a floating, complex, integer or boolean one is expected"
             )
     deciding = [x for x in tensors if x.numel() != 1] or tensors
-    device = deciding[0].device if tensors else CPU
-    for n, x in enumerate(deciding):
-        if x.device != device:
-            raise ValueError(f"variable {n} is on {x.device}, but is expected on {device}, where variable 0 is")
+    device = check_operands({f"variable {n}": x for n, x in enumerate(deciding)}) if tensors else CPU
     dtypes = {x.dtype for x in deciding if x.dtype in FLOATING} or {x.dtype for x in tensors if x.dtype in FLOATING}
     if len(dtypes) > 1 and deciding is not tensors and not autocast_type(device.type):
         raise TypeError(f"the variables have the types {sorted(map(str, dtypes))}, but one floating type is expected")

@@ -24,7 +24,7 @@ def inverse_binade(x: tl.tensor) -> tl.tensor:
     places: tl.constexpr = x.dtype.fp_mantissa_width
     exponent = x.to(tl.int32 if x.dtype == tl.float32 else tl.int64, bitcast=True) >> places
     inverse = tl.minimum(tl.maximum(2 * x.dtype.exponent_bias - exponent, 1), 2 * x.dtype.exponent_bias - 1)
-    return (inverse << places).to(x.dtype, bitcast=True)
+    return tl.where(x == x, (inverse << places).to(x.dtype, bitcast=True), x)
 
 
 @on_gpu

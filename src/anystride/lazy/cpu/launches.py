@@ -15,7 +15,7 @@ from anystride.jit.kernel import slice_work
 from anystride.jit.target import selected
 from anystride.lazy.cpu.kernel import kernel_for
 from anystride.lazy.plan import MOST_LANES, Varies, plan_reduction
-from anystride.lazy.problem import Settings
+from anystride.lazy.problem import SELECTING, Settings
 from anystride.lazy.ranges import Blocks
 
 _INSTRUCTION_WORK = 2.5  # in the multiply-adds by which threads are woken
@@ -32,9 +32,11 @@ def splits(plan: Plan, kept: Shape, terms: int, keep: int, most: int, elements: 
     return count if count > longest else 1
 
 
-def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, settings: Settings) -> None:
+def reduce(
+    plan: Plan, leaves: Sequence[Buffer], results: Sequence[Buffer], blocks: Blocks | None, settings: Settings
+) -> None:
     """Its tasks are the outer kept axes, the blocks of rows, and the blocks of the lanes' axis."""
-    (*leaves, result, other), sizes, dtype = tensors, settings.sizes, settings.compute_dtype
+    sizes, dtype = settings.sizes, settings.compute_dtype
     lanes = selected().lanes(dtype)
     roles = plan_reduction(settings, leaves, lanes, blocks is not None)
     across, inner, rows = (1 if axis is None else sizes[axis] for axis in roles.axes)
@@ -73,9 +75,9 @@ def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, setting
     used = [leaves[n] for n in roles.leaves]
     arguments = {
         "leaves": [placed(x, *block_axes[varies]) for x, varies in zip(used, roles.schedule.leaves, strict=True)],
-        "result": placed(result, roles.rows, roles.lanes),
-        "row_max": placed(other, None, roles.lanes) if settings.kind == "softmax" else None,
-        "indices": placed(other, None, roles.lanes) if other.dtype == torch.int64 else None,
+        "result": placed(results[0], roles.rows, roles.lanes),
+        "row_max": placed(results[1], None, roles.lanes) if settings.kind == "softmax" else None,
+        "indices": placed(results[1], None, roles.lanes) if settings.kind in SELECTING else None,
         "block": block,
         "ranges": ranges,
         "memory": Scratch(1, 1, tiles.size // dtype.itemsize),

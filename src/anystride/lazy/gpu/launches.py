@@ -35,11 +35,13 @@ def splits(plan: Plan, kept: Shape, terms: int, keep: int, most: int, elements: 
     return sym_min(wanted, most, terms // (_SHORTEST_SPLIT * keep), _PARTIAL_ELEMENTS // elements)
 
 
-def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, settings: Settings) -> None:
-    (*leaves, result, other), sizes, machine = tensors, settings.sizes, machine_for(plan.device)
+def reduce(
+    plan: Plan, leaves: Sequence[Buffer], results: Sequence[Buffer], blocks: Blocks | None, settings: Settings
+) -> None:
+    sizes, machine = settings.sizes, machine_for(plan.device)
     chosen = plan_reduction(settings, leaves, _LANES, blocks is not None)
     kind, roots, roles = chosen.schedule.kind, from_text(chosen.schedule.formula), chosen.axes
-    used = [*(leaves[n] for n in chosen.leaves), result, *[other] * (settings.kind != "sum")]
+    used = [*(leaves[n] for n in chosen.leaves), *results]
     moving = list(map(moving_strides, used))
     axes = {n: Axis(size, tuple([x[n] for x in moving])) for n, size in enumerate(sizes) if n not in roles}
     kept, summed = (merged(x for n, x in axes.items() if (n in settings.reduced) == y) for y in (False, True))
@@ -56,7 +58,7 @@ def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, setting
     # A formula's values may lie far outside a half dtype's range, so its products take float32 factors.
     computed = settings.compute_dtype
     needed = torch.float16 if settings.dtype in HALF and computed == torch.float32 else computed
-    types = types_for(machine, needed, [computed], tensors, [*sizes, extent(summed)])
+    types = types_for(machine, needed, [computed], used, [*sizes, extent(summed)])
     formula, held = formula_for(chosen.schedule, entries), side(settings.keep, _MOST_KEPT, 1)
 
     def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
@@ -67,9 +69,9 @@ def reduce(plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, setting
             lane_blocks, table = len(listed), on_device(listed, machine.device)
             ranges = on_device(blocks.ranges, machine.device)
         extents = Axes(sizes_of(kept), sizes_of(summed), lanes, inner, rows, width)
-        results = views[count], None if settings.kind == "sum" else views[-1]
+        written = views[count], None if settings.kind == "sum" else views[-1]
         problem = kernels.Problem(
-            tuple(views[:count]), *results, extents, lane_blocks, pieces, table, ranges, settings.keep
+            tuple(views[:count]), *written, extents, lane_blocks, pieces, table, ranges, settings.keep
         )
         maxima = 1 if roots[0].width == 1 else entries
         terms = extent(summed) * (inner if kind == "product" else ceil_div(inner, tiling.columns))
