@@ -13,7 +13,7 @@ from tests.gpu.absent_device import TARGETS
 KERNELS = {
     *("attend", "merge_parts", "row_means", "query_gradient", "key_gradients", "term_gradient"),
     *("contract", "project", "source_gradient", "parameter_sums", "multiply_components", "softmax"),
-    *("total", "product", "exponentials", "selection"),
+    *("total", "product", "online_softmax", "top_k"),
 }
 
 
