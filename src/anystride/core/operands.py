@@ -1,12 +1,13 @@
 """Checks of the arguments that every operator takes, and the rules for their types."""
 
+import functools
 import math
 import numbers
 import operator
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy
 import torch
@@ -18,6 +19,10 @@ HALF = (torch.bfloat16, torch.float16)
 FLOATING = (torch.float32, torch.float64, *HALF)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 REAL = (*FLOATING, *INTEGERS, torch.bool)
+
+_DEEPEST = 1 << 14
+_SIMPLE = frozenset((type(None), bool, int, float, str, torch.dtype))
+_Result = TypeVar("_Result")
 
 
 def check_operands(operands: Mapping[str, object]) -> torch.device:
@@ -83,6 +88,7 @@ def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 def real_number(name: str, number: object) -> float:
     """Require a finite number. A one-element tensor will do if no gradient would be lost, as in PyTorch."""
     if type(number) is not float:
+        _refuse_traced(name, number)
         constant = isinstance(number, torch.Tensor) and number.numel() == 1 and not number.requires_grad
         if not constant and not isinstance(number, numbers.Real | torch.SymInt | torch.SymFloat):
             raise TypeError(f"{name} is {number!r}, but a number is expected")
@@ -90,6 +96,11 @@ def real_number(name: str, number: object) -> float:
     if not -math.inf < number < math.inf:
         raise ValueError(f"{name} is {number}, but a finite number is expected")
     return number
+
+
+def _refuse_traced(name: str, number: object) -> None:
+    if isinstance(number, torch.Tensor):
+        refuse_jit_tracing(f"{name} when it is a tensor, or is computed from sizes")
 
 
 def is_integer(number: object) -> bool:
@@ -118,6 +129,17 @@ def flag(name: str, value: object) -> bool:
     if not is_integer(value) or integer(name, value) not in (0, 1):
         raise TypeError(f"{name} is {value!r}, but True or False is expected")
     return integer(name, value) == 1
+
+
+def remembered(check: Callable[..., _Result]) -> Callable[..., _Result]:
+    """A decorator for a pure function of options. Its answer is kept if all are of simple, immutable types."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(check)
+
+    def checked(*options: Any) -> _Result:
+        simple = not torch.compiler.is_compiling() and _SIMPLE.issuperset(map(type, options))
+        return cached(*options) if simple else check(*options)
+
+    return checked
 
 
 def autocast_type(device_type: str) -> torch.dtype | None:
@@ -156,6 +178,13 @@ def compute_type(result: torch.dtype) -> torch.dtype:
 def summing_type(x: torch.Tensor) -> torch.dtype:
     """For PyTorch's operators that add terms one after another, such as `index_add`. Apple's GPUs lack float64."""
     return x.dtype if not x.is_floating_point() else torch.float32 if x.is_mps else torch.float64
+
+
+def deep_sum_type(dtype: torch.dtype, depth: int, device: torch.device) -> torch.dtype:
+    """For a matrix product in a reference formula. PyTorch's loses digits over so long a sum in float32."""
+    if depth <= _DEEPEST or device.type == "mps" or dtype not in (torch.float32, torch.complex64):
+        return dtype
+    return torch.complex128 if dtype.is_complex else torch.float64
 
 
 def cast_bytes(tensors: Sequence[torch.Tensor | None], dtype: torch.dtype) -> int:

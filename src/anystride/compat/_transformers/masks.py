@@ -13,6 +13,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from anystride.core.internals import in_dispatch_mode
+from anystride.core.operators import is_jit_tracing
+
 # These read no element. Properties such as `shape` all arrive as `__get__`.
 _SHAPE = ("__get__", "__len__", "dim", "size", "numel", "is_floating_point")
 # `torch.compile` asks these of each input.
@@ -99,7 +102,7 @@ def make_mask(
     if getattr(pattern.get("config"), "model_type", None) in ADDITIVE_MODELS:
         return eager_mask(**request, allow_is_bidirectional_skip=allow_is_bidirectional_skip)
 
-    if not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    if not is_jit_tracing() and not in_dispatch_mode():  # whose tensors cannot be of a class of ours
         causal = allow_is_causal_skip and not allow_is_bidirectional_skip
         mask = sdpa_mask(
             **request, allow_is_causal_skip=causal, allow_is_bidirectional_skip=allow_is_bidirectional_skip
