@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from numpy.polynomial import Chebyshev, Polynomial
 
-from anystride.jit.values import Value, intrinsic, maximum, minimum, where
+from anystride.jit.values import Value, intrinsic, lift, maximum, minimum, multiply_add, where
 
 
 class _Format(NamedTuple):
@@ -32,11 +32,11 @@ def coefficients_of_exp2(terms: int) -> list[float]:
 def _split_exp(x: Value, extra_terms: int = 0) -> tuple[Value, Value]:
     """`power` and `excess` with exp(x) = power * (1 + excess), for x <= 0. `power` is 0 on underflow."""
     form = FORMATS[x.dtype]
-    exponent = maximum(-form.exponent_bias, x * math.log2(math.e))
+    x, log2_e = maximum(-form.exponent_bias * math.log(2), x), lift(math.log2(math.e), x.dtype, x.lanes)
     # Adding this leaves the nearest integer, biased, in the low bits of the mantissa.
     rounder = 1.5 * 2**form.mantissa_bits + form.exponent_bias
-    rounded = exponent + rounder
-    fraction = exponent - (rounded - rounder)
+    rounded = multiply_add(x, log2_e, lift(rounder, x.dtype, x.lanes))
+    fraction = multiply_add(x, log2_e, rounder - rounded)
     *lower, highest = coefficients_of_exp2(form.terms + extra_terms)
     excess = fraction * highest
     for coefficient in reversed(lower):
