@@ -154,8 +154,10 @@ def _tangents(call: Call, tangents: Tensors) -> Tensors:
     dots = {n: x for n, x in enumerate(tangents[RANGES:]) if x is not None}
     named = _named(leaves, call) | {("tangent", n): x for n, x in dots.items()}
     if (found := _tangent(settings.formula, settings.kind, tuple(dots))) is None:
-        return allocate(settings.layouts[0], leaves[0].device).zero_(), None
-    return reduce([named[key] for key in found[1]], ranges, settings._replace(formula=found[0], kind="sum"))[0], None
+        tangent = allocate(settings.layouts[0], leaves[0].device).zero_()
+    else:
+        (tangent,) = reduce([named[key] for key in found[1]], ranges, settings._replace(formula=found[0], kind="sum"))
+    return (tangent,) if settings.kind == "sum" else (tangent, None)
 
 
 def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Sequence[Any]) -> Results:

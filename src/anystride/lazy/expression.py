@@ -175,7 +175,8 @@ class Expression:
         for x in operands:
             wider, own_width = broadcast(sizes, x._sizes), x._parts[0].width
             if wider is None or (broadcasts and width > 1 and own_width not in (1, width)):
-                shapes = " and ".join(str((*y._sizes, y._parts[0].width)) for y in (self, *operands))
+                every: list[Expression] = [self, *operands]
+                shapes = " and ".join(str((*y._sizes, y._parts[0].width)) for y in every)
                 raise ValueError(f"{name} is given the shapes {shapes}, but ones that broadcast are expected")
             if x.ranges is not None and ranges is not None and not are_equal(x.ranges, ranges):
                 raise ValueError(f"{name} is given formulas with different ranges, but one set is expected")
