@@ -1,4 +1,4 @@
-"""The operator and its rules. Every derivative is a sum of another formula, so all orders run on forward's back end."""
+"""The operators and their rules. Every derivative is a sum of another formula, so it runs on forward's back end."""
 
 import functools
 import math
@@ -12,28 +12,31 @@ from anystride.core import tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order_of
 from anystride.core.operands import cast_bytes
-from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
-from anystride.lazy import derivatives, programs, reference
-from anystride.lazy.algebra import concat, embed, extract
-from anystride.lazy.functions import select
-from anystride.lazy.graph import Node, apply, constant, from_text, leaf, ordered, spread, to_text
-from anystride.lazy.problem import RANGES, SELECTING, SLOTS, Settings
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors, are_plain, one_by_one, settings_from
+from anystride.expr import derivatives
+from anystride.expr.algebra import concat, embed, extract
+from anystride.expr.functions import select
+from anystride.expr.graph import Node, apply, constant, from_text, leaf, ordered, spread, to_text
+from anystride.lazy import programs, reference
+from anystride.lazy.problem import EXPONENTIAL, RANGES, SELECTING, SLOTS, Settings
 from anystride.lazy.ranges import blocks_of
 
-_RESULT, _PEAK, _INCOMING = "result", "peak", "incoming"
+_RESULT, _ROW_MAX, _GRAD_OUTPUT = "result", "row_max", "grad_output"
 _LARGE = 64
 """Stands in for an exponent that overflows, so that 0 times its exponential is 0."""
 
 
-def reduce(leaves: Tensors, ranges: Tensors, settings: Settings) -> Results:
+def reduce(leaves: Sequence[Tensor], ranges: Tensors, settings: Settings) -> Results:
     """There is at least one leaf, to give the device. `ranges` is empty, or six arrays."""
     if len(leaves) > SLOTS:
         raise ValueError(f"this derivative has {len(leaves)} variables, but at most {SLOTS} are supported")
-    return _operator_for(settings)((*(ranges or [None] * RANGES), *leaves, *[None] * (SLOTS - len(leaves))), settings)
+    if not ranges and are_plain(leaves, 0) and not _is_recorded(leaves):
+        return _evaluate(leaves, (), settings)
+    return _OPERATORS[settings.kind]((*(ranges or [None] * RANGES), *leaves, *[None] * (SLOTS - len(leaves))), settings)
 
 
-def _operator_for(settings: Settings) -> Operator:
-    return _average if settings.kind == "average" else _reduction
+def _is_recorded(leaves: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and True in [x.requires_grad for x in leaves]
 
 
 def _split(tensors: Tensors) -> tuple[Tensors, list[Tensor]]:
@@ -45,32 +48,38 @@ def _describe(tensors: Tensors, given: Sequence[Any]) -> Results:
 
 
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
-    (ranges, leaves), settings, blocks = _split(tensors), settings_from(Settings, given), None
+    ranges, leaves = _split(tensors)
+    return _evaluate(leaves, ranges, settings_from(Settings, given))
+
+
+def _evaluate(leaves: Sequence[Tensor], ranges: Tensors, settings: Settings) -> Results:
+    blocks = None
     if ranges:
         rank = len(settings.sizes)
         if (rank - 1 in settings.reduced) == (rank - 2 in settings.reduced):
             raise ValueError("ranges are given, but then exactly one of i and j is expected to be reduced")
         blocks = blocks_of(ranges, settings.sizes[-2:], int(rank - 2 in settings.reduced))
-    kind = "softmax" if settings.kind == "average" else settings.kind
-    formula, numbers = _in_forward(settings.formula, settings.kind, len(leaves))
+    launched = settings
+    if settings.kind in EXPONENTIAL:
+        launched = settings._replace(formula=_in_forward(settings.formula, settings.kind, len(leaves)), kind="softmax")
     run = reference.reduce if settings.backend == "reference" else programs.reduce
-    values, other = run([leaves[n] for n in numbers] or leaves, blocks, settings._replace(formula=formula, kind=kind))
+    results = run(leaves, blocks, launched)
     if settings.kind == "average":
         count = _ones_in(from_text(settings.formula)[0])
-        values[..., count:] /= values[..., :count]
+        results[0][..., count:] /= results[0][..., :count]
     if tracing.active:
-        copied = 0 if settings.backend != "reference" else cast_bytes(leaves, settings.wide)
-        tracing.record(f"lazy_{kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
-    return values, other
+        copied = 0 if settings.backend != "reference" else cast_bytes(leaves, settings.compute_dtype)
+        tracing.record(f"lazy_{launched.kind}", settings.backend, [f"x{n}" for n in range(len(leaves))], leaves, copied)
+    return tuple(results)
 
 
 @functools.lru_cache(maxsize=1024)
-def _in_forward(formula: str, kind: str, count: int) -> tuple[str, Sequence[int]]:
-    """The formula and its leaves' numbers. A term of weight 0 must not set the peak, or the others could vanish."""
+def _in_forward(formula: str, kind: str, count: int) -> str:
+    """A term of weight 0 must not set row_max, or the others could vanish."""
     f, *weights = from_text(formula)
     if kind != "softmax" or weights[0].op == "constant":
-        return formula, range(count)
-    return to_text([select(weights[0], f, -math.inf), *weights])
+        return formula
+    return to_text([select(weights[0], f, -math.inf), *weights], range(count))[0]
 
 
 def _ones_in(exponent: Node) -> int:
@@ -79,18 +88,18 @@ def _ones_in(exponent: Node) -> int:
 
 
 def _summand(formula: str, kind: str) -> Node:
-    """What has a sum with the first result's derivatives. The peak counts as a constant: any other would do as well."""
+    """What has a sum with the first result's derivatives. row_max counts as a constant: any other would do as well."""
     if kind in SELECTING:
-        raise NotImplementedError("the least values are differentiated by evaluating the formula at their indices")
+        raise NotImplementedError("top-k is differentiated by evaluating the formula at its indices")
     f, *weights = from_text(formula)
     if kind == "average":
         result, count = leaf(_RESULT, weights[0].width), _ones_in(f)
-        masses, averages = extract(result, 0, count), extract(result, count, result.width - count)
-        shares = concat(constant(1, count), spread(1 / masses, averages.width))
+        row_sums, averages = extract(result, 0, count), extract(result, count, result.width - count)
+        shares = concat(constant(1, count), spread(1 / row_sums, averages.width))
         weights = [(weights[0] - embed(averages, count, result.width)) * shares]
     if not weights:
         return f
-    exponent = f - leaf(_PEAK, f.width)
+    exponent = f - leaf(_ROW_MAX, f.width)
     if kind == "softmax" and weights[0].op != "constant":  # Beside a weight of 0, it may be as large as it likes.
         exponent = select(
             apply("less", apply("exp", exponent), math.inf), exponent, select(weights[0], exponent, _LARGE)
@@ -101,7 +110,7 @@ def _summand(formula: str, kind: str) -> Node:
 @functools.lru_cache(maxsize=1024)
 def _gradient(formula: str, kind: str, number: int) -> tuple[str, list[Any]] | None:
     summand = _summand(formula, kind)
-    found = derivatives.gradient(summand, number, leaf(_INCOMING, summand.width))
+    found = derivatives.gradient(summand, number, leaf(_GRAD_OUTPUT, summand.width))
     return None if found is None else to_text([found])
 
 
@@ -114,15 +123,17 @@ def _tangent(formula: str, kind: str, numbers: tuple[int, ...]) -> tuple[str, li
 
 
 def _named(leaves: Sequence[Tensor], call: Call) -> dict[Any, Tensor]:
-    return {**dict(enumerate(leaves)), _RESULT: call.results[0], _PEAK: call.results[-1]}
+    return dict(enumerate(leaves)) | dict(zip((_ROW_MAX, _RESULT), call.results, strict=False))
 
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
     (ranges, leaves), settings = _split(call.tensors), settings_from(Settings, call.settings)
-    named: dict[Any, Tensor | None] = {**_named(leaves, call), _INCOMING: gradients[0]}
+    if gradients[0] is None:
+        return [None] * len(call.tensors)
+    named = _named(leaves, call) | {_GRAD_OUTPUT: gradients[0]}
 
     def gradient_of(number: int, x: Tensor) -> Tensor | None:
-        if not needed[RANGES + number] or gradients[0] is None:
+        if not needed[RANGES + number]:
             return None
         if (found := _gradient(settings.formula, settings.kind, number)) is None:
             return torch.zeros_like(x)
@@ -132,7 +143,7 @@ def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors
         if not ranges or rank - 2 not in axes or rank - 1 not in axes:
             return reduce(operands, ranges, exchanged._replace(reduced=tuple(axes)))[0]
         kept = rank - 2 if rank - 1 in settings.reduced else rank - 1  # Blocks are summed along one axis at a time.
-        by_row = exchanged._replace(reduced=tuple([n for n in axes if n != kept]), dtype=settings.wide)
+        by_row = exchanged._replace(reduced=tuple([n for n in axes if n != kept]), dtype=settings.compute_dtype)
         return reduce(operands, ranges, by_row)[0].sum(kept, keepdim=True).to(x.dtype)
 
     return *[None] * RANGES, *map(gradient_of, range(len(leaves)), leaves), *[None] * (SLOTS - len(leaves))
@@ -143,32 +154,39 @@ def _tangents(call: Call, tangents: Tensors) -> Tensors:
     dots = {n: x for n, x in enumerate(tangents[RANGES:]) if x is not None}
     named = _named(leaves, call) | {("tangent", n): x for n, x in dots.items()}
     if (found := _tangent(settings.formula, settings.kind, tuple(dots))) is None:
-        return allocate(settings.layouts[0], leaves[0].device).zero_(), None
-    return reduce([named[key] for key in found[1]], ranges, settings._replace(formula=found[0], kind="sum"))[0], None
+        tangent = allocate(settings.layouts[0], leaves[0].device).zero_()
+    else:
+        (tangent,) = reduce([named[key] for key in found[1]], ranges, settings._replace(formula=found[0], kind="sum"))
+    return (tangent,) if settings.kind == "sum" else (tangent, None)
 
 
 def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Sequence[Any]) -> Results:
     """The batch is one more axis of the space."""
     if any(axis is not None for axis in axes[:RANGES]):
-        return one_by_one(_operator_for(settings_from(Settings, given)), size, axes, tensors, given)
+        return one_by_one(_OPERATORS[settings_from(Settings, given).kind], size, axes, tensors, given)
     (ranges, leaves), settings = _split(tensors), settings_from(Settings, given)
     leaves = [x[None] if axis is None else x.movedim(axis, 0) for x, axis in zip(leaves, axes[RANGES:], strict=False)]
     reduced, order = (tuple([n + 1 for n in x]) for x in (settings.reduced, settings.order))
     batched = settings._replace(sizes=(size, *settings.sizes), reduced=reduced, order=order and (0, *order))
-    values, other = reduce(leaves, ranges, batched)
-    return values, other.expand(size, 0) if settings.kind == "sum" else other
+    return reduce(leaves, ranges, batched)
 
 
-def _registered(name: str, kept_results: tuple[int, ...]) -> Operator:
+def _registered(name: str, results: int, kept_results: tuple[int, ...]) -> Operator:
     return Operator(
         name,
         ", ".join([*(f"Tensor? ranges{n}" for n in range(RANGES)), *(f"Tensor? x{n}" for n in range(SLOTS))]),
-        "str formula, str kind, int keep, SymInt[] sizes, int[] reduced, int[] order, ScalarType wide, "
+        "str formula, str kind, int keep, SymInt[] sizes, int[] reduced, int[] order, ScalarType compute_dtype, "
         "ScalarType dtype, str backend",
-        results=2,
-        rules=Rules(_compute, _describe, _batch, _backward, _tangents, kept_results, constant_results=(1,)),
+        results=results,
+        rules=Rules(
+            _compute, _describe, _batch, _backward, _tangents, kept_results, constant_results=tuple(range(1, results))
+        ),
     )
 
 
 # Only an average keeps its first result, so that any other may be changed in place.
-_reduction, _average = _registered("lazy_reduction", (1,)), _registered("lazy_average", (0, 1))
+_OPERATORS = {
+    "sum": _registered("lazy_sum", 1, ()),
+    "average": _registered("lazy_average", 2, (1, 0)),
+    **dict.fromkeys(("softmax", *SELECTING), _registered("lazy_reduction", 2, (1,))),
+}

@@ -4,20 +4,23 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from anystride.core.backends import imported_once
+from anystride.core.layouts import Shape
 from anystride.core.plan import Buffer, Plan
 from anystride.lazy.problem import Settings
 from anystride.lazy.ranges import Blocks
 
 
 class Backend(Protocol):
-    def reduce(self, plan: Plan, tensors: Sequence[Buffer], blocks: Blocks | None, settings: Settings) -> None:
-        """Plan one launch over a space that isn't empty. The tensors are the leaves, and then the two results.
+    def reduce(
+        self, plan: Plan, leaves: Sequence[Buffer], results: Sequence[Buffer], blocks: Blocks | None, settings: Settings
+    ) -> None:
+        """Plan one launch over a space that isn't empty. With blocks, the results have been cleared."""
 
-        With blocks, the results hold an empty reduction's already.
+    def splits(self, plan: Plan, kept: Shape, terms: int, keep: int, most: int, elements: int) -> int:
+        """Into how many pieces, up to `most`, split-K should cut a reduction of so many terms for each result.
+
+        `kept` has the sizes of the kept axes, and `elements` counts the numbers in the first result.
         """
-
-    def split(self, plan: Plan, settings: Settings, elements: int) -> tuple[int, int] | None:
-        """If so many results cannot keep the machine busy: a reduced axis, and into how many parts to cut it."""
 
 
 @imported_once

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from anystride.core.layouts import Shape, broadcast
 from anystride.core.operands import check_operands, flag, integer, is_integer
-from anystride.lazy import algebra, calculus, display, functions
+from anystride.expr import algebra, functions
+from anystride.expr.graph import Node, apply, constant, leaf, least, spread, substituted, total
+from anystride.lazy import arithmetic, calculus, display
 from anystride.lazy.arithmetic import ZERO, Parts, add, both, divide, modulus, multiply, subtract, turn
-from anystride.lazy.graph import Node, apply, constant, leaf, least, spread, substituted, total
 from anystride.lazy.ranges import are_equal, swap_axes
 from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, sources_of, spaced
 
@@ -26,7 +27,7 @@ _SMALL = 16  # Integers up to this are part of a formula, which lets it be simpl
 
 
 def _number(x: float) -> Node:
-    whole = isinstance(x, numbers.Integral)
+    whole = not isinstance(x, float) and isinstance(x, numbers.Integral)
     if whole and -_SMALL <= x <= _SMALL:
         return constant(operator.index(x))  # type: ignore[arg-type]
     return leaf(Variable(Source(1, numbers=(float(x),), whole=whole)), 1)
@@ -78,11 +79,11 @@ class Expression:
         axis = None if axis is None else integer("axis", axis)
         if axis not in (None, 0, 1, PARAMETER):
             raise ValueError(f"axis is {axis!r}, but 0, 1 or None is expected")
-        if isinstance(x, Expression):
-            self._parts, self._sizes, self.ranges, self.backend = x._parts, x._sizes, x.ranges, x.backend
-        elif isinstance(x, Tensor):
+        if isinstance(x, Tensor):
             self._hold(x, axis)
-        elif isinstance(x, numbers.Real):
+        elif isinstance(x, Expression):
+            self._parts, self._sizes, self.ranges, self.backend = x._parts, x._sizes, x.ranges, x.backend
+        elif isinstance(x, (float, int, numbers.Real)):  # The built-in types are quicker to test for.
             self._parts = (_number(x),)  # type: ignore[arg-type]
         elif isinstance(x, numbers.Complex):
             self._parts = _number(float(x.real)), _number(float(x.imag))
@@ -97,30 +98,28 @@ class Expression:
             self._parts = _vector([n.real for n in x]), _vector([n.imag for n in x])
         else:
             raise TypeError(f"x is of type {type(x).__name__}, but a tensor, a number or a list of numbers is expected")
-        if flag("is_complex", is_complex):
+        if is_complex is not False and flag("is_complex", is_complex):
             self._parts = tuple([spread(part, self._parts[0].width) for part in both(self._parts)])
 
     def _hold(self, x: Tensor, axis: int | None) -> None:
         check_operands({"x": x})
-        if x.ndim == 2 and axis is None:
-            raise ValueError(
-                f"x has shape {tuple(x.shape)}, but with two axes, axis=0 for i or axis=1 for j is expected"
-            )
-        if x.ndim < 2 and axis in (0, 1):
-            raise ValueError(f"x has shape {tuple(x.shape)}, but with axis={axis}, (length, D) is expected")
-        if x.ndim == 2 and axis == PARAMETER and x.shape[0] == 1:  # which makes no batch
-            x = x[0]
-        if x.ndim <= 2:
-            x = spaced(x, PARAMETER if axis is None else axis)
-        elif axis is not None and axis != PARAMETER and x.shape[-2 - axis] != 1:
-            raise ValueError(
-                f"x has shape {tuple(x.shape)}, but with axis={axis} its axis {-2 - axis} is expected to be 1"
-            )
-        kind = axis if axis is not None else 0 if x.shape[-2] == 1 else 1
-        source, self._sizes = Source(operator.index(x.shape[-1]), x, kind=kind), tuple(x.shape[:-1])
-        self._parts = tuple(
-            [leaf(Variable(source, part), source.width) for part in (("real", "imag") if x.is_complex() else [""])]
-        )
+        shape = tuple(x.shape)
+        if len(shape) == 2 and axis is None:
+            raise ValueError(f"x has shape {shape}, but with two axes, axis=0 for i or axis=1 for j is expected")
+        if len(shape) < 2 and axis in (0, 1):
+            raise ValueError(f"x has shape {shape}, but with axis={axis}, (length, D) is expected")
+        if len(shape) <= 2:
+            is_row = len(shape) == 2 and axis == PARAMETER and shape[0] == 1  # which makes no batch
+            x = spaced(x[0] if is_row else x, PARAMETER if axis is None else axis)
+            shape = tuple(x.shape)
+        elif axis is not None and axis != PARAMETER and shape[-2 - axis] != 1:
+            raise ValueError(f"x has shape {shape}, but with axis={axis} its axis {-2 - axis} is expected to be 1")
+        kind = axis if axis is not None else 0 if shape[-2] == 1 else 1
+        source, self._sizes = Source(operator.index(shape[-1]), x, kind=kind), shape[:-1]
+        if x.is_complex():
+            self._parts = leaf(Variable(source, "real"), source.width), leaf(Variable(source, "imag"), source.width)
+        else:
+            self._parts = (leaf(Variable(source), source.width),)
 
     # Shape
 
@@ -167,35 +166,47 @@ class Expression:
     # Combining
 
     def _combined(self: _Self, name: str, build: Callable[..., Parts], *others: Any, broadcasts: bool = True) -> _Self:
-        operands: list[Expression] = [self, *(x if isinstance(x, Expression) else type(self)(x) for x in others)]
-        result = object.__new__(type(self))
-        result._sizes, widths = self._sizes, {x._parts[0].width for x in operands}
+        """The formula that `build` makes of the parts of this one and of the others."""
+        if not others:
+            return self._derived(build(self._parts))
+        operands: list[Expression] = [x if isinstance(x, Expression) else type(self)(x) for x in others]
+        sizes, width, ranges, backend = self._sizes, self._parts[0].width, self.ranges, self.backend
+        arguments = [self._parts]
         for x in operands:
-            sizes = broadcast(result._sizes, x._sizes)
-            if sizes is None or (broadcasts and len(widths - {1}) > 1):
-                shapes = " and ".join(str((*y._sizes, y._parts[0].width)) for y in operands)
+            wider, own_width = broadcast(sizes, x._sizes), x._parts[0].width
+            if wider is None or (broadcasts and width > 1 and own_width not in (1, width)):
+                every: list[Expression] = [self, *operands]
+                shapes = " and ".join(str((*y._sizes, y._parts[0].width)) for y in every)
                 raise ValueError(f"{name} is given the shapes {shapes}, but ones that broadcast are expected")
-            result._sizes = sizes
-            if x.ranges is not None and result.ranges is not None and not are_equal(x.ranges, result.ranges):
+            if x.ranges is not None and ranges is not None and not are_equal(x.ranges, ranges):
                 raise ValueError(f"{name} is given formulas with different ranges, but one set is expected")
-            result.ranges = x.ranges if result.ranges is None else result.ranges
-            result.backend = result.backend or x.backend
-        parts = build(*(x._parts for x in operands))
-        result._parts = tuple([spread(part, max(x.width for x in parts)) for part in parts])
-        if max(part.depth for part in parts) > MOST_DEPTH:
+            sizes, width = wider, max(width, own_width)
+            ranges, backend = x.ranges if ranges is None else ranges, backend or x.backend
+            arguments.append(x._parts)
+        result = self._derived(build(*arguments))
+        result._sizes, result.ranges, result.backend = sizes, ranges, backend
+        return result
+
+    def _derived(self: _Self, parts: Parts) -> _Self:
+        """A formula with these parts, and with this one's sizes and settings."""
+        if len(parts) > 1:
+            parts = tuple([spread(part, max(parts[0].width, parts[1].width)) for part in parts])
+        if parts[0].depth > MOST_DEPTH or parts[-1].depth > MOST_DEPTH:
             raise ValueError(f"the formula is too deep: at most {MOST_DEPTH} operations in a chain are expected")
+        result = object.__new__(type(self))
+        result._parts, result._sizes, result.ranges, result.backend = parts, self._sizes, self.ranges, self.backend
         return result
 
     def _real(self: _Self, name: str, build: Callable[..., Node], *others: Any, broadcasts: bool = True) -> _Self:
         def on_real_parts(*operands: Parts) -> Parts:
-            if any(len(x) > 1 for x in operands):
+            if max(map(len, operands)) > 1:
                 raise TypeError(f"{name} is given a complex formula, but a real one is expected")
-            return (build(*(x[0] for x in operands)),)
+            return (build(*[x[0] for x in operands]),)
 
         return self._combined(name, on_real_parts, *others, broadcasts=broadcasts)
 
-    def _each_part(self: _Self, name: str, build: Callable[[Node], Node]) -> _Self:
-        return self._combined(name, lambda x: tuple(map(build, x)))
+    def _each_part(self: _Self, build: Callable[[Node], Node]) -> _Self:
+        return self._derived(tuple(map(build, self._parts)))
 
     # Operators
 
@@ -218,29 +229,21 @@ class Expression:
         return self._combined("/", lambda a, b: divide(b, a), other)
 
     def __neg__(self: _Self) -> _Self:
-        return self._each_part("-", Node.__neg__)
+        return self._each_part(Node.__neg__)
 
     def __abs__(self: _Self) -> _Self:
-        return self._combined("abs", lambda x: (modulus(x),))
+        return self._derived((modulus(self._parts),))
 
     def __or__(self: _Self, other: Any) -> _Self:
         return self._combined("|", lambda a, b: tuple(map(total, multiply(a, b))), other)
 
     def __pow__(self: _Self, other: Any) -> _Self:
-        if isinstance(other, numbers.Real) and other in (0.5, -0.5):
-            return self._real("**", partial(apply, "sqrt" if other == 0.5 else "rsqrt"))
-        if not (isinstance(other, numbers.Real) and -64 <= float(other) <= 64 and other == int(float(other))):
-            return self._real("**", partial(apply, "pow"), other)
-        exponent = int(float(other))
-
-        def power(x: Parts) -> Parts:
-            result: Parts = (constant(1, x[0].width),)
-            for bit in f"{abs(exponent):b}":
-                result = multiply(result, result)
-                result = multiply(result, x) if bit == "1" else result
-            return result if exponent >= 0 else divide((constant(1),), result)
-
-        return self._combined("**", power)
+        if type(other) is int or isinstance(other, numbers.Real):
+            if other in (0.5, -0.5):
+                return self._real("**", partial(apply, "sqrt" if other == 0.5 else "rsqrt"))
+            if -64 <= float(other) <= 64 and other == int(float(other)):
+                return self._derived(arithmetic.power(self._parts, int(float(other))))
+        return self._real("**", partial(apply, "pow"), other)
 
     def __rpow__(self: _Self, other: Any) -> _Self:
         return self._real("**", lambda y, x: apply("pow", x, y), other)
@@ -263,10 +266,10 @@ class Expression:
     sign, step, relu = _unary("sign", functions.sign), _unary("step", algebra.step), _unary("relu", algebra.relu)
 
     def exp(self: _Self) -> _Self:
-        return self._combined("exp", lambda x: multiply((apply("exp", x[0]),), turn(x[1]) if x[1:] else (constant(1),)))
+        return self._derived(arithmetic.exp(self._parts))
 
     def square(self: _Self) -> _Self:
-        return self._combined("square", lambda x: multiply(x, x))
+        return self._derived(multiply(self._parts, self._parts))
 
     def clamp(self: _Self, other1: Any = None, other2: Any = None, *, min: Any = None, max: Any = None) -> _Self:
         """The bounds have KeOps's names and PyTorch's."""
@@ -297,7 +300,7 @@ class Expression:
     # Along D
 
     def sqnorm2(self: _Self) -> _Self:
-        return self._combined("sqnorm2", lambda x: (total(sum((part * part for part in x), ZERO)),))
+        return self._combined("sqnorm2", lambda x: (total(sum([part * part for part in x[1:]], x[0] * x[0])),))
 
     def norm2(self: _Self) -> _Self:
         return self.sqnorm2()._real("norm2", partial(apply, "sqrt"))
@@ -323,7 +326,7 @@ class Expression:
 
     def _along_width(self: _Self, name: str) -> _Self:
         if name == "sum":
-            return self._each_part(name, total)
+            return self._each_part(total)
         if name not in ("min", "max", "argmin", "argmax"):
             raise ValueError(f"{name} is given the last axis, but that of i or of j is expected")
         sign = 1 if name.endswith("min") else -1
@@ -340,7 +343,7 @@ class Expression:
 
     def extract(self: _Self, i: int, d: int) -> _Self:
         """`d` entries, from entry `i`."""
-        return self._each_part("extract", partial(algebra.extract, start=integer("i", i), count=integer("d", d)))
+        return self._each_part(partial(algebra.extract, start=integer("i", i), count=integer("d", d)))
 
     def __getitem__(self: _Self, key: Any) -> _Self:
         *leading, last = key if isinstance(key, tuple) and key else (key,)
@@ -355,9 +358,7 @@ class Expression:
             raise IndexError(
                 f"the index is {last!r}, but one that takes some of {len(entries)} entries, in order, is expected"
             )
-        return self._each_part(
-            "[]", partial(algebra.extract, start=picked.start, count=len(picked), stride=picked.step)
-        )
+        return self._each_part(partial(algebra.extract, start=picked.start, count=len(picked), stride=picked.step))
 
     def one_hot(self: _Self, D: int) -> _Self:
         return self._real("one_hot", partial(algebra.one_hot, width=integer("D", D)))
@@ -439,7 +440,7 @@ class Expression:
         def exchanged(x: Node) -> Node:
             return leaf(x.detail._replace(transposed=not x.detail.transposed), x.width)
 
-        result = self._combined("t", lambda x: tuple(substituted(x, exchanged)))
+        result = self._derived(tuple(substituted(self._parts, exchanged)))
         result._sizes = (*self._sizes[:-2], self._sizes[-1], self._sizes[-2])
         result.ranges = swap_axes(self.ranges)
         return result
@@ -450,17 +451,17 @@ class Expression:
 
     @property
     def real(self: _Self) -> _Self:
-        return self._combined("real", lambda x: x[:1])
+        return self._derived(self._parts[:1])
 
     @property
     def imag(self: _Self) -> _Self:
-        return self._combined("imag", lambda x: (spread(both(x)[1], x[0].width),))
+        return self._derived((spread(both(self._parts)[1], self._parts[0].width),))
 
     def conj(self: _Self) -> _Self:
-        return self._combined("conj", lambda x: (x[0], *map(Node.__neg__, x[1:])))
+        return self._derived((self._parts[0], *map(Node.__neg__, self._parts[1:])))
 
     def angle(self: _Self) -> _Self:
-        return self._combined("angle", lambda x: (apply("atan2", *both(x)[::-1]),))
+        return self._derived((apply("atan2", *both(self._parts)[::-1]),))
 
     def exp1j(self: _Self) -> _Self:
         return self._real("exp1j", lambda x: x)._combined("exp1j", lambda x: turn(x[0]))

@@ -9,55 +9,29 @@ from torch import Tensor
 from anystride.core.allocation import allocate
 from anystride.core.layouts import layout_of
 from anystride.core.operands import without_autocast
-from anystride.lazy.functions import FUNCTIONS
-from anystride.lazy.graph import Node, from_text, ordered
-from anystride.lazy.problem import SELECTING, Partial, Settings, check, clear, least_of, merge, with_nan_beside_infinity
+from anystride.expr.graph import from_text, ordered
+from anystride.expr.reference import evaluate
+from anystride.lazy import problem
+from anystride.lazy.problem import SELECTING, Partial, Settings, top_k, with_nan_beside_infinity
 from anystride.lazy.ranges import Blocks
 
 _CHUNK = 1 << 22  # numbers held at once
 
 
-def evaluate(roots: Sequence[Node], leaves: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """The formulas at every point, with the broadcast shape of the leaves that each uses."""
-    values: dict[Node, Tensor] = {}
-    for node in ordered(roots):
-        arguments = [values[x] for x in node.arguments]
-        if node.op == "leaf":
-            value = leaves[node.detail].to(dtype)
-        elif node.op == "constant":
-            value = torch.tensor(node.detail, dtype=torch.float64, device="cpu").to(device, dtype).expand(node.width)
-        elif node.op == "iota":
-            value = torch.arange(node.width, dtype=dtype, device=device)
-        elif node.op in ("gather", "scatter"):
-            (x,), places = arguments, node.detail.at(torch.arange(node.detail.size, device=device))
-            value = (
-                x[..., places]
-                if node.op == "gather"
-                else x.new_zeros(*x.shape[:-1], node.width).index_add(-1, places, x)
-            )
-        elif node.op == "argmin":
-            value = arguments[0].argmin(-1, keepdim=True).to(dtype)
-        elif node.op in ("sum", "min"):
-            value = (torch.sum if node.op == "sum" else torch.amin)(arguments[0], -1, keepdim=True)
-        else:
-            value = FUNCTIONS[node.op].reference(*arguments)
-        values[node] = value
-    return [values[root] for root in roots]
-
-
 def reduce(leaves: Sequence[Tensor], blocks: Blocks | None, settings: Settings) -> Sequence[Tensor]:
-    check(list(map(layout_of, leaves)), settings)
-    values, other = (allocate(layout, leaves[0].device) for layout in settings.layouts)
-    clear((values, other), settings.kind)
+    device = leaves[0].device
+    problem.check(list(map(layout_of, leaves)), settings, device)
+    results = [allocate(layout, device) for layout in settings.layouts]
+    problem.clear(results, settings.kind)
     if 0 not in settings.sizes:
-        with without_autocast(values.device.type):
-            _fill(leaves, (values, other), blocks, settings)
-    return values, other
+        with without_autocast(device.type):
+            _fill(leaves, results, blocks, settings)
+    return results
 
 
 def _fill(leaves: Sequence[Tensor], results: Partial, blocks: Blocks | None, settings: Settings) -> None:
     if blocks is None:
-        return _copy(results, _in_chunks(leaves, settings, results[0].device))
+        return problem.copy(results, _in_chunks(leaves, settings, results[0].device))
     last = len(settings.sizes) - 1
     kept, met = (last - 1, last) if last in settings.reduced else (last, last - 1)
     for start, stop, first, after in blocks.kept.tolist():
@@ -69,14 +43,10 @@ def _fill(leaves: Sequence[Tensor], results: Partial, blocks: Blocks | None, set
                 for x in leaves
             ]
             sizes = [{kept: stop - start, met: len(picks)}.get(n, size) for n, size in enumerate(settings.sizes)]
-            values, other = _in_chunks(parts, settings._replace(sizes=tuple(sizes)), picks.device)
-            other = torch.where(other < 0, other, picks[other]) if settings.kind in SELECTING else other
-            _copy([x.narrow(kept, start, stop - start) if x.ndim > 1 else x for x in results], (values, other))
-
-
-def _copy(results: Sequence[Tensor], found: Partial) -> None:
-    for result, x in zip(results, found, strict=True):
-        result.copy_(x)
+            found = _in_chunks(parts, settings._replace(sizes=tuple(sizes)), picks.device)
+            if settings.kind in SELECTING:
+                found = found[0], torch.where(found[1] < 0, -1, picks[found[1]])
+            problem.copy([x.narrow(kept, start, stop - start) for x in results], found)
 
 
 def _narrowed(x: Tensor, axis: int, start: int, count: int) -> Tensor:
@@ -86,29 +56,29 @@ def _narrowed(x: Tensor, axis: int, start: int, count: int) -> Tensor:
 def _in_chunks(leaves: Sequence[Tensor], settings: Settings, device: torch.device) -> Partial:
     sizes, roots = settings.sizes, from_text(settings.formula)
     if math.prod(sizes) * sum(node.width for node in ordered(roots)) <= _CHUNK or max(sizes) == 1:
-        return _whole(evaluate(roots, leaves, settings.wide, device), settings)
+        return _whole(evaluate(roots, leaves, settings.compute_dtype, device), settings)
     axis = max(range(len(sizes)), key=sizes.__getitem__)
     halves = []
     for start, count in ((0, sizes[axis] // 2), (sizes[axis] // 2, sizes[axis] - sizes[axis] // 2)):
         half = settings._replace(sizes=(*sizes[:axis], count, *sizes[axis + 1 :]))
-        values, other = _in_chunks([_narrowed(x, axis, start, count) for x in leaves], half, device)
+        found = _in_chunks([_narrowed(x, axis, start, count) for x in leaves], half, device)
         moved = settings.kind in SELECTING and axis in settings.reduced
-        halves.append((values, torch.where(other < 0, other, other + start) if moved else other))
-    values, other = (torch.cat(pair, axis) if pair[0].ndim > 1 else pair[0] for pair in zip(*halves, strict=True))
-    return merge((values, other), axis, settings.kind, settings.keep) if axis in settings.reduced else (values, other)
+        halves.append(problem.shifted(found, start) if moved else found)
+    both = problem.joined(halves, axis)
+    return problem.merge(both, axis, settings.kind, settings.keep) if axis in settings.reduced else both
 
 
 def _whole(values: Sequence[Tensor], settings: Settings) -> Partial:
     f, *weights = (x.expand(*settings.sizes, x.shape[-1]) for x in values)
     axes = list(settings.reduced)
     if settings.kind == "sum":
-        return f.sum(axes, keepdim=True) if axes else f, f.new_empty(0)
+        return [f.sum(axes, keepdim=True) if axes else f]
     if settings.kind == "softmax":
-        peak = f.nan_to_num(-math.inf, math.inf, -math.inf).amax(axes, keepdim=True)
-        peak = with_nan_beside_infinity(peak, f.isnan(), axes)
-        return (weights[0] * (f - peak).exp()).sum(axes, keepdim=True), peak
+        row_max = f.nan_to_num(-math.inf, math.inf, -math.inf).amax(axes, keepdim=True)
+        row_max = with_nan_beside_infinity(row_max, f.isnan(), axes)
+        return (weights[0] * (f - row_max).exp()).sum(axes, keepdim=True), row_max
     (axis,), keep = axes, settings.keep
     f = torch.nn.functional.pad(f.movedim(axis, -2), (0, 0, 0, keep), value=math.inf)
     indices = torch.arange(f.shape[-2], device=f.device)[:, None].expand(f.shape)
-    least, places = least_of(f, indices.masked_fill(indices >= settings.sizes[axis], -1), settings.kind, keep)
+    least, places = top_k(f, indices.masked_fill(indices >= settings.sizes[axis], -1), settings.kind, keep)
     return least.flatten(-2).unsqueeze(axis), places.flatten(-2).unsqueeze(axis)

@@ -17,7 +17,9 @@ from anystride.lazy.expression import Expression
 from anystride.lazy.reductions import SELECTIONS, Call, Options, check_out, reduction_named
 from anystride.lazy.sharded import sharded_reduction
 from anystride.lazy.solve import System
-from anystride.lazy.variables import PARAMETER, Bound, Source, Variable, bind, given, sources_of, spaced
+from anystride.lazy.variables import PARAMETER, Bound, Formulas, Source, Variable, bind, given, sources_of, spaced
+
+_DEFAULTS = Options()
 
 
 def _either(axis: Any, dim: Any) -> int | None:
@@ -122,7 +124,7 @@ class LazyTensor(Expression):
 
     def dense(self, *, backend: str | None = None) -> Any:
         """Every value, in a tensor of this formula's `shape`. It ignores `ranges`."""
-        whole = self._deferred("sum", None, {"backend": backend, "ranges": None})()
+        whole = Deferred(self, "sum", None, {"backend": backend, "ranges": None})()
         return whole if self._parts[0].width > 1 else whole[..., 0]
 
     def __matmul__(self, v: Any, **keywords: Any) -> Any:
@@ -137,7 +139,7 @@ class LazyTensor(Expression):
         # A formula has at least one column, so zeros stand in where v has none.
         columns = v[:, None] if v.ndim == 1 else v if v.shape[-1] else v.sum(-1, keepdim=True)
         product, call = self * type(self)(spaced(columns, 1)), flag("call", keywords.pop("call", True))
-        function = product._deferred("sum", 1, keywords, last=() if v.ndim == 1 else (v.shape[-1],))
+        function = Deferred(product, "sum", 1, keywords, last=() if v.ndim == 1 else (v.shape[-1],))
         return function() if call and not function.placeholders else function
 
     def __rmatmul__(self, _: Any) -> Any:
@@ -189,7 +191,7 @@ class LazyTensor(Expression):
         if isinstance(other, Tensor) and other.ndim:
             if not vector and not other.shape[-1]:  # A formula has at least one column, so zeros stand in.
                 other, columns = other.sum(-1, keepdim=True), slice(0)
-            if other.dtype in INTEGERS:  # which take the operator's type
+            if other.dtype in INTEGERS:  # which take the operator's dtype
                 other = other.to(super().dtype or torch.get_default_dtype())
             other = spaced(other[:, None] if vector else other, 0)
         target = type(self)(other)
@@ -211,31 +213,32 @@ class LazyTensor(Expression):
             if options.out is not None:
                 raise TypeError("out is given, but solve has no such keyword")
             own = {x: tensors[x] for x in sources_of(target._parts) if x in tensors}
-            wanted = bind(target._parts, target._sizes, own, False)
+            wanted = bind(Formulas(target._parts), target._sizes, own, False)
             *batch, along_i, along_j = wanted.sizes
             if 1 not in (along_i, along_j) or target.ndim != source.width:
                 raise ValueError(
                     f"other has shape {(*wanted.sizes, target.ndim)}, but (..., N, 1, {source.width}) is expected"
                 )
             # The unknown stands on both sides, so that the operator must be square.
-            like_b = wanted.leaves[-1].new_zeros((), dtype=wanted.dtype).expand(*batch, along_i * along_j, source.width)
+            zero = torch.zeros((), dtype=wanted.dtype, device=wanted.leaves[0].device)
+            like_b = zero.expand(*batch, along_i * along_j, source.width)
             both = {source: spaced(like_b, side), Source(source.width, position=0): spaced(like_b, 1 - side)}
             bound = bind(
-                formula._parts,
+                Formulas(formula._parts),
                 formula._sizes,
                 {x: y for x, y in tensors.items() if x is not source} | both,
                 options.double,
             )
-            wide = compute_type(wanted.dtype)  # In a half type the search directions would underflow.
-            summed = Call(bound._replace(dtype=wide), side, options)
+            dtype = compute_type(wanted.dtype)  # In a half dtype the search directions would underflow.
+            summed = Call(bound._replace(dtype=dtype), side, options)
             unknowns = [x.source is source for x in bound.variables]
 
             def apply(x: Tensor, leaves: Sequence[Tensor]) -> Tensor:
                 return summed.total(
-                    [spaced(x, side) if is_x else y for y, is_x in zip(leaves, [*unknowns, False], strict=True)]
+                    [spaced(x, side) if is_x else y for y, is_x in zip(leaves, [*unknowns, False], strict=False)]
                 )
 
-            b = Call(wanted._replace(dtype=wide), None, options._replace(ranges=())).total().flatten(-3, -2)
+            b = Call(wanted._replace(dtype=dtype), None, options._replace(ranges=())).total().flatten(-3, -2)
             system = System(apply, ridge, tolerance, 10 * b.shape[-2] + 100 if limit is None else limit)
             solution = system.solve(b.expand(*bound.sizes[:-2], -1, -1), bound.leaves).to(wanted.dtype)
             return self._returned(solution[..., 0 if vector else columns])
@@ -243,10 +246,12 @@ class LazyTensor(Expression):
         return run, placeholders
 
     def _options(self, keywords: Mapping[str, Any]) -> Options:
+        if not keywords and self.ranges is None and self.backend is None:
+            return _DEFAULTS
         return Options.of({"ranges": self.ranges, "backend": self.backend, **keywords})
 
     def _given(self, placeholders: Sequence[Source], arguments: Sequence[Any]) -> dict[Source, Tensor]:
-        return given(placeholders, list(map(self._converted, arguments)))
+        return given(placeholders, list(map(self._converted, arguments))) if placeholders or arguments else {}
 
     def _reduce(
         self, name: str, axis: int | None, keywords: dict[str, Any], weight: Any = None, keep: int | None = None
@@ -254,10 +259,8 @@ class LazyTensor(Expression):
         rank = len(self._sizes) + 1
         position, call = rank - 1 if axis is None else axis, flag("call", keywords.pop("call", True))
         if position in (-1, rank - 1):
-            for key in ("keepdim", "keepdims"):  # Either way the last axis stays in `_shape` and leaves `shape`.
-                flag(key, keywords.pop(key, False))
-            if self._options(keywords).out is not None:
-                raise TypeError(f"out is given, but {name} along the last axis stays lazy")
+            if keywords:
+                self._check_keywords_along_width(name, keywords)
             return self._along_width(name)
         joined = self if weight is None else self._real(name, lambda f, _: f, weight)
         rank = len(joined._sizes) + 1
@@ -265,24 +268,14 @@ class LazyTensor(Expression):
             raise ValueError(
                 f"the axis is {axis}, but {rank - 3} for i or {rank - 2} for j is expected, in {joined._shape}"
             )
-        function = joined._deferred(name, position % rank - (rank - 3), keywords, weight, keep)
+        function = Deferred(joined, name, position % rank - (rank - 3), keywords, weight, keep)
         return function() if call and not function.placeholders else function
 
-    def _deferred(
-        self,
-        name: str,
-        side: int | None,
-        keywords: Mapping[str, Any],
-        weight: Any = None,
-        keep: int | None = None,
-        declared: Sequence[Source] = (),
-        last: Shape | None = None,
-    ) -> Deferred:
-        if name != "sum" and len(self._parts) > 1:
-            raise TypeError(f"{name} is given a complex formula, but a real one is expected")
-        self._options(keywords)
-        weights = () if weight is None else type(self)(weight)._parts
-        return Deferred(self, weights, name, side, integer("K", keep) if "K" in name else 1, keywords, declared, last)
+    def _check_keywords_along_width(self, name: str, keywords: dict[str, Any]) -> None:
+        for key in ("keepdim", "keepdims"):  # Either way the last axis stays in `_shape` and leaves `shape`.
+            flag(key, keywords.pop(key, False))
+        if self._options(keywords).out is not None:
+            raise TypeError(f"out is given, but {name} along the last axis stays lazy")
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
@@ -300,45 +293,54 @@ class Deferred:
     def __init__(
         self,
         formula: LazyTensor,
-        weights: Sequence[Any],
         name: str,
         side: int | None,
-        keep: int,
         keywords: Mapping[str, Any],
-        declared: Sequence[Source],
-        last: Shape | None,
+        weight: Any = None,
+        keep: int | None = None,
+        declared: Sequence[Source] = (),
+        last: Shape | None = None,
     ) -> None:
         """`last` is for `@`: its result's sizes after M, which are (C,), with C from 0, or () for a vector."""
-        self._formula, self._roots, self._last = formula, (*formula._parts, *weights), last
-        self._name, self._side, self._keep, self._keywords = name, side, keep, keywords
-        self.placeholders = [x for x in (*declared, *sources_of(self._roots)) if x.position is not None]
+        if name != "sum" and len(formula._parts) > 1:
+            raise TypeError(f"{name} is given a complex formula, but a real one is expected")
+        formula._options(keywords)
+        weights = () if weight is None else type(formula)(weight)._parts
+        self._formula, self._graph, self._last = formula, Formulas((*formula._parts, *weights)), last
+        self._name, self._side, self._keywords = name, side, keywords
+        self._keep = integer("K", keep) if "K" in name else 1
+        sources = [x.source for x in self._graph.variables]
+        self.placeholders = [x for x in (*declared, *sources) if x.position is not None]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         formula, name = self._formula, self._name
         options = formula._options({**self._keywords, **keywords})
         tensors = formula._given(self.placeholders, arguments)
-        bound = bind(self._roots, formula._sizes, tensors, options.double)
+        bound = bind(self._graph, formula._sizes, tensors, options.double)
         out = None if options.out is None else type(formula)._destination(options.out)
         if out is not None:
             check_out(out, bound, name, self._side, self._keep, self._last)
 
-        def reduce(bound: Bound) -> Any:
-            call = Call(bound, self._side, options)
-            if self._last and not self._last[0]:
-                return call.no_columns()
-            plain = {"sum": call.total, "logsumexp": call.log_sum_exp, "sumsoftmaxweight": call.softmax_average}
-            return call.selection(name, self._keep) if name in SELECTIONS else plain[name]()
-
         if is_sharded(*bound.leaves):
-            result = sharded_reduction(reduce, bound, self._side, name, bool(options.ranges))
+            result = sharded_reduction(
+                lambda x: self._reduce(x, options), bound, self._side, name, bool(options.ranges)
+            )
         else:
-            result = reduce(bound)
+            result = self._reduce(bound, options)
         if self._last is not None and not self._last:
             result = result[..., 0]
         if out is not None:
             return type(formula)._delivered(options.out, out.copy_(result))
         returned = type(formula)._returned
         return returned(result) if isinstance(result, Tensor) else tuple(map(returned, result))
+
+    def _reduce(self, bound: Bound, options: Options) -> Any:
+        call, name = Call(bound, self._side, options), self._name
+        if name == "sum":
+            return call.no_columns() if self._last == (0,) else call.total()
+        if name in SELECTIONS:
+            return call.selection(name, self._keep)
+        return call.log_sum_exp() if name == "logsumexp" else call.softmax_average()
 
 
 def variable(front: type[LazyTensor], kind: int, x_or_ind: Any, dim: int | None = None) -> LazyTensor:

@@ -1,4 +1,4 @@
-"""Formulas as graphs of a few primitives, simplified as they are built, and written as text to cross an operator.
+"""Expressions as graphs of a few primitives, simplified as they are built, and written as text to cross an operator.
 
 A node is a vector of some width at each point of an iteration space. Elementwise functions broadcast a width of 1.
 Nothing here recurses, so a formula's depth is no danger.
@@ -9,13 +9,16 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 from anystride.core.operators import evaluated_while_compiling
 
+_Arguments = ParamSpec("_Arguments")
+
 MOST_WIDTH = 1 << 16
 ALONG_WIDTH = ("sum", "min", "argmin")
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg")
 PRODUCTS = ("mul", "square")
 STRUCTURAL = ("leaf", "constant", "iota", "gather", "scatter", *ALONG_WIDTH)
 """All other operations are rows of `functions.FUNCTIONS`."""
@@ -55,7 +58,10 @@ class Node:
         self.op, self.arguments, self.width = op, arguments, width
         self.detail = detail
         """A leaf's key, a constant's value, or the `Places` of a gather or a scatter."""
-        self.depth: int = 1 + max([0, *[x.depth for x in arguments]])
+        self.depth: int = 1
+        for x in arguments:
+            if x.depth >= self.depth:
+                self.depth = x.depth + 1
 
     def __add__(self, other: Operand) -> Node:
         return apply("add", self, other)
@@ -102,12 +108,20 @@ def iota(width: int) -> Node:
 
 
 def apply(op: str, *operands: Operand) -> Node:
-    nodes = [x if isinstance(x, Node) else constant(x) for x in operands]
-    width = max(x.width for x in nodes)
-    if any(x.width not in (1, width) for x in nodes):
-        raise ValueError(f"{op} is given the widths {[x.width for x in nodes]}, but equal ones, or 1, are expected")
-    arguments = tuple([_narrowed(x) for x in nodes])
-    return spread(_simplified(op, *arguments) or Node(op, arguments, max(x.width for x in arguments)), width)
+    """The elementwise function `op`, which is a key of `functions.FUNCTIONS`."""
+    arguments, width, computed_width = [], 1, 1
+    for operand in operands:
+        x = operand if isinstance(operand, Node) else constant(operand)
+        if x.width > 1:
+            if width not in (1, x.width):
+                widths = [y.width if isinstance(y, Node) else 1 for y in operands]
+                raise ValueError(f"{op} is given the widths {widths}, but equal ones, or 1, are expected")
+            width, x = x.width, _narrowed(x)
+            computed_width = x.width if x.width > 1 else computed_width
+        arguments.append(x)
+    simpler = _simplified(op, *arguments) if op in _ARITHMETIC else None
+    node = simpler or Node(op, tuple(arguments), computed_width)
+    return node if node.width == width else spread(node, width)
 
 
 def _narrowed(x: Node) -> Node:
@@ -117,11 +131,11 @@ def _narrowed(x: Node) -> Node:
     return x.arguments[0] if x.op == "gather" and x.arguments[0].width == 1 else x
 
 
-def _simplified(op: str, a: Node, b: Node | None = None, *_: Node) -> Node | None:
-    if b is None:
-        if op == "neg" and a.op in ("neg", "constant"):
-            return a.arguments[0] if a.op == "neg" else constant(-a.detail)
-        return None
+def _simplified(op: str, a: Node, b: Node | None = None) -> Node | None:
+    if b is None:  # a negation
+        return a.arguments[0] if a.op == "neg" else constant(-a.detail) if a.op == "constant" else None
+    if a.op != "constant" != b.op:
+        return Node("square", (a,), a.width) if op == "mul" and a is b else None
     if a.op == b.op == "constant" and op in ("add", "sub", "mul"):
         return constant({"add": a.detail + b.detail, "sub": a.detail - b.detail, "mul": a.detail * b.detail}[op])
     if op in ("add", "sub"):
@@ -130,7 +144,6 @@ def _simplified(op: str, a: Node, b: Node | None = None, *_: Node) -> Node | Non
         for one, other in ((a, b), (b, a)):
             if one.equals(1) or one.equals(-1):
                 return other if one.equals(1) else -other
-        return apply("square", a) if a is b else None
     if op == "div" and b.op == "constant" and math.frexp(b.detail)[0] == 0.5 and 1e-30 < b.detail < 1e30:
         return a * (1 / float(b.detail))  # exact, for a power of two
     return None
@@ -168,8 +181,8 @@ def total(x: Node) -> Node:
     """The sum of the entries. Scalar factors are taken out of it, which leaves dot products and distances bare."""
     width, factors = x.width, []
     while x.width > 1:
-        scalars = [y for y in x.arguments if y.width == 1]
-        if x.op == "neg" or (x.op == "mul" and scalars):
+        scalars = [y for y in x.arguments if y.width == 1] if x.op == "mul" else []
+        if x.op == "neg" or scalars:
             factors.append(scalars[0] if scalars else constant(-1))
             x = next(y for y in x.arguments if y.width > 1)
         else:
@@ -185,13 +198,18 @@ def least(op: str, x: Node) -> Node:
 def ordered(roots: Iterable[Node], known: Collection[Node] = ()) -> list[Node]:
     """The nodes beneath these, each after its arguments, short of those that are `known`."""
     found: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while stack:
-        node, ready = stack.pop()
-        if ready:
-            found[node] = None
-        elif node not in found and node not in known:
-            stack += [(node, True), *[(x, False) for x in reversed(node.arguments)]]
+        for x in stack[-1][1]:
+            if x in found or x in known:
+                continue
+            if x.arguments:
+                stack.append((x, iter(x.arguments)))
+                break
+            found[x] = None
+        else:
+            if (done := stack.pop()[0]) is not None:
+                found[done] = None
     return list(found)
 
 
@@ -203,20 +221,34 @@ def substituted(roots: Sequence[Node], replace: Callable[[Node], Node]) -> list[
     return [new[root] for root in roots]
 
 
-def to_text(roots: Sequence[Node]) -> tuple[str, list[Any]]:
-    """The formulas with equal parts shared, and the keys of their leaves, which the text numbers in order."""
+def to_text(roots: Sequence[Node], keys: Iterable[Any] = (), nodes: Sequence[Node] = ()) -> tuple[str, list[Any]]:
+    """The expressions with equal parts shared, and their leaves' keys in the order in which the text numbers them.
+
+    The `keys` that are given come first, whether or not a leaf has them. `nodes` may pass on `ordered(roots)`.
+    """
     numbers: dict[Node, int] = {}
     rows: dict[tuple[Any, ...], int] = {}
-    keys: dict[Any, int] = {}
-    for node in ordered(roots):
-        arguments = [numbers[x] for x in node.arguments]
-        detail = keys.setdefault(node.detail, len(keys)) if node.op == "leaf" else node.detail
-        row = node.op, tuple(sorted(arguments) if node.op in ("add", "mul") else arguments), node.width, detail
-        numbers[node] = rows.setdefault(row, len(rows))
-    return _spelled(tuple(rows), tuple([numbers[root] for root in roots])), list(keys)
+    leaves = {key: number for number, key in enumerate(keys)}
+    for node in nodes or ordered(roots):
+        op, detail = node.op, node.detail
+        arguments = tuple(map(numbers.__getitem__, node.arguments))
+        if op == "leaf":
+            detail = leaves.setdefault(detail, len(leaves))
+        elif op == "constant":
+            detail = str(detail)  # As a number, -0.0 would be taken for 0.0.
+        elif op in ("add", "mul"):
+            arguments = tuple(sorted(arguments))
+        numbers[node] = rows.setdefault((op, arguments, node.width, detail), len(rows))
+    return _spelled(tuple(rows), tuple(map(numbers.__getitem__, roots))), list(leaves)
 
 
-@evaluated_while_compiling
+def cached_text(function: Callable[_Arguments, str]) -> Callable[_Arguments, str]:
+    """A decorator for a pure function from constants to a text. `torch.compile` calls it without tracing it."""
+    cached: Callable[..., str] = functools.lru_cache(maxsize=1024)(function)
+    return evaluated_while_compiling(lambda *arguments: cached(*arguments))  # type: ignore[return-value]
+
+
+@cached_text
 def _spelled(rows: tuple[Any, ...], roots: tuple[int, ...]) -> str:
     return json.dumps([rows, roots], separators=(",", ":"))
 
@@ -238,5 +270,5 @@ def from_text(text: str) -> tuple[Node, ...]:
             fits = width == 1 if op in ALONG_WIDTH else set(widths) <= {1, width}
         if not fits:
             raise ValueError(f"{op} has width {width}, which does not follow from its arguments' {widths}")
-        nodes.append(Node(op, arguments, int(width), detail))
+        nodes.append(Node(op, arguments, int(width), float(detail) if op == "constant" else detail))
     return tuple([nodes[n] for n in roots])
