@@ -22,8 +22,9 @@ from anystride.jit import Direct, Kernel, cache, compiler, transfer
 from anystride.jit.function import VOID, current
 from anystride.jit.target import TARGETS, runnable, selected
 from anystride.pair.cpu.kernels import project, project_backward
-from anystride.ragged.cpu.product_kernel import multiply_pieces
-from anystride.ragged.cpu.softmax import softmax_pieces
+from anystride.ragged.cpu.components import measure
+from anystride.ragged.cpu.product_kernel import grouped_gemm
+from anystride.ragged.cpu.softmax import softmax_lines
 from tests.jit.running import run
 
 SCRIPT = """
@@ -59,8 +60,9 @@ def test_everything_compiles_for_every_target_and_needs_no_library(name):
         contract,
         project,
         project_backward,
-        multiply_pieces,
-        softmax_pieces,
+        measure,
+        grouped_gemm,
+        softmax_lines,
     ):
         codes = [kernel.compile(dtype, target) for dtype in (torch.float32, torch.float64)]
         symbols += [symbol for code in codes for symbol in (code.symbol, *code.callees)]

@@ -1,6 +1,6 @@
+import copy
 import functools
 
-import numpy
 import pytest
 import torch
 from hypothesis import given
@@ -10,10 +10,10 @@ from torch.func import grad, jvp, vmap
 
 import anystride
 from anystride import ragged
-from anystride.core.layouts import layout_of
 from anystride.core.operands import FLOATING
-from anystride.ragged.cpu.plan import Word, plan_product
-from anystride.ragged.geometry import Role, geometry_of
+from anystride.jit import Kernel, Var
+from anystride.ragged.cpu import product_kernel
+from anystride.runtime import program
 from anystride.testing.layouts import LAYOUTS, permuted
 from anystride.testing.verify import Subject
 from tests.ragged.cases import offsets_of, randn, spans
@@ -123,20 +123,33 @@ def test_properties(lengths, depth, width, data):
     segment_subject(offsets).verify(operands, measure=False)
 
 
-@pytest.mark.parametrize("labels", [((1, 2), (0, 2, 3), (1, 3)), ((1, 2), (1, 3), (0, 2, 3))])
-def test_one_long_component_among_many_short_ones_is_shared_out(labels):
-    lengths = torch.tensor([2] * 500 + [200_000] + [2] * 500)
-    table, sizes = (
-        torch.stack([lengths.cumsum(0) - lengths, lengths], 1),
-        {0: 1001, 1: int(lengths.sum()), 2: 64, 3: 64},
-    )
-    tensors = {
-        name: (layout_of(torch.empty([sizes[n] for n in x], device="meta")), Role(x, 0, table) if 1 in x else Role(x))
-        for name, x in zip(("first", "second", "result"), labels, strict=True)
-    }
-    listing = plan_product(geometry_of(tensors), dict.fromkeys(tensors, 4), 4, 16).products
-    blocks = numpy.add.reduceat(listing.costs, numpy.flatnonzero(listing.table[Word.OPENS]))
-    assert blocks.max() < blocks.sum() / 32
+@pytest.mark.parametrize("cuts_rows", [True, False])
+def test_one_long_component_among_many_short_ones_is_shared_out(monkeypatch, request, cuts_rows):
+    """In place of its GEMMs, each task writes the number of their multiply-adds into the result."""
+
+    def counting(components, tensors, task, split, result_bundle, **_):
+        added = Var(0)
+        line = product_kernel.Stretch(components.before(0), components.before(components.count))
+        own, chunk = line.part(task.stretch, task.stretches), line.cost // split.chunks
+        for part in product_kernel._parts(components, tensors, task, own, chunk, result_bundle != 0):
+            added.value += part.rows * part.columns * components.size(part.component, product_kernel.K) // part.parts
+        counts = tensors.result.as_view(torch.int64).part(0).part(0).dense()
+        counts.set(0, task.stretches)
+        counts.set(1 + task.stretch, added.value)
+
+    probe = Kernel(counting)
+    probe._parameters = copy.copy(product_kernel.grouped_gemm._parameters)
+    probe._parameters._make = counting
+    monkeypatch.setattr(product_kernel.grouped_gemm, "launch", probe.launch)
+    program.forget()
+    request.addfinalizer(program.forget)
+    torch.set_num_threads(16)
+    ends = torch.tensor([2] * 500 + [200_000] + [2] * 500).cumsum(0)
+    rows = torch.ones(()).expand(int(ends[-1]), 64)
+    operands = (rows, torch.ones(()).expand(1001, 64, 64)) if cuts_rows else (rows.T, rows)
+    written = ragged.grouped_mm(*operands, offs=ends).flatten().view(torch.int64)
+    work = written[1 : 1 + written[0]]
+    assert 0.999 < work.sum() / (len(rows) * 64 * 64) <= 1 and work.max() < work.sum() / 32
 
 
 @both

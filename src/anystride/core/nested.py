@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core.segments import segments_of
+from anystride.core.segments import own_offsets, segments_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,11 @@ class Jagged:
     @property
     def segments(self) -> Tensor:
         return segments_of(self.offsets, self.lengths)
+
+    @property
+    def table(self) -> Tensor:
+        """The cheaper of the two forms in `core.segments`."""
+        return own_offsets(self.offsets) if self.lengths is None else self.segments
 
     def along(self, axis: int) -> "Jagged":
         return replace(self, axis=axis)

@@ -1,4 +1,9 @@
-"""Components that lie one after another along an axis. A table of segments has each one's start and length."""
+"""Components that lie one after another along an axis.
+
+Their table is either B + 1 offsets, or has a row for each with its start and length.
+"""
+
+from typing import Any
 
 import numpy
 import torch
@@ -27,11 +32,34 @@ def segments_of(offsets: Tensor, lengths: Tensor | None = None) -> Tensor:
     return read_once(torch.stack([offsets[:-1], offsets.diff() if lengths is None else lengths], 1))
 
 
-def read_segments(name: str, segments: Tensor, size: int) -> tuple[Integers, Integers]:
+def own_offsets(offsets: Tensor) -> Tensor:
+    """A copy for backward to keep, since the caller may go on to change theirs."""
+    return read_once(offsets.clone())
+
+
+def offsets_from_ends(ends: Tensor) -> Tensor:
+    return read_once(torch.constant_pad_nd(ends, (1, 0)))
+
+
+def count_segments(name: str, table: Any) -> int:
+    """For a tensor, or a plan's buffer."""
+    shape: tuple[int, ...] = tuple(table.shape)
+    if table.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"the offsets of {name} have type {table.dtype}, but int32 or int64 is expected")
+    if shape[1:] != (2,) and (len(shape) != 1 or shape[0] < 1):
+        raise ValueError(f"the segments of {name} have shape {shape}, but (B + 1,) or (B, 2) is expected")
+    return shape[0] - (len(shape) == 1)
+
+
+def starts_and_lengths(table: Tensor) -> tuple[Integers, Integers]:
+    numbers = on_host(table)
+    return (numbers[:-1], numbers[1:] - numbers[:-1]) if numbers.ndim == 1 else (numbers[:, 0], numbers[:, 1])
+
+
+def read_segments(name: str, table: Tensor, size: int) -> tuple[Integers, Integers]:
     """The starts and lengths, after checking that they lie in order and apart, within an axis of this size."""
-    if segments.ndim != 2 or segments.shape[1] != 2:
-        raise ValueError(f"the segments of {name} have shape {tuple(segments.shape)}, but (B, 2) is expected")
-    starts, lengths = on_host(segments).T
+    count_segments(name, table)
+    starts, lengths = starts_and_lengths(table)
     limits = numpy.append(starts[1:], size)[: len(starts)]
     bad = (starts < 0) | (lengths < 0) | (starts > size) | (lengths > size - starts) | (starts + lengths > limits)
     if bad.any():

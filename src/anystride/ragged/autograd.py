@@ -1,7 +1,7 @@
 """The ragged product and its rules. Every derivative is the operator again, so all orders run on forward's back end."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,67 +9,50 @@ from torch import Tensor
 from anystride.contraction.problem import label_sizes
 from anystride.core import tracing
 from anystride.core.allocation import allocate
-from anystride.core.layouts import Shape, gradient_order, layout_of
+from anystride.core.layouts import Shape, gradient_order_of
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
+from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.core.sharding import Shard, is_sharded, on_shards
 from anystride.ragged import reference
 from anystride.ragged.backend import backend_named
-from anystride.ragged.geometry import COMPONENT, UNPACKED, Role
+from anystride.ragged.geometry import COMPONENT, UNPACKED, Term
 from anystride.ragged.problem import OPERANDS, TABLES, Settings
+from anystride.runtime import Program
 
 _COUNT = len(OPERANDS)
+ABSENT = Term("", None, ())
 
 
-class Term(NamedTuple):
-    name: str
-    tensor: Tensor | None
-    role: Role
-
-
-class Outcome(NamedTuple):
-    """What the result is to be."""
-
-    role: Role
-    shape: Shape
-    dtype: torch.dtype
-    order: Shape | None = None
-    padding: float | None = None
-    incoming: Tensor | None = None
-    """The table of its gradient, if that may differ."""
-
-
-def product(factors: Sequence[Term], addend: Term | None, outcome: Outcome, backend: str) -> Tensor:
-    """Two factors or none, and perhaps an addend."""
-    first, second = factors or [Term(name, None, Role(())) for name in OPERANDS[:2]]
-    terms = first, second, addend or Term("addend", None, Role(()))
-    roles = [*(term.role for term in terms), outcome.role]
-    order = tuple(range(len(outcome.shape))) if outcome.order is None else outcome.order
-    names = ",".join([*(term.name for term in terms), "the result"])
-    described = (
-        tuple([role.packed for role in roles]),
-        outcome.shape,
-        order,
-        outcome.padding,
-        outcome.dtype,
-        backend,
-        names,
-    )
-    tensors = *(term.tensor for term in terms), *(role.table for role in roles), outcome.incoming
-    settings = Settings(roles[0].labels, roles[1].labels, roles[2].labels, roles[3].labels, *described)
+def product(
+    first: Term,
+    second: Term,
+    addend: Term,
+    result: Term,
+    shape: Shape,
+    dtype: torch.dtype,
+    backend: str,
+    order: Shape | None = None,
+    padding: float | None = None,
+    incoming: Tensor | None = None,
+) -> Tensor:
+    """The tensor of `result` is ignored. `incoming` is the table of its gradient, if that may differ."""
+    names, operands, labels, packed, tables = zip(first, second, addend, result, strict=True)
+    tensors, order = (*operands[:_COUNT], *tables, incoming), order or tuple(range(len(shape)))
+    settings = Settings(*labels, packed, shape, order, padding, dtype, backend, ",".join(names))  # type: ignore[call-arg]
     return _sharded(tensors, settings) if is_sharded(*tensors) else _operator(tensors, settings)[0]
 
 
 def _sharded(tensors: Tensors, settings: Settings) -> Tensor:
     """Split by any label but those that the tables cut; and by a summed one only if no part would repeat an addend."""
-    roles = settings.roles(tensors)
-    whole = [x for role in roles if role.table is not None for x in (COMPONENT, role.labels[role.packed])]
+    terms = settings.terms(tensors)
+    whole = [x for term in terms if term.table is not None for x in (COMPONENT, term.labels[term.packed])]
     labels = [
-        [None if x in whole or (tensors[2] is not None and x not in settings.result) else x for x in role.labels]
-        for role in roles
+        [None if x in whole or (tensors[2] is not None and x not in settings.result) else x for x in term.labels]
+        for term in terms
     ]
 
     def local(shard: Shard) -> Results:
-        sizes = label_sizes([(role.labels, x.shape) for role, x in zip(roles[:2], shard.tensors, strict=False)])
+        sizes = label_sizes([(term.labels, x.shape) for term, x in zip(terms[:2], shard.tensors, strict=False)])
         shape = [n if x is None else sizes[x] for x, n in zip(labels[-1], settings.shape, strict=True)]
         return _operator(shard.tensors, settings._replace(shape=tuple(shape)))
 
@@ -84,10 +67,19 @@ def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
     return (allocate(settings_from(Settings, settings).layout, _device(tensors)),)
 
 
+def _plan(plan: Plan, tensors: Buffers, settings: Settings) -> Buffer:
+    result = plan.empty(settings.layout)
+    backend_named(settings.backend).product(plan, settings.present(tensors, result), settings.padding)
+    return result
+
+
+_program = Program(_plan, ("shape", "padding"), OPERANDS)
+
+
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     settings, copied = settings_from(Settings, given), 0
     if settings.backend != "reference":
-        result = backend_named(settings.backend).product(tensors, settings)
+        result = _program(tensors[:-1], settings)
     else:
         result, copied = reference.product(tensors, settings, _device(tensors))
     if tracing.active:
@@ -97,24 +89,21 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
     settings = settings_from(Settings, call.settings)
-    *roles, result = settings.roles(call.tensors)
-    if call.tensors[-1] is not None:
-        result = result._replace(table=call.tensors[-1])
-    incoming = Term("the gradient", gradients[0], result)
+    *terms, result = settings.terms(call.tensors)
+    table = result.table if call.tensors[-1] is None else call.tensors[-1]
+    grad_output = Term("grad_output", gradients[0], result.labels, result.packed, table)
 
     def gradient_of(position: int) -> Tensor | None:
-        operand = call.tensors[position]
-        if not needed[position] or operand is None or incoming.tensor is None:
+        term, operand = terms[position], call.tensors[position]
+        if not needed[position] or operand is None or grad_output.tensor is None:
             return None
-        layout = layout_of(operand)
-        outcome = Outcome(roles[position], layout.shape, layout.dtype, gradient_order(layout))
+        like = term, tuple(operand.shape), operand.dtype, settings.backend, gradient_order_of(operand)
         if OPERANDS[position] != "addend":
-            other = Term("the other factor", call.tensors[1 - position], roles[1 - position])
-            return product((incoming, other), None, outcome, settings.backend)
+            return product(grad_output, terms[1 - position], ABSENT, *like)
         if settings.padding is not None:
-            return product((), incoming, outcome._replace(padding=0.0), settings.backend)
-        ones = Term("ones", torch.ones((), dtype=settings.dtype, device=operand.device), Role(()))
-        return product((ones, incoming), None, outcome, settings.backend)
+            return product(ABSENT, ABSENT, grad_output, *like, padding=0.0)
+        ones = Term("ones", torch.ones((), dtype=settings.dtype, device=operand.device), ())
+        return product(ones, grad_output, ABSENT, *like)
 
     return *map(gradient_of, range(_COUNT)), *[None] * len(TABLES)
 
@@ -132,14 +121,14 @@ def _tangents(call: Call, tangents: Tensors) -> Tensors:
 def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Sequence[Any]) -> Results:
     """The batch is one more label, unless the tables vary along it."""
     settings = settings_from(Settings, given)
-    flat = any(role.table is not None and role.packed == UNPACKED for role in settings.roles(tensors))
-    if flat or any(axis is not None for axis in axes[_COUNT:]):
+    terms = settings.terms(tensors)
+    if any(term.is_flat for term in terms) or any(axis is not None for axis in axes[_COUNT:]):
         return one_by_one(_operator, size, axes, tensors, given)
     new = max(COMPONENT, *settings.first, *settings.second, *settings.addend, *settings.result) + 1
     moved = [axis is not None for axis in (*axes[:_COUNT], 0)]
     operands = [x if x is None or axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True)]
     first, second, addend, result = (
-        (new, *role.labels) if has else role.labels for role, has in zip(settings.roles(tensors), moved, strict=True)
+        (new, *term.labels) if has else term.labels for term, has in zip(terms, moved, strict=True)
     )
     packed = tuple([axis + (has and axis != UNPACKED) for axis, has in zip(settings.packed, moved, strict=True)])
     shape, order = (size, *settings.shape), (0, *(axis + 1 for axis in settings.order))

@@ -1,22 +1,18 @@
 """What a back end provides for ragged batches."""
 
-from collections.abc import Mapping
 from typing import Protocol
 
-from torch import Tensor
-
 from anystride.core.backends import imported_once
-from anystride.core.operators import Tensors
-from anystride.ragged.geometry import Geometry
-from anystride.ragged.problem import Settings
+from anystride.core.plan import Plan
+from anystride.ragged.geometry import Terms
 
 
 class Backend(Protocol):
-    def product(self, tensors: Tensors, settings: Settings) -> Tensor:
-        """From the operands and their tables."""
+    def product(self, plan: Plan, terms: Terms, padding: float | None) -> None:
+        """Plan the filling of the result. The terms go by the names in `problem.TENSORS`."""
 
-    def run_softmax(self, tensors: Mapping[str, Tensor], geometry: Geometry, label: int) -> None:
-        """Fill the last tensor: the result from the source, or the source's gradient from the result and its own."""
+    def softmax(self, plan: Plan, terms: Terms, label: int) -> None:
+        """Plan that of the last term: the result from the source, or the source's gradient from the two before it."""
 
 
 @imported_once

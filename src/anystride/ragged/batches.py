@@ -11,8 +11,8 @@ from anystride.core.layouts import Shape
 from anystride.core.nested import Jagged, open_jagged, open_strided, wrap_strided
 from anystride.core.operands import check_operands, refuse_jit_tracing
 from anystride.core.operators import on_host
-from anystride.core.segments import Integers
-from anystride.ragged.geometry import Role
+from anystride.core.segments import Integers, starts_and_lengths
+from anystride.ragged.geometry import UNPACKED, Term
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Batch:
             raise TypeError(f"{name} is {given}, but a nested tensor is expected")
         if nested.layout == torch.jagged:
             values, jagged = open_jagged(nested)
-            batch = Batch(name, values, jagged.segments, jagged)
+            batch = Batch(name, values, jagged.table, jagged)
         elif nested.ndim < 2:
             raise ValueError(f"{name} has no components, or ones with no axes, but at least one of each is expected")
         else:
@@ -43,7 +43,7 @@ class Batch:
 
     @property
     def count(self) -> int:
-        return self.table.shape[0]
+        return self.table.shape[0] - (self.table.ndim == 1)
 
     @property
     def rank(self) -> int:
@@ -52,17 +52,15 @@ class Batch:
     def sizes(self, axis: int) -> Integers | int:
         """A number where all components agree, unless it is a jagged tensor's ragged axis."""
         if self.jagged:
-            return on_host(self.table)[:, 1] if axis == self.jagged.axis else self.tensor.shape[axis]
+            return starts_and_lengths(self.table)[1] if axis == self.jagged.axis else self.tensor.shape[axis]
         sizes = on_host(self.table)[:, 1 + axis]
         return int(sizes[0]) if (sizes == sizes[0]).all() else sizes
 
-    def role(self, labels: Sequence[int]) -> Role:
-        return (
-            Role(tuple(labels), self.jagged.axis, self.table) if self.jagged else Role(tuple(labels), table=self.table)
-        )
+    def term(self, labels: Shape) -> Term:
+        return Term(self.name, self.tensor, labels, self.jagged.axis if self.jagged else UNPACKED, self.table)
 
 
-class Buffer:
+class Flat:
     """The making of a strided nested tensor, with contiguous components one after another."""
 
     def __init__(self, sizes: Sequence[Integers | int], count: int) -> None:

@@ -8,9 +8,9 @@ from torch import Tensor
 from anystride.core import backends
 from anystride.core.operands import autocast_type, check_operands, result_type
 from anystride.core.segments import Integers, check_agree
-from anystride.ragged.autograd import Outcome, Term, product
-from anystride.ragged.batches import Batch, Buffer, packed_first
-from anystride.ragged.geometry import COMPONENT, UNPACKED, Role
+from anystride.ragged.autograd import ABSENT, product
+from anystride.ragged.batches import Batch, Flat, packed_first
+from anystride.ragged.geometry import COMPONENT, UNPACKED, Term
 
 _M, _K, _N, _HEADS = 1, 2, 3, 4  # Head axes are labelled from the innermost outwards.
 
@@ -62,18 +62,19 @@ def matmul(a: Tensor, b: Tensor, *, backend: str | None = None) -> Tensor:
     labels = (*reversed(range(_HEADS, _HEADS + rank - 2)), _M, _N)
     owners = [_owner(left, right, label) for label in labels]
     ragged = [n for n, (side, label) in enumerate(zip(owners, labels, strict=True)) if side.is_ragged(label)]
-    factors, jagged = (left.term, right.term), owners[ragged[0]].batch if len(ragged) == 1 else None
+    terms = left.broadcasting(), right.broadcasting(), ABSENT
+    jagged = owners[ragged[0]].batch if len(ragged) == 1 else None
     if jagged and jagged.jagged:
         (axis,), form = ragged, jagged.jagged
         shape = tuple([side.stored(label) for side, label in zip(owners, labels, strict=True)])
-        outcome = Outcome(Role(labels, axis, jagged.table), shape, dtype, packed_first(rank, axis))
-        return form.along(axis).wrap(product(factors, None, outcome, backend))
+        result = Term("the result", None, labels, axis, jagged.table)
+        return form.along(axis).wrap(product(*terms, result, shape, dtype, backend, packed_first(rank, axis)))
     if ragged or not any(side.batch and side.batch.jagged for side in (left, right)):
-        buffer = Buffer([side.sizes(label) for side, label in zip(owners, labels, strict=True)], count)
-        outcome = Outcome(Role(labels, table=buffer.table), buffer.shape, dtype, incoming=buffer.incoming)
-        return buffer.wrap(product(factors, None, outcome, backend))
+        buffer = Flat([side.sizes(label) for side, label in zip(owners, labels, strict=True)], count)
+        result = Term("the result", None, labels, table=buffer.table)
+        return buffer.wrap(product(*terms, result, buffer.shape, dtype, backend, incoming=buffer.incoming))
     shape = (count, *[side.stored(label) for side, label in zip(owners, labels, strict=True)])
-    return product(factors, None, Outcome(Role((COMPONENT, *labels)), shape, dtype), backend)
+    return product(*terms, Term("the result", None, (COMPONENT, *labels)), shape, dtype, backend)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,31 +95,35 @@ class _Side:
             raise ValueError(f"{name} has {x.ndim} axes, but {expected} are expected")
         labels = (COMPONENT, *reversed(range(_HEADS, _HEADS + rank - 2)), *matrix)
         if not x.is_nested:
-            return _Side(Term(name, x, Role(labels[-x.ndim :])), None)
+            return _Side(Term(name, x, labels[-x.ndim :]), None)
         batch = Batch.of(name, x)
-        return _Side(Term(name, batch.tensor, batch.role(labels[1:])), batch)
+        return _Side(batch.term(labels[1:]), batch)
+
+    def broadcasting(self) -> Term:
+        """The term, with a flat tensor's head axes of size 1 marked."""
+        term = self.term
+        if not term.is_flat or len(term.labels) == 2:
+            return term
+        return term._replace(labels=tuple([COMPONENT if x >= _HEADS and self.is_single(x) else x for x in term.labels]))
+
+    def is_single(self, label: int) -> bool:
+        return not self.is_ragged(label) and self.sizes(label) == 1
 
     def is_packed(self, label: int) -> bool:
-        role = self.term.role
-        return role.packed != UNPACKED and role.labels[role.packed] == label
+        return self.term.packed != UNPACKED and self.term.labels[self.term.packed] == label
 
     def is_ragged(self, label: int) -> bool:
         return self.is_packed(label) or isinstance(self.sizes(label), numpy.ndarray)
 
     def sizes(self, label: int) -> Integers | int:
-        labels, tensor = self.term.role.labels, self.term.tensor
-        assert tensor is not None
+        labels, tensor = self.term.labels, self.term.tensor
         if label not in labels:
             return 1
         return self.batch.sizes(labels.index(label)) if self.batch else tensor.shape[labels.index(label)]
 
     def stored(self, label: int) -> int:
         """The size of a packed axis as a whole, or of a regular one."""
-        size = (
-            self.batch.tensor.shape[self.term.role.packed]
-            if self.batch and self.is_packed(label)
-            else self.sizes(label)
-        )
+        size = self.batch.tensor.shape[self.term.packed] if self.batch and self.is_packed(label) else self.sizes(label)
         assert not isinstance(size, numpy.ndarray)
         return size
 
@@ -144,7 +149,7 @@ def _owner(left: _Side, right: _Side, label: int) -> _Side:
     if left.shares(right, label):
         return left
     for one, other in ((right, left), (left, right)):
-        if not one.is_ragged(label) and one.sizes(label) == 1:
+        if one.is_single(label):
             return other
     check_agree(left.sizes(label), right.sizes(label), "a head axis of", ("a", "b"))
     return right if right.is_packed(label) else left

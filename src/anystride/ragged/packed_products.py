@@ -6,11 +6,18 @@ from torch import Tensor
 from anystride.core import backends
 from anystride.core.layouts import broadcast
 from anystride.core.operands import FLOATING, autocast_type, check_operands, refuse_jit_tracing, result_type
-from anystride.core.segments import check_indices, segments_of
-from anystride.ragged.autograd import Outcome, Term, product
-from anystride.ragged.geometry import COMPONENT, Role
+from anystride.core.segments import check_indices, offsets_from_ends, own_offsets
+from anystride.ragged.autograd import ABSENT, product
+from anystride.ragged.geometry import COMPONENT, UNPACKED, Term
 
 _M, _K, _N = 1, 2, 3
+_GROUPED = {
+    (2, 3): (_M, ((_M, _K), 0), ((COMPONENT, _K, _N), UNPACKED), ((_M, _N), 0)),
+    (3, 2): (_N, ((COMPONENT, _M, _K), UNPACKED), ((_K, _N), 1), ((_M, _N), 1)),
+    (2, 2): (_K, ((_M, _K), 1), ((_K, _N), 0), ((COMPONENT, _M, _N), UNPACKED)),
+    (3, 3): (None, ((COMPONENT, _M, _K), UNPACKED), ((COMPONENT, _K, _N), UNPACKED), ((COMPONENT, _M, _N), UNPACKED)),
+}
+"""By the ranks of `a` and `b`: the label that `offs` cuts, and the labels and packed axis of each and of the result."""
 
 
 def segment_matmul(
@@ -44,10 +51,10 @@ def segment_matmul(
     if bias is not None and tuple(bias.shape) != (count, width):
         raise ValueError(f"bias has shape {tuple(bias.shape)}, but (B, N) = {(count, width)} is expected")
     check_indices("offsets", offsets, ("values", values), count + 1)
-    rows = segments_of(offsets)
-    factors = Term("values", values, Role((_M, _K), 0, rows)), Term("weights", weights, Role((COMPONENT, _K, _N)))
-    outcome = Outcome(Role((_M, _N), 0, rows), (values.shape[0], width), dtype)
-    return product(factors, Term("bias", bias, Role((COMPONENT, _N))), outcome, backend)
+    table = own_offsets(offsets)
+    factors = Term("values", values, (_M, _K), 0, table), Term("weights", weights, (COMPONENT, _K, _N))
+    addend, result = Term("bias", bias, (COMPONENT, _N)), Term("the result", None, (_M, _N), 0, table)
+    return product(*factors, addend, result, (values.shape[0], width), dtype, backend)
 
 
 def grouped_mm(
@@ -86,33 +93,33 @@ def grouped_mm(
     dtype, backend = _check({"a": a, "b": b}, bias, backend)
     if out_dtype is not None and out_dtype not in FLOATING:
         raise TypeError(f"out_dtype is {out_dtype}, but float32, float64, bfloat16 or float16 is expected")
-    if a.ndim not in (2, 3) or b.ndim not in (2, 3) or a.shape[-1] != b.shape[-2]:
-        shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
+    a_shape, b_shape = a.shape, b.shape
+    form = _GROUPED.get((len(a_shape), len(b_shape)))
+    if form is None or a_shape[-1] != b_shape[-2]:
+        shapes = f"{tuple(a_shape)} and {tuple(b_shape)}"
         raise ValueError(f"a and b have shapes {shapes}, but 2 or 3 axes each, and equal inner sizes, are expected")
-    cut = {(2, 3): _M, (3, 2): _N, (2, 2): _K}.get((a.ndim, b.ndim))
+    cut, a_axes, b_axes, result_axes = form
     if (offs is None) != (cut is None):
         raise ValueError(f"offs is {'None' if cut else 'given'}, but it is expected exactly when a or b has 2 axes")
-    count, segments = next((x.shape[0] for x in (a, b) if x.ndim == 3), None), None
+    count, table = b_shape[0] if cut == _M else a_shape[0], None
     if offs is not None:
-        check_indices("offs", offs, ("a", a), count)
-        count, segments = offs.shape[0], segments_of(torch.nn.functional.pad(offs, (1, 0)))
-    elif b.shape[0] != count:
-        raise ValueError(f"b has {b.shape[0]} groups, but a's {count} are expected")
-    assert count is not None
+        check_indices("offs", offs, ("a", a), None if cut == _K else count)
+        count, table = offs.shape[0], offsets_from_ends(offs)
+    elif b_shape[0] != count:
+        raise ValueError(f"b has {b_shape[0]} groups, but a's {count} are expected")
 
-    def role(*labels: int) -> Role:
-        return Role(labels, labels.index(cut), segments) if cut in labels else Role((COMPONENT, *labels))
-
-    shape = (a.shape[-2], b.shape[-1]) if cut in (_M, _N) else (count, a.shape[-2], b.shape[-1])
-    addend = None
+    addend = ABSENT
     if bias is not None:
-        each = count, 1 if cut == _M else a.shape[-2], 1 if cut == _N else b.shape[-1]
+        each = count, 1 if cut == _M else a_shape[-2], 1 if cut == _N else b_shape[-1]
         spread = bias[:, None] if cut == _M and bias.ndim == 2 else bias
         if broadcast(tuple(spread.shape), each) != each:
             raise ValueError(f"bias has shape {tuple(bias.shape)}, but one that broadcasts to {each} is expected")
-        addend = Term("bias", spread, Role((COMPONENT, _M, _N)[3 - spread.ndim :]))
-    factors = Term("a", a, role(_M, _K)), Term("b", b, role(_K, _N))
-    return product(factors, addend, Outcome(role(_M, _N), shape, out_dtype or dtype), backend)
+        addend = Term("bias", spread, (COMPONENT, _M, _N)[3 - spread.ndim :])
+    first = Term("a", a, *a_axes, None if cut == _N else table)
+    second = Term("b", b, *b_axes, None if cut == _M else table)
+    result = Term("the result", None, *result_axes, None if cut == _K else table)
+    shape = (a_shape[-2], b_shape[-1]) if cut in (_M, _N) else (count, a_shape[-2], b_shape[-1])
+    return product(first, second, addend, result, shape, out_dtype or dtype, backend)
 
 
 def _check(factors: dict[str, Tensor], bias: Tensor | None, backend: str | None) -> tuple[torch.dtype, str]:

@@ -14,9 +14,9 @@ from anystride.core.nested import Jagged
 from anystride.core.operands import FLOATING, REAL, check_operands, integer, refuse_jit_tracing
 from anystride.core.operators import on_host
 from anystride.core.segments import check_indices, read_segments
-from anystride.ragged.autograd import Outcome, Term, product
+from anystride.ragged.autograd import ABSENT, product
 from anystride.ragged.batches import Batch
-from anystride.ragged.geometry import COMPONENT, Role
+from anystride.ragged.geometry import COMPONENT, Term
 
 
 def to_padded_tensor(
@@ -36,7 +36,7 @@ def to_padded_tensor(
     backend = _backend_for("nested", batch.tensor, backend)
     padding = _representable(padding, batch.tensor.dtype)
     labels = tuple(range(1, batch.rank + 1))
-    role, ragged = batch.role(labels), batch.jagged.axis if batch.jagged else None
+    ragged = batch.jagged.axis if batch.jagged else None
     if ragged is not None and not torch.compiler.is_compiling() and not batch.tensor.is_meta:
         read_segments("nested", batch.table, batch.tensor.shape[ragged])
 
@@ -53,8 +53,8 @@ def to_padded_tensor(
             raise ValueError(f"output_size is {shape}, but sizes of at least {least} are expected")
     if batch.tensor.is_cpu:
         check_fits("the result", shape, batch.tensor.dtype)
-    outcome = Outcome(Role((COMPONENT, *labels)), shape, batch.tensor.dtype, padding=padding)
-    return product((), Term("nested", batch.tensor, role), outcome, backend)
+    result = Term("the result", None, (COMPONENT, *labels))
+    return product(ABSENT, ABSENT, batch.term(labels), result, shape, batch.tensor.dtype, backend, padding=padding)
 
 
 def from_padded(padded: Tensor, lengths: Tensor | Sequence[int], *, backend: str | None = None) -> Tensor:
@@ -80,10 +80,9 @@ def from_padded(padded: Tensor, lengths: Tensor | Sequence[int], *, backend: str
     extremes = (int(known.min()), int(known.max())) if len(known) else (0, 0)
     jagged = Jagged(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), None, 0, *extremes)
     labels = tuple(range(1, padded.ndim))
-    outcome = Outcome(
-        Role(labels, 0, jagged.segments), (int(known.sum()), *padded.shape[2:]), padded.dtype, padding=0.0
-    )
-    return jagged.wrap(product((), Term("padded", padded, Role((COMPONENT, *labels))), outcome, backend))
+    source, result = Term("padded", padded, (COMPONENT, *labels)), Term("the result", None, labels, 0, jagged.table)
+    shape = (int(known.sum()), *padded.shape[2:])
+    return jagged.wrap(product(ABSENT, ABSENT, source, result, shape, padded.dtype, backend, padding=0.0))
 
 
 def _representable(padding: float, dtype: torch.dtype) -> float:

@@ -7,13 +7,13 @@ be absent, so this is also the copy that pads and unpads. What no component cove
 is the same operator, with the tensors' roles exchanged.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from anystride.core.layouts import Layout, Shape, dense_strides, layout_of
-from anystride.core.operators import Tensors
-from anystride.ragged.geometry import Geometry, Role, geometry_of
+from anystride.core.layouts import Layout, Shape, dense_strides
+from anystride.ragged.geometry import Term, Terms
 
 OPERANDS = ("first", "second", "addend")
 TENSORS = (*OPERANDS, "result")
@@ -42,15 +42,11 @@ class Settings(NamedTuple):
     def layout(self) -> Layout:
         return Layout(self.shape, dense_strides(self.shape, self.order), self.dtype)
 
-    def roles(self, tensors: Tensors) -> list[Role]:
-        labels = self.first, self.second, self.addend, self.result
-        return list(map(Role, labels, self.packed, tensors[len(OPERANDS) :]))
+    def terms(self, tensors: Sequence[Any], result: Any = None) -> list[Term]:
+        """The four, from the operator's tensors or a plan's buffers."""
+        operands, tables = tensors[: len(OPERANDS)], tensors[len(OPERANDS) :]
+        return list(map(Term, self.names.split(","), (*operands, result), self[: len(TENSORS)], self.packed, tables))
 
-
-def geometry_for(tensors: Tensors, settings: Settings) -> Geometry:
-    """By the names in TENSORS."""
-    layouts = [*(None if x is None else layout_of(x) for x in tensors[: len(OPERANDS)]), settings.layout]
-    rows = zip(TENSORS, settings.names.split(","), layouts, settings.roles(tensors), strict=True)
-    present = [(key, name, layout, role) for key, name, layout, role in rows if layout is not None]
-    found = geometry_of({name: (layout, role) for _, name, layout, role in present}, settings.padding is not None)
-    return Geometry(found.sizes, {key: found.tensors[name] for key, name, _, _ in present})
+    def present(self, tensors: Sequence[Any], result: Any) -> Terms:
+        """By the names in TENSORS."""
+        return {key: x for key, x in zip(TENSORS, self.terms(tensors, result), strict=True) if x.tensor is not None}

@@ -6,14 +6,18 @@ from torch import Tensor
 from anystride.core.allocation import allocate
 from anystride.core.operands import cast_bytes, compute_type, without_autocast
 from anystride.core.operators import Tensors
-from anystride.ragged.problem import OPERANDS, Settings, geometry_for
+from anystride.ragged.geometry import geometry_of
+from anystride.ragged.problem import OPERANDS, Settings
 
 
 def product(tensors: Tensors, settings: Settings, device: torch.device) -> tuple[Tensor, int]:
     """The result, and the bytes of operands that were cast."""
-    geometry, operands = geometry_for(tensors, settings), tensors[: len(OPERANDS)]
     dtype = compute_type(settings.dtype) if settings.dtype.is_floating_point else settings.dtype
-    total = allocate(settings._replace(dtype=dtype).layout, device).fill_(settings.padding or 0)
+    total = allocate(settings._replace(dtype=dtype).layout, device).fill_(
+        0 if settings.padding is None else settings.padding
+    )
+    geometry = geometry_of(settings.present(tensors, total), settings.padding is not None)
+    operands = tensors[: len(OPERANDS)]
     # With nothing to sum, a component of a product still has its addend.
     needed = (geometry.tensors["result"].strides != 0) | ("first" not in geometry.tensors)
     components = [n for n in range(geometry.count) if geometry.sizes[needed[:, n], n].all()]

@@ -1,18 +1,19 @@
 """Softmax within each component: the public function, the operator and its formulas."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from anystride.core import backends
-from anystride.core.layouts import Layout, Shape, dense_strides, layout_of
+from anystride.core.layouts import Layout, Shape, dense_strides
 from anystride.core.operands import compute_type, integer, result_type
-from anystride.core.operators import Results, Tensors
+from anystride.core.operators import Tensors
+from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.ragged.backend import backend_named
-from anystride.ragged.batches import Batch, Buffer, packed_first
-from anystride.ragged.geometry import UNPACKED, Geometry, Role, geometry_of
+from anystride.ragged.batches import Batch, Flat, packed_first
+from anystride.ragged.geometry import UNPACKED, Term, Terms, geometry_of
 from anystride.runtime.fused import Definition, register
 
 _OPERANDS = ("source", "table", "result_table", "incoming_table")
@@ -45,7 +46,7 @@ def softmax(nested: Tensor, dim: int, *, backend: str | None = None) -> Tensor:
     if batch.jagged:
         settings = _Settings(batch.rank, axis, batch.jagged.axis, tuple(batch.tensor.shape), dtype, backend)
         return batch.jagged.wrap(_operator((batch.tensor, *[batch.table] * 3), settings)[0])
-    buffer = Buffer([batch.sizes(n) for n in range(batch.rank)], batch.count)
+    buffer = Flat([batch.sizes(n) for n in range(batch.rank)], batch.count)
     settings = _Settings(batch.rank, axis, UNPACKED, buffer.shape, dtype, backend)
     return buffer.wrap(_operator((batch.tensor, batch.table, buffer.table, buffer.incoming), settings)[0])
 
@@ -55,31 +56,23 @@ def _layouts(_: Sequence[Layout | None], settings: _Settings) -> tuple[Layout, .
     return (Layout(settings.shape, dense_strides(settings.shape, order), settings.dtype),)
 
 
-def _geometry(tensors: dict[str, Tensor], operands: Tensors, settings: _Settings) -> Geometry:
+def _terms(tensors: Mapping[str, Any], operands: Sequence[Any], settings: _Settings) -> Terms:
     tables = dict(zip(("source", "result", "grad_result"), operands[1:], strict=True)) | {"grad_source": operands[1]}
     labels = tuple(range(1, settings.rank + 1))
-    return geometry_of(
-        {name: (layout_of(x), Role(labels, settings.packed, tables[name])) for name, x in tensors.items()}
-    )
+    return {name: Term(name, x, labels, settings.packed, tables[name]) for name, x in tensors.items()}
 
 
-def _run(tensors: dict[str, Tensor], operands: Tensors, settings: _Settings) -> None:
-    geometry = _geometry(tensors, operands, settings)
-    backend_named(settings.backend).run_softmax(tensors, geometry, settings.axis + 1)
+def _plan(plan: Plan, operands: Buffers, results: Buffers, settings: _Settings) -> None:
+    terms = _terms({"source": operands[0], "result": results[0]}, operands, settings)
+    backend_named(settings.backend).softmax(plan, terms, settings.axis + 1)
 
 
-def _kernel(operands: Tensors, results: Results, settings: _Settings) -> None:
-    assert operands[0] is not None
-    tensors = {"source": operands[0], "result": results[0]}
-    _run(tensors, operands, settings)
-
-
-def _backward_kernel(
-    operands: Tensors, saved: Results, incoming: Tensor, gradients: Tensors, settings: _Settings
+def _plan_backward(
+    plan: Plan, operands: Buffers, saved: Buffers, grad_result: Buffer, gradients: Buffers, settings: _Settings
 ) -> None:
     if gradients[0] is not None:
-        tensors = {"result": saved[0], "grad_result": incoming, "grad_source": gradients[0]}
-        _run(tensors, operands, settings)
+        tensors = {"result": saved[0], "grad_result": grad_result, "grad_source": gradients[0]}
+        backend_named(settings.backend).softmax(plan, _terms(tensors, operands, settings), settings.axis + 1)
 
 
 def _by_component(
@@ -94,7 +87,7 @@ def _by_component(
     source = given["source"]
     shapes = {**{key: x.shape for key, x in given.items()}, name: shape}
     places = {key: torch.arange(torch.Size(x).numel(), device=source.device).view(x) for key, x in shapes.items()}
-    geometry, dtype = _geometry(places, operands, settings), compute_type(settings.dtype)
+    geometry, dtype = geometry_of(_terms(places, operands, settings)), compute_type(settings.dtype)
     flat = {key: x.to(dtype).flatten() for key, x in given.items()}
     indices, values = [places[name].flatten()[:0]], [flat["source"][:0]]
     for n in range(geometry.count):
@@ -130,8 +123,8 @@ _operator = register(
         layouts=_layouts,
         formula=_formula,
         gradient_formula=_gradient_formula,
-        plan=lambda plan, *call: plan.then(_kernel, *call),
-        plan_backward=lambda plan, *call: plan.then(_backward_kernel, *call),
+        plan=_plan,
+        plan_backward=_plan_backward,
         run_time=("shape",),
         keeps_result=True,
         held=(_OPERANDS.index("incoming_table"),),

@@ -1,6 +1,6 @@
-"""Ragged operators on the CPU. Components are cut into pieces, which a table lists for one launch."""
+"""Ragged operators on the CPU. One small kernel checks and measures the components, and a second does the work."""
 
-from anystride.ragged.cpu.launches import product
-from anystride.ragged.cpu.softmax import run as run_softmax
+from anystride.ragged.cpu.product import product
+from anystride.ragged.cpu.softmax import softmax
 
-__all__ = ["product", "run_softmax"]
+__all__ = ["product", "softmax"]

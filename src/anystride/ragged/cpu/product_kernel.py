@@ -1,13 +1,19 @@
-"""The ragged product's kernel."""
+"""The ragged product's kernel: a grouped GEMM."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+import torch
+
+from anystride.core.division import THREAD_WORK
 from anystride.jit import (
+    Coordinate,
+    Direct,
+    Flag,
     Int,
     Kernel,
     Lines,
     MaybeInput,
-    MaybeOutput,
     Operand,
     Output,
     Tile,
@@ -16,6 +22,8 @@ from anystride.jit import (
     View,
     carry,
     cases,
+    clamp,
+    computed_in,
     lift,
     loop,
     maximum,
@@ -25,144 +33,269 @@ from anystride.jit import (
     where,
 )
 from anystride.jit.multiply import DEPTH
-from anystride.ragged.cpu.pieces import Listed, entries, located
-from anystride.ragged.cpu.plan import STRIP, Word
+from anystride.jit.views import fence
+from anystride.ragged.cpu.components import Components, K, M, N, Stretch, Word, blocks_in, cost_per_term
 
+MOST_ROWS, MOST_COLUMNS = 768, 256
+STRIP = 48
+"""Rows of the left factor that are packed together."""
+SPLIT_ROWS = 96
+"""A costly tile is made no shorter than this. Its sum is split instead."""
+BUNDLE = 16
+"""Components that are loaded or stored together, where they share cache lines."""
+
+_LEFT, _RIGHT, _ADDEND, _RESULT = range(4)
 _NEAR = 256  # bytes between rows, up to which a panel of a matrix stays in the first-level cache where it lies
 _FIRST_ROWS = 64  # of the next right factor, which are prefetched
 _FEW_ROWS = 12  # that do not repay packing the right factor
 
 
+@dataclass(frozen=True, eq=False)
+class _Tensors:
+    left: MaybeInput
+    right: MaybeInput
+    addend: MaybeInput
+    result: Output
+
+
+@dataclass(frozen=True, eq=False)
+class _Task:
+    """One of the equal stretches of cost, and a window of each component's result."""
+
+    stretch: Coordinate
+    stretches: Int
+    top: Coordinate
+    left: Coordinate
+    rows: Int
+    columns: Int
+    shared: Flag
+    """Whether all components are summed into one result."""
+
+
+@dataclass(frozen=True, eq=False)
+class _SplitK:
+    """The line of cost is cut into chunks. Each has a slot, for the part of a sum that begins there."""
+
+    chunks: Int
+    first_slot: Coordinate
+    counters: Direct
+    partials: Direct
+
+
+@dataclass(frozen=True, eq=False)
+class _Panels:
+    left: Tile
+    left_transposed: Tile
+    right: Tile
+    bundle: Int
+    """The bytes between the right factor's components if they are bundled, and otherwise 0."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """A tile of the result, and one of the parts into which its sum is split."""
+
+    component: Value
+    stop: Value
+    """The components up to this one add to the tile."""
+    head: Value
+    top: Value
+    left: Value
+    rows: Value
+    columns: Value
+    number: Value
+    parts: Value
+    position: Value
+    """Where the tile's first part begins on the line of cost. The others follow at intervals of `spacing`."""
+    spacing: Value
+
+
 @Kernel
-def multiply_pieces(
-    listed: Listed,
-    first: MaybeInput,
-    second: MaybeInput,
-    added: MaybeInput,
-    target: Output,
-    partials: MaybeOutput,
-    right_bundle: Int,
+def grouped_gemm(
+    components: Components,
+    tensors: _Tensors,
+    task: _Task,
+    split: _SplitK,
+    panels: _Panels,
     result_bundle: Int,
-    left_tile: Tile,
-    left_transposed: Tile,
-    right_tile: Tile,
     sums: Tile,
     total: Tile,
 ) -> None:
-    """result = addend + Σ left @ right, for each piece in a table.
+    """result = addend + Σ left @ right, for each component.
 
-    A cell owns the blocks of the result that its pieces add to. A block of the right factor stays in the second-level
-    cache while strips of the left one pass it. Whatever already lies as the register-tile multiply needs it is used
-    in place, so a component of a few rows costs little more than reading its weights.
+    A task owns the tiles of the result that begin in its stretch. The sum of a tile that costs several chunks is split
+    into parts, which several tasks may own. Whichever finishes last adds the parts in order, so the bits are the same.
     """
-    operands = {Word.LEFT: first, Word.RIGHT: second, Word.ADDEND: added, Word.RESULT: target}
-    factors, bundle = _Factors(left_tile, left_transposed, right_tile, right_bundle), result_bundle
-    total, blocks = total.part(0), Var(0)  # of the depth, that have been added to the sums
-    for entry, following in entries(listed):
-        rows, columns, depth = (entry.get(word) for word in (Word.ROWS, Word.COLUMNS, Word.DEPTH))
-        opens, closes, adds, partial = (entry.get(word) != 0 for word in range(Word.OPENS, Word.MEMBER))
-        left, right, addend, result = (located(operand, entry, word) for word, operand in operands.items())
-        in_place = partial | result.needs_no_loading(sums.dtype, columns)
-        direct = result.as_view(sums.dtype).unless(partial, located(partials, entry, Word.RESULT).as_view(sums.dtype))
-        member, members = _membership(entry, bundle)
-        passing = opens & closes & (depth <= DEPTH) & (bundle == 0)  # Each strip is stored at once, so one serves.
-
-        for front in loop(0, maximum(depth, 1), DEPTH):
-            deep = minimum(DEPTH, depth - front)
-            panel, last = factors.right(right, entry, front), closes & (front + DEPTH >= depth)
-            blocks.value = where(opens & (front == 0), 1, blocks.value + 1)
-            for top in loop(0, rows, STRIP):
-                height = minimum(STRIP, rows - top)
-                out = sums.at(member, where(passing, 0, top)).unless(in_place, direct.at(0, top))
-                with when(adds & (front == 0)):
-                    _take_addend(addend.at(0, top), out, left_tile, height, columns, opens)
-                with when((deep > 0) | ~adds):
-                    strip = factors.left(left.at(0, top, front), height, deep)
-                    upcoming = _upcoming(left.at(0, top + STRIP, front), rows - top - STRIP, deep, operands, following)
-                    started = ~opens | adds | (front > 0)
-                    multiply(out.part(0), strip, panel, height, columns, deep, add=started, prefetch=upcoming)
-                carry(out.part(0), total.at(top), height, columns, blocks.value, last)
-                with when(last & ~in_place & (member + 1 == members)):
-                    _whole_bundle(result.at(0, top), member, bundle).store(out.at(-member), members, height, columns)
-
-
-def _membership(entry: View, bundle: Value) -> tuple[Value, Value]:
-    """A piece's place in its bundle, and the size of that: one, for a tensor that has no bundles."""
-    return where(bundle == 0, 0, entry.get(Word.MEMBER)), where(bundle == 0, 1, entry.get(Word.MEMBERS))
-
-
-def _whole_bundle(block: Operand, member: Value, bundle: Value) -> Operand:
-    return replace(block.moved(-member * bundle), strides=(bundle, *block.strides[1:]))
-
-
-class _Factors:
-    """Gives a block of each factor, from where it lies or from scratch."""
-
-    def __init__(self, left: View, transposed: View, right: View, bundle: Value) -> None:
-        self._dtype, self._left, self._transposed, self._right, self._bundle = (
-            left.dtype,
-            left,
-            transposed,
-            right,
-            bundle,
+    line = Stretch(lift(0), components.before(components.count))
+    own, packer = line.part(task.stretch, task.stretches), _Packer(panels, components.count)
+    chunk = maximum(blocks_in(line.cost, split.chunks), THREAD_WORK)
+    partials = split.partials.as_view(sums.dtype).dense().at(split.first_slot)
+    held = Var(0)  # finished tiles that wait in `sums` for the rest of their bundle
+    for part in _parts(components, tensors, task, own, chunk, result_bundle != 0):
+        result, addend = (
+            components.matrix(x, tensor, part.component, (M, N), part.head).at(0, part.top, part.left)
+            for tensor, x in ((_RESULT, tensors.result), (_ADDEND, tensors.addend))
         )
+        is_split, slot = part.parts > 1, Var(0)
+        with when(is_split):
+            slot.value = (part.position + part.number * part.spacing) // chunk
+        in_place = ~is_split & result.needs_no_loading(sums.dtype, part.columns)
+        out = sums.at(held.value).unless(in_place, result.as_view(sums.dtype)).unless(is_split, partials.at(slot.value))
+        adds = addend.present & (part.number == 0)
+        with when(adds):
+            addend.load(out, 1, part.rows, part.columns)
+        _accumulate(components, tensors, part, packer, out.part(0), total.part(0), adds)
+
+        finished = Var(~in_place)
+        with when(is_split):
+            finished.value = _gather(split, partials, part, chunk, sums.part(0))
+        with when(finished.value):
+            following = minimum(part.stop, components.count - 1)
+            start, stop = components.before(following), components.before(following + 1)
+            joins = (
+                (following == part.stop) & (following % BUNDLE != 0) & (start < own.stop) & (stop - start < 2 * chunk)
+            )
+            waits = (result_bundle != 0) & ~is_split & joins
+            with when(~waits):
+                _bundled(result, held.value, result_bundle).store(sums, held.value + 1, part.rows, part.columns)
+            held.value = where(waits, held.value + 1, 0)
+
+
+def _parts(
+    components: Components, tensors: _Tensors, task: _Task, own: Stretch, chunk: Value, bundled: Value
+) -> Iterator[_Part]:
+    """Those that begin in the task's own stretch. Tiles of the same columns follow each other, to share a panel."""
+    share = maximum(components.before(components.count) // task.stretches, THREAD_WORK)
+    for component in own.components(components, 0, where(task.shared, minimum(components.count, 1), components.count)):
+        stop, row = where(task.shared, components.count, component + 1), components.row(component)
+        spread = Stretch(components.before(component), components.before(stop))
+        with when(spread.cost > 0):
+            m, n, heads = components.size(component, M), components.size(component, N), row.get(Word.FREE)
+            rows, columns = minimum(m - task.top, task.rows), minimum(n - task.left, task.columns)
+            across, width = _cut(columns, MOST_COLUMNS, 16)
+            tallest, parts, is_costly = Var(MOST_ROWS), Var(1), spread.cost > share
+            with when(is_costly):
+                per_row = maximum(spread.cost // (heads * across * rows), 1)
+                tallest.value = clamp(share // per_row // STRIP * STRIP, SPLIT_ROWS, MOST_ROWS)
+            # With one block of K, a tile that passes through scratch is kept small enough for the first-level cache.
+            result = components.matrix(tensors.result, _RESULT, component, (M, N), 0)
+            staged = tensors.addend.present | ~result.needs_no_loading(computed_in(), columns)
+            one_block = ~task.shared & (row.get(Word.SUMMED) == 1) & (components.size(component, K) <= DEPTH)
+            down, height = _cut(rows, where(staged & one_block & ~bundled, STRIP, tallest.value), 6)
+            tiles = heads * across * down
+            with when(is_costly & (height <= SPLIT_ROWS)):
+                blocks = spread.cost // (heads * cost_per_term(m, n) * DEPTH)
+                parts.value = maximum(minimum(spread.cost // tiles // chunk, blocks), 1)
+            for item in own.items(tiles * parts.value, spread):
+                tile, number = item // parts.value, item % parts.value
+                top, left, head = tile % down * height, tile // down % across * width, tile // down // across
+                spacing = spread.cost // (tiles * parts.value)
+                corner = task.top + top, task.left + left
+                shape = minimum(height, rows - top), minimum(width, columns - left)
+                position = spread.start + (item - number) * spacing
+                yield _Part(component, stop, head, *corner, *shape, number, parts.value, position, spacing)
+
+
+def _cut(size: Value, most: Value | int, multiple: int) -> tuple[Value, Value]:
+    """The number and the length of about equal blocks, none longer than `most`."""
+    count, length = Var(1), Var(size)
+    with when(size > most):
+        length.value = blocks_in(blocks_in(size, blocks_in(size, most)), multiple) * multiple
+        count.value = blocks_in(size, length.value)
+    return count.value, length.value
+
+
+def _accumulate(
+    components: Components, tensors: _Tensors, part: _Part, packer: "_Packer", out: View, total: View, adds: Value
+) -> None:
+    """Sum the part's blocks of K. A panel of the right factor stays in the cache while strips of the left pass it."""
+    terms = Stretch(components.before(part.component), components.before(part.stop)).part(part.number, part.parts)
+    added = Var(0)
+    for component in terms.components(components, part.component, part.stop):
+        row, k = components.row(component), components.size(component, K)
+        blocks = where(tensors.left.present, blocks_in(k, DEPTH), 0)
+        spread = Stretch(components.before(component), components.before(component + 1))
+        following = minimum(component + 1, components.count - 1)
+        ahead = components.matrix(tensors.right, _RIGHT, following, (K, N), 0).at(0, 0, part.left)
+        first_rows = minimum(components.size(following, K), _FIRST_ROWS)
+        for step in terms.items(row.get(Word.SUMMED) * blocks, spread):
+            head, front = part.head + row.get(Word.FREE) * (step // blocks), step % blocks * DEPTH
+            left = components.matrix(tensors.left, _LEFT, component, (M, K), head).at(0, part.top, front)
+            right = components.matrix(tensors.right, _RIGHT, component, (K, N), head).at(0, 0, part.left)
+            panel, depth = packer.right(right, component, front, k, part), minimum(DEPTH, k - front)
+            for top in loop(0, part.rows, STRIP):
+                height, below = minimum(STRIP, part.rows - top), components.size(component, M) - part.top - top
+                strip = packer.left(left.at(0, top), height, depth)
+                upcoming = _upcoming(left.at(0, top + height), below - height, depth, ahead, first_rows, part.columns)
+                started = adds | (added.value > 0)
+                multiply(out.at(top), strip, panel, height, part.columns, depth, add=started, prefetch=upcoming)
+            added.value += 1
+            carry(out, total, part.rows, part.columns, added.value, False)
+    carry(out, total, part.rows, part.columns, added.value + 1, True)
+    for r in loop(0, where(adds | (added.value > 0), 0, part.rows)):
+        for c in loop(0, part.columns, out.lanes):
+            out[r, c] = 0
+
+
+def _gather(split: _SplitK, partials: View, part: _Part, chunk: Value, sums: View) -> Value:
+    """Count a part as done. If it was the tile's last, add them all into `sums` and return true."""
+    counter = split.counters.as_view(torch.int64).at(0, 0, split.first_slot + part.position // chunk)
+    fence()
+    is_last = counter.fetch_add(lift(1)) == part.parts - 1
+    fence()
+    for number in loop(0, where(is_last, part.parts, 0)):
+        partial = partials.part((part.position + number * part.spacing) // chunk)
+        for r in loop(0, part.rows):
+            for c in loop(0, part.columns, sums.lanes):
+                sums[r, c] = where(number == 0, partial[r, c], sums[r, c] + partial[r, c])
+    return is_last
+
+
+def _bundled(block: Operand, earlier: Value, step: Value) -> Operand:
+    """With a plane for each component, starting so many before this one."""
+    return replace(block.moved(-earlier * step), strides=(step, *block.strides[1:]))
+
+
+class _Packer:
+    """Gives a block of each factor: where it lies if the microkernel can read it there, and otherwise in scratch."""
+
+    def __init__(self, panels: _Panels, count: Value) -> None:
+        self._panels, self._count, self._dtype = panels, count, panels.left.dtype
         self._packed = [Var(-1) for _ in range(5)]
 
-    def right(self, piece: Operand, entry: View, front: Value) -> View:
-        """A bundle is packed to its whole depth. Like a shared weight, it is packed once for the pieces that use it."""
-        rows, columns, whole = (entry.get(word) for word in (Word.ROWS, Word.COLUMNS, Word.DEPTH))
-        (member, members), alone = _membership(entry, self._bundle), self._bundle == 0
-        first, depth = where(alone, front, 0), where(alone, minimum(DEPTH, whole - front), whole)
-        block = _whole_bundle(piece.at(0, first), member, self._bundle)
+    def right(self, matrix: Operand, component: Value, front: Value, k: Value, part: _Part) -> View:
+        """A bundle is packed for all of K. Like a shared weight, it is packed once for all the tiles that use it."""
+        alone, columns = self._panels.bundle == 0, part.columns
+        member = where(alone, 0, component % BUNDLE)
+        members = where(alone, 1, minimum(BUNDLE, self._count - component + member))
+        first, depth = where(alone, front, 0), where(alone, minimum(DEPTH, k - front), k)
+        block = _bundled(matrix.at(0, first), member, self._panels.bundle)
         row_stride, column_stride = map(lift, block.strides[1:])
-        in_place = block.needs_no_loading(self._dtype, columns) & ((row_stride <= _NEAR) | (rows <= _FEW_ROWS))
-        identity = block.address, depth, columns, row_stride, column_stride
-        stale = lift(False)
+        in_place = block.needs_no_loading(self._dtype, columns) & ((row_stride <= _NEAR) | (part.rows <= _FEW_ROWS))
+        identity, stale = (block.address, depth, columns, row_stride, column_stride), lift(False)
         for noted, number in zip(self._packed, identity, strict=True):
             stale |= noted.value != number
-        with when(~in_place & (depth > 0) & stale):
-            block.load(self._right, members, depth, columns)
+        with when(~in_place & stale):
+            block.load(self._panels.right, members, depth, columns)
             for noted, number in zip(self._packed, identity, strict=True):
                 noted.value = number
-        return self._right.at(member, front - first).unless(in_place, block.as_view(self._dtype)).part(0)
+        return self._panels.right.at(member, front - first).unless(in_place, block.as_view(self._dtype)).part(0)
 
     def left(self, block: Operand, rows: Value, depth: Value) -> View:
         row_stride, depth_stride = map(lift, block.strides[1:])
         in_place, by_rows = block.native & (depth_stride <= _NEAR), (depth_stride < row_stride) | (row_stride == 0)
-        with cases() as case:
-            with case(in_place | (depth == 0)):
-                pass
+        with when(~in_place), cases() as case:
             with case(by_rows):
-                block.load(self._left, 1, rows, depth)
+                block.load(self._panels.left, 1, rows, depth)
             with case():
-                block.T.load(self._transposed, 1, depth, rows)
-        return (
-            block.as_view(self._dtype).unless(~in_place, _free(self._left).unless(~by_rows, self._transposed.T)).part(0)
-        )
+                block.T.load(self._panels.left_transposed, 1, depth, rows)
+        view = block.as_view(self._dtype).unless(~in_place, self._panels.left)
+        return view.unless(~in_place & ~by_rows, self._panels.left_transposed.T).part(0)
 
 
-def _free(view: View) -> View:
-    """The same view, with no stride known when compiling."""
-    return View(view.pointer, tuple(map(lift, view.strides)), view.bounds, view.dtype)
-
-
-def _take_addend(addend: Operand, out: View, spare: View, rows: Value, columns: Value, opens: Value) -> None:
-    addend.load(spare.unless(opens, out), 1, rows, columns)
-    for r in loop(0, where(opens, 0, rows)):
-        for c in loop(0, columns, out.lanes):
-            out[0, r, c] += spare[0, r, c]
-
-
-def _upcoming(strip: Operand, rows: Value, depth: Value, operands: dict[Word, Operand], following: View) -> Lines:
-    """The next strip of the left factor; or after the last, the start of the next piece's right one."""
+def _upcoming(strip: Operand, rows: Value, depth: Value, right: Operand, right_rows: Value, columns: Value) -> Lines:
+    """The next strip of the left factor; or after the last, the start of the next component's right one."""
     ahead = Lines.of(strip, lift(0), lift(1), minimum(rows, STRIP), depth)
-    right = located(operands[Word.RIGHT], following, Word.RIGHT)
-    beyond = Lines.of(
-        right, lift(0), lift(1), minimum(following.get(Word.DEPTH), _FIRST_ROWS), following.get(Word.COLUMNS)
-    )
-    last = rows <= 0
-    return Lines(
-        ahead.memory.unless(last, beyond.memory),
-        where(last, beyond.runs, ahead.runs),
-        where(last, beyond.length, ahead.length),
-    )
+    beyond, last = Lines.of(right, lift(0), lift(1), right_rows, columns), rows <= 0
+    runs, length = where(last, beyond.runs, ahead.runs), where(last, beyond.length, ahead.length)
+    return Lines(ahead.memory.unless(last, beyond.memory), runs, length)

@@ -1,22 +1,23 @@
 """The ragged softmax's kernel, and its launch."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-
-import numpy
-from torch import Tensor
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from anystride.core.operands import compute_type
+from anystride.core.plan import Plan
 from anystride.jit import (
-    Flag,
+    Coordinate,
+    Grid,
     Input,
     Int,
     Kernel,
     MaybeInput,
     Number,
+    Operand,
     Output,
     Routine,
+    Scratch,
     Tile,
     Value,
     Var,
@@ -36,89 +37,104 @@ from anystride.jit import (
     when,
     where,
 )
-from anystride.jit.scratch import Scratch
 from anystride.jit.summation import two_sum
 from anystride.jit.values import rounded_mul
-from anystride.ragged.cpu.pieces import PLACE_WORDS, Listed, Listing, Pieces, TableLaunch, entries, located
-from anystride.ragged.geometry import COMPONENT, Geometry
+from anystride.jit.views import CACHE_LINE
+from anystride.ragged.cpu.components import Components, M, N, Stretch, Word, blocks_in
+from anystride.ragged.cpu.space import Space, divide
+from anystride.ragged.geometry import COMPONENT, Terms
 
-_LENGTH, _LINES, _PLACES = range(3)
-"""An entry of the table. The words of the two sources, and then of the target, start at `_PLACES`."""
 _PEAK, _TOTAL, _ERROR = range(3)
 """The numbers of a line. The last is what rounding has taken from its total so far."""
-_TILE, _ELEMENT_WORK = 8192, 40
+_TILE, _ELEMENT_WORK = 8192, 20
+_LINES_ACROSS, _LINES_BESIDE = 16, 64  # in a tile
 
 
-def run(tensors: Mapping[str, Tensor], geometry: Geometry, label: int) -> None:
+def softmax(plan: Plan, terms: Terms, label: int) -> None:
     """Fill the last tensor: the result from the source, or the source's gradient from the result and its gradient."""
-    *sources, (name, target) = tensors.items()
-    if geometry.sizes.prod(0).sum() < target.numel():
-        target.zero_()
-    pieces = Pieces.whole(geometry)
-    if not len(pieces):
-        return
-    means, steps = pieces.sizes.mean(1), geometry.tensors[name].strides.max(1)
-    others = [n for n in range(len(means)) if n != label]
-    lines = max(others, key=lambda n: (means[n], n != COMPONENT))
-    across = bool(means[lines] < 4 or (means[label] >= 16 and steps[label] < steps[lines]))
-    for other in others:
-        pieces = pieces.cut(other, 1) if other != lines else pieces.cut(lines, 16 if across else 64, 16)
-
-    count = int(pieces.sizes[lines].max())
-    block = min(_TILE // (count if across else max(count, 16)) // 16 * 16, int(pieces.sizes[label].max()))
-    words = [pieces.sizes[label], pieces.sizes[lines]]
-    for key, x in (sources[0], sources[-1], (name, target)):
-        words += pieces.place(geometry.tensors[key], *((lines, label) if across else (label, lines)), x.itemsize)
-    named = {"first": sources[0][1], "second": sources[1][1] if len(sources) > 1 else None, "target": target}
-    shape = (count, block) if across else (block, count)
-    arguments = {
-        "across": across,
-        "block": block,
-        "tiles": Scratch(2, *shape),
-        "numbers": Scratch(1, 3, count),
-    }
-    costs = (words[_LENGTH] + 8.0) * (words[_LINES] + 4.0) * _ELEMENT_WORK
-    listing = Listing(numpy.stack(words), costs, numpy.ones(len(costs), bool))
-    TableLaunch(softmax_pieces, compute_type(target.dtype), list(named), listing, arguments)(*named.values())
+    space, (first, *second, target) = Space(terms), terms
+    others = [other for other in reversed(space.labels) if other != label]
+    lines = space.longest(others)
+    heads = [other for other in others if other != lines]
+    keys = first, second[0] if second else "", target, ""
+    components, *_ = space.measure(plan, keys, (lines, label, COMPONENT, *heads), len(heads))
+    work, grid = space.work(_ELEMENT_WORK), Grid()
+    threads, tasks = divide(work, plan.threads)
+    tensors = [terms[key].tensor.strided(()) if key else None for key in keys]
+    softmax_lines.launch(
+        plan,
+        grid,
+        compute_type(terms[target].tensor.dtype),
+        work // tasks,
+        threads,
+        components=components,
+        **dict(zip(("first", "second", "target"), tensors, strict=False)),
+        task=grid.axis(tasks),
+        tasks=tasks,
+        memory=Scratch(2, 1, 2 * _TILE),  # with room to pad the rows
+        numbers=Scratch(1, 3, _LINES_BESIDE),
+    )
 
 
 @Kernel
-def softmax_pieces(
-    listed: Listed,
+def softmax_lines(
+    components: Components,
     first: Input,
     second: MaybeInput,
     target: Output,
-    across: Flag,
-    block: Int,
-    tiles: Tile,
+    task: Coordinate,
+    tasks: Int,
+    memory: Tile,
     numbers: Tile,
 ) -> None:
-    """target = softmax(first); or, with a second source, the gradient first · (second - Σ first · second).
+    """target = softmax(first) along N; or, with a second source, the gradient first · (second - Σ first · second).
 
-    A piece is some lines along the softmax's axis, and one cell owns it. A first pass over its blocks finds each
-    line's numbers, and a second writes. Lines lie side by side in the lanes, or each `across` them if that is denser.
+    A tile is some whole lines along N, and a task owns the tiles that begin in its stretch. Lines lie side by side in
+    the lanes, or each `across` them if that is denser.
     """
-    operands, numbers, backward = (first, second, target), numbers.part(0), second.present
-    for entry, _ in entries(listed):
-        length, lines = entry.get(_LENGTH), entry.get(_LINES)
-        *sources, target = (located(x, entry, _PLACES + n * PLACE_WORDS) for n, x in enumerate(operands))
-        fill(numbers.at(_PEAK), 1, lines, constant(-math.inf, tiles.dtype))
-        fill(numbers.at(_TOTAL), 2, lines, constant(0, tiles.dtype))
-        for writes in loop(0, 2):
-            for start in loop(0, length, block):
-                count = minimum(block, length - start)
-                corner = 0, where(across, 0, start), where(across, start, 0)
-                shape = 1, where(across, lines, count), where(across, count, lines)
-                for n, source in enumerate(sources):
-                    with when(source.present & ((writes == 0) | (length > block))):
-                        source.at(*corner).load(tiles.at(n), *shape)
-                with cases() as case:
-                    for along_lanes in (True, False):
-                        with case(across == lift(along_lanes)):
-                            views = tiles.part(0), tiles.part(1), numbers
-                            _pass(*views, count, lines, backward, writes != 0, across=along_lanes)
-                with when(writes != 0):
-                    target.at(*corner).store(tiles, *shape)
+    own = Stretch(lift(0), components.before(components.count)).part(task, tasks)
+    for component in own.components(components, 0, components.count):
+        lines, length = components.size(component, M), components.size(component, N)
+        line_stride, stride = map(lift, components.matrix(target, 2, component, (M, N), 0).strides[1:])
+        across = (lines < 4) | ((length >= 16) & (stride < line_stride))
+        most = where(across, _LINES_ACROSS, _LINES_BESIDE)
+        down, spread = blocks_in(lines, most), Stretch(components.before(component), components.before(component + 1))
+        for tile in own.items(where(length > 0, down * components.row(component).get(Word.FREE), 0), spread):
+            head, top = tile // down, tile % down * most
+            matrices = [components.matrix(x, n, component, (M, N), head) for n, x in enumerate((first, second, target))]
+            blocks = [x.at(0, top) for x in matrices]
+            _softmax_tile(blocks, minimum(most, lines - top), length, across, memory, numbers.part(0))
+
+
+def _softmax_tile(
+    tensors: list[Operand], lines: Value, length: Value, across: Value, memory: View, numbers: View
+) -> None:
+    """A first pass over the blocks finds each line's numbers, and a second writes."""
+
+    def oriented(x: Operand) -> Operand:
+        plane, line, step = x.strides
+        return replace(x, strides=(plane, where(across, line, step), where(across, step, line)))
+
+    block = minimum(lift(_TILE) // where(across, lines, (lines + 15) & -16) & -16, length)
+    row = blocks_in(where(across, block, lines) * memory.dtype.itemsize, CACHE_LINE) | 1
+    tiles = replace(memory, strides=(memory.strides[0], row * CACHE_LINE, memory.dtype.itemsize))
+    fill(numbers.at(_PEAK), 1, lines, constant(-math.inf, tiles.dtype))
+    fill(numbers.at(_TOTAL), 2, lines, constant(0, tiles.dtype))
+    for writes in loop(0, 2):
+        for start in loop(0, length, block):
+            count = minimum(block, length - start)
+            shape = 1, where(across, lines, count), where(across, count, lines)
+            first, second, target = (oriented(x.at(0, 0, start)) for x in tensors)
+            for n, source in enumerate((first, second)):
+                with when(source.present & ((writes == 0) | (length > block))):
+                    source.load(tiles.at(n), *shape)
+            with cases() as case:
+                for along_lanes in (True, False):
+                    with case(across == lift(along_lanes)):
+                        views = tiles.part(0), tiles.part(1), numbers
+                        _pass(*views, count, lines, second.present, writes != 0, across=along_lanes)
+            with when(writes != 0):
+                target.store(tiles, *shape)
 
 
 @dataclass(frozen=True, eq=False)

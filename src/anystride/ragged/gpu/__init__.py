@@ -1,5 +1,5 @@
 """Ragged products and softmax in Triton: `tables` lists the components, `launches` binds them, and `kernels` run."""
 
-from anystride.ragged.gpu.launches import product, run_softmax
+from anystride.ragged.gpu.launches import product, softmax
 
-__all__ = ["product", "run_softmax"]
+__all__ = ["product", "softmax"]

@@ -10,47 +10,51 @@ from torch import Tensor
 
 from anystride.contraction.axes import Axis
 from anystride.contraction.gpu.plan import Groups, Mode, Schedule, plan_contraction, tiles_of
-from anystride.core.allocation import allocate
 from anystride.core.layouts import layout_of
 from anystride.core.operands import HALF, compute_type
-from anystride.core.operators import Tensors
 from anystride.core.plan import Buffers, Plan, by_name
 from anystride.core.segments import Integers, numbered
 from anystride.gpu.launch import launch
 from anystride.gpu.machine import Machine, Types, machine_for, types_for
 from anystride.gpu.tiling import Tiling, side
 from anystride.gpu.views import on_device, view_of
-from anystride.ragged.geometry import COMPONENT, Geometry, Placed
+from anystride.ragged.geometry import COMPONENT, Geometry, Placed, Term, Terms, geometry_of
 from anystride.ragged.gpu import kernels
 from anystride.ragged.gpu.tables import Strides, Table, evened
-from anystride.ragged.problem import OPERANDS, TENSORS, Settings, geometry_for
+from anystride.ragged.problem import OPERANDS, TENSORS
 from anystride.runtime.program import run_once
 
 _PARTIAL_BYTES = 16_000_000
 _SOFTMAX_TILE = 2048
 
 
-def product(tensors: Tensors, settings: Settings) -> Tensor:
-    device = next(x.device for x in tensors if x is not None)
-    geometry, result = geometry_for(tensors, settings), allocate(settings.layout, device)
-    named = {name: x for name, x in zip(TENSORS, (*tensors[: len(OPERANDS)], result), strict=True) if x is not None}
+def product(plan: Plan, terms: Terms, padding: float | None) -> None:
+    plan.then(_run_product, list(terms.items()), padding)
+
+
+def softmax(plan: Plan, terms: Terms, label: int) -> None:
+    plan.then(_run_softmax, list(terms.items()), label)
+
+
+def _run_product(terms: Sequence[tuple[str, Term]], padding: float | None) -> None:
+    geometry, named = geometry_of(dict(terms), padding is not None), {key: term.tensor for key, term in terms}
+    result = named["result"]
     # With nothing to sum, a component of a product still has its addend.
     kept = (geometry.tensors["result"].strides != 0) | ("first" not in named)
     volumes = numpy.where(kept, geometry.sizes, 1).prod(0) * bool(result.numel())
     present = numpy.flatnonzero(volumes)
     shared = len(present) > 1 and numpy.ptp(geometry.tensors["result"].starts[present]) == 0
     if (volumes.max() if shared else volumes.sum()) < result.numel():
-        result.fill_(settings.padding or 0)
+        result.fill_(0 if padding is None else padding)
     if not len(present):
-        return result
+        return
 
-    machine, factors = machine_for(device), [named[name].dtype for name in OPERANDS[:2] if name in named]
+    machine, factors = machine_for(result.device), [named[name].dtype for name in OPERANDS[:2] if name in named]
     wide = max((compute_type(x.dtype) for x in named.values()), key=lambda dtype: dtype.itemsize)
     # Factors differ in type only under autocast, or beside a result of another type. Then a half type's digits do.
-    coarse = next((dtype for dtype in factors if dtype in HALF), wide if len(factors) < 2 else settings.dtype)
+    coarse = next((dtype for dtype in factors if dtype in HALF), wide if len(factors) < 2 else result.dtype)
     types = _types(machine, wide if wide == torch.float64 else coarse, factors, named, geometry)
     _multiply(named, _among(geometry, present), bool(shared), wide, types, machine)
-    return result
 
 
 def _multiply(
@@ -90,8 +94,8 @@ def _multiply(
     result.as_strided((result.numel(),), (1,)).copy_(partials.sum(0))
 
 
-def run_softmax(tensors: Mapping[str, Tensor], geometry: Geometry, label: int) -> None:
-    """Fill the last tensor: the result from the source, or the source's gradient from the result and its gradient."""
+def _run_softmax(terms: Sequence[tuple[str, Term]], label: int) -> None:
+    geometry, tensors = geometry_of(dict(terms)), {key: term.tensor for key, term in terms}
     names, volumes = list(tensors), geometry.sizes.prod(0)
     target = tensors[names[-1]]
     if volumes.sum() < target.numel():

@@ -1,0 +1,223 @@
+"""The table of components: the kernel that checks the offsets and writes it, and how other kernels read it.
+
+It has a row for each component, and one more for the total cost::
+
+    BEFORE  ONE  INDEX  FREE  SUMMED  │ a size for each axis │ the words of each tensor's own table
+
+The axes are M, N and K, and then the head axes: first the free ones, along which the result varies, and then the summed
+ones. FREE and SUMMED count those heads. Any size, start or stride is a field: a word of the row, times a factor.
+
+BEFORE is the cost of all earlier components, so the components lie end to end on a line of cost. Each task takes an
+equal stretch of that line, and with it the tiles that begin there.
+"""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from anystride.jit import (
+    Direct,
+    Flag,
+    Index,
+    Int,
+    Kernel,
+    MaybeDirect,
+    Operand,
+    Table,
+    Value,
+    Var,
+    View,
+    cases,
+    clamp,
+    lift,
+    loop,
+    maximum,
+    minimum,
+    repeat,
+    unravel,
+    when,
+    where,
+)
+
+Word = enum.IntEnum("Word", "BEFORE ONE INDEX FREE SUMMED SIZES", start=0)
+M, N, K, HEADS = range(4)
+Form = enum.IntEnum("Form", "DENSE OFFSETS SEGMENTS FLAT", start=0)
+Status = enum.IntEnum("Status", "INVALID COVERED COUNTERS", start=0)
+"""What `measure` reports. COVERED counts the result's elements that belong to a component."""
+TILE_COST = 2000
+"""What starting a tile costs, in multiply-adds."""
+
+
+def blocks_in(size: Value, block: Index) -> Value:
+    return (size + (block - 1)) // block
+
+
+def cost_per_term(rows: Value, columns: Value) -> Value:
+    """Of one step along K. The margins stand for loading the factors."""
+    return (rows + 6) * (columns + 4)
+
+
+@dataclass(frozen=True, eq=False)
+class Components:
+    table: Direct
+    count: Int
+    free_axes: Int
+    head_axes: Int
+    places: Table
+    """For each tensor, the fields of its start and of its stride along each axis, in bytes."""
+
+    def row(self, component: Value) -> View:
+        return self.table.as_view(torch.int64).part(0).part(component).dense()
+
+    def before(self, component: Value) -> Value:
+        return self.row(component).get(Word.BEFORE)
+
+    def size(self, component: Value, axis: Index) -> Value:
+        return self.row(component).get(Word.SIZES + axis)
+
+    def matrix(self, operand: Operand, tensor: int, component: Value, axes: tuple[int, int], head: Index) -> Operand:
+        """One head of a component. Heads are numbered with the free axes fastest."""
+        row, fields = self.row(component), self.places.part(tensor)
+
+        def field(number: Index) -> Value:
+            return row.get(fields.get(2 * number)) * fields.get(2 * number + 1)
+
+        start = Var(field(0))
+        for axis, index in unravel(lift(head), self.head_axes, lambda n: maximum(self.size(component, HEADS + n), 1)):
+            start.value += index * field(1 + HEADS + axis)
+        return replace(operand.moved(start.value), strides=(lift(0), field(1 + axes[0]), field(1 + axes[1])))
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """A range of the line of cost."""
+
+    start: Value
+    stop: Value
+
+    @property
+    def cost(self) -> Value:
+        return self.stop - self.start
+
+    def part(self, number: Value, parts: Value) -> "Stretch":
+        cost = blocks_in(self.cost, parts)
+        return Stretch(self.start + number * cost, minimum(self.start + (number + 1) * cost, self.stop))
+
+    def components(self, components: Components, first: Index, stop: Value) -> Iterator[Value]:
+        """Those from `first` to `stop` that overlap this stretch."""
+        low, high = Var(first), Var(stop - 1)
+        with repeat(lambda: low.value < high.value):
+            middle = (low.value + high.value) >> 1
+            passed = components.before(middle + 1) <= self.start
+            low.value, high.value = where(passed, middle + 1, low.value), where(passed, high.value, middle)
+        with repeat(lambda: (low.value < stop) & (components.before(low.value) < self.stop)):
+            yield low.value
+            low.value += 1
+
+    def items(self, count: Value, spread: "Stretch") -> Iterator[Value]:
+        """Of so many items that are evenly spread over another stretch, those that begin in this one."""
+        first, stop = Var(0), Var(count)
+        with when((self.start > spread.start) | (self.stop < spread.stop)):
+            spacing = maximum(spread.cost // maximum(count, 1), 1)
+            first.value = clamp(blocks_in(self.start - spread.start, spacing), 0, count)
+            stop.value = clamp(blocks_in(self.stop - spread.start, spacing), 0, count)
+        return loop(first.value, stop.value)
+
+
+@Kernel
+def measure(
+    components: Components,
+    first: MaybeDirect,
+    second: MaybeDirect,
+    third: MaybeDirect,
+    fourth: MaybeDirect,
+    forms: Table,
+    sizes: Table,
+    size_count: Int,
+    pads: Flag,
+    report: Direct,
+    counters: Int,
+) -> None:
+    """Fill the table from up to four tensors' own tables, and clear split-K's counters. One thread does it all.
+
+    `forms` has, for each tensor, its table's form, itemsize and place in a row, its number of labels, and the length of
+    its packed axis or buffer. `sizes` lists each axis with the field of its size in each tensor that has it.
+    """
+    status, valid = report.as_view(torch.int64).part(0).part(0), Var(True)
+    tables = [x.as_view(torch.int32).part(0) for x in (first, second, third, fourth)]
+    for tensor in loop(0, len(tables)):
+        table = tables[0]
+        for number in range(1, len(tables)):
+            table = table.unless(tensor == number, tables[number])
+        _copy_table(components, table, forms.part(tensor), valid)
+
+    cost, covered = Var(0), Var(0)
+    for component in loop(0, components.count):
+        row = components.row(component)
+        row.set(Word.BEFORE, cost.value)
+        row.set(Word.ONE, 1)
+        row.set(Word.INDEX, component)
+        _find_sizes(components, row, sizes, size_count, pads, valid)
+        m, n, k = (components.size(component, axis) for axis in (M, N, K))
+        free, summed = row.get(Word.FREE), row.get(Word.SUMMED)
+        cost.value += where((m > 0) & (n > 0), free * (cost_per_term(m, n) * (summed * k + 8) + TILE_COST), 0)
+        covered.value += free * m * n
+    components.row(components.count).set(Word.BEFORE, cost.value)
+    status.set(Status.INVALID, (~valid.value).to(torch.int64))
+    status.set(Status.COVERED, covered.value)
+    for counter in loop(0, counters):
+        status.set(Status.COUNTERS + counter, 0)
+
+
+def _copy_table(components: Components, table: View, description: View, valid: Var) -> None:
+    """Segments must lie in order and apart, and every component within its tensor."""
+    form, itemsize, place, rank, limit = map(description.get, range(5))
+
+    def entry(*index: Index) -> Value:
+        number = Var(table.get(*index).to(torch.int64) << 32)
+        number.value //= 1 << 32  # which keeps the sign
+        with when(itemsize == 8):
+            number.value = replace(table, dtype=torch.int64).get(*index)
+        return number.value
+
+    reached = Var(0)
+    for component in loop(0, where(form == Form.DENSE, 0, components.count)):
+        words, start = components.row(component).at(place), entry(component, 0)
+        words.set(0, start)
+        with cases() as case:
+            with case(form == Form.FLAT):
+                last, empty = Var(start.to(torch.float64)), Var(False)  # A float cannot wrap round.
+                for axis in loop(1, 1 + rank):
+                    size, stride = entry(component, axis), entry(component, rank + axis)
+                    words.set(axis, size)
+                    words.set(rank + axis, stride)
+                    valid.value &= (start | size | stride) >= 0
+                    last.value += (size - 1).to(torch.float64) * stride.to(torch.float64)
+                    empty.value |= size == 0
+                valid.value &= empty.value | (last.value < limit.to(torch.float64))
+            with case():
+                listed = (form == Form.SEGMENTS).to(torch.int64)
+                length = entry(component + 1 - listed, listed) - start * (1 - listed)
+                words.set(1, length)
+                valid.value &= (start >= reached.value) & (length >= 0) & (length <= limit - start)
+                reached.value = start + length
+
+
+def _find_sizes(components: Components, row: View, sizes: View, count: Value, pads: Value, valid: Var) -> None:
+    """The tensors must agree along each axis, unless this `pads`: the component is then what they all have."""
+    previous, least = Var(-1), Var(0)
+    for n in loop(0, count):
+        axis, size = sizes.get(n, 0), row.get(sizes.get(n, 1)) * sizes.get(n, 2)
+        known = where(axis == previous.value, least.value, size)
+        valid.value &= pads | (size == known)
+        previous.value, least.value = axis, minimum(size, known)
+        row.set(Word.SIZES + axis, least.value)
+    free, summed = Var(1), Var(1)
+    for axis in loop(0, components.head_axes):
+        size, is_free = row.get(Word.SIZES + HEADS + axis), axis < components.free_axes
+        free.value *= where(is_free, size, 1)
+        summed.value *= where(is_free, 1, size)
+    row.set(Word.FREE, free.value)
+    row.set(Word.SUMMED, summed.value)

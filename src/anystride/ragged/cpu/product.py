@@ -1,0 +1,125 @@
+"""Planning a ragged product: which labels form the GEMM, whether components are bundled, and the kernel's scratch."""
+
+from dataclasses import replace
+
+from anystride.core.division import ceil_div
+from anystride.core.operands import compute_type
+from anystride.core.plan import Plan
+from anystride.core.symbolic import sym_max, sym_min
+from anystride.jit import Grid, Scratch
+from anystride.jit.multiply import DEPTH
+from anystride.ragged.cpu.product_kernel import BUNDLE, MOST_COLUMNS, MOST_ROWS, SPLIT_ROWS, STRIP, grouped_gemm
+from anystride.ragged.cpu.space import TASKS_PER_THREAD, Space, divide
+from anystride.ragged.geometry import COMPONENT, Terms
+
+_BUNDLE_COLUMNS = 64
+_BUNDLE_BYTES = 5_000_000  # the most, in scratch
+_NEAR = 4  # elements between components that share cache lines
+_ELEMENT_WORK = 8
+
+
+def product(plan: Plan, terms: Terms, padding: float | None) -> None:
+    space, result = Space(terms, padding), terms["result"]
+    dtype = max((compute_type(term.tensor.dtype) for term in terms.values()), key=lambda dtype: dtype.itemsize)
+    left, right, m, n, k = _gemm(space)
+    heads = [label for label in space.labels if label not in (m, n, k)]
+    free = [label for label in heads if label in space.moving["result"]]
+    summed = [label for label in heads if label not in free]
+    shared = not result.table and not space.component_stride("result")
+
+    bundles = right in terms and not heads and not shared
+    right_fits = BUNDLE * space.bound(k) * (_BUNDLE_COLUMNS + 16) * dtype.itemsize
+    right_bundle = _bundle_step(space, right) if bundles else 0
+    right_bundle = right_bundle if right_bundle and right_fits <= _BUNDLE_BYTES else 0
+    result_bundle = _bundle_step(space, "result") if bundles else 0
+    rows = sym_min(space.bound(m), SPLIT_ROWS if result_bundle else MOST_ROWS)
+    columns = sym_min(space.bound(n), _BUNDLE_COLUMNS if right_bundle or result_bundle else MOST_COLUMNS)
+    depth = sym_min(space.bound(k), DEPTH)
+
+    # With bundles, a task keeps to one window of every component, so that neighbouring components follow each other.
+    row_windows = ceil_div(space.bound(m), SPLIT_ROWS) if result_bundle else 1
+    column_windows = ceil_div(space.bound(n), _BUNDLE_COLUMNS) if right_bundle or result_bundle else 1
+    windows, work = sym_max(row_windows * column_windows, 1), space.work(_ELEMENT_WORK)
+    threads, tasks = divide(work, plan.threads)
+    stretches = ceil_div(tasks, windows)
+    if (right_bundle or result_bundle) and tasks <= TASKS_PER_THREAD * threads:  # A bundle that is cut moves twice.
+        stretches = sym_min(stretches, sym_max(space.count // BUNDLE, ceil_div(4 * threads, windows)))
+    splits = tasks > 1 and (shared or k != COMPONENT)
+    chunks = sym_max(1, sym_min(stretches, TASKS_PER_THREAD * threads // windows)) if splits else 1
+    slots = chunks * windows if chunks > 1 else 0
+    partial_row = ceil_div(columns, 16) * 16 * dtype.itemsize
+    partial = sym_min(rows, SPLIT_ROWS) * partial_row
+
+    keys, axes = (left, right, "addend", "result"), (m, n, k, *free, *summed)
+    components, counters, partials = space.measure(plan, keys, axes, len(free), slots, slots * partial)
+    grid = Grid()
+    stretch, row_window, column_window = map(grid.axis, (stretches, row_windows, column_windows))
+    tensors = [terms[key].tensor.strided(()) if key in terms else None for key in keys]
+    grouped_gemm.launch(
+        plan,
+        grid,
+        dtype,
+        work // (stretches * windows),
+        threads,
+        components=components,
+        tensors=dict(zip(("left", "right", "addend", "result"), tensors, strict=True)),
+        task={
+            "stretch": stretch,
+            "stretches": stretches,
+            "top": row_window * SPLIT_ROWS,
+            "left": column_window * _BUNDLE_COLUMNS,
+            "rows": rows if result_bundle else 2**62,
+            "columns": columns if right_bundle or result_bundle else 2**62,
+            "shared": shared,
+        },
+        split={
+            "chunks": chunks,
+            "first_slot": (row_window * column_windows + column_window) * chunks,
+            "counters": counters,
+            "partials": replace(partials, strides=(partial, partial_row, dtype.itemsize)),
+        },
+        panels={
+            "left": Scratch(1, STRIP, depth),
+            "left_transposed": Scratch(1, depth, STRIP),
+            "right": Scratch(BUNDLE, space.bound(k), columns) if right_bundle else Scratch(1, depth, columns),
+            "bundle": right_bundle,
+        },
+        result_bundle=result_bundle,
+        sums=Scratch(BUNDLE if result_bundle else 1, rows, columns),
+        total=Scratch(1, rows, columns),
+    )
+
+
+def _gemm(space: Space) -> tuple[str, str, int, int, int]:
+    """The left factor, the right one, and the labels of M, N and K. COMPONENT stands in where there is none.
+
+    N lies across the lanes, so it is the axis along which the result is denser. But a factor that can be bundled goes
+    on the right.
+    """
+    first, second, kept = (space.moving.get(key, []) for key in ("first", "second", "result"))
+    n = space.longest(label for label in kept if label not in first)
+    m = space.longest(label for label in kept if label not in second and label != n)
+    k = space.longest(label for label in space.labels if label not in kept)
+    result = space.terms["result"]
+    if "first" in space.terms and (_bundle_step(space, "first") or _bundle_step(space, "second")):
+        swapped = bool(_bundle_step(space, "first"))
+    elif COMPONENT in (m, n):
+        swapped = False
+    elif result.is_flat:  # Its components are most likely contiguous.
+        swapped = result.labels.index(m) > result.labels.index(n)
+    else:
+        swapped = result.stride(m) < result.stride(n)
+    return ("second", "first", n, m, k) if swapped else ("first", "second", m, n, k)
+
+
+def _bundle_step(space: Space, key: str) -> int:
+    """The bytes between components, if that is the tensor's densest axis, as in a (K, N, B) stack. Otherwise 0.
+
+    Each cache line then holds an element of many components, so those are loaded or stored together, as a bundle.
+    """
+    term, step = space.terms[key], space.component_stride(key)
+    if not 0 < step <= _NEAR or space.count < 4:
+        return 0
+    strides = [stride for stride in map(term.stride, space.moving[key]) if stride]
+    itemsize: int = term.tensor.dtype.itemsize
+    return step * itemsize if strides and all(step < stride for stride in strides) else 0
