@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
-from anystride.core.segments import own_offsets, segments_of
+from anystride.core.segments import Integers, own_offsets, segments_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +28,7 @@ class Jagged:
 
     @property
     def table(self) -> Tensor:
-        """The cheaper of the two forms in `core.segments`."""
+        """In the form from `core.segments` that is cheapest to make."""
         return own_offsets(self.offsets) if self.lengths is None else self.segments
 
     def along(self, axis: int) -> "Jagged":
@@ -81,16 +82,12 @@ class _Unwrap(torch.autograd.Function):
         return ctx.jagged.wrap(gradient), None
 
 
-def _table_of(nested: Any) -> Tensor:
-    parts = (
-        nested._nested_tensor_storage_offsets()[:, None],
-        nested._nested_tensor_size(),
-        nested._nested_tensor_strides(),
-    )
-    return torch.cat(parts, 1)
+def _table_of(nested: Any) -> Integers:
+    starts, sizes = nested._nested_tensor_storage_offsets().numpy(), nested._nested_tensor_size().numpy()
+    return numpy.concatenate([starts[:, None], sizes, nested._nested_tensor_strides().numpy()], 1)
 
 
-def open_strided(nested: Tensor) -> tuple[Tensor, Tensor]:
+def open_strided(nested: Tensor) -> tuple[Tensor, Integers]:
     """The whole buffer, differentiably, and a row for each component: its start, its sizes and its strides."""
     buffer = nested.values()
     if buffer.grad_fn is not None:
@@ -103,8 +100,9 @@ def wrap_strided(buffer: Tensor, table: Tensor, incoming: Tensor) -> Tensor:
 
     PyTorch passes on only a gradient's buffer, without the strides that give it meaning.
     """
-    sizes, strides = (x.contiguous() for x in table[:, 1:].tensor_split(2, 1))
-    nested: Tensor = torch._nested_view_from_buffer(buffer, sizes, strides, table[:, 0].contiguous())
+    rank = table.shape[1] // 2
+    starts, sizes, strides = torch.split_with_sizes_copy(table, (1, rank, rank), 1)  # type: ignore[func-returns-value,misc]
+    nested: Tensor = torch._nested_view_from_buffer(buffer, sizes, strides, starts.view(-1))
     elements = buffer.numel()
 
     def note_layout(gradients: tuple[Tensor | None]) -> None:
@@ -116,7 +114,7 @@ def wrap_strided(buffer: Tensor, table: Tensor, incoming: Tensor) -> Tensor:
                 f"the gradient is part of a buffer of {held} elements, but PyTorch expects one of {elements}: "
                 "rebuild it with torch.nested.as_nested_tensor(list(gradient.unbind()))"
             )
-        incoming.numpy()[:] = _table_of(gradient).numpy()  # unseen by autograd, which has saved it
+        incoming.numpy()[:] = _table_of(gradient)  # unseen by autograd, which has saved it
 
     if nested.grad_fn is not None:
         nested.grad_fn.register_prehook(note_layout)

@@ -1,6 +1,6 @@
 """Components that lie one after another along an axis.
 
-Their table is either B + 1 offsets, or has a row for each with its start and length.
+The shape of their table says what it holds: (B + 1,) offsets, (B, 1) ends, or (B, 2) starts and lengths.
 """
 
 from typing import Any
@@ -19,9 +19,14 @@ Integers = NDArray[numpy.int64]
 def check_indices(name: str, indices: Tensor, beside: tuple[str, Tensor], count: int | None = None) -> None:
     """Require a vector of int32 or int64, with `count` entries if that is given."""
     check_operands(dict([beside, (name, indices)]))
+    check_vector(name, indices, count)
+
+
+def check_vector(name: str, indices: Any, count: int | None) -> None:
+    """The same for a tensor whose device has been checked, or for a plan's buffer."""
     if indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} has type {indices.dtype}, but int32 or int64 is expected")
-    if indices.ndim != 1 or (count is not None and indices.shape[0] != count):
+    if len(indices.shape) != 1 or (count is not None and indices.shape[0] != count):
         expected = "one axis" if count is None else f"({count},)"
         raise ValueError(f"{name} has shape {tuple(indices.shape)}, but {expected} is expected")
 
@@ -37,23 +42,22 @@ def own_offsets(offsets: Tensor) -> Tensor:
     return read_once(offsets.clone())
 
 
-def offsets_from_ends(ends: Tensor) -> Tensor:
-    return read_once(torch.constant_pad_nd(ends, (1, 0)))
-
-
 def count_segments(name: str, table: Any) -> int:
     """For a tensor, or a plan's buffer."""
     shape: tuple[int, ...] = tuple(table.shape)
     if table.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"the offsets of {name} have type {table.dtype}, but int32 or int64 is expected")
-    if shape[1:] != (2,) and (len(shape) != 1 or shape[0] < 1):
-        raise ValueError(f"the segments of {name} have shape {shape}, but (B + 1,) or (B, 2) is expected")
+    if shape[1:] not in ((1,), (2,)) and (len(shape) != 1 or shape[0] < 1):
+        raise ValueError(f"the segments of {name} have shape {shape}, but (B + 1,), (B, 1) or (B, 2) is expected")
     return shape[0] - (len(shape) == 1)
 
 
 def starts_and_lengths(table: Tensor) -> tuple[Integers, Integers]:
     numbers = on_host(table)
-    return (numbers[:-1], numbers[1:] - numbers[:-1]) if numbers.ndim == 1 else (numbers[:, 0], numbers[:, 1])
+    if numbers.shape[1:] == (2,):
+        return numbers[:, 0], numbers[:, 1]
+    offsets = numbers if numbers.ndim == 1 else numpy.append(0, numbers)
+    return offsets[:-1], offsets[1:] - offsets[:-1]
 
 
 def read_segments(name: str, table: Tensor, size: int) -> tuple[Integers, Integers]:

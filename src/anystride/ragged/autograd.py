@@ -1,6 +1,7 @@
 """The ragged product and its rules. Every derivative is the operator again, so all orders run on forward's back end."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,25 +10,20 @@ from torch import Tensor
 from anystride.contraction.problem import label_sizes
 from anystride.core import tracing
 from anystride.core.allocation import allocate
-from anystride.core.layouts import Shape, gradient_order_of
-from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
-from anystride.core.plan import Buffer, Buffers, Plan
+from anystride.core.layouts import Shape, gradient_order, gradient_order_of
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from, unwatched
+from anystride.core.plan import Buffers, Plan
 from anystride.core.sharding import Shard, is_sharded, on_shards
-from anystride.ragged import reference
-from anystride.ragged.backend import backend_named
+from anystride.ragged import programs, reference
 from anystride.ragged.geometry import COMPONENT, UNPACKED, Term
-from anystride.ragged.problem import OPERANDS, TABLES, Settings
+from anystride.ragged.problem import ABSENT, OPERANDS, TABLES, Settings
 from anystride.runtime import Program
 
 _COUNT = len(OPERANDS)
-ABSENT = Term("", None, ())
 
 
 def product(
-    first: Term,
-    second: Term,
-    addend: Term,
-    result: Term,
+    terms: Sequence[Term],
     shape: Shape,
     dtype: torch.dtype,
     backend: str,
@@ -35,8 +31,8 @@ def product(
     padding: float | None = None,
     incoming: Tensor | None = None,
 ) -> Tensor:
-    """The tensor of `result` is ignored. `incoming` is the table of its gradient, if that may differ."""
-    names, operands, labels, packed, tables = zip(first, second, addend, result, strict=True)
+    """The terms are the three operands and the result. `incoming` is its gradient's table, if that may differ."""
+    names, operands, labels, packed, tables = zip(*terms, strict=True)
     tensors, order = (*operands[:_COUNT], *tables, incoming), order or tuple(range(len(shape)))
     settings = Settings(*labels, packed, shape, order, padding, dtype, backend, ",".join(names))  # type: ignore[call-arg]
     return _sharded(tensors, settings) if is_sharded(*tensors) else _operator(tensors, settings)[0]
@@ -67,45 +63,66 @@ def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
     return (allocate(settings_from(Settings, settings).layout, _device(tensors)),)
 
 
-def _plan(plan: Plan, tensors: Buffers, settings: Settings) -> Buffer:
-    result = plan.empty(settings.layout)
-    backend_named(settings.backend).product(plan, settings.present(tensors, result), settings.padding)
-    return result
-
-
-_program = Program(_plan, ("shape", "padding"), OPERANDS)
-
-
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
-    settings, copied = settings_from(Settings, given), 0
+    settings = settings_from(Settings, given)
     if settings.backend != "reference":
-        result = _program(tensors[:-1], settings)
-    else:
-        result, copied = reference.product(tensors, settings, _device(tensors))
+        return (programs.forward(tensors[:-1], settings),)
+    result, copied = reference.product(tensors, settings, _device(tensors))
     if tracing.active:
         tracing.record("ragged_product", settings.backend, OPERANDS, tensors[:_COUNT], copied)
     return (result,)
 
 
+def _gradient_terms(
+    tensors: Sequence[Any], settings: Settings, needed: Sequence[bool], one: Callable[[], Any]
+) -> Iterator[tuple[Term, ...] | None]:
+    """For each operand, the product that gives its gradient. The tensors end with the result's gradient."""
+    *operands, result = settings.terms(tensors)
+    grad_output = Term("grad_output", tensors[-1], result.labels, result.packed, result.table)
+    for position, operand in enumerate(operands):
+        if not needed[position] or operand.tensor is None:
+            yield None
+        elif OPERANDS[position] != "addend":
+            yield grad_output, operands[1 - position], ABSENT, operand
+        elif settings.padding is not None:
+            yield ABSENT, ABSENT, grad_output, operand
+        else:
+            yield Term("ones", one(), ()), grad_output, ABSENT, operand
+
+
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
-    settings = settings_from(Settings, call.settings)
-    *terms, result = settings.terms(call.tensors)
-    table = result.table if call.tensors[-1] is None else call.tensors[-1]
-    grad_output = Term("grad_output", gradients[0], result.labels, result.packed, table)
+    settings, grad_output = settings_from(Settings, call.settings), gradients[0]
+    if grad_output is None:
+        return [None] * len(needed)
+    *others, table, incoming = call.tensors
+    tensors = *others, table if incoming is None else incoming, grad_output
+    if settings.backend != "reference" and unwatched(tensors):
+        return *_gradients_program(tuple(needed))(tensors, settings), *[None] * len(TABLES)
 
-    def gradient_of(position: int) -> Tensor | None:
-        term, operand = terms[position], call.tensors[position]
-        if not needed[position] or operand is None or grad_output.tensor is None:
-            return None
-        like = term, tuple(operand.shape), operand.dtype, settings.backend, gradient_order_of(operand)
-        if OPERANDS[position] != "addend":
-            return product(grad_output, terms[1 - position], ABSENT, *like)
-        if settings.padding is not None:
-            return product(ABSENT, ABSENT, grad_output, *like, padding=0.0)
-        ones = Term("ones", torch.ones((), dtype=settings.dtype, device=operand.device), ())
-        return product(ones, grad_output, ABSENT, *like)
+    def gradient(terms: Sequence[Term]) -> Tensor:
+        x, padding = terms[-1].tensor, None if settings.padding is None else 0.0
+        return product(terms, tuple(x.shape), x.dtype, settings.backend, gradient_order_of(x), padding)
 
-    return *map(gradient_of, range(_COUNT)), *[None] * len(TABLES)
+    one = functools.partial(torch.ones, (), dtype=settings.dtype, device=grad_output.device)
+    found = [None if terms is None else gradient(terms) for terms in _gradient_terms(tensors, settings, needed, one)]
+    return *found, *[None] * len(TABLES)
+
+
+@functools.cache
+def _gradients_program(needed: Sequence[bool]) -> Program[Settings]:
+    """All the gradients in one call, for a backward pass that nothing is recording."""
+
+    def plan_gradients(plan: Plan, tensors: Buffers, settings: Settings) -> Any:
+        def gradient(terms: Sequence[Term]) -> Any:
+            x, padding = terms[-1].tensor, None if settings.padding is None else 0.0
+            return programs.plan_product(plan, terms, x.shape, x.dtype, settings.backend, gradient_order(x), padding)
+
+        def one() -> Any:
+            return plan.constant(torch.ones((), dtype=settings.dtype, device=plan.device))
+
+        return tuple([terms and gradient(terms) for terms in _gradient_terms(tensors, settings, needed, one)])
+
+    return Program(plan_gradients, programs.RUN_TIME, OPERANDS)
 
 
 def _tangents(call: Call, tangents: Tensors) -> Tensors:

@@ -6,7 +6,7 @@ A tensor's axes carry labels, as in a contraction. It holds its components in on
 Form    Its table            Component b is
 ======  ===================  ======================================================
 dense   none                 entry b of the axis labelled COMPONENT, or all of it
-packed  (B + 1,) or (B, 2)   a segment of one axis, by offsets or by start and length
+packed  as `core.segments`   a segment of one axis
 flat    (B, 1 + 2 · labels)  a view of a 1-D buffer, by its start, sizes and strides
 ======  ===================  ======================================================
 

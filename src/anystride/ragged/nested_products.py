@@ -1,6 +1,6 @@
 """Matrix products of nested tensors."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy
 from torch import Tensor
@@ -8,9 +8,10 @@ from torch import Tensor
 from anystride.core import backends
 from anystride.core.operands import autocast_type, check_operands, result_type
 from anystride.core.segments import Integers, check_agree
-from anystride.ragged.autograd import ABSENT, product
+from anystride.ragged.autograd import product
 from anystride.ragged.batches import Batch, Flat, packed_first
-from anystride.ragged.geometry import COMPONENT, UNPACKED, Term
+from anystride.ragged.geometry import COMPONENT, Term
+from anystride.ragged.problem import ABSENT
 
 _M, _K, _N, _HEADS = 1, 2, 3, 4  # Head axes are labelled from the innermost outwards.
 
@@ -68,17 +69,17 @@ def matmul(a: Tensor, b: Tensor, *, backend: str | None = None) -> Tensor:
         (axis,), form = ragged, jagged.jagged
         shape = tuple([side.stored(label) for side, label in zip(owners, labels, strict=True)])
         result = Term("the result", None, labels, axis, jagged.table)
-        return form.along(axis).wrap(product(*terms, result, shape, dtype, backend, packed_first(rank, axis)))
+        return form.along(axis).wrap(product((*terms, result), shape, dtype, backend, packed_first(rank, axis)))
     if ragged or not any(side.batch and side.batch.jagged for side in (left, right)):
         buffer = Flat([side.sizes(label) for side, label in zip(owners, labels, strict=True)], count)
         result = Term("the result", None, labels, table=buffer.table)
-        return buffer.wrap(product(*terms, result, buffer.shape, dtype, backend, incoming=buffer.incoming))
+        return buffer.wrap(product((*terms, result), buffer.shape, dtype, backend, incoming=buffer.incoming))
     shape = (count, *[side.stored(label) for side, label in zip(owners, labels, strict=True)])
-    return product(*terms, Term("the result", None, (COMPONENT, *labels)), shape, dtype, backend)
+    result = Term("the result", None, (COMPONENT, *labels))
+    return product((*terms, result), shape, dtype, backend)
 
 
-@dataclass(frozen=True, eq=False)
-class _Side:
+class _Side(NamedTuple):
     term: Term
     batch: Batch | None
     """None for a dense operand."""
@@ -109,11 +110,8 @@ class _Side:
     def is_single(self, label: int) -> bool:
         return not self.is_ragged(label) and self.sizes(label) == 1
 
-    def is_packed(self, label: int) -> bool:
-        return self.term.packed != UNPACKED and self.term.labels[self.term.packed] == label
-
     def is_ragged(self, label: int) -> bool:
-        return self.is_packed(label) or isinstance(self.sizes(label), numpy.ndarray)
+        return self.term.is_packed(label) or isinstance(self.sizes(label), numpy.ndarray)
 
     def sizes(self, label: int) -> Integers | int:
         labels, tensor = self.term.labels, self.term.tensor
@@ -123,17 +121,17 @@ class _Side:
 
     def stored(self, label: int) -> int:
         """The size of a packed axis as a whole, or of a regular one."""
-        size = self.batch.tensor.shape[self.term.packed] if self.batch and self.is_packed(label) else self.sizes(label)
+        size = self.term.tensor.shape[self.term.packed] if self.term.is_packed(label) else self.sizes(label)
         assert not isinstance(size, numpy.ndarray)
         return size
 
     def shares(self, other: "_Side", label: int) -> bool:
         """Whether both are packed along a label. The operator then compares their lengths, with no wait here."""
-        return self.is_packed(label) and other.is_packed(label)
+        return self.term.is_packed(label) and other.term.is_packed(label)
 
 
 def _count(left: _Side, right: _Side) -> int:
-    counts = [side.batch.count if side.batch else side.sizes(COMPONENT) for side in (left, right)]
+    counts = [side.batch.components if side.batch else side.sizes(COMPONENT) for side in (left, right)]
     count = counts[0] if left.batch else counts[1]
     for side, own in zip((left, right), counts, strict=True):
         if own != count and (side.batch or own != 1):
@@ -152,4 +150,4 @@ def _owner(left: _Side, right: _Side, label: int) -> _Side:
         if one.is_single(label):
             return other
     check_agree(left.sizes(label), right.sizes(label), "a head axis of", ("a", "b"))
-    return right if right.is_packed(label) else left
+    return right if right.term.is_packed(label) else left

@@ -1,14 +1,23 @@
 """Products of ordinary tensors whose components are packed along an axis."""
 
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from anystride.core import backends
-from anystride.core.layouts import broadcast
+from anystride.core.allocation import CPU
+from anystride.core.layouts import Shape, broadcast
 from anystride.core.operands import FLOATING, autocast_type, check_operands, refuse_jit_tracing, result_type
-from anystride.core.segments import check_indices, offsets_from_ends, own_offsets
-from anystride.ragged.autograd import ABSENT, product
+from anystride.core.operators import Tensors, are_plain
+from anystride.core.plan import Buffer, Buffers, Plan
+from anystride.core.segments import check_vector, own_offsets
+from anystride.ragged.autograd import product
 from anystride.ragged.geometry import COMPONENT, UNPACKED, Term
+from anystride.ragged.problem import ABSENT
+from anystride.ragged.programs import plan_product
+from anystride.runtime import Program
 
 _M, _K, _N = 1, 2, 3
 _GROUPED = {
@@ -40,21 +49,7 @@ def segment_matmul(
     Returns:
         (T, N), contiguous. Rows outside every segment are zeros.
     """
-    dtype, backend = _check({"values": values, "weights": weights}, bias, backend)
-    if values.ndim != 2:
-        raise ValueError(f"values has shape {tuple(values.shape)}, but (T, K) is expected")
-    if weights.ndim != 3 or weights.shape[1] != values.shape[1]:
-        raise ValueError(
-            f"weights has shape {tuple(weights.shape)}, but (B, K, N) with K = {values.shape[1]} is expected"
-        )
-    count, _, width = weights.shape
-    if bias is not None and tuple(bias.shape) != (count, width):
-        raise ValueError(f"bias has shape {tuple(bias.shape)}, but (B, N) = {(count, width)} is expected")
-    check_indices("offsets", offsets, ("values", values), count + 1)
-    table = own_offsets(offsets)
-    factors = Term("values", values, (_M, _K), 0, table), Term("weights", weights, (COMPONENT, _K, _N))
-    addend, result = Term("bias", bias, (COMPONENT, _N)), Term("the result", None, (_M, _N), 0, table)
-    return product(*factors, addend, result, (values.shape[0], width), dtype, backend)
+    return _segment_matmul((values, weights, offsets, bias), None, backend)
 
 
 def grouped_mm(
@@ -90,9 +85,28 @@ def grouped_mm(
         out_dtype: The result's type, if it is not the operands'.
         backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
     """
-    dtype, backend = _check({"a": a, "b": b}, bias, backend)
     if out_dtype is not None and out_dtype not in FLOATING:
         raise TypeError(f"out_dtype is {out_dtype}, but float32, float64, bfloat16 or float16 is expected")
+    return _grouped_mm((a, b, offs, bias), out_dtype, backend)
+
+
+def _segment_terms(values: Any, weights: Any, offsets: Any, bias: Any) -> tuple[Sequence[Term], Shape]:
+    rows, stack = tuple(values.shape), tuple(weights.shape)
+    if len(rows) != 2:
+        raise ValueError(f"values has shape {rows}, but (T, K) is expected")
+    if len(stack) != 3 or stack[1] != rows[1]:
+        raise ValueError(f"weights has shape {stack}, but (B, K, N) with K = {rows[1]} is expected")
+    count, _, width = stack
+    if bias is not None and tuple(bias.shape) != (count, width):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}, but (B, N) = {(count, width)} is expected")
+    check_vector("offsets", offsets, count + 1)
+    table = offsets if isinstance(offsets, Buffer) else own_offsets(offsets)
+    factors = Term("values", values, (_M, _K), 0, table), Term("weights", weights, (COMPONENT, _K, _N))
+    addend, result = Term("bias", bias, (COMPONENT, _N)), Term("the result", None, (_M, _N), 0, table)
+    return (*factors, addend, result), (rows[0], width)
+
+
+def _grouped_terms(a: Any, b: Any, offs: Any, bias: Any) -> tuple[Sequence[Term], Shape]:
     a_shape, b_shape = a.shape, b.shape
     form = _GROUPED.get((len(a_shape), len(b_shape)))
     if form is None or a_shape[-1] != b_shape[-2]:
@@ -103,29 +117,71 @@ def grouped_mm(
         raise ValueError(f"offs is {'None' if cut else 'given'}, but it is expected exactly when a or b has 2 axes")
     count, table = b_shape[0] if cut == _M else a_shape[0], None
     if offs is not None:
-        check_indices("offs", offs, ("a", a), None if cut == _K else count)
-        count, table = offs.shape[0], offsets_from_ends(offs)
+        check_vector("offs", offs, None if cut == _K else count)
+        count = offs.shape[0]
+        table = offs.strided((*offs.strides, 0), 0, (count, 1)) if type(offs) is Buffer else own_offsets(offs[:, None])
     elif b_shape[0] != count:
         raise ValueError(f"b has {b_shape[0]} groups, but a's {count} are expected")
 
-    addend = ABSENT
-    if bias is not None:
-        each = count, 1 if cut == _M else a_shape[-2], 1 if cut == _N else b_shape[-1]
-        spread = bias[:, None] if cut == _M and bias.ndim == 2 else bias
-        if broadcast(tuple(spread.shape), each) != each:
-            raise ValueError(f"bias has shape {tuple(bias.shape)}, but one that broadcasts to {each} is expected")
-        addend = Term("bias", spread, (COMPONENT, _M, _N)[3 - spread.ndim :])
+    m, n = a_shape[-2], b_shape[-1]
     first = Term("a", a, *a_axes, None if cut == _N else table)
     second = Term("b", b, *b_axes, None if cut == _M else table)
+    addend = ABSENT if bias is None else _grouped_bias(bias, (count, 1 if cut == _M else m, 1 if cut == _N else n), cut)
     result = Term("the result", None, *result_axes, None if cut == _K else table)
-    shape = (a_shape[-2], b_shape[-1]) if cut in (_M, _N) else (count, a_shape[-2], b_shape[-1])
-    return product(first, second, addend, result, shape, out_dtype or dtype, backend)
+    return (first, second, addend, result), (m, n) if cut in (_M, _N) else (count, m, n)
 
 
-def _check(factors: dict[str, Tensor], bias: Tensor | None, backend: str | None) -> tuple[torch.dtype, str]:
-    refuse_jit_tracing("ragged products")
-    device = check_operands(factors if bias is None else {**factors, "bias": bias})
-    dtype = result_type({name: x.dtype for name, x in factors.items()}, autocast_type(device.type))
-    if bias is not None and bias.dtype not in FLOATING:
-        raise TypeError(f"bias has type {bias.dtype}, but a floating one is expected")
-    return dtype, backends.choose(backend, device)
+def _grouped_bias(bias: Any, each: Shape, cut: int | None) -> Term:
+    shape = tuple(bias.shape)
+    by_group = cut == _M and len(shape) == 2
+    if broadcast((shape[0], 1, shape[1]) if by_group else shape, each) != each:
+        raise ValueError(f"bias has shape {shape}, but one that broadcasts to {each} is expected")
+    return Term("bias", bias, (COMPONENT, _N) if by_group else (COMPONENT, _M, _N)[3 - len(shape) :])
+
+
+class _Options(NamedTuple):
+    out_dtype: torch.dtype | None
+    autocast: torch.dtype | None
+    backend: str
+
+
+class _Function:
+    """Runs a product whose tensors are two factors, the offsets and a bias.
+
+    `describe` checks them, and gives the terms and the result's shape. It also takes a plan's buffers, so that a call
+    which needs no gradient is one program, checks included.
+    """
+
+    def __init__(self, describe: Callable[..., tuple[Sequence[Term], Shape]], names: Sequence[str], required: int):
+        self._describe, self._names, self._required = describe, names, required
+        self._program = Program(self._plan, names=names)
+
+    def __call__(self, tensors: Tensors, out_dtype: torch.dtype | None, backend: str | None) -> Tensor:
+        plain = are_plain(tensors, self._required)
+        device = CPU if plain else self._device(tensors)
+        options = _Options(out_dtype, autocast_type("cpu" if plain else device.type), backends.choose(backend, device))
+        recorded = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
+        if plain and options.backend == "cpu" and not recorded:
+            result: Tensor = self._program(tensors, options)
+            return result
+        dtype = self._result_type(tensors, options)
+        return product(*self._describe(*tensors), dtype, options.backend)
+
+    def _plan(self, plan: Plan, tensors: Buffers, options: _Options) -> Buffer:
+        dtype = self._result_type(tensors, options)
+        return plan_product(plan, *self._describe(*tensors), dtype, options.backend)
+
+    def _device(self, tensors: Tensors) -> torch.device:
+        refuse_jit_tracing("ragged products")
+        return check_operands({self._names[n]: x for n, x in enumerate(tensors) if n < self._required or x is not None})
+
+    def _result_type(self, tensors: Sequence[Any], options: _Options) -> torch.dtype:
+        first, second, _, bias = tensors
+        dtype = result_type({self._names[0]: first.dtype, self._names[1]: second.dtype}, options.autocast)
+        if bias is not None and bias.dtype not in FLOATING:
+            raise TypeError(f"bias has type {bias.dtype}, but a floating one is expected")
+        return options.out_dtype or dtype
+
+
+_segment_matmul = _Function(_segment_terms, ("values", "weights", "offsets", "bias"), required=3)
+_grouped_mm = _Function(_grouped_terms, ("a", "b", "offs", "bias"), required=2)

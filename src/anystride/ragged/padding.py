@@ -14,9 +14,10 @@ from anystride.core.nested import Jagged
 from anystride.core.operands import FLOATING, REAL, check_operands, integer, refuse_jit_tracing
 from anystride.core.operators import on_host
 from anystride.core.segments import check_indices, read_segments
-from anystride.ragged.autograd import ABSENT, product
+from anystride.ragged.autograd import product
 from anystride.ragged.batches import Batch
 from anystride.ragged.geometry import COMPONENT, Term
+from anystride.ragged.problem import ABSENT
 
 
 def to_padded_tensor(
@@ -45,16 +46,16 @@ def to_padded_tensor(
         return int(sizes.max(initial=0)) if isinstance(sizes, numpy.ndarray) else sizes
 
     if output_size is None:
-        shape = (batch.count, *map(needed, range(batch.rank)))
+        shape = (batch.components, *map(needed, range(batch.rank)))
     else:
         shape = tuple([integer("an entry of output_size", size) for size in output_size])
-        least = (batch.count, *[0 if axis == ragged else needed(axis) for axis in range(batch.rank)])
+        least = (batch.components, *[0 if axis == ragged else needed(axis) for axis in range(batch.rank)])
         if len(shape) != len(least) or any(size < bound for size, bound in zip(shape, least, strict=True)):
             raise ValueError(f"output_size is {shape}, but sizes of at least {least} are expected")
     if batch.tensor.is_cpu:
         check_fits("the result", shape, batch.tensor.dtype)
     result = Term("the result", None, (COMPONENT, *labels))
-    return product(ABSENT, ABSENT, batch.term(labels), result, shape, batch.tensor.dtype, backend, padding=padding)
+    return product((ABSENT, ABSENT, batch.term(labels), result), shape, batch.tensor.dtype, backend, padding=padding)
 
 
 def from_padded(padded: Tensor, lengths: Tensor | Sequence[int], *, backend: str | None = None) -> Tensor:
@@ -82,7 +83,7 @@ def from_padded(padded: Tensor, lengths: Tensor | Sequence[int], *, backend: str
     labels = tuple(range(1, padded.ndim))
     source, result = Term("padded", padded, (COMPONENT, *labels)), Term("the result", None, labels, 0, jagged.table)
     shape = (int(known.sum()), *padded.shape[2:])
-    return jagged.wrap(product(ABSENT, ABSENT, source, result, shape, padded.dtype, backend, padding=0.0))
+    return jagged.wrap(product((ABSENT, ABSENT, source, result), shape, padded.dtype, backend, padding=0.0))
 
 
 def _representable(padding: float, dtype: torch.dtype) -> float:

@@ -19,6 +19,7 @@ OPERANDS = ("first", "second", "addend")
 TENSORS = (*OPERANDS, "result")
 TABLES = (*(f"{name}_table" for name in TENSORS), "incoming_table")
 """They follow the operands. The last is that of the result's gradient, if it is not the result's own."""
+ABSENT = Term("", None, ())
 
 
 class Settings(NamedTuple):
@@ -42,11 +43,14 @@ class Settings(NamedTuple):
     def layout(self) -> Layout:
         return Layout(self.shape, dense_strides(self.shape, self.order), self.dtype)
 
-    def terms(self, tensors: Sequence[Any], result: Any = None) -> list[Term]:
-        """The four, from the operator's tensors or a plan's buffers."""
+    def terms(self, tensors: Sequence[Any]) -> list[Term]:
+        """The four, from the operator's tensors or a plan's buffers. The result's has no tensor."""
         operands, tables = tensors[: len(OPERANDS)], tensors[len(OPERANDS) :]
-        return list(map(Term, self.names.split(","), (*operands, result), self[: len(TENSORS)], self.packed, tables))
+        return list(map(Term, self.names.split(","), (*operands, None), self[: len(TENSORS)], self.packed, tables))
 
-    def present(self, tensors: Sequence[Any], result: Any) -> Terms:
-        """By the names in TENSORS."""
-        return {key: x for key, x in zip(TENSORS, self.terms(tensors, result), strict=True) if x.tensor is not None}
+
+def present(terms: Sequence[Term], result: Any) -> Terms:
+    """Those that have a tensor, by the names in TENSORS."""
+    *operands, last = terms
+    named = zip(TENSORS, (*operands, last._replace(tensor=result)), strict=True)
+    return {key: term for key, term in named if term.tensor is not None}

@@ -7,7 +7,7 @@ from anystride.core.allocation import allocate
 from anystride.core.operands import cast_bytes, compute_type, without_autocast
 from anystride.core.operators import Tensors
 from anystride.ragged.geometry import geometry_of
-from anystride.ragged.problem import OPERANDS, Settings
+from anystride.ragged.problem import OPERANDS, Settings, present
 
 
 def product(tensors: Tensors, settings: Settings, device: torch.device) -> tuple[Tensor, int]:
@@ -16,7 +16,7 @@ def product(tensors: Tensors, settings: Settings, device: torch.device) -> tuple
     total = allocate(settings._replace(dtype=dtype).layout, device).fill_(
         0 if settings.padding is None else settings.padding
     )
-    geometry = geometry_of(settings.present(tensors, total), settings.padding is not None)
+    geometry = geometry_of(present(settings.terms(tensors), total), settings.padding is not None)
     operands = tensors[: len(OPERANDS)]
     # With nothing to sum, a component of a product still has its addend.
     needed = (geometry.tensors["result"].strides != 0) | ("first" not in geometry.tensors)

@@ -46,7 +46,7 @@ def softmax(nested: Tensor, dim: int, *, backend: str | None = None) -> Tensor:
     if batch.jagged:
         settings = _Settings(batch.rank, axis, batch.jagged.axis, tuple(batch.tensor.shape), dtype, backend)
         return batch.jagged.wrap(_operator((batch.tensor, *[batch.table] * 3), settings)[0])
-    buffer = Flat([batch.sizes(n) for n in range(batch.rank)], batch.count)
+    buffer = Flat([batch.sizes(n) for n in range(batch.rank)], batch.components)
     settings = _Settings(batch.rank, axis, UNPACKED, buffer.shape, dtype, backend)
     return buffer.wrap(_operator((batch.tensor, batch.table, buffer.table, buffer.incoming), settings)[0])
 

@@ -43,7 +43,7 @@ from anystride.jit import (
 
 Word = enum.IntEnum("Word", "BEFORE ONE INDEX FREE SUMMED SIZES", start=0)
 M, N, K, HEADS = range(4)
-Form = enum.IntEnum("Form", "DENSE OFFSETS SEGMENTS FLAT", start=0)
+Form = enum.IntEnum("Form", "OFFSETS ENDS SEGMENTS FLAT", start=0)
 Status = enum.IntEnum("Status", "INVALID COVERED COUNTERS", start=0)
 """What `measure` reports. COVERED counts the result's elements that belong to a component."""
 TILE_COST = 2000
@@ -105,16 +105,22 @@ class Stretch:
         cost = blocks_in(self.cost, parts)
         return Stretch(self.start + number * cost, minimum(self.start + (number + 1) * cost, self.stop))
 
+    def aligned(self, components: Components, multiple: int, reach: Value) -> "Stretch":
+        """Each end moves back to a component whose number is such a multiple, if that is within reach."""
+
+        def moved(position: Value) -> Value:
+            component = _component_at(components, position, 0, components.count + 1)
+            start = components.before(component - component % multiple)
+            return where((component < components.count) & (position - start < reach), start, position)
+
+        return Stretch(moved(self.start), moved(self.stop))
+
     def components(self, components: Components, first: Index, stop: Value) -> Iterator[Value]:
         """Those from `first` to `stop` that overlap this stretch."""
-        low, high = Var(first), Var(stop - 1)
-        with repeat(lambda: low.value < high.value):
-            middle = (low.value + high.value) >> 1
-            passed = components.before(middle + 1) <= self.start
-            low.value, high.value = where(passed, middle + 1, low.value), where(passed, high.value, middle)
-        with repeat(lambda: (low.value < stop) & (components.before(low.value) < self.stop)):
-            yield low.value
-            low.value += 1
+        component = Var(_component_at(components, self.start, first, stop))
+        with repeat(lambda: (component.value < stop) & (components.before(component.value) < self.stop)):
+            yield component.value
+            component.value += 1
 
     def items(self, count: Value, spread: "Stretch") -> Iterator[Value]:
         """Of so many items that are evenly spread over another stretch, those that begin in this one."""
@@ -126,6 +132,16 @@ class Stretch:
         return loop(first.value, stop.value)
 
 
+def _component_at(components: Components, position: Value, first: Index, stop: Value) -> Value:
+    """By bisection, the first from `first` to `stop` that ends after this position, or else the last."""
+    low, high = Var(first), Var(stop - 1)
+    with repeat(lambda: low.value < high.value):
+        middle = (low.value + high.value) >> 1
+        passed = components.before(middle + 1) <= position
+        low.value, high.value = where(passed, middle + 1, low.value), where(passed, high.value, middle)
+    return low.value
+
+
 @Kernel
 def measure(
     components: Components,
@@ -134,6 +150,7 @@ def measure(
     third: MaybeDirect,
     fourth: MaybeDirect,
     forms: Table,
+    form_count: Int,
     sizes: Table,
     size_count: Int,
     pads: Flag,
@@ -142,12 +159,12 @@ def measure(
 ) -> None:
     """Fill the table from up to four tensors' own tables, and clear split-K's counters. One thread does it all.
 
-    `forms` has, for each tensor, its table's form, itemsize and place in a row, its number of labels, and the length of
-    its packed axis or buffer. `sizes` lists each axis with the field of its size in each tensor that has it.
+    `forms` has, for each of those, its form, itemsize and place in a row, its tensor's rank, and the length of the
+    packed axis or buffer. `sizes` lists each axis with the field of its size in each tensor that has it.
     """
     status, valid = report.as_view(torch.int64).part(0).part(0), Var(True)
     tables = [x.as_view(torch.int32).part(0) for x in (first, second, third, fourth)]
-    for tensor in loop(0, len(tables)):
+    for tensor in loop(0, form_count):
         table = tables[0]
         for number in range(1, len(tables)):
             table = table.unless(tensor == number, tables[number])
@@ -183,8 +200,8 @@ def _copy_table(components: Components, table: View, description: View, valid: V
         return number.value
 
     reached = Var(0)
-    for component in loop(0, where(form == Form.DENSE, 0, components.count)):
-        words, start = components.row(component).at(place), entry(component, 0)
+    for component in loop(0, components.count):
+        words, start = components.row(component).at(place), where(form == Form.ENDS, reached.value, entry(component, 0))
         words.set(0, start)
         with cases() as case:
             with case(form == Form.FLAT):
@@ -198,8 +215,8 @@ def _copy_table(components: Components, table: View, description: View, valid: V
                     empty.value |= size == 0
                 valid.value &= empty.value | (last.value < limit.to(torch.float64))
             with case():
-                listed = (form == Form.SEGMENTS).to(torch.int64)
-                length = entry(component + 1 - listed, listed) - start * (1 - listed)
+                below, beside = ((form == kind).to(torch.int64) for kind in (Form.OFFSETS, Form.SEGMENTS))
+                length = entry(component + below, beside) - start * (1 - beside)
                 words.set(1, length)
                 valid.value &= (start >= reached.value) & (length >= 0) & (length <= limit - start)
                 reached.value = start + length

@@ -128,22 +128,24 @@ def grouped_gemm(
     """
     line = Stretch(lift(0), components.before(components.count))
     own, packer = line.part(task.stretch, task.stretches), _Packer(panels, components.count)
+    has_bundles = (result_bundle | panels.bundle) != 0
+    own = own.aligned(components, BUNDLE, where(has_bundles, line.cost // task.stretches, 0))
     chunk = maximum(blocks_in(line.cost, split.chunks), THREAD_WORK)
     partials = split.partials.as_view(sums.dtype).dense().at(split.first_slot)
     held = Var(0)  # finished tiles that wait in `sums` for the rest of their bundle
     for part in _parts(components, tensors, task, own, chunk, result_bundle != 0):
-        result, addend = (
-            components.matrix(x, tensor, part.component, (M, N), part.head).at(0, part.top, part.left)
-            for tensor, x in ((_RESULT, tensors.result), (_ADDEND, tensors.addend))
+        result = components.matrix(tensors.result, _RESULT, part.component, (M, N), part.head).at(
+            0, part.top, part.left
         )
         is_split, slot = part.parts > 1, Var(0)
         with when(is_split):
             slot.value = (part.position + part.number * part.spacing) // chunk
         in_place = ~is_split & result.needs_no_loading(sums.dtype, part.columns)
         out = sums.at(held.value).unless(in_place, result.as_view(sums.dtype)).unless(is_split, partials.at(slot.value))
-        adds = addend.present & (part.number == 0)
+        adds = tensors.addend.present & (part.number == 0)
         with when(adds):
-            addend.load(out, 1, part.rows, part.columns)
+            addend = components.matrix(tensors.addend, _ADDEND, part.component, (M, N), part.head)
+            addend.at(0, part.top, part.left).load(out, 1, part.rows, part.columns)
         _accumulate(components, tensors, part, packer, out.part(0), total.part(0), adds)
 
         finished = Var(~in_place)

@@ -56,7 +56,7 @@ def softmax(plan: Plan, terms: Terms, label: int) -> None:
     others = [other for other in reversed(space.labels) if other != label]
     lines = space.longest(others)
     heads = [other for other in others if other != lines]
-    keys = first, second[0] if second else "", target, ""
+    keys = first, second[0] if second else "", target
     components, *_ = space.measure(plan, keys, (lines, label, COMPONENT, *heads), len(heads))
     work, grid = space.work(_ELEMENT_WORK), Grid()
     threads, tasks = divide(work, plan.threads)
@@ -68,7 +68,7 @@ def softmax(plan: Plan, terms: Terms, label: int) -> None:
         work // tasks,
         threads,
         components=components,
-        **dict(zip(("first", "second", "target"), tensors, strict=False)),
+        **dict(zip(("first", "second", "target"), tensors, strict=True)),
         task=grid.axis(tasks),
         tasks=tasks,
         memory=Scratch(2, 1, 2 * _TILE),  # with room to pad the rows

@@ -1,6 +1,7 @@
 """What a plan can know of a ragged call without reading its offsets, and the launch that reads them."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,7 +9,9 @@ from typing import Any
 
 import torch
 
+from anystride.core import allocation
 from anystride.core.division import THREAD_WORK, ceil_div, threads_for
+from anystride.core.layouts import Layout
 from anystride.core.plan import Buffer, Frame, Plan
 from anystride.core.symbolic import bucket, sym_max, sym_min
 from anystride.jit import Grid
@@ -17,6 +20,7 @@ from anystride.ragged.geometry import COMPONENT, Term, Terms, count_components, 
 
 Field = tuple[int, int]
 """A word of a component's row, and a factor."""
+_ZERO: Field = Word.ONE, 0
 
 TASKS_PER_THREAD = 16
 _TASK_WORK = 2_000_000_000  # the most, so that Ctrl-C is answered
@@ -86,21 +90,23 @@ class Space:
         The kernel knows the tensors by their places in `keys`, and the labels by theirs in `axes`. Returns its
         `Components`, so many counters at zero, and so many spare bytes.
         """
-        width, forms, places = Word.SIZES + len(axes), [], []
-        sizes = [(axis, Word.ONE, 1) for axis, label in enumerate(axes) if label not in self.labels]
+        tables = {term.table.slot: term for term in self.terms.values() if term.table}
+        width, starts, forms = Word.SIZES + len(axes), {}, []
+        for slot, term in tables.items():
+            limit = sym_min(*[_limit(x) for x in self.terms.values() if x.table and x.table.slot == slot])
+            forms.append([_form(term), term.table.dtype.itemsize, width, len(term.labels), limit])
+            starts[slot], width = width, width + (1 + 2 * len(term.labels) if term.is_flat else 2)
+        sizes, places = [(axis, Word.ONE, 1) for axis, label in enumerate(axes) if label not in self.labels], []
         for key in keys:
-            term = self.terms.get(key)
-            forms.append(_form(term, width))
-            start, fields = self._fields(key, width) if term else ((Word.ONE, 0), {})
-            strides = [fields[label][1] if label in fields else (Word.ONE, 0) for label in axes]
-            itemsize = term.tensor.dtype.itemsize if term else 0
+            start, fields = self._fields(key, starts) if key in self.terms else (_ZERO, {})
+            strides = [fields[label][1] if label in fields else _ZERO for label in axes]
+            itemsize = self.terms[key].tensor.dtype.itemsize if key in self.terms else 0
             places.append([number for word, factor in (start, *strides) for number in (word, factor * itemsize)])
-            sizes += [(axes.index(label), *size) for label, (size, _) in fields.items()]
-            width += 0 if not term or not term.table else 1 + 2 * len(term.labels) if term.is_flat else 2
+            sizes += [own for label, (size, _) in fields.items() if (own := (axes.index(label), *size)) not in sizes]
 
         spare_start = ceil_div(Status.COUNTERS + counters, 8) * 8  # on a cache line
         table_start = spare_start + ceil_div(spare, 8)
-        workspace = plan.workspace((table_start + (self.count + 1) * width,), torch.int64)
+        workspace = _workspace(plan, table_start + (self.count + 1) * width)
         components = {
             "table": workspace.strided((width, 1), table_start),
             "count": self.count,
@@ -108,15 +114,16 @@ class Space:
             "head_axes": len(axes) - HEADS,
             "places": places,
         }
-        tables = [_as_matrix(self.terms[key].table) if key in self.terms else None for key in keys]
+        matrices = [term.table.strided((*term.table.strides, 0)[:2]) for term in tables.values()]
         measure.launch(
             plan,
             Grid(),
             torch.float32,
             1,
             components=components,
-            **dict(zip(("first", "second", "third", "fourth"), tables, strict=True)),
+            **dict(itertools.zip_longest(("first", "second", "third", "fourth"), matrices)),
             forms=forms,
+            form_count=len(forms),
             sizes=sorted(sizes, key=lambda size: size[0]),
             size_count=len(sizes),
             pads=self._padding is not None,
@@ -127,9 +134,10 @@ class Space:
         memory = replace(workspace, dtype=torch.uint8).strided((1,), 8 * spare_start)
         return components, workspace.strided((1,), Status.COUNTERS), memory
 
-    def _fields(self, key: str, place: int) -> tuple[Field, dict[int, tuple[Field, Field]]]:
-        """A tensor's start, and its size and stride along each label. Its table's words lie at `place` in a row."""
+    def _fields(self, key: str, places: dict[int, int]) -> tuple[Field, dict[int, tuple[Field, Field]]]:
+        """A tensor's start, and its size and stride along each label. `places` locate the tables in a row."""
         term, fields = self.terms[key], {}
+        place = places[term.table.slot] if term.table else 0
         for label in self.moving[key]:
             axis = term.labels.index(label)
             if term.is_flat:
@@ -164,13 +172,27 @@ def divide(work: int, threads: int) -> tuple[int, int]:
     return threads, sym_max(for_balance, work // _TASK_WORK)
 
 
-def _form(term: Term | None, place: int) -> list[int]:
-    if not term or not term.table:
-        return [Form.DENSE, 0, 0, 0, 0]
-    form = Form.FLAT if term.is_flat else Form.OFFSETS if len(term.table.shape) == 1 else Form.SEGMENTS
-    limit = term.tensor.shape[0 if term.is_flat else term.packed]
-    return [form, term.table.dtype.itemsize, place, len(term.labels), limit]
+def _form(term: Term) -> Form:
+    if term.is_flat:
+        return Form.FLAT
+    return Form.OFFSETS if len(term.table.shape) == 1 else Form.ENDS if term.table.shape[1] == 1 else Form.SEGMENTS
 
 
-def _as_matrix(table: Buffer | None) -> Buffer | None:
-    return table and table.strided((*table.strides, 0)[:2])
+def _limit(term: Term) -> int:
+    """The length of the axis, or of the buffer, that the tensor's table divides."""
+    length: int = term.tensor.shape[0 if term.is_flat else term.packed]
+    return length
+
+
+def _workspace(plan: Plan, words: int) -> Buffer:
+    """As `plan.workspace`, but only for kernels. Making a tensor of it would take as long as a small product."""
+    buffer, size = plan.given(Layout((words,), (1,), torch.int64)), plan.place(8 * words)
+    assert buffer is not None
+    address = buffer.address
+
+    def reserve(frame: Frame, tensors: list[Any]) -> None:
+        tensors.append(None)
+        frame[address] = allocation.partials.reserve(frame[size])
+
+    plan.steps.append(reserve)
+    return buffer
