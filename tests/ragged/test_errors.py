@@ -48,6 +48,12 @@ CASES = [
     (lambda: ragged.grouped_mm(ones(5, 3), ones(2, 3, 2)), ValueError, "offs is None"),
     (lambda: ragged.grouped_mm(ones(2, 5, 3), ones(2, 3, 2), offs=tensor([1, 2])), ValueError, "offs is given"),
     (lambda: ragged.grouped_mm(ones(5, 3), ones(2, 3, 2), offs=tensor([3, 2])), ValueError, "component 1 of a runs"),
+    (
+        lambda: ragged.grouped_mm(ones(5, 3), ones(2, 3, 2), offs=tensor([-1, 2], dtype=torch.int32)),
+        ValueError,
+        "component 0 of a runs from 0 to -1",
+    ),
+    (lambda: ragged.grouped_mm(ones(2, 4, 3), ones(3, 5), offs=tensor([1, 6])), ValueError, "component 1 of b runs"),
     (lambda: ragged.grouped_mm(ones(5, 3), ones(4, 2), offs=tensor([3])), ValueError, "equal inner sizes"),
     (
         lambda: ragged.grouped_mm(ones(5, 3), ones(2, 3, 2), offs=tensor([1, 2]), bias=ones(5, 2)),

@@ -170,6 +170,42 @@ def test_the_four_forms_of_grouped_mm(backend, a, b, bias):
     subject.verify(operands, torch.ones(()).expand(ragged.grouped_mm(**operands, offs=offs).shape))
 
 
+def test_new_offsets_need_no_new_plan():
+    values, weights = randn(40, 8), randn(4, 8, 8)
+
+    def step():
+        offs = torch.randint(0, 41, (4,)).sort().values
+        found, expected = (f(values, weights, offs=offs) for f in (ragged.grouped_mm, grouped_formula))
+        torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), (values, weights))) for y in (found, expected)))
+
+    step()
+    before = program.traces
+    for _ in range(50):
+        step()
+    assert program.traces == before
+
+
+def test_offsets_may_be_overwritten_before_backward():
+    values, weights, offsets = randn(6, 2), randn(2, 2, 3), torch.tensor([0, 2, 6])
+    results = ragged.segment_matmul(values, offsets, weights), ragged.grouped_mm(values, weights, offs=offsets[1:])
+    expected = torch.autograd.grad(segment_formula(values, offsets, weights).sum(), weights)
+    offsets.fill_(99)
+    for result in results:
+        torch.testing.assert_close(torch.autograd.grad(result.sum(), weights), expected)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0)])
+def test_a_split_sum_among_bundled_components_has_the_same_bits_each_time(order):
+    torch.set_num_threads(4)
+    offsets = offsets_of([3] * 20 + [30_000] + [0, 5] * 10)
+    operands = segment_operands(int(offsets[-1]), 41, 100, 70)
+    operands["weights"] = permuted(operands["weights"], order).requires_grad_()
+    segment_subject(offsets).verify(operands, measure=False)
+    result = ragged.segment_matmul(offsets=offsets, **operands)
+    first, *others = (torch.autograd.grad(result, operands["weights"], result, retain_graph=True)[0] for _ in range(9))
+    assert all(torch.equal(first, other) for other in others)
+
+
 def test_out_dtype_and_autocast():
     a, b, offs = torch.randn(12, 64).bfloat16(), torch.randn(3, 64, 7).bfloat16(), torch.tensor([3, 3, 12])
     wide = ragged.grouped_mm(a, b, offs=offs, out_dtype=torch.float32)

@@ -100,9 +100,9 @@ def wrap_strided(buffer: Tensor, table: Tensor, incoming: Tensor) -> Tensor:
 
     PyTorch passes on only a gradient's buffer, without the strides that give it meaning.
     """
-    rank = table.shape[1] // 2
-    starts, sizes, strides = torch.split_with_sizes_copy(table, (1, rank, rank), 1)  # type: ignore[func-returns-value,misc]
-    nested: Tensor = torch._nested_view_from_buffer(buffer, sizes, strides, starts.view(-1))
+    rows, rank = table.numpy(), table.shape[1] // 2
+    parts = rows[:, 1 : 1 + rank], rows[:, 1 + rank :], rows[:, 0]
+    nested: Tensor = torch._nested_view_from_buffer(buffer, *[torch.from_numpy(x.copy()) for x in parts])
     elements = buffer.numel()
 
     def note_layout(gradients: tuple[Tensor | None]) -> None:

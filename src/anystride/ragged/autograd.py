@@ -1,7 +1,7 @@
 """The ragged product and its rules. Every derivative is the operator again, so all orders run on forward's back end."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from anystride.core import tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import Shape, gradient_order, gradient_order_of
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from, unwatched
-from anystride.core.plan import Buffers, Plan
+from anystride.core.plan import Plan
 from anystride.core.sharding import Shard, is_sharded, on_shards
 from anystride.ragged import programs, reference
 from anystride.ragged.geometry import COMPONENT, UNPACKED, Term
@@ -73,56 +73,43 @@ def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     return (result,)
 
 
-def _gradient_terms(
-    tensors: Sequence[Any], settings: Settings, needed: Sequence[bool], one: Callable[[], Any]
-) -> Iterator[tuple[Term, ...] | None]:
-    """For each operand, the product that gives its gradient. The tensors end with the result's gradient."""
+def _gradients(tensors: Sequence[Any], settings: Settings, needed: Sequence[bool], plan: Plan | None = None) -> Any:
+    """Each is a product. The tensors end with the result's gradient. They are buffers if there is a plan."""
     *operands, result = settings.terms(tensors)
-    grad_output = Term("grad_output", tensors[-1], result.labels, result.packed, result.table)
-    for position, operand in enumerate(operands):
-        if not needed[position] or operand.tensor is None:
-            yield None
-        elif OPERANDS[position] != "addend":
-            yield grad_output, operands[1 - position], ABSENT, operand
-        elif settings.padding is not None:
-            yield ABSENT, ABSENT, grad_output, operand
+    grad_output = result._replace(name="grad_output", tensor=tensors[-1])
+    run: Callable[..., Any] = functools.partial(programs.plan_product, plan) if plan else product
+
+    def gradient(position: int) -> Any:
+        operand, padding = operands[position], None if settings.padding is None else 0.0
+        if not needed[position] or (x := operand.tensor) is None:
+            return None
+        if OPERANDS[position] != "addend":
+            terms = grad_output, operands[1 - position], ABSENT
+        elif padding is not None:
+            terms = ABSENT, ABSENT, grad_output
         else:
-            yield Term("ones", one(), ()), grad_output, ABSENT, operand
+            one = torch.ones((), dtype=settings.dtype, device=plan.device if plan else x.device)
+            terms = Term("ones", plan.constant(one) if plan else one, ()), grad_output, ABSENT
+        order = gradient_order(x) if plan else gradient_order_of(x)
+        return run((*terms, operand), tuple(x.shape), x.dtype, settings.backend, order, padding)
 
-
-def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
-    settings, grad_output = settings_from(Settings, call.settings), gradients[0]
-    if grad_output is None:
-        return [None] * len(needed)
-    *others, table, incoming = call.tensors
-    tensors = *others, table if incoming is None else incoming, grad_output
-    if settings.backend != "reference" and unwatched(tensors):
-        return *_gradients_program(tuple(needed))(tensors, settings), *[None] * len(TABLES)
-
-    def gradient(terms: Sequence[Term]) -> Tensor:
-        x, padding = terms[-1].tensor, None if settings.padding is None else 0.0
-        return product(terms, tuple(x.shape), x.dtype, settings.backend, gradient_order_of(x), padding)
-
-    one = functools.partial(torch.ones, (), dtype=settings.dtype, device=grad_output.device)
-    found = [None if terms is None else gradient(terms) for terms in _gradient_terms(tensors, settings, needed, one)]
-    return *found, *[None] * len(TABLES)
+    return *map(gradient, range(_COUNT)), *[None] * len(TABLES)
 
 
 @functools.cache
 def _gradients_program(needed: Sequence[bool]) -> Program[Settings]:
     """All the gradients in one call, for a backward pass that nothing is recording."""
+    return Program(lambda plan, tensors, settings: _gradients(tensors, settings, needed, plan), programs.RUN_TIME)
 
-    def plan_gradients(plan: Plan, tensors: Buffers, settings: Settings) -> Any:
-        def gradient(terms: Sequence[Term]) -> Any:
-            x, padding = terms[-1].tensor, None if settings.padding is None else 0.0
-            return programs.plan_product(plan, terms, x.shape, x.dtype, settings.backend, gradient_order(x), padding)
 
-        def one() -> Any:
-            return plan.constant(torch.ones((), dtype=settings.dtype, device=plan.device))
-
-        return tuple([terms and gradient(terms) for terms in _gradient_terms(tensors, settings, needed, one)])
-
-    return Program(plan_gradients, programs.RUN_TIME, OPERANDS)
+def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Any:
+    if gradients[0] is None:
+        return [None] * len(needed)
+    settings, (*others, table, incoming) = settings_from(Settings, call.settings), call.tensors
+    tensors = *others, table if incoming is None else incoming, gradients[0]
+    if settings.backend != "reference" and unwatched(tensors):
+        return _gradients_program(tuple(needed))(tensors, settings)
+    return _gradients(tensors, settings, needed)
 
 
 def _tangents(call: Call, tangents: Tensors) -> Tensors:

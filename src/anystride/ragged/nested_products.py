@@ -1,13 +1,14 @@
 """Matrix products of nested tensors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 from torch import Tensor
 
 from anystride.core import backends
+from anystride.core.nested import Jagged
 from anystride.core.operands import autocast_type, check_operands, result_type
-from anystride.core.segments import Integers, check_agree
+from anystride.core.segments import Integers, check_agree, starts_and_lengths
 from anystride.ragged.autograd import product
 from anystride.ragged.batches import Batch, Flat, packed_first
 from anystride.ragged.geometry import COMPONENT, Term
@@ -52,102 +53,85 @@ def matmul(a: Tensor, b: Tensor, *, backend: str | None = None) -> Tensor:
     axes, such as a 2-D weight, is shared.
     """
     rank = max([x.ndim - 1 for x in (a, b) if isinstance(x, Tensor) and x.is_nested], default=None)
-    left, right = _Side.of("a", a, (_M, _K), rank), _Side.of("b", b, (_K, _N), rank)
+    if rank is None:
+        check_operands({"a": a, "b": b})
+        raise TypeError("a and b are ordinary tensors, but at least one nested tensor is expected")
+    left, right = _side("a", a, (_M, _K), rank), _side("b", b, (_K, _N), rank)
     device = check_operands({"a": left.term.tensor, "b": right.term.tensor})
     dtype = result_type({"a": a.dtype, "b": b.dtype}, autocast_type(device.type))
     backend, count = backends.choose(backend, device), _count(left, right)
-    assert rank is not None
-    if not left.shares(right, _K):
-        check_agree(left.sizes(_K), right.sizes(_K), "an inner size of", ("a", "b"))
+    _check_agree(left, right, _K, "an inner size of")
 
     labels = (*reversed(range(_HEADS, _HEADS + rank - 2)), _M, _N)
-    owners = [_owner(left, right, label) for label in labels]
-    ragged = [n for n, (side, label) in enumerate(zip(owners, labels, strict=True)) if side.is_ragged(label)]
-    terms = left.broadcasting(), right.broadcasting(), ABSENT
-    jagged = owners[ragged[0]].batch if len(ragged) == 1 else None
-    if jagged and jagged.jagged:
-        (axis,), form = ragged, jagged.jagged
-        shape = tuple([side.stored(label) for side, label in zip(owners, labels, strict=True)])
-        result = Term("the result", None, labels, axis, jagged.table)
-        return form.along(axis).wrap(product((*terms, result), shape, dtype, backend, packed_first(rank, axis)))
-    if ragged or not any(side.batch and side.batch.jagged for side in (left, right)):
-        buffer = Flat([side.sizes(label) for side, label in zip(owners, labels, strict=True)], count)
-        result = Term("the result", None, labels, table=buffer.table)
-        return buffer.wrap(product((*terms, result), buffer.shape, dtype, backend, incoming=buffer.incoming))
-    shape = (count, *[side.stored(label) for side, label in zip(owners, labels, strict=True)])
-    result = Term("the result", None, (COMPONENT, *labels))
-    return product((*terms, result), shape, dtype, backend)
+    owners = {label: _owner(left, right, label) for label in labels}
+    ragged = [label for label in labels if owners[label].is_ragged(label)]
+    operands, shape = (left.term, right.term, ABSENT), tuple([owners[label].shape.get(label, 1) for label in labels])
+    if len(ragged) == 1 and (jagged := owners[ragged[0]].jagged):
+        axis = labels.index(ragged[0])
+        result = Term("the result", None, labels, axis, owners[ragged[0]].term.table)
+        return jagged.along(axis).wrap(product((*operands, result), shape, dtype, backend, packed_first(rank, axis)))
+    if ragged or not (left.jagged or right.jagged):
+        flat = Flat([owners[label].sizes(label) for label in labels], count)
+        result = Term("the result", None, labels, table=flat.table)
+        return flat.wrap(product((*operands, result), flat.shape, dtype, backend, incoming=flat.incoming))
+    return product((*operands, Term("the result", None, (COMPONENT, *labels))), (count, *shape), dtype, backend)
 
 
 class _Side(NamedTuple):
     term: Term
-    batch: Batch | None
-    """None for a dense operand."""
-
-    @staticmethod
-    def of(name: str, x: Tensor, matrix: tuple[int, int], rank: int | None) -> "_Side":
-        """`rank` is that of the nested operands' components."""
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} is of type {type(x).__name__}, but a tensor is expected")
-        if rank is None:
-            raise TypeError("a and b are ordinary tensors, but at least one nested tensor is expected")
-        if rank < 2 or (x.ndim != rank + 1 if x.is_nested else not 2 <= x.ndim <= rank + 1):
-            expected = "at least 3" if rank < 2 else str(rank + 1) if x.is_nested else f"2 to {rank + 1}"
-            raise ValueError(f"{name} has {x.ndim} axes, but {expected} are expected")
-        labels = (COMPONENT, *reversed(range(_HEADS, _HEADS + rank - 2)), *matrix)
-        if not x.is_nested:
-            return _Side(Term(name, x, labels[-x.ndim :]), None)
-        batch = Batch.of(name, x)
-        return _Side(batch.term(labels[1:]), batch)
-
-    def broadcasting(self) -> Term:
-        """The term, with a flat tensor's head axes of size 1 marked."""
-        term = self.term
-        if not term.is_flat or len(term.labels) == 2:
-            return term
-        return term._replace(labels=tuple([COMPONENT if x >= _HEADS and self.is_single(x) else x for x in term.labels]))
-
-    def is_single(self, label: int) -> bool:
-        return not self.is_ragged(label) and self.sizes(label) == 1
+    jagged: Jagged | None
+    shape: dict[int, Any]
+    """By label, as `Batch.shape`."""
 
     def is_ragged(self, label: int) -> bool:
-        return self.term.is_packed(label) or isinstance(self.sizes(label), numpy.ndarray)
+        return self.term.is_packed(label) or isinstance(self.shape.get(label), numpy.ndarray)
 
     def sizes(self, label: int) -> Integers | int:
-        labels, tensor = self.term.labels, self.term.tensor
-        if label not in labels:
-            return 1
-        return self.batch.sizes(labels.index(label)) if self.batch else tensor.shape[labels.index(label)]
+        return starts_and_lengths(self.term.table)[1] if self.term.is_packed(label) else self.shape.get(label, 1)
 
-    def stored(self, label: int) -> int:
-        """The size of a packed axis as a whole, or of a regular one."""
-        size = self.term.tensor.shape[self.term.packed] if self.term.is_packed(label) else self.sizes(label)
-        assert not isinstance(size, numpy.ndarray)
-        return size
+    def broadcasts(self, label: int) -> bool:
+        return not self.is_ragged(label) and self.sizes(label) == 1
 
-    def shares(self, other: "_Side", label: int) -> bool:
-        """Whether both are packed along a label. The operator then compares their lengths, with no wait here."""
-        return self.term.is_packed(label) and other.term.is_packed(label)
+
+def _side(name: str, x: Tensor, matrix: tuple[int, int], rank: int) -> _Side:
+    """`rank` is that of the nested operands' components."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is of type {type(x).__name__}, but a tensor is expected")
+    if rank < 2 or (x.ndim != rank + 1 if x.is_nested else not 2 <= x.ndim <= rank + 1):
+        expected = "at least 3" if rank < 2 else str(rank + 1) if x.is_nested else f"2 to {rank + 1}"
+        raise ValueError(f"{name} has {x.ndim} axes, but {expected} are expected")
+    heads = tuple(reversed(range(_HEADS, _HEADS + rank - 2)))
+    labels = (COMPONENT, *heads, *matrix)[-x.ndim :]
+    if not x.is_nested:
+        return _Side(Term(name, x, labels), None, dict(zip(labels, x.shape, strict=True)))
+    batch = Batch.of(name, x)
+    side = _Side(batch.term(labels[1:]), batch.jagged, dict(zip(labels, (batch.components, *batch.shape), strict=True)))
+    if batch.jagged or not heads:
+        return side
+    marked = [COMPONENT if side.broadcasts(label) else label for label in heads]  # as `geometry` asks of a flat tensor
+    return side._replace(term=batch.term((*marked, *matrix)))
 
 
 def _count(left: _Side, right: _Side) -> int:
-    counts = [side.batch.components if side.batch else side.sizes(COMPONENT) for side in (left, right)]
-    count = counts[0] if left.batch else counts[1]
+    counts: list[int] = [side.shape.get(COMPONENT, 1) for side in (left, right)]
+    count = counts[1] if left.term.table is None else counts[0]
     for side, own in zip((left, right), counts, strict=True):
-        if own != count and (side.batch or own != 1):
+        if own != count and (side.term.table is not None or own != 1):
             raise ValueError(f"a and b have {counts[0]} and {counts[1]} components, but equal numbers are expected")
-    assert not isinstance(count, numpy.ndarray)
     return count
+
+
+def _check_agree(left: _Side, right: _Side, label: int, what: str) -> None:
+    """If both are packed along the label, the operator compares their lengths, with no wait for the device here."""
+    if not (left.term.is_packed(label) and right.term.is_packed(label)):
+        check_agree(left.sizes(label), right.sizes(label), what, ("a", "b"))
 
 
 def _owner(left: _Side, right: _Side, label: int) -> _Side:
     """The operand that gives the result its size along a label."""
     if label < _HEADS:
         return left if label == _M else right
-    if left.shares(right, label):
-        return left
-    for one, other in ((right, left), (left, right)):
-        if one.is_single(label):
-            return other
-    check_agree(left.sizes(label), right.sizes(label), "a head axis of", ("a", "b"))
-    return right if right.term.is_packed(label) else left
+    if left.broadcasts(label) or right.broadcasts(label):
+        return left if right.broadcasts(label) else right
+    _check_agree(left, right, label, "a head axis of")
+    return right if right.term.is_packed(label) and not left.term.is_packed(label) else left

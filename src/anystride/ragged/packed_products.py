@@ -14,19 +14,14 @@ from anystride.core.operators import Tensors, are_plain
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.core.segments import check_vector, own_offsets
 from anystride.ragged.autograd import product
-from anystride.ragged.geometry import COMPONENT, UNPACKED, Term
+from anystride.ragged.geometry import COMPONENT, Term
 from anystride.ragged.problem import ABSENT
 from anystride.ragged.programs import plan_product
 from anystride.runtime import Program
 
 _M, _K, _N = 1, 2, 3
-_GROUPED = {
-    (2, 3): (_M, ((_M, _K), 0), ((COMPONENT, _K, _N), UNPACKED), ((_M, _N), 0)),
-    (3, 2): (_N, ((COMPONENT, _M, _K), UNPACKED), ((_K, _N), 1), ((_M, _N), 1)),
-    (2, 2): (_K, ((_M, _K), 1), ((_K, _N), 0), ((COMPONENT, _M, _N), UNPACKED)),
-    (3, 3): (None, ((COMPONENT, _M, _K), UNPACKED), ((COMPONENT, _K, _N), UNPACKED), ((COMPONENT, _M, _N), UNPACKED)),
-}
-"""By the ranks of `a` and `b`: the label that `offs` cuts, and the labels and packed axis of each and of the result."""
+_CUTS = {(2, 3): _M, (3, 2): _N, (2, 2): _K, (3, 3): None}
+"""The label that `offs` cuts, by the ranks of the factors."""
 
 
 def segment_matmul(
@@ -90,6 +85,13 @@ def grouped_mm(
     return _grouped_mm((a, b, offs, bias), out_dtype, backend)
 
 
+def _term(name: str, tensor: Any, labels: Shape, cut: int | None, table: Any) -> Term:
+    """A matrix that is packed along the label that is cut, or else a stack of matrices."""
+    if cut in labels:
+        return Term(name, tensor, labels, labels.index(cut), table)
+    return Term(name, tensor, (COMPONENT, *labels))
+
+
 def _segment_terms(values: Any, weights: Any, offsets: Any, bias: Any) -> tuple[Sequence[Term], Shape]:
     rows, stack = tuple(values.shape), tuple(weights.shape)
     if len(rows) != 2:
@@ -108,11 +110,10 @@ def _segment_terms(values: Any, weights: Any, offsets: Any, bias: Any) -> tuple[
 
 def _grouped_terms(a: Any, b: Any, offs: Any, bias: Any) -> tuple[Sequence[Term], Shape]:
     a_shape, b_shape = a.shape, b.shape
-    form = _GROUPED.get((len(a_shape), len(b_shape)))
-    if form is None or a_shape[-1] != b_shape[-2]:
+    if (len(a_shape), len(b_shape)) not in _CUTS or a_shape[-1] != b_shape[-2]:
         shapes = f"{tuple(a_shape)} and {tuple(b_shape)}"
         raise ValueError(f"a and b have shapes {shapes}, but 2 or 3 axes each, and equal inner sizes, are expected")
-    cut, a_axes, b_axes, result_axes = form
+    cut = _CUTS[len(a_shape), len(b_shape)]
     if (offs is None) != (cut is None):
         raise ValueError(f"offs is {'None' if cut else 'given'}, but it is expected exactly when a or b has 2 axes")
     count, table = b_shape[0] if cut == _M else a_shape[0], None
@@ -124,11 +125,10 @@ def _grouped_terms(a: Any, b: Any, offs: Any, bias: Any) -> tuple[Sequence[Term]
         raise ValueError(f"b has {b_shape[0]} groups, but a's {count} are expected")
 
     m, n = a_shape[-2], b_shape[-1]
-    first = Term("a", a, *a_axes, None if cut == _N else table)
-    second = Term("b", b, *b_axes, None if cut == _M else table)
+    factors = _term("a", a, (_M, _K), cut, table), _term("b", b, (_K, _N), cut, table)
     addend = ABSENT if bias is None else _grouped_bias(bias, (count, 1 if cut == _M else m, 1 if cut == _N else n), cut)
-    result = Term("the result", None, *result_axes, None if cut == _K else table)
-    return (first, second, addend, result), (m, n) if cut in (_M, _N) else (count, m, n)
+    result = _term("the result", None, (_M, _N), cut, table)
+    return (*factors, addend, result), (m, n) if cut in (_M, _N) else (count, m, n)
 
 
 def _grouped_bias(bias: Any, each: Shape, cut: int | None) -> Term:

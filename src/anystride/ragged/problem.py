@@ -46,7 +46,8 @@ class Settings(NamedTuple):
     def terms(self, tensors: Sequence[Any]) -> list[Term]:
         """The four, from the operator's tensors or a plan's buffers. The result's has no tensor."""
         operands, tables = tensors[: len(OPERANDS)], tensors[len(OPERANDS) :]
-        return list(map(Term, self.names.split(","), (*operands, None), self[: len(TENSORS)], self.packed, tables))
+        labels = self.first, self.second, self.addend, self.result
+        return list(map(Term, self.names.split(","), (*operands, None), labels, self.packed, tables))
 
 
 def present(terms: Sequence[Term], result: Any) -> Terms:

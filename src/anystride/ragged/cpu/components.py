@@ -77,16 +77,19 @@ class Components:
     def size(self, component: Value, axis: Index) -> Value:
         return self.row(component).get(Word.SIZES + axis)
 
-    def matrix(self, operand: Operand, tensor: int, component: Value, axes: tuple[int, int], head: Index) -> Operand:
-        """One head of a component. Heads are numbered with the free axes fastest."""
+    def matrix(
+        self, operand: Operand, tensor: int, component: Value, axes: tuple[int, int], head: Value | None = None
+    ) -> Operand:
+        """One head of a component, or its first. Heads are numbered with the free axes fastest."""
         row, fields = self.row(component), self.places.part(tensor)
 
         def field(number: Index) -> Value:
             return row.get(fields.get(2 * number)) * fields.get(2 * number + 1)
 
         start = Var(field(0))
-        for axis, index in unravel(lift(head), self.head_axes, lambda n: maximum(self.size(component, HEADS + n), 1)):
-            start.value += index * field(1 + HEADS + axis)
+        if head is not None:
+            for axis, index in unravel(head, self.head_axes, lambda n: maximum(self.size(component, HEADS + n), 1)):
+                start.value += index * field(1 + HEADS + axis)
         return replace(operand.moved(start.value), strides=(lift(0), field(1 + axes[0]), field(1 + axes[1])))
 
 

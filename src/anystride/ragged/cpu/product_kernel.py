@@ -150,7 +150,7 @@ def grouped_gemm(
 
         finished = Var(~in_place)
         with when(is_split):
-            finished.value = _gather(split, partials, part, chunk, sums.part(0))
+            finished.value = _gather(split, partials, part, chunk, sums.part(0), total.part(0))
         with when(finished.value):
             following = minimum(part.stop, components.count - 1)
             start, stop = components.before(following), components.before(following + 1)
@@ -180,7 +180,7 @@ def _parts(
                 per_row = maximum(spread.cost // (heads * across * rows), 1)
                 tallest.value = clamp(share // per_row // STRIP * STRIP, SPLIT_ROWS, MOST_ROWS)
             # With one block of K, a tile that passes through scratch is kept small enough for the first-level cache.
-            result = components.matrix(tensors.result, _RESULT, component, (M, N), 0)
+            result = components.matrix(tensors.result, _RESULT, component, (M, N))
             staged = tensors.addend.present | ~result.needs_no_loading(computed_in(), columns)
             one_block = ~task.shared & (row.get(Word.SUMMED) == 1) & (components.size(component, K) <= DEPTH)
             down, height = _cut(rows, where(staged & one_block & ~bundled, STRIP, tallest.value), 6)
@@ -218,7 +218,7 @@ def _accumulate(
         blocks = where(tensors.left.present, blocks_in(k, DEPTH), 0)
         spread = Stretch(components.before(component), components.before(component + 1))
         following = minimum(component + 1, components.count - 1)
-        ahead = components.matrix(tensors.right, _RIGHT, following, (K, N), 0).at(0, 0, part.left)
+        ahead = components.matrix(tensors.right, _RIGHT, following, (K, N)).at(0, 0, part.left)
         first_rows = minimum(components.size(following, K), _FIRST_ROWS)
         for step in terms.items(row.get(Word.SUMMED) * blocks, spread):
             head, front = part.head + row.get(Word.FREE) * (step // blocks), step % blocks * DEPTH
@@ -239,7 +239,7 @@ def _accumulate(
             out[r, c] = 0
 
 
-def _gather(split: _SplitK, partials: View, part: _Part, chunk: Value, sums: View) -> Value:
+def _gather(split: _SplitK, partials: View, part: _Part, chunk: Value, sums: View, total: View) -> Value:
     """Count a part as done. If it was the tile's last, add them all into `sums` and return true."""
     counter = split.counters.as_view(torch.int64).at(0, 0, split.first_slot + part.position // chunk)
     fence()
@@ -250,6 +250,7 @@ def _gather(split: _SplitK, partials: View, part: _Part, chunk: Value, sums: Vie
         for r in loop(0, part.rows):
             for c in loop(0, part.columns, sums.lanes):
                 sums[r, c] = where(number == 0, partial[r, c], sums[r, c] + partial[r, c])
+        carry(sums, total, part.rows, part.columns, number + 1, number + 1 == part.parts)
     return is_last
 
 

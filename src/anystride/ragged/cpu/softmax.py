@@ -95,7 +95,7 @@ def softmax_lines(
     own = Stretch(lift(0), components.before(components.count)).part(task, tasks)
     for component in own.components(components, 0, components.count):
         lines, length = components.size(component, M), components.size(component, N)
-        line_stride, stride = map(lift, components.matrix(target, 2, component, (M, N), 0).strides[1:])
+        line_stride, stride = map(lift, components.matrix(target, 2, component, (M, N)).strides[1:])
         across = (lines < 4) | ((length >= 16) & (stride < line_stride))
         most = where(across, _LINES_ACROSS, _LINES_BESIDE)
         down, spread = blocks_in(lines, most), Stretch(components.before(component), components.before(component + 1))

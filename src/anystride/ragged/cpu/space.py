@@ -96,7 +96,8 @@ class Space:
             limit = sym_min(*[_limit(x) for x in self.terms.values() if x.table and x.table.slot == slot])
             forms.append([_form(term), term.table.dtype.itemsize, width, len(term.labels), limit])
             starts[slot], width = width, width + (1 + 2 * len(term.labels) if term.is_flat else 2)
-        sizes, places = [(axis, Word.ONE, 1) for axis, label in enumerate(axes) if label not in self.labels], []
+        sizes: list[tuple[int, int, int]] = [(n, Word.ONE, 1) for n, x in enumerate(axes) if x not in self.labels]
+        places = []
         for key in keys:
             start, fields = self._fields(key, starts) if key in self.terms else (_ZERO, {})
             strides = [fields[label][1] if label in fields else _ZERO for label in axes]
