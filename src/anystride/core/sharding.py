@@ -22,8 +22,9 @@ Labelled: TypeAlias = tuple[Tensor | None, Labels]
 
 
 def is_sharded(*tensors: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # If nobody has imported it, there are none of its objects.
-    return module is not None and any([isinstance(x, module.DTensor) for x in tensors])  # noqa: C419
+    # Until its module has been imported, which another thread may be in the middle of, there are no such objects.
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and any([isinstance(x, kind) for x in tensors])  # noqa: C419
 
 
 def spelled(letters: str) -> Labels:
