@@ -5,10 +5,12 @@ Each function is compiled, cached and linked on its own, so kernels share the ro
 
 import ctypes
 import functools
+import gc
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite
@@ -59,12 +61,24 @@ def obtain(symbol: str, parameters: Sequence[ir.Type], write: Callable[[Function
     with _lock:
         if not _recall(symbol):
             function = Function(symbol, parameters, target)
-            with writing(function):
+            with writing(function), _without_collections():
                 write(function)
             code = Code(symbol, _compile(function.finish(), target), function.callees)
             cache.write(code)
             _compiled[symbol] = code
         return _compiled[symbol]
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Writing a kernel makes enough objects to start a full collection, which takes as long as compiling it."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def link(symbol: str) -> int:
