@@ -1,4 +1,9 @@
-"""Components that lie one after another along an axis. A table of segments has each one's start and length."""
+"""Components that lie one after another along an axis.
+
+The shape of their table says what it holds: (B + 1,) offsets, (B, 1) ends, or (B, 2) starts and lengths.
+"""
+
+from typing import Any
 
 import numpy
 import torch
@@ -14,9 +19,14 @@ Integers = NDArray[numpy.int64]
 def check_indices(name: str, indices: Tensor, beside: tuple[str, Tensor], count: int | None = None) -> None:
     """Require a vector of int32 or int64, with `count` entries if that is given."""
     check_operands(dict([beside, (name, indices)]))
+    check_vector(name, indices, count)
+
+
+def check_vector(name: str, indices: Any, count: int | None) -> None:
+    """The same for a tensor whose device has been checked, or for a plan's buffer."""
     if indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} has type {indices.dtype}, but int32 or int64 is expected")
-    if indices.ndim != 1 or (count is not None and indices.shape[0] != count):
+    if len(indices.shape) != 1 or (count is not None and indices.shape[0] != count):
         expected = "one axis" if count is None else f"({count},)"
         raise ValueError(f"{name} has shape {tuple(indices.shape)}, but {expected} is expected")
 
@@ -27,11 +37,33 @@ def segments_of(offsets: Tensor, lengths: Tensor | None = None) -> Tensor:
     return read_once(torch.stack([offsets[:-1], offsets.diff() if lengths is None else lengths], 1))
 
 
-def read_segments(name: str, segments: Tensor, size: int) -> tuple[Integers, Integers]:
+def own_offsets(offsets: Tensor) -> Tensor:
+    """A copy for backward to keep, since the caller may go on to change theirs."""
+    return read_once(offsets.clone())
+
+
+def count_segments(name: str, table: Any) -> int:
+    """For a tensor, or a plan's buffer."""
+    shape: tuple[int, ...] = tuple(table.shape)
+    if table.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"the offsets of {name} have type {table.dtype}, but int32 or int64 is expected")
+    if shape[1:] not in ((1,), (2,)) and (len(shape) != 1 or shape[0] < 1):
+        raise ValueError(f"the segments of {name} have shape {shape}, but (B + 1,), (B, 1) or (B, 2) is expected")
+    return shape[0] - (len(shape) == 1)
+
+
+def starts_and_lengths(table: Tensor) -> tuple[Integers, Integers]:
+    numbers = on_host(table)
+    if numbers.shape[1:] == (2,):
+        return numbers[:, 0], numbers[:, 1]
+    offsets = numbers if numbers.ndim == 1 else numpy.append(0, numbers)
+    return offsets[:-1], offsets[1:] - offsets[:-1]
+
+
+def read_segments(name: str, table: Tensor, size: int) -> tuple[Integers, Integers]:
     """The starts and lengths, after checking that they lie in order and apart, within an axis of this size."""
-    if segments.ndim != 2 or segments.shape[1] != 2:
-        raise ValueError(f"the segments of {name} have shape {tuple(segments.shape)}, but (B, 2) is expected")
-    starts, lengths = on_host(segments).T
+    count_segments(name, table)
+    starts, lengths = starts_and_lengths(table)
     limits = numpy.append(starts[1:], size)[: len(starts)]
     bad = (starts < 0) | (lengths < 0) | (starts > size) | (lengths > size - starts) | (starts + lengths > limits)
     if bad.any():

@@ -7,18 +7,19 @@ be absent, so this is also the copy that pads and unpads. What no component cove
 is the same operator, with the tensors' roles exchanged.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from anystride.core.layouts import Layout, Shape, dense_strides, layout_of
-from anystride.core.operators import Tensors
-from anystride.ragged.geometry import Geometry, Role, geometry_of
+from anystride.core.layouts import Layout, Shape, dense_strides
+from anystride.ragged.geometry import Term, Terms
 
 OPERANDS = ("first", "second", "addend")
 TENSORS = (*OPERANDS, "result")
 TABLES = (*(f"{name}_table" for name in TENSORS), "incoming_table")
 """They follow the operands. The last is that of the result's gradient, if it is not the result's own."""
+ABSENT = Term("", None, ())
 
 
 class Settings(NamedTuple):
@@ -42,15 +43,15 @@ class Settings(NamedTuple):
     def layout(self) -> Layout:
         return Layout(self.shape, dense_strides(self.shape, self.order), self.dtype)
 
-    def roles(self, tensors: Tensors) -> list[Role]:
+    def terms(self, tensors: Sequence[Any]) -> list[Term]:
+        """The four, from the operator's tensors or a plan's buffers. The result's has no tensor."""
+        operands, tables = tensors[: len(OPERANDS)], tensors[len(OPERANDS) :]
         labels = self.first, self.second, self.addend, self.result
-        return list(map(Role, labels, self.packed, tensors[len(OPERANDS) :]))
+        return list(map(Term, self.names.split(","), (*operands, None), labels, self.packed, tables))
 
 
-def geometry_for(tensors: Tensors, settings: Settings) -> Geometry:
-    """By the names in TENSORS."""
-    layouts = [*(None if x is None else layout_of(x) for x in tensors[: len(OPERANDS)]), settings.layout]
-    rows = zip(TENSORS, settings.names.split(","), layouts, settings.roles(tensors), strict=True)
-    present = [(key, name, layout, role) for key, name, layout, role in rows if layout is not None]
-    found = geometry_of({name: (layout, role) for _, name, layout, role in present}, settings.padding is not None)
-    return Geometry(found.sizes, {key: found.tensors[name] for key, name, _, _ in present})
+def present(terms: Sequence[Term], result: Any) -> Terms:
+    """Those that have a tensor, by the names in TENSORS."""
+    *operands, last = terms
+    named = zip(TENSORS, (*operands, last._replace(tensor=result)), strict=True)
+    return {key: term for key, term in named if term.tensor is not None}
