@@ -1,19 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4
+QUICK := src tests/test_signatures.py tests/core tests/runtime tests/expr tests/jit/test_launch.py \
+	tests/product/test_arguments.py $(wildcard tests/*/test_errors.py) tests/attention/test_values.py \
+	tests/contraction/test_networks.py tests/pair/test_triangle_update.py tests/ragged/test_padding.py \
+	tests/lazy/test_solve.py
 
-.PHONY: demo test benchmark gpu
+.PHONY: demo lint quick test benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/founding_cases.py
 	@echo
 	$(BIN)/python examples/long_text.py
 
-test: .venv/installed
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+quick: lint
+	$(PYTEST) $(QUICK)
+
+test: lint
+	$(PYTEST)
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks

@@ -136,3 +136,16 @@ def test_as_another_librarys_back_end(library, equation):
     assert len(launches) >= len(operands) - 1 and {launch.backend for launch in launches} == {"cpu"}
     expected = formula(equation, *operands)
     torch.testing.assert_close(*([x, *torch.autograd.grad(x.square().sum(), operands)] for x in (found, expected)))
+
+
+def test_a_path_finder_sees_the_true_sizes_and_may_change_its_mind():
+    seen = []
+
+    def finder(inputs, output, sizes, limit):
+        seen.append(max(sizes.values()))
+        return [(0, 1), (0, 1)] if len(seen) % 2 else [(1, 2), (0, 1)]
+
+    for n in (700, 760):
+        chain = [torch.randn(shape, dtype=torch.float64) for shape in ((n, 3), (3, 4), (4, 5))]
+        torch.testing.assert_close(anystride.einsum("ab,bc,cd", *chain, optimize=finder), torch.linalg.multi_dot(chain))
+    assert seen == [700, 760]

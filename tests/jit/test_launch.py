@@ -103,3 +103,13 @@ def test_arguments_are_checked_when_they_are_bound(change, message):
 def test_a_parameter_needs_a_type():
     with pytest.raises(TypeError, match="the parameter n is annotated with None"):
         run(Kernel(lambda n: None), torch.float32, {}, {}, n=1)
+
+
+def test_a_plan_s_slips_raise():
+    start, length = Grid().split(100, 32)
+    with pytest.raises(TypeError, match="cannot be computed with"):
+        start + length
+    with pytest.raises(IndexError, match="2 indices, but the buffer has 1 axes"):
+        Program(lambda plan, tensors, _: tensors[0].at(0, 1))([torch.zeros(3)])
+    with pytest.raises(TypeError, match="with when"):
+        bool(when(None))

@@ -79,7 +79,7 @@ REFUSED = {
     "alpha": (lambda W, lazy: torch.add(W[0, :1], lazy, alpha=2), "torch.add"),
     "in place": (lambda W, lazy: W[0, :1].add_(lazy), "add_"),
     "out": (lambda W, lazy: torch.sin(lazy, out=W[0, :1]), "unexpected keyword argument 'out'"),
-    "dtype": (lambda W, lazy: torch.sum(lazy, 1, dtype=torch.float32), "dtype is given"),
+    "dtype": (lambda W, lazy: torch.sum(lazy, 1, dtype=torch.float16), "keeps its own"),
 }
 
 
@@ -95,3 +95,10 @@ def test_a_whole_graph_says_why_it_refuses(fresh_compiler):
     lazy, _, W = square()
     with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="expected on the left"):
         run("whole", lambda W: W @ lazy, W)
+
+
+def test_keywords_that_change_nothing():
+    x = torch.randn(4, 3)
+    lazy, expected = LazyTensor(x[:, None]) | LazyTensor(x[None]), (x @ x.T).sum(1, keepdim=True)
+    torch.testing.assert_close(torch.sum(lazy, 1, dtype=torch.float32), expected)
+    torch.testing.assert_close(lazy.sum(1, call=None)(), expected)

@@ -97,7 +97,7 @@ def test_what_float32_holds_is_computed_in_it(formula):
 @pytest.mark.parametrize(
     ("formula", "start", "message"),
     [
-        (grouped, 2**53, "holds 9007199254740995, but magnitudes below 2"),
+        (grouped, 2**53, "may reach 9.01e.15, but magnitudes below 2"),
         (grouped, -(2**63), "holds -9223372036854775808"),
         (lambda i, j, b: i + 2**60 == j + 2**60, 0, "may reach 1.15e"),
         (lambda i, j, b: (i * j).mod(7), 2**40, "may reach"),
@@ -135,7 +135,7 @@ def test_a_program_recorded_with_small_ids_holds_for_large_ones(fresh_compiler, 
 def test_a_compiled_result_keeps_its_type_or_raises(fresh_compiler):
     greatest = TRANSFORMS["compile"](lambda ids: Vj(ids).max(1))
     torch.testing.assert_close(greatest(OFFSETS), torch.tensor([[3.0]]))
-    with pytest.raises(RuntimeError, match=r"too large for torch\.float32"):
+    with pytest.raises(RuntimeError, match="magnitudes below 16777216"):
         greatest(OFFSETS + 2**24)
 
 
@@ -144,3 +144,26 @@ def test_strided_ids_are_not_copied():
     with allocations() as measured:
         assert (Vj(ids) == 2**24 + 2).sum(1).item() == 1
     assert measured.peak < ids.numel()  # less than a byte for each
+
+
+def packed_keys(high, low, data):
+    return ((Vi(high) * 2**30 + Vi(low)) - (Vj(high) * 2**30 + Vj(low))).abs() @ data
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_difference_of_intermediates_is_exact_or_raises(compiled, fresh_compiler):
+    function = torch.compile(packed_keys, fullgraph=True, backend="aot_eager") if compiled else packed_keys
+    low, data = torch.tensor([[0], [1]]), torch.tensor([1.0, 2.0])
+    assert function(torch.full((2, 1), 2**20), low, data).tolist() == [2, 1]
+    with pytest.raises((ValueError, RuntimeError), match="magnitudes below"):
+        function(torch.full((2, 1), 2**30), low, data)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_huge_integers_may_be_scaled_to_floats(compiled, fresh_compiler):
+    def scaled(times, data):
+        return (Vi(times) * 1e-17 * Vj(data)).sum(1)
+
+    times, data = torch.tensor([[17 * 10**17], [18 * 10**17]]), torch.tensor([[1.0], [2.0]])
+    found = (torch.compile(scaled, fullgraph=True, backend="aot_eager") if compiled else scaled)(times, data)
+    torch.testing.assert_close(found, torch.tensor([[51.0], [54.0]]))

@@ -110,3 +110,11 @@ def test_derivatives_under_saved_tensor_hooks(hooks):
         with hooks():
             found = both_orders(gradients(solve))
     torch.testing.assert_close(found, both_orders(gradients(dense)))
+
+
+def test_each_column_is_a_system_of_its_own():
+    x = torch.randn(60, 2)
+    b = torch.stack([torch.ones(60), 1e-12 * torch.randn(60), torch.full((60,), math.nan)], 1)
+    found = ours(x, b)
+    assert_each_entry_close(found[:, :2].T[..., None], dense(x, b[:, :2]).T[..., None], 1e-4)
+    assert found[:, 2].isnan().all()

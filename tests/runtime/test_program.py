@@ -60,15 +60,13 @@ def test_threads_share_a_tree_while_it_grows(fresh_plans):
     assert found == [longer_each_time(None, x) for x in shapes]
 
 
-def test_a_function_that_is_not_pure_is_noticed():
+def test_a_function_that_changes_its_mind_is_traced_afresh():
     factors = iter(range(2, 9))
 
     def impure(_, shapes):
         return shapes[0][0] * next(factors) > 100
 
-    recall(impure, None, [(1,)])
-    with pytest.raises(RuntimeError, match="depends on something other than its arguments"):
-        recall(impure, None, [(1000,)])
+    assert [recall(impure, None, [(n,)]) for n in (1, 1000, 2000)] == [False, True, True]
 
 
 def test_traces_take_bounded_memory(monkeypatch, fresh_plans):

@@ -41,7 +41,9 @@ def find_path(network: Network, sizes: Mapping[int, int], optimize: Any) -> Path
         return (tuple(range(count)),)
     if not isinstance(optimize, str | bool) and not callable(optimize):
         raise TypeError(f"optimize is {optimize!r}, but a strategy's name, a path or a path finder is expected")
-    known = tuple([(label, max(bucket(size_hint(size), _PATH_BITS), 1)) for label, size in sizes.items() if count > 2])
+    hints = [(label, size_hint(size)) for label, size in sizes.items() if count > 2]
+    # A user's own finder sees the true sizes, by which it may look up an order that it has stored.
+    known = tuple([(label, int(n) if callable(optimize) else max(bucket(n, _PATH_BITS), 1)) for label, n in hints])
     return _checked(_search(network.operands, network.result, known, "auto" if optimize is True else optimize), count)
 
 

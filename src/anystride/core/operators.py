@@ -157,6 +157,7 @@ def _derivatives(name: str, rules: Rules) -> Any:
             return tuple(rules.tangents(call, tangents))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
+    methods["_compiled_autograd_key"] = staticmethod(torch.autograd.Function._compiled_autograd_key)
     return type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
 
 

@@ -50,6 +50,8 @@ class Buffer(Layout):
 
     def at(self, *index: int) -> Buffer:
         """The same axes, starting at this element. Its entries may be coordinates of a grid."""
+        if len(index) > len(self.strides):
+            raise IndexError(f"at is given {len(index)} indices, but the buffer has {len(self.strides)} axes")
         offset = sum(start * stride for start, stride in zip(index, self.strides, strict=False))
         rest = [size - start for size, start in zip(self.shape, index, strict=False)]
         return self.strided(self.strides, offset, (*rest, *self.shape[len(index) :]))

@@ -59,7 +59,7 @@ class Trace:
         if a[0] == b[0] == ZERO:
             return value
         if not -(2**63) <= value < 2**63:
-            raise OverflowError("the operands' sizes multiply to more than a 64-bit index can count")
+            raise torch.OutOfMemoryError("the operands' sizes multiply to more than a 64-bit index can count")
         if (register := self._registers.get((op, a, b))) is None or (guarded and register not in self._fixed):
             register = self._registers[op, a, b] = self.next_register
             self.instructions.append(Instruction(op, a, b, value if guarded else None))

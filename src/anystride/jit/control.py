@@ -1,7 +1,7 @@
 """Loops, branches and variables that exist at run time. Python's own are unrolled while the kernel is written."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from anystride.jit.function import builder, current
 from anystride.jit.values import Index, Number, Value, lift
@@ -23,6 +23,9 @@ class Var:
     @value.setter
     def value(self, new: Number) -> None:
         builder().store(lift(new, self._dtype, self._lanes).ir, self._slot)
+
+    def __float__(self) -> float:
+        raise TypeError("a Var is not a number: use its `.value`")
 
 
 @contextmanager
@@ -57,10 +60,19 @@ def unravel(number: Value, rank: Index, size_of: Callable[[Value], Value]) -> It
         yield axis, index
 
 
-@contextmanager
-def when(condition: Value) -> Iterator[None]:
-    with builder().if_then(condition.ir):
-        yield
+class when(ExitStack):
+    """Run the block if the condition holds."""
+
+    def __init__(self, condition: Value) -> None:
+        super().__init__()
+        self._condition = condition
+
+    def __enter__(self) -> "when":
+        self.enter_context(builder().if_then(self._condition.ir))
+        return self
+
+    def __bool__(self) -> bool:
+        raise TypeError("`if when(condition):` would always hold: write `with when(condition):`")
 
 
 @contextmanager

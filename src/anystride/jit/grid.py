@@ -8,6 +8,8 @@ from typing import Any, cast
 
 from anystride.core.division import ceil_div
 
+_UNLIMITED = 2**63 - 1
+
 
 @dataclass(frozen=True, eq=False)
 class Affine:
@@ -18,14 +20,16 @@ class Affine:
 
     start: int
     steps: dict[int, int] = field(default_factory=dict)
-    most: int = 2**63 - 1
+    most: int = _UNLIMITED
 
     def __add__(self, other: Any) -> Affine:
         other = other if isinstance(other, Affine) else Affine(other)
+        _require_unlimited(self, other)
         steps = {axis: self.steps.get(axis, 0) + other.steps.get(axis, 0) for axis in self.steps | other.steps}
         return Affine(self.start + other.start, steps)
 
     def __mul__(self, factor: int) -> Affine:
+        _require_unlimited(self)
         return Affine(self.start * factor, {axis: step * factor for axis, step in self.steps.items()})
 
     def __sub__(self, other: int) -> Affine:
@@ -35,6 +39,11 @@ class Affine:
         return self * -1 + other
 
     __radd__, __rmul__ = __add__, __mul__
+
+
+def _require_unlimited(*numbers: Affine) -> None:
+    if any(x.most is not _UNLIMITED for x in numbers):
+        raise TypeError("a block's length cannot be computed with in a plan: pass it to the kernel, and compute there")
 
 
 def at_most(number: Any, most: int) -> int:

@@ -80,6 +80,9 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a run-time value has no truth while the kernel is being written: use `when` or `where`")
 
+    def __index__(self) -> int:
+        raise TypeError("a run-time value is no Python integer: use `loop` in place of `range`")
+
     def __getitem__(self, lane: Index) -> Value:
         return Value(builder().extract_element(self.ir, lift(lane).ir))
 

@@ -45,8 +45,9 @@ def dispatch(front: Any, function: Callable[..., Any], arguments: Sequence[Any],
         return NotImplemented
     first, *others = arguments
     if name in _FUNCTIONS:
-        if "dtype" in keywords:  # which a reduction would take for KeOps's keyword, and ignore
-            raise TypeError(f"dtype is given, but torch.{name} of a LazyTensor has no such keyword")
+        # A reduction would take it for KeOps's keyword, and ignore it.
+        if (dtype := keywords.get("dtype")) not in (None, front(first).dtype):
+            raise TypeError(f"dtype is {dtype}, but torch.{name} of a LazyTensor keeps its own, {front(first).dtype}")
         return getattr(front(first), name)(*others, **keywords)
     if keywords:
         return NotImplemented

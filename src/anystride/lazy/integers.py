@@ -19,7 +19,11 @@ from anystride.expr.graph import Node
 EXACT_BELOW = {torch.bfloat16: 2**8, torch.float16: 2**11, torch.float32: 2**24, torch.float64: 2**53}
 _SINGLE, _DOUBLE = EXACT_BELOW[torch.float32], EXACT_BELOW[torch.float64]
 _COMPARISONS = ("less", "at_most", "equal")
-_BEYOND = 2.0**64  # Intervals are cut off here, so that they stay finite.
+_BEYOND = 2**64  # Intervals are cut off here, so that they stay finite.
+_ADVICE = (
+    "magnitudes below 2**53 are expected. Subtract an offset, renumber with torch.unique, or use .double() if they may "
+    "be rounded"
+)
 
 
 class _Interval(NamedTuple):
@@ -44,39 +48,66 @@ def exact_types(
 
     `nodes` has each node after its arguments, and `views` has the tensors by the keys of their leaves.
     """
-    tensors = list(views.values())
     of_tensors = {key: _of_tensor(x, number) for number, (key, x) in enumerate(views.items())}
-    known = not any(x is not None and x.unread for x in of_tensors.values())
+    intervals, largest, lossy = _analysed(nodes, of_tensors, _BEYOND)
+    unread = [x.unread[0] for x in of_tensors.values() if x is not None and x.unread]
+    if lossy and not unread:
+        raise ValueError(
+            f"a comparison, a difference or a remainder is given integers that may reach {lossy:.3g}, but {_ADVICE}"
+        )
+
+    value = intervals[roots[0]] if len(roots) == 1 else None
+    while value is not None and min(value.stored, value.magnitude) >= EXACT_BELOW[dtype]:
+        if dtype == torch.float64:
+            raise ValueError(f"the formula gives integers that may reach {value.magnitude:.3g}, but {_ADVICE}")
+        dtype = torch.float64 if dtype == torch.float32 else torch.float32
+    tensors, bound = list(views.values()), _safe_bound(nodes, of_tensors) if lossy else _BEYOND
+    for number in unread:
+        returned = value is not None and number in value.unread
+        _assert_below(tensors[number], min(bound, EXACT_BELOW[dtype]) if returned else bound)
+    return largest >= _SINGLE, dtype
+
+
+def _analysed(
+    nodes: Sequence[Node], of_tensors: Mapping[Any, _Interval | None], bound: float
+) -> tuple[dict[Node, _Interval | None], float, float]:
+    """With the entries that cannot be read below `bound`: each node's interval, the largest integer that must be
+    exact, and the largest that must be and cannot be, or 0."""
     intervals: dict[Node, _Interval | None] = {}
-    largest = 0.0
+    largest = lossy = 0.0
     for node in nodes:
         arguments = [intervals[x] for x in node.arguments]
-        if node.op == "leaf":
-            found = of_tensors[node.detail] if node.detail in views else _of_numbers(node.detail.source)
-        else:
+        if node.op != "leaf":
             found = _of_operation(node, arguments)
+        elif node.detail not in of_tensors:
+            found = _of_numbers(node.detail.source)
+        elif (found := of_tensors[node.detail]) is not None and found.unread:
+            found = _Interval(max(found.low, 1 - bound), min(found.high, bound - 1), 0, found.unread)
         intervals[node] = found
         if found is not None and (found.stored or found.unread):
             largest = max(largest, found.magnitude)
         # A large Python integer counts only where it can cancel: `mask * 10**9` is an ordinary float formula.
-        magnitudes = [x.magnitude for x in arguments if x is not None]
-        if node.op in (*_COMPARISONS, "add", "sub", "floor") and len(magnitudes) == len(arguments):
-            largest = max(largest, min(magnitudes))
-            if known and node.op not in ("add", "sub") and min(magnitudes) >= _DOUBLE:
-                raise ValueError(
-                    f"a comparison or a remainder is given integers that may reach {min(magnitudes):.3g}, but ones "
-                    "below 2**53 are expected. Make an operand floating if it may be rounded"
-                )
+        operands = [x for x in arguments if x is not None]
+        if node.op in (*_COMPARISONS, "add", "sub", "floor") and len(operands) == len(arguments):
+            largest = max(largest, min([x.magnitude for x in operands]))
+            if (cancelling := _cancelling(node.op, operands[0], operands[-1])) >= _DOUBLE:
+                lossy = max(lossy, cancelling)
+    return intervals, largest, lossy
 
-    value = intervals[roots[0]] if len(roots) == 1 else None
-    if value is not None:
-        while min(value.stored, value.magnitude) >= EXACT_BELOW[dtype]:
-            dtype = torch.float64 if dtype == torch.float32 else torch.float32
-    for number, interval in enumerate(of_tensors.values()):
-        if interval is not None and interval.unread:
-            returned = value is not None and number in value.unread
-            _assert_exact(tensors[number], dtype if returned else torch.float64)
-    return largest >= _SINGLE, dtype
+
+def _cancelling(op: str, a: _Interval, b: _Interval) -> float:
+    """The magnitude up to which the result may rest on the operands' last digits."""
+    low, high = (-b.high, -b.low) if op == "add" else (b.low, b.high)
+    return max(min(a.high, high), min(-a.low, -low))
+
+
+def _safe_bound(nodes: Sequence[Node], of_tensors: Mapping[Any, _Interval | None]) -> int:
+    """The greatest power of two below which the entries that cannot be read lose nothing, by bisection."""
+    power = 0
+    for step in (32, 16, 8, 4, 2, 1):
+        if not _analysed(nodes, of_tensors, 1 << power + step)[2]:
+            power += step
+    return 1 << power
 
 
 def _of_numbers(source: Any) -> _Interval | None:
@@ -94,11 +125,6 @@ def _of_tensor(x: Tensor, number: int) -> _Interval | None:
         return _Interval(0, 0)
     entries = entries[tuple([slice(None if stride else 1) for stride in entries.stride()])]
     low, high = int(entries.amin()), int(entries.amax())  # `aminmax` would copy a strided tensor.
-    if max(-low, high) >= _DOUBLE:
-        raise ValueError(
-            f"an integer variable holds {low if -low > high else high}, but magnitudes below 2**53 are expected. "
-            "Subtract an offset, renumber with torch.unique, or use .double() if it may be rounded"
-        )
     return _Interval(low, high, max(-low, high))
 
 
@@ -111,30 +137,29 @@ def _readable(x: Tensor) -> Tensor | None:
     return entries if has_memory(entries) and not in_make_fx else None
 
 
-def _assert_exact(x: Tensor, dtype: torch.dtype) -> None:
+def _assert_below(x: Tensor, limit: int) -> None:
     """The check for entries that cannot be read now. It runs with the program."""
-    if torch.iinfo(x.dtype).max >= EXACT_BELOW[dtype]:
-        torch.ops.anystride.assert_exact(x.to_local() if is_sharded(x) else x, dtype)  # type: ignore[attr-defined]
+    if torch.iinfo(x.dtype).max >= limit:
+        torch.ops.anystride.assert_exact(x.to_local() if is_sharded(x) else x, limit)  # type: ignore[attr-defined]
 
 
-def _assertion(x: Tensor, dtype: torch.dtype) -> None:
-    limit = EXACT_BELOW[dtype]
+def _assertion(x: Tensor, limit: int) -> None:
     if x.numel():
         torch._assert_async(
             (x.amin() > -limit) & (x.amax() < limit),
-            f"an integer variable is too large for {dtype}: magnitudes below {limit} are expected",
+            f"an integer variable is too large for this formula to be exact: magnitudes below {limit} are expected",
         )
 
 
-def _batched_assertion(_: Any, __: Any, x: Tensor, dtype: torch.dtype) -> tuple[None, None]:
-    torch.ops.anystride.assert_exact(x, dtype)
+def _batched_assertion(_: Any, __: Any, x: Tensor, limit: int) -> tuple[None, None]:
+    torch.ops.anystride.assert_exact(x, limit)
     return None, None
 
 
 # The assertion is an operator only because PyTorch's own has no rule for `vmap`. It passes through autograd whole, so
 # that it reaches that rule from beneath `grad` too.
 _library = torch.library.Library("anystride", "FRAGMENT")
-_library.define("assert_exact(Tensor x, ScalarType dtype) -> ()")
+_library.define("assert_exact(Tensor x, int limit) -> ()")
 _library.impl("assert_exact", _assertion, "CompositeImplicitAutograd")
 _library.impl("assert_exact", torch.library.fallthrough_kernel, "AutogradCPU")
 _library.impl("assert_exact", torch.library.fallthrough_kernel, "AutogradCUDA")

@@ -22,20 +22,23 @@ class System:
     eps: float
     """The root mean square of the residual at which to stop, times that of b if that is less than 1."""
     max_iterations: int
+    by_column: bool
+    """Whether A acts on each column alone. Each is then a system of its own, however small beside the others."""
 
     def solve(self, b: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         solution: Tensor = _Solve.apply(self, b, *tensors)  # type: ignore[no-untyped-call]
         return solution
 
     def iterate(self, b: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        """Each entry's b is scaled to a greatest magnitude of 1, so that no square overflows or underflows."""
+        """Each system's b is scaled to a greatest magnitude of 1, so that no square overflows or underflows."""
+        axes = (-2,) if self.by_column else (-2, -1)
 
         def dot(x: Tensor, y: Tensor) -> Tensor:
-            return (x * y).sum((-2, -1), keepdim=True)
+            return (x * y).sum(axes, keepdim=True)
 
         if not b.numel():
             return b.new_empty(b.shape)
-        count, scale = b.shape[-2] * b.shape[-1], b.abs().amax((-2, -1), keepdim=True)
+        count, scale = math.prod([b.shape[axis] for axis in axes]), b.abs().amax(axes, keepdim=True)
         finite = scale.isfinite()
         residual = direction = torch.where(finite & (scale > 0), b / scale, 0).contiguous()
         x, size = torch.zeros_like(residual), dot(residual, residual)

@@ -138,7 +138,7 @@ class LazyTensor(Expression):
             )
         # A formula has at least one column, so zeros stand in where v has none.
         columns = v[:, None] if v.ndim == 1 else v if v.shape[-1] else v.sum(-1, keepdim=True)
-        product, call = self * type(self)(spaced(columns, 1)), flag("call", keywords.pop("call", True))
+        product, call = self * type(self)(spaced(columns, 1)), _calls(keywords.pop("call", True))
         function = Deferred(product, "sum", 1, keywords, last=() if v.ndim == 1 else (v.shape[-1],))
         return function() if call and not function.placeholders else function
 
@@ -171,7 +171,7 @@ class LazyTensor(Expression):
             eps: The root mean square of the residual at which to stop. It is scaled down for a small right side.
             max_iterations: After so many it stops with a warning. The default is 10 N + 100.
         """
-        call = flag("call", call)
+        call = _calls(call)
         run, placeholders = self._solver(other, var, (), alpha, eps, max_iterations, **keywords)
         return run() if call and not placeholders else run
 
@@ -239,7 +239,7 @@ class LazyTensor(Expression):
                 )
 
             b = Call(wanted._replace(dtype=dtype), None, options._replace(ranges=())).total().flatten(-3, -2)
-            system = System(apply, ridge, tolerance, 10 * b.shape[-2] + 100 if limit is None else limit)
+            system = System(apply, ridge, tolerance, 10 * b.shape[-2] + 100 if limit is None else limit, var is None)
             solution = system.solve(b.expand(*bound.sizes[:-2], -1, -1), bound.leaves).to(wanted.dtype)
             return self._returned(solution[..., 0 if vector else columns])
 
@@ -257,7 +257,7 @@ class LazyTensor(Expression):
         self, name: str, axis: int | None, keywords: dict[str, Any], weight: Any = None, keep: int | None = None
     ) -> Any:
         rank = len(self._sizes) + 1
-        position, call = rank - 1 if axis is None else axis, flag("call", keywords.pop("call", True))
+        position, call = rank - 1 if axis is None else axis, _calls(keywords.pop("call", True))
         if position in (-1, rank - 1):
             if keywords:
                 self._check_keywords_along_width(name, keywords)
@@ -280,6 +280,11 @@ class LazyTensor(Expression):
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
         return dispatch(cls, function, arguments, keywords or {})
+
+
+def _calls(call: object) -> bool:
+    """KeOps takes None for False."""
+    return call is not None and flag("call", call)
 
 
 def _solver_settings(given: Mapping[str, Any]) -> tuple[float, float, int | None]:

@@ -33,6 +33,7 @@ _Word = enum.IntEnum("_Word", "OP A_REGISTER A_OFFSET B_REGISTER B_OFFSET GUARDE
 
 _CODE, _CAPACITY = ZERO - 1, ZERO - 2
 """Two registers: the address of the root, which becomes that of the END reached, or 0; and the frame's length."""
+_LEAF_BYTES = 8000  # about what the Python objects of a plan take
 HEADER = 3
 """Registers before the inputs."""
 
@@ -95,6 +96,10 @@ def _evaluator() -> Callable[[int], None]:
     return ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(compiler.link(symbol))  # too short to be worth releasing the GIL
 
 
+class Diverged(Exception):
+    """Two traces differ with no guard between them, as after a random search for a contraction's order."""
+
+
 class _Branch:
     """The instructions of a trace from one of them on."""
 
@@ -139,7 +144,7 @@ class Tree:
         branch = _Branch(code, number)
         self._leaves[branch.address(len(trace.instructions))] = leaf
         self._frame = max(self._frame, array("q", bytes(8 * (len(words) - trace.next_register))), key=len)
-        self.size += 8 * len(branch.code)
+        self.size += 8 * len(branch.code) + _LEAF_BYTES
         if parent is None:
             self._root, self._address = branch, branch.address(0)
         else:
@@ -155,7 +160,7 @@ class Tree:
             if own == known:
                 number += 1
             elif own[: _Word.EXPECTED] != known[: _Word.EXPECTED]:
-                raise RuntimeError("a planning function depends on something other than its arguments")
+                raise Diverged
             elif number in branch.others:
                 branch = branch.others[number]
             else:

@@ -17,13 +17,13 @@ from anystride.core.operators import Tensors, is_jit_tracing
 from anystride.core.plan import Buffers, Plan, Step
 from anystride.core.symbolic import Real, Symbol, Trace
 from anystride.jit.target import selected
-from anystride.runtime.evaluator import HEADER, Tree, word_of
+from anystride.runtime.evaluator import HEADER, Diverged, Tree, word_of
 
 _Settings = TypeVar("_Settings", bound=Any)
 _Result = TypeVar("_Result")
 _Recorder: TypeAlias = Callable[..., tuple[Plan, Any]]
 
-_MOST_BYTES = 16 << 20  # of traces, at which all are forgotten
+_MOST_BYTES = 24 << 20  # of traces, at which all are forgotten
 _trees: dict[Hashable, Tree] = {}
 _lock = threading.RLock()
 _bytes = 0
@@ -60,13 +60,17 @@ def _traced(key: Hashable, inputs: Sequence[Any], record: _Recorder) -> Tree:
     symbols = (Real(n) if type(x) is float else Symbol(trace, n, 0, x) for n, x in enumerate(inputs, first))
     plan, returned = record(symbols)
     leaf: tuple[Sequence[Step], Step] = plan.steps, plan.filler(returned)
-    tree = Tree("".join(["d" if type(x) is float else "q" for x in inputs]))
+    fresh = Tree("".join(["d" if type(x) is float else "q" for x in inputs]))
     with _lock:
         if _bytes > _MOST_BYTES:
             forget()
-        tree = _trees.get(key, tree)
+        tree = _trees.get(key, fresh)
         _bytes, traces = _bytes - tree.size, traces + 1
-        tree.add(trace, plan.words, leaf)
+        try:
+            tree.add(trace, plan.words, leaf)
+        except Diverged:
+            tree = fresh
+            tree.add(trace, plan.words, leaf)
         _trees[key], _bytes = tree, _bytes + tree.size
     return tree
 
