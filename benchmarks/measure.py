@@ -37,10 +37,10 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
     operands = row.operands()
     with torch.no_grad():
         gradient = torch.randn_like(row.ours(**operands), memory_format=torch.contiguous_format)
-    for cost, incoming in zip(row.costs, (None, gradient), strict=False):
-        ours = _runner(row.ours, operands, incoming)
-        peers = {how: _runner(peer, operands, incoming) for how, peer in row.peers.items()}
-        peers = _checked(ours, peers, _runner(row.oracle, operands, incoming) if row.oracle else None)
+    for cost, grad_output in zip(row.costs, (None, gradient), strict=False):
+        ours = _runner(row.ours, operands, grad_output)
+        peers = {how: _runner(peer, operands, grad_output) for how, peer in row.peers.items()}
+        peers = _checked(ours, peers, _runner(row.oracle, operands, grad_output) if row.oracle else None)
         trial = _alternate(peers, 3) if len(peers) > 1 else {how: [0.0] for how in peers}
         fastest = min(peers, key=lambda how: min(trial[how]))
 
@@ -48,7 +48,7 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
         if row.limit:
             other = row.limit.row.operands()
             runs["limit"] = _runner(
-                row.limit.row.ours, other, None if incoming is None else incoming.to(other["query"])
+                row.limit.row.ours, other, None if grad_output is None else grad_output.to(other["query"])
             )
         floors: list[float] = []
         times = _alternate(runs, rounds, lambda: floors.append(ceilings.floor(cost, gradient.dtype)))  # noqa: B023
@@ -56,7 +56,7 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
         figures = {
             "row": row.name,
             "averaged": row.efficiency is not None,
-            "backward": incoming is not None,
+            "backward": grad_output is not None,
             "seconds": median(times["ours"]),
             "peer": fastest,
             "peer_seconds": median(times[fastest]),
@@ -65,7 +65,7 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
             "overhead": median(a - b for a, b in zip(times["ours"], times[fastest], strict=True)),
             "against_limit": _ratio(times["ours"], times["limit"]) if row.limit else None,
             "efficiency": _ratio(floors, times["ours"]),
-            "layout_tax": _layout_tax(row, operands, incoming, rounds) if row.taxed else None,
+            "layout_tax": _layout_tax(row, operands, grad_output, rounds) if row.taxed else None,
             "peak_bytes": _peak_bytes(ours),
             "peer_peak_bytes": _peak_bytes(peers[fastest]),
         }

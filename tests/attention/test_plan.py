@@ -17,12 +17,12 @@ from anystride.jit.scratch import LIMIT_PER_THREAD
 from anystride.runtime.program import forget
 from tests.attention.cases import check, qkv, randn
 
-CELL_WORK = 16 * 10**9
+PROGRAM_WORK = 16 * 10**9
 
 
 @contextlib.contextmanager
 def small_budgets(size):
-    """Make a small problem take the routes of a large one: many cells, chunks, boxes, sweeps and slices."""
+    """Make a small problem take the routes of a large one: many programs, splits, boxes, sweeps and slices."""
 
     with (
         mock.patch.multiple(plan, PARTIAL_BYTES=size, _SPLIT_WORK=1),
@@ -49,7 +49,7 @@ def sweeps(query, key, bias=None, order=None, dtype=torch.float32, threads=2, ri
 
     def planned(layouts):
         dtypes = {name: layout.dtype for name, layout in layouts.items()}
-        with mock.patch.object(plan, "slice_work", lambda _: CELL_WORK):
+        with mock.patch.object(plan, "slice_work", lambda _: PROGRAM_WORK):
             return plan.plan_sweeps(space_of(layouts, settings), dtypes, torch.float32, threads)
 
     return *planned(forward), planned(forward | gradients | {"grad_result": result})
@@ -79,7 +79,7 @@ def test_plans_fill_the_threads_within_budget(problem, dtype, threads):
         name for name in backward[0].space.operands if name.startswith("grad_") and name != "grad_result"
     )
     for sweep in (forward, *backward):
-        assert sweep.tasks >= 0.7 * threads and sweep.cell_work <= CELL_WORK
+        assert sweep.tasks >= 0.7 * threads and sweep.program_work <= PROGRAM_WORK
         tiles = sum(shape.size(torch.float32) for shape in tiling.scratch_shapes(sweep.tiling, sweep.space).values())
         boxes = list(sweep.boxes(torch.float32))
         assert sum(math.prod(box.sizes) for box in boxes) == math.prod(sweep.space.sizes)
@@ -93,7 +93,7 @@ def test_common_problems_take_one_backward_sweep(problem):
 
 def test_cells_stay_short_under_causality():
     forward, backward = sweeps((2, 65_536, 64), (2, 1_000_000, 64), right=0)
-    assert all(sweep.cell_work <= CELL_WORK for sweep in (forward, *backward))
+    assert all(sweep.program_work <= PROGRAM_WORK for sweep in (forward, *backward))
 
 
 def test_heads_that_share_cache_lines_are_taken_together():
@@ -106,7 +106,7 @@ def test_heads_of_a_group_take_the_place_of_a_single_query():
 
 def test_the_keys_of_a_single_query_are_dealt_out():
     forward, _ = sweeps(*PROBLEMS["one query"], threads=4)
-    assert (forward.chunked, forward.chunks) == (KEYS, 4)
+    assert (forward.split_axis, forward.num_splits) == (KEYS, 4)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])

@@ -41,7 +41,7 @@ ROUTES = {
 
 @contextlib.contextmanager
 def small_tiles(size):
-    """Make a small problem take many tiles, steps and chunks."""
+    """Make a small problem take many tiles, steps and splits."""
     budgets = dict.fromkeys(["_STREAMING_BYTES", "_PRODUCT_BYTES", "_DEEP_PRODUCT_BYTES"], size)
     with mock.patch.multiple(plan, _THREAD_CYCLES=1, _SPLIT_CYCLES=1, **budgets):
         forget()
@@ -142,7 +142,7 @@ def test_a_long_sum_fills_the_threads_and_repeats():
     torch.set_num_threads(4)
     x = torch.rand(5_000_001)
     axes = [plan.Axis(len(x), (4, 4, 0))]
-    assert plan.plan_tiling(axes, (4, 4, 4), plan.Machine(8, 4, 4)).chunks == 4
+    assert plan.plan_tiling(axes, (4, 4, 4), plan.Machine(8, 4, 4)).num_splits == 4
     sums = {anystride.einsum("i,i", x, x).item() for _ in range(10)}
     assert len(sums) == 1 and sums.pop() == pytest.approx(x.double().square().sum().item(), rel=1e-6)
 

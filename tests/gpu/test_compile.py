@@ -11,8 +11,8 @@ import pytest
 from tests.gpu.absent_device import TARGETS
 
 KERNELS = {
-    *("attend", "merge_parts", "row_means", "query_gradient", "key_gradients", "term_gradient"),
-    *("contract", "project", "source_gradient", "parameter_sums", "multiply_components", "softmax"),
+    *("attend", "merge_parts", "row_deltas", "query_gradient", "key_gradients", "bias_gradient"),
+    *("contract", "project", "source_gradient", "parameter_sums", "grouped_gemm", "softmax"),
     *("total", "product", "online_softmax", "top_k"),
 }
 

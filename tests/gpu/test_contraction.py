@@ -15,9 +15,9 @@ SIZES = {"a": 5, "b": 7, "c": 19, "d": 20, "e": 2, "i": 70, "j": 33, "k": 1, "l"
 @pytest.fixture
 def routes(monkeypatch, fresh_plans):
     """Of the launches that are planned during a test."""
-    taken, stage, run = [], launches._launch, library.multiply
+    taken, stage, run = [], launches._launch, library.gemm
     monkeypatch.setattr(launches, "_launch", lambda *call: taken.append(call[2].route) or stage(*call))
-    monkeypatch.setattr(library, "multiply", lambda *call: taken.append("library") or run(*call))
+    monkeypatch.setattr(library, "gemm", lambda *call: taken.append("library") or run(*call))
     yield taken
 
 

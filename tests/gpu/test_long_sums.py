@@ -28,19 +28,19 @@ def terms(step, columns=1, steps=48):
     return x
 
 
-def gradient(function, x, incoming):
+def gradient(function, x, grad_output):
     result = function(x.requires_grad_())
-    return torch.autograd.grad(result, x, incoming.view(result.shape))[0]
+    return torch.autograd.grad(result, x, grad_output.view(result.shape))[0]
 
 
-def pair_bias_gradient(incoming):
-    x = torch.zeros(len(incoming), 1, 1, 1)
+def pair_bias_gradient(grad_output):
+    x = torch.zeros(len(grad_output), 1, 1, 1)
     weights = {"p_in_weight": torch.zeros(2, 1), "g_in_weight": torch.zeros(2, 1), "g_out_weight": torch.zeros(1, 1)}
 
     def update(bias):
         return anystride.triangle_multiplicative_update(x, p_out_weight=torch.zeros(1, 1), p_out_bias=bias, **weights)
 
-    return 2 * gradient(update, torch.zeros(1), incoming)
+    return 2 * gradient(update, torch.zeros(1), grad_output)
 
 
 def softmax_of(x):

@@ -25,14 +25,14 @@ def batch(form, *sizes, dtype=torch.float32):
 
 def test_the_founding_case():
     a, b = [randn(2, 3), randn(4, 5)], [randn(3, 2), randn(5, 1)]
-    incoming, pad = torch.randn(2, 4, 2), torch.nn.functional.pad
+    grad_output, pad = torch.randn(2, 4, 2), torch.nn.functional.pad
     with anystride.trace() as launches:
         with anystride.use_backend("triton"):
             padded = ragged.to_padded_tensor(ragged.bmm(strided_nested(a), strided_nested(b)), 0.0)
-        found = torch.autograd.grad(padded, a + b, incoming)
+        found = torch.autograd.grad(padded, a + b, grad_output)
     assert [(x.backend, x.copied) for x in launches] == [("triton", 0)] * 5
     expected = torch.stack([pad(a[0] @ b[0], (0, 0, 0, 2)), pad(a[1] @ b[1], (0, 1))])
-    torch.testing.assert_close((padded, found), (expected, torch.autograd.grad(expected, a + b, incoming)))
+    torch.testing.assert_close((padded, found), (expected, torch.autograd.grad(expected, a + b, grad_output)))
 
 
 def test_every_layout(verify_layouts):

@@ -5,7 +5,7 @@ from anystride.runtime.program import run_once
 
 
 def run(kernel, dtype, inputs, outputs, adds=False, **arguments):
-    """Run one cell. Each tensor, of up to three axes, is an operand."""
+    """Run one program. Each tensor, of up to three axes, is an operand."""
 
     def plan_launch(plan, buffers):
         named = zip(inputs | outputs, buffers, strict=True)

@@ -1,4 +1,4 @@
-"""The register-tile multiply and the elementary functions."""
+"""The GEMM microkernel and the elementary functions."""
 
 import itertools
 import math
@@ -16,8 +16,8 @@ from anystride.jit import (
     Tile,
     computed_in,
     exp_nonpositive,
+    gemm,
     loop,
-    multiply,
     tanh,
     when,
 )
@@ -42,7 +42,7 @@ def product(
 ):
     old.load(out_tile, 1, rows, columns)
     right.load(right_tile, 1, depth, columns)
-    multiply(out_tile.part(0), left.as_view(out_tile.dtype).part(0), right_tile.part(0), rows, columns, depth, add=add)
+    gemm(out_tile.part(0), left.as_view(out_tile.dtype).part(0), right_tile.part(0), rows, columns, depth, add=add)
     out.store(out_tile, 1, rows, columns)
 
 

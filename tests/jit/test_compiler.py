@@ -14,7 +14,7 @@ from elftools.elf.elffile import ELFFile
 
 import anystride
 from anystride.attention.cpu.backward_kernel import attend_backward
-from anystride.attention.cpu.forward_kernel import attend_forward, merge_chunks
+from anystride.attention.cpu.forward_kernel import attend_forward, merge_splits
 from anystride.contraction.cpu.kernel import contract
 from anystride.core import process
 from anystride.core.operands import FLOATING
@@ -55,7 +55,7 @@ def test_everything_compiles_for_every_target_and_needs_no_library(name):
         ]
     for kernel in (
         attend_forward,
-        merge_chunks,
+        merge_splits,
         attend_backward,
         contract,
         project,

@@ -45,11 +45,11 @@ def densely(score, x, y):
 
 @pytest.mark.parametrize(("name", "width"), CASES)
 def test_the_gradient_of_a_soft_maximum_is_that_of_the_maximum(backend, name, width):
-    (x, y), incoming = points(width), torch.randn(20)
-    expected = torch.autograd.grad(densely(SCORES[name], x, y).amax(1), (x, y), incoming.double())
+    (x, y), grad_output = points(width), torch.randn(20)
+    expected = torch.autograd.grad(densely(SCORES[name], x, y).amax(1), (x, y), grad_output.double())
     for t in (1e-8, 1e-10, 3e-17):
         found = t * lazily(SCORES[name], x, y, t).logsumexp(1)[:, 0]
-        assert_close(torch.autograd.grad(found, (x, y), incoming), expected, rtol=1e-4, atol=1e-5)
+        assert_close(torch.autograd.grad(found, (x, y), grad_output), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("width", [3, 300])

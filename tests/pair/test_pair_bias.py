@@ -54,8 +54,8 @@ def test_gradients_for_both_results_at_once(layout):
     operands = pair_bias_operands(M=3, dtype=torch.float64)
     leaves = [x for x in operands.values() if x.requires_grad]
     found, expected = pair_bias(**operands), pair_bias_formula(**operands)
-    incoming = [LAYOUTS[layout](torch.randn_like(x)) for x in expected]
-    for a, b in zip(*(torch.autograd.grad(x, leaves, incoming) for x in (found, expected)), strict=True):
+    grad_output = [LAYOUTS[layout](torch.randn_like(x)) for x in expected]
+    for a, b in zip(*(torch.autograd.grad(x, leaves, grad_output) for x in (found, expected)), strict=True):
         assert_close(a, b, 1e-11)
 
 

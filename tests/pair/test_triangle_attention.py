@@ -80,9 +80,9 @@ def test_a_bias_that_varies_along_the_rows(backend):
 def test_a_bfloat16_bias_shared_by_256_rows_is_rounded_once():
     operands = attention_operands(B=1, N=256, dtype=torch.bfloat16)
     exact = {name: x.detach().double().requires_grad_(x.requires_grad) for name, x in operands.items()}
-    incoming = torch.rand(1, 256, 3, 7, 4).bfloat16()
-    (found,) = torch.autograd.grad(anystride.triangle_attention(**operands), operands["bias"], incoming)
-    (expected,) = torch.autograd.grad(attention_formula(**exact), exact["bias"], incoming.double())
+    grad_output = torch.rand(1, 256, 3, 7, 4).bfloat16()
+    (found,) = torch.autograd.grad(anystride.triangle_attention(**operands), operands["bias"], grad_output)
+    (expected,) = torch.autograd.grad(attention_formula(**exact), exact["bias"], grad_output.double())
     assert_close(found, expected, 2**-7)
 
 

@@ -117,13 +117,13 @@ def test_a_composable_checkpoint_recomputes_on_anystride():
     from torch.distributed._composable import checkpoint as checkpointed
 
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.5, batch_first=True)
-    x, incoming = torch.randn(2, 9, 16, requires_grad=True), torch.randn(2, 9, 16)
+    x, grad_output = torch.randn(2, 9, 16, requires_grad=True), torch.randn(2, 9, 16)
 
     def gradient():
         torch.manual_seed(0)
         with anystride.accelerate():
             result = layer(x)
-        return torch.autograd.grad(result, x, incoming)[0]
+        return torch.autograd.grad(result, x, grad_output)[0]
 
     expected = gradient()
     checkpointed(layer)

@@ -163,10 +163,10 @@ def run_beside_unreadable_pages():
         for name, case in OPERATORS.items():
             operands = case.operands(11, dtype)
             result = case.function(*operands)
-            incoming = torch.randn_like(result)
-            expected = torch.autograd.grad(result, [x for x in operands if x.requires_grad], incoming)
+            grad_output = torch.randn_like(result)
+            expected = torch.autograd.grad(result, [x for x in operands if x.requires_grad], grad_output)
             for place in ((True, False), (True, True), (False, False)):
-                *moved, gradient = (guarded(x, *place) for x in (*operands, incoming))
+                *moved, gradient = (guarded(x, *place) for x in (*operands, grad_output))
                 found = torch.autograd.grad(case.function(*moved), [x for x in moved if x.requires_grad], gradient)
                 assert all((a - b).norm() <= 0.05 * b.norm() for a, b in zip(found, expected, strict=True)), name
     return len(OPERATORS)

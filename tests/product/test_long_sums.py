@@ -25,9 +25,9 @@ def repeated(*shape, value=0.1):
     return torch.tensor(value).expand(shape)
 
 
-def gradient(function, x, incoming=0.1):
+def gradient(function, x, grad_output=0.1):
     result = function(x.requires_grad_())
-    return torch.autograd.grad(result, x, repeated(*result.shape, value=incoming))[0]
+    return torch.autograd.grad(result, x, repeated(*result.shape, value=grad_output))[0]
 
 
 def alternating(count):
@@ -54,9 +54,11 @@ def one_component(values):
 
 def softmax_gradient(n, width):
     """The first entry takes no incoming gradient, so its own is -p Σ p g."""
-    x, incoming = torch.zeros(n, width, requires_grad=True), tenths(n, width)
-    incoming[0] = 0
-    return torch.autograd.grad(ragged.softmax(one_component(x), 1).values(), x, incoming)[0][0] * -(n**2) * n / (n - 1)
+    x, grad_output = torch.zeros(n, width, requires_grad=True), tenths(n, width)
+    grad_output[0] = 0
+    return (
+        torch.autograd.grad(ragged.softmax(one_component(x), 1).values(), x, grad_output)[0][0] * -(n**2) * n / (n - 1)
+    )
 
 
 def low_beside_one_high(n, *others):

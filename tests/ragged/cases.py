@@ -85,8 +85,8 @@ def check_by_component(operator, formula, operands, backend="cpu", shared=()):
     shapes = [x.shape for x in loop([[x.double() for x in some] for some in parts])]
     with anystride.trace() as launches:
         result = operator(*leaves, backend=backend)
-        incoming = [torch.randn(shape).to(result.dtype) for shape in shapes]
-        gradients = torch.autograd.grad(result, leaves, like(result, incoming))
+        grad_output = [torch.randn(shape).to(result.dtype) for shape in shapes]
+        gradients = torch.autograd.grad(result, leaves, like(result, grad_output))
     assert {x.backend for x in launches} == {backend} and (
         backend == "reference" or not any(x.copied for x in launches)
     )
@@ -96,7 +96,7 @@ def check_by_component(operator, formula, operands, backend="cpu", shared=()):
     for n, (some, theirs) in enumerate(zip(parts, parts_of(gradients), strict=True)):
         assert [x.shape for x in theirs] == [x.shape for x in some]
         flat[f"x{n}"], found[f"gradient of x{n}"] = joined(some).requires_grad_(), joined(theirs)
-    assert_matches(found, oracle, flat, joined(incoming))
+    assert_matches(found, oracle, flat, joined(grad_output))
     for x in (result, *gradients):
         if kind_of(x) == "jagged":  # Holes are zeros.
             assert x.detach().values().count_nonzero() == sum(y.count_nonzero() for y in components_of(x))

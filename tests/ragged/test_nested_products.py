@@ -36,13 +36,13 @@ def test_the_founding_case(backend):
     a, b = [randn(2, 3), randn(4, 5)], [randn(3, 2), randn(5, 1)]
     with anystride.use_backend(backend), anystride.trace() as launches:
         padded = ragged.to_padded_tensor(ragged.bmm(strided_nested(a), strided_nested(b)), 0.0)
-    incoming = torch.randn(2, 4, 2)
+    grad_output = torch.randn(2, 4, 2)
     with anystride.trace() as later:
-        found = torch.autograd.grad(padded, a + b, incoming)
+        found = torch.autograd.grad(padded, a + b, grad_output)
     assert [(x.backend, x.copied) for x in launches + later] == [(backend, 0)] * 5
     pad = torch.nn.functional.pad
     expected = torch.stack([pad(a[0] @ b[0], (0, 0, 0, 2)), pad(a[1] @ b[1], (0, 1))])
-    torch.testing.assert_close((padded, found), (expected, torch.autograd.grad(expected, a + b, incoming)))
+    torch.testing.assert_close((padded, found), (expected, torch.autograd.grad(expected, a + b, grad_output)))
 
 
 @both
@@ -131,9 +131,9 @@ def test_second_derivatives_of_strided_nested_tensors_are_refused():
 
 def test_a_strided_gradient_that_is_part_of_a_larger_buffer():
     a, b = [randn(2, 3), randn(4, 5)], [randn(3, 2), randn(5, 2)]
-    incoming = strided_nested([torch.randn(2, 4), torch.randn(4, 4)]).chunk(2, -1)[1]
+    grad_output = strided_nested([torch.randn(2, 4), torch.randn(4, 4)]).chunk(2, -1)[1]
     with pytest.raises(RuntimeError, match="part of a buffer of 24 elements"):
-        ragged.bmm(strided_nested(a), strided_nested(b)).backward(incoming)
+        ragged.bmm(strided_nested(a), strided_nested(b)).backward(grad_output)
 
 
 def test_all_components_empty():
@@ -165,19 +165,21 @@ def test_compiling_a_jagged_product(fresh_compiler):
         return ragged.softmax(ragged.bmm(x, weights), 1).values()
 
     x, weights = batch("jagged", FIRST, 6), randn(4, 6, 5)
-    incoming = torch.randn(sum(FIRST), 5)
+    grad_output = torch.randn(sum(FIRST), 5)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(*(torch.autograd.grad(f(x, weights), weights, incoming) for f in (compiled, function)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(x, weights), weights, grad_output) for f in (compiled, function))
+    )
 
 
 @pytest.mark.parametrize("finish", [lambda y: y, lambda y: ragged.softmax(y, -1)])
 def test_a_transposed_gradient_when_saved_tensors_are_replaced(finish):
     x, z = batch("jagged", FIRST, 6).requires_grad_(), batch("jagged", SECOND, 6)
-    incoming = strided_nested([torch.randn(shape) for shape in zip(FIRST, SECOND, strict=True)], transposed=True)
-    (expected,) = torch.autograd.grad(finish(ragged.bmm(x, z.mT)), x, incoming)
+    grad_output = strided_nested([torch.randn(shape) for shape in zip(FIRST, SECOND, strict=True)], transposed=True)
+    (expected,) = torch.autograd.grad(finish(ragged.bmm(x, z.mT)), x, grad_output)
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
         result = finish(ragged.bmm(x, z.mT))
-    assert torch.equal(torch.autograd.grad(result, x, incoming)[0].values(), expected.values())
+    assert torch.equal(torch.autograd.grad(result, x, grad_output)[0].values(), expected.values())
 
 
 @pytest.mark.parametrize("use", [lambda h, w: ragged.matmul(h, w), lambda h, w: h])

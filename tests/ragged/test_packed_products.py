@@ -130,7 +130,7 @@ def test_one_long_component_among_many_short_ones_is_shared_out(monkeypatch, req
     def counting(components, tensors, task, split, result_bundle, **_):
         added = Var(0)
         line = product_kernel.Stretch(components.before(0), components.before(components.count))
-        own, chunk = line.part(task.stretch, task.stretches), line.cost // split.chunks
+        own, chunk = line.part(task.stretch, task.stretches), line.cost // split.num_splits
         for part in product_kernel._parts(components, tensors, task, own, chunk, result_bundle != 0):
             added.value += part.rows * part.columns * components.size(part.component, product_kernel.K) // part.parts
         counts = tensors.result.as_view(torch.int64).part(0).part(0).dense()

@@ -48,8 +48,8 @@ def test_a_larger_batch_and_a_shorter_length(backend, lengths, size):
     expected = torch.full(size or (len(lengths), max(lengths)), -math.inf)
     for row, part in zip(range(len(parts)), parts, strict=True):
         expected[row, : len(part)] = part[: expected.shape[1]]
-    incoming = torch.randn_like(expected)
-    torch.testing.assert_close(*((x, torch.autograd.grad(x, parts, incoming)) for x in (found, expected)))
+    grad_output = torch.randn_like(expected)
+    torch.testing.assert_close(*((x, torch.autograd.grad(x, parts, grad_output)) for x in (found, expected)))
 
 
 @both

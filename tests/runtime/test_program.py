@@ -13,7 +13,7 @@ from anystride import Vi, Vj, ragged
 from anystride.core.symbolic import bucket, sym_max, sym_min
 from anystride.jit import compiler
 from anystride.runtime import program
-from anystride.runtime.program import recall
+from anystride.runtime.program import cached_by_shape
 
 OPERATIONS = [
     lambda a, b: a + b,
@@ -46,7 +46,7 @@ def test_a_trace_gives_what_the_function_does(steps):
     draw = random.Random(0).randint
     for _ in range(40):
         shapes = [(draw(-9, 9), draw(-3, 40), draw(0, 2))]
-        assert recall(computed, tuple(steps), shapes) == computed(steps, shapes)
+        assert cached_by_shape(computed, tuple(steps), shapes) == computed(steps, shapes)
 
 
 def test_threads_share_a_tree_while_it_grows(fresh_plans):
@@ -56,7 +56,7 @@ def test_threads_share_a_tree_while_it_grows(fresh_plans):
 
     shapes = [[(n % 150, n)] for n in range(1500)]
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        found = list(pool.map(lambda x: recall(longer_each_time, None, x), shapes))
+        found = list(pool.map(lambda x: cached_by_shape(longer_each_time, None, x), shapes))
     assert found == [longer_each_time(None, x) for x in shapes]
 
 
@@ -66,7 +66,7 @@ def test_a_function_that_changes_its_mind_is_traced_afresh():
     def impure(_, shapes):
         return shapes[0][0] * next(factors) > 100
 
-    assert [recall(impure, None, [(n,)]) for n in (1, 1000, 2000)] == [False, True, True]
+    assert [cached_by_shape(impure, None, [(n,)]) for n in (1, 1000, 2000)] == [False, True, True]
 
 
 def test_traces_take_bounded_memory(monkeypatch, fresh_plans):
@@ -75,7 +75,7 @@ def test_traces_take_bounded_memory(monkeypatch, fresh_plans):
     def specialised(_, shapes):
         return int(shapes[0][0])
 
-    assert [recall(specialised, None, [(n,)]) for n in range(500)] == list(range(500))
+    assert [cached_by_shape(specialised, None, [(n,)]) for n in range(500)] == list(range(500))
     assert sum(tree.size for tree in program._trees.values()) < 5500
 
 

@@ -27,7 +27,7 @@ from anystride.core.operands import (
 )
 from anystride.core.operators import Tensors, are_plain, is_jit_tracing
 from anystride.core.sharding import is_sharded
-from anystride.runtime.program import recall
+from anystride.runtime.program import cached_by_shape
 
 _NAMES = ("query", "key", "value", "attn_mask", "bias")
 
@@ -105,7 +105,7 @@ def scaled_dot_product_attention(
         return attention.direct((*tensors, None), settings)[0]  # Its plan checks the shapes.
 
     named = _by_name(tensors)
-    recall(_check_shapes, (tuple(named), settings.grouped), [tuple(x.shape) for x in named.values()])
+    cached_by_shape(_check_shapes, (tuple(named), settings.grouped), [tuple(x.shape) for x in named.values()])
     if mask is not attn_mask:
         offset = _causal_offset(attn_mask, query.shape[-2], key.shape[-2])
         settings = settings._replace(right=narrower(settings.right, offset))
@@ -141,9 +141,9 @@ def _settings(
 
 
 def _check_shapes(options: tuple[Sequence[str], bool], shapes: Sequence[Shape]) -> None:
-    (names, grouped), (query, key, value, *terms) = options, shapes
+    (names, grouped), (query, key, value, *biases) = options, shapes
     scores = scores_shape(query, key, value, grouped)
-    for name, shape in zip(names[3:], terms, strict=True):
+    for name, shape in zip(names[3:], biases, strict=True):
         check_broadcasts(name, shape, scores)
 
 

@@ -176,9 +176,9 @@ def _formula(operands: Tensors, settings: Settings) -> Tensors:
     return result, _packed([(rows, at.statistics()) for rows, _, at in found], operands[0], 2)
 
 
-def _gradient_formula(operands: Tensors, incoming: Tensor, settings: Settings) -> Tensors:
+def _gradient_formula(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
     found = [
-        ((rows, columns, columns), at.gradients(incoming[rows].transpose(0, 1)))
+        ((rows, columns, columns), at.gradients(grad_output[rows].transpose(0, 1)))
         for rows, columns, at in _each_sequence(operands, settings)
     ]
     return *(_packed([(places[n], x[n]) for places, x in found], operands[n]) for n in range(3)), None, None, None

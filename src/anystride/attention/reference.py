@@ -66,12 +66,12 @@ class Formulas:
             mask = (self._cast(mask) - 1) * settings.penalty
         elif mask is not None and mask.dtype in INTEGERS:
             mask = torch.arange(self._shape[-1], device=mask.device) < mask
-        for term in (bias, mask):
-            if term is not None and term.dtype == torch.bool:
-                self._hidden = self._hidden | ~term
-            elif term is not None:
-                self._hidden = self._hidden | (term == -math.inf)
-                scores = scores + self._cast(term)
+        for bias_like in (bias, mask):
+            if bias_like is not None and bias_like.dtype == torch.bool:
+                self._hidden = self._hidden | ~bias_like
+            elif bias_like is not None:
+                self._hidden = self._hidden | (bias_like == -math.inf)
+                scores = scores + self._cast(bias_like)
         scores = scores.masked_fill(self._hidden, -math.inf)
 
         self._peak = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1, keepdim=True)
@@ -87,13 +87,13 @@ class Formulas:
 
     def gradients(self, grad_result: Tensor) -> Tensors:
         """Of query, key, value, mask and bias."""
-        g = self._incoming(grad_result)
+        g = self._grad_output(grad_result)
         d_scores = self._p * self._centred(self._drop(g @ self._v.mT))
         d_products = self._scale * self._through_cap(d_scores)
         d_value = self._drop(self._p).mT @ g
         return self._reduce([d_products @ self._k, d_products.mT @ self._q, d_value, d_scores])
 
-    def _incoming(self, gradient: Tensor) -> Tensor:
+    def _grad_output(self, gradient: Tensor) -> Tensor:
         """An empty row takes no gradient, not even the NaN that a norm sends back to its zeros."""
         return torch.where(self._mass == 0, 0, self._cast(gradient))
 

@@ -16,7 +16,7 @@ QUERIES, KEYS = -2, -1
 
 ALONG_QUERIES = ("query", "result", "statistics", "grad_query", "grad_result")
 ALONG_KEYS = ("key", "value", "grad_key", "grad_value")
-TERMS = ("mask", "bias", "grad_mask", "grad_bias")
+BIASES = ("mask", "bias", "grad_mask", "grad_bias")
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from anystride.core.layouts import Shape, dense, layout_of
 from anystride.core.operands import autocast_type, check_operands, flag, is_integer
 from anystride.core.operators import are_plain
 from anystride.core.sharding import is_sharded
-from anystride.runtime.program import recall
+from anystride.runtime.program import cached_by_shape
 
 
 def einsum(
@@ -239,7 +239,7 @@ def _schedule(
     dtypes = tuple([x.dtype for x in tensors])
     cast = autocast_type(device.type) if autocast else None
     context = Context(dtypes, device, backends.named(backend), cast, scalars, is_sharded(*tensors))
-    return recall(make, (_frozen(arguments), context), [tuple(x.shape) for x in tensors])
+    return cached_by_shape(make, (_frozen(arguments), context), [tuple(x.shape) for x in tensors])
 
 
 def _contracted(make: Maker, arguments: Any, tensors: Sequence[Any], backend: str | None) -> Tensor:

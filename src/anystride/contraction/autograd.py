@@ -16,7 +16,7 @@ from anystride.core.operators import Call, Operator, Results, Rules, Tensors, co
 from anystride.core.sharding import is_sharded, on_shards
 
 
-def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
+def _fake(tensors: Tensors, settings: Sequence[Any]) -> Results:
     assert tensors[0] is not None
     return (allocate(settings_from(Settings, settings).layout, tensors[0].device),)
 
@@ -119,7 +119,7 @@ _SETTINGS = (
     "ScalarType dtype, str backend, ScalarType? precision"
 )
 contraction = Operator(
-    "contraction", _TENSORS, _SETTINGS, results=1, rules=Rules(_compute, _describe, _batch, _backward, _tangents)
+    "contraction", _TENSORS, _SETTINGS, results=1, rules=Rules(_compute, _fake, _batch, _backward, _tangents)
 )
 _traceable = composite(
     "contraction_of_any_shape",

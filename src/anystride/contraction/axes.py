@@ -71,8 +71,8 @@ class Problem:
         """The real one computed in."""
         return accumulation_type([x for x in self.tensors[:RESULT] if x], self.result.dtype)
 
-    def split_k(self, plan: Plan, chunks: int) -> tuple["Problem", "Problem", int]:
-        """For a sum that is cut into chunks, each with a dense copy of the result: the problem of a chunk, the one that
+    def split_k(self, plan: Plan, num_splits: int) -> tuple["Problem", "Problem", int]:
+        """For a sum that is cut into splits, each with a dense copy of the result: the problem of a split, the one that
         adds up the copies, and the stride between those."""
         scattering, gathering, step = list(self.axes), [], 1
         for n, axis in sorted(enumerate(self.axes), key=lambda entry: entry[1].strides[RESULT]):
@@ -80,9 +80,9 @@ class Problem:
                 scattering[n] = Axis(axis.size, (axis.strides[FIRST], axis.strides[SECOND], step))
                 gathering.append(Axis(axis.size, (step, 0, axis.strides[RESULT])))
                 step *= axis.size
-        partials = plan.workspace((chunks * step,), self.dtype.to_complex() if self.complex else self.dtype)
+        partials = plan.workspace((num_splits * step,), self.dtype.to_complex() if self.complex else self.dtype)
         plain = Update(*self.update[:4])
-        gathered = axes.merged([*gathering, Axis(chunks, (step, 0, 0))])
+        gathered = axes.merged([*gathering, Axis(num_splits, (step, 0, 0))])
         gather = replace(self, tensors=(partials, None, self.result), axes=gathered)
         return Problem((*self.tensors[:RESULT], partials), scattering, plain), gather, step
 

@@ -20,7 +20,7 @@ class Matrices(NamedTuple):
     """Whether the conjugate of the whole equation is computed, and the result then conjugated where it lies."""
 
 
-def multiply(a: Tensor, b: Tensor, c: Tensor, mirrored: bool, factors: Sequence[float]) -> None:
+def gemm(a: Tensor, b: Tensor, c: Tensor, mirrored: bool, factors: Sequence[float]) -> None:
     alpha, beta = (complex(real, imaginary) if imaginary else real for real, imaginary in (factors[:2], factors[2:]))
     with without_autocast(c.device.type):
         if mirrored:

@@ -95,8 +95,8 @@ def open_strided(nested: Tensor) -> tuple[Tensor, Integers]:
     return buffer, _table_of(nested)
 
 
-def wrap_strided(buffer: Tensor, table: Tensor, incoming: Tensor) -> Tensor:
-    """A strided nested tensor that fills its buffer. In backward, `incoming` is overwritten with the gradient's table.
+def wrap_strided(buffer: Tensor, table: Tensor, grad_table: Tensor) -> Tensor:
+    """A strided nested tensor that fills its buffer. Backward writes the gradient's table into `grad_table`.
 
     PyTorch passes on only a gradient's buffer, without the strides that give it meaning.
     """
@@ -114,7 +114,7 @@ def wrap_strided(buffer: Tensor, table: Tensor, incoming: Tensor) -> Tensor:
                 f"the gradient is part of a buffer of {held} elements, but PyTorch expects one of {elements}: "
                 "rebuild it with torch.nested.as_nested_tensor(list(gradient.unbind()))"
             )
-        incoming.numpy()[:] = _table_of(gradient)  # unseen by autograd, which has saved it
+        grad_table.numpy()[:] = _table_of(gradient)  # unseen by autograd, which has saved it
 
     if nested.grad_fn is not None:
         nested.grad_fn.register_prehook(note_layout)

@@ -42,7 +42,7 @@ class Rules:
     """What defines an operator. Its arguments are tensors, which may be None, and then settings."""
 
     compute: Callable[[Tensors, Sequence[Any]], Results]
-    describe: Callable[[Tensors, Sequence[Any]], Results]
+    fake: Callable[[Tensors, Sequence[Any]], Results]
     """Uninitialised results, with the very shapes, strides and types that `compute` gives."""
     batch: Callable[[int, Sequence[int | None], Tensors, Sequence[Any]], Results]
     """For `vmap`: from the batch's size and each tensor's batch axis, results with that axis first."""
@@ -75,7 +75,7 @@ class Operator:
         _library.impl(name, self._differentiable, "Autograd", with_keyset=True)
         for lazy_bit in ("Conjugate", "Negative"):  # or the dispatcher would copy such operands first
             _library.impl(name, torch.library.fallthrough_kernel, lazy_bit)
-        torch.library.register_fake(self.overload, self._adapt(rules.describe), lib=_library)
+        torch.library.register_fake(self.overload, self._adapt(rules.fake), lib=_library)
         torch.library.register_vmap(self.overload, self._batched, lib=_library)
 
     def __call__(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
@@ -144,9 +144,10 @@ def _derivatives(name: str, rules: Rules) -> Any:
         return results
 
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Tensors:
-        saved, needed, (settings, held) = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.call
+        saved: Any = ctx.saved_tensors
+        needed, (settings, held) = ctx.needs_input_grad[2:], ctx.call
         if held:
-            saved = tuple([held.get(n, x) for n, x in enumerate(saved)])
+            saved = [held.get(n, x) for n, x in enumerate(saved)]
         count = len(needed)
         return None, None, *rules.backward(Call(saved[:count], settings, saved[count:]), gradients, needed)
 

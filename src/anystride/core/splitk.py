@@ -1,4 +1,4 @@
-"""Split-K: a sum that is cut into chunks, each with a copy of the result. The copies are added in order."""
+"""Split-K: a sum that is cut into parts, each with a copy of the result. The copies are added in order."""
 
 from torch import Tensor
 

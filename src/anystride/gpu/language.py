@@ -33,7 +33,7 @@ def indices(start: tl.tensor, count: tl.constexpr, types: tl.constexpr) -> tl.te
 
 
 @on_gpu
-def digits(number: tl.tensor, sizes: "tuple[tl.tensor, ...]") -> tuple[tl.tensor, ...]:
+def coordinates(number: tl.tensor, sizes: "tuple[tl.tensor, ...]") -> tuple[tl.tensor, ...]:
     """The index along each axis of a group. `number` may be a vector."""
     found: "tuple[tl.tensor, ...]" = ()
     for axis in tl.static_range(len(sizes) - 1):
@@ -104,10 +104,10 @@ def dot_factor(x: tl.tensor) -> tl.tensor:
 
 
 @on_gpu
-def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, types: tl.constexpr) -> tl.tensor:
+def gemm(a: tl.tensor, b: tl.tensor, total: tl.tensor, types: tl.constexpr) -> tl.tensor:
     """total + a b, on the matrix unit where the types allow."""
     a, b = dot_factor(a.to(types.factor)), dot_factor(b.to(types.factor))
-    return tl.dot(a, b, total, input_precision=types.precision, out_dtype=types.wide)
+    return tl.dot(a, b, total, input_precision=types.precision, out_dtype=types.accumulator)
 
 
 @on_gpu
@@ -134,21 +134,21 @@ def rescaled(total: tl.tensor, factor: tl.tensor, types: tl.constexpr) -> tl.ten
 
 
 @on_gpu
-def finite_peak(peak: tl.tensor) -> tl.tensor:
+def finite_max(row_max: tl.tensor) -> tl.tensor:
     """What to subtract from scores, so that a row of -inf has weights of 0."""
-    return tl.where(peak == -INFINITY, 0, peak)
+    return tl.where(row_max == -INFINITY, 0, row_max)
 
 
 @on_gpu
-def softmax_step(scores: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For one more block of each row: its weights, the factor on all that was summed before, and the new peak.
+def softmax_step(scores: tl.tensor, row_max: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For one more block of each row: its weights, the factor on all that was summed before, and the new maximum.
 
-    NaN never becomes the peak. It reaches the sums through its own weight.
+    NaN never becomes the maximum. It reaches the sums through its own weight.
     """
-    higher = tl.max(scores, 1).to(peak.dtype)
-    higher = tl.where(higher > peak, higher, peak)
-    shift = finite_peak(higher)
-    return tl.exp(scores - shift[:, None]), tl.exp(peak - shift), higher
+    higher = tl.max(scores, 1).to(row_max.dtype)
+    higher = tl.where(higher > row_max, higher, row_max)
+    shift = finite_max(higher)
+    return tl.exp(scores - shift[:, None]), tl.exp(row_max - shift), higher
 
 
 @on_gpu

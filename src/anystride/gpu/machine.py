@@ -17,7 +17,7 @@ from anystride.core.symbolic import sym_max
 INTERPRETED: bool = triton.knobs.runtime.interpret
 TYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
-_NARROW = 2**31 - 2**24  # Indices run past an axis's end, by up to a tile for each chunk of a sum.
+_NARROW = 2**31 - 2**24  # Indices run past an axis's end, by up to a tile for each split of a sum.
 _CHAIN, _COARSE_CHAIN = 1 << 10, 1 << 15  # additions that float32 can take, for its own digits or for a half type's
 _interpreter = threading.Lock()  # It keeps a program's number in a global.
 
@@ -57,7 +57,7 @@ def _properties(device: torch.device) -> tuple[int, int, tuple[str, ...], bool]:
 class Types(NamedTuple):
     """A constant of every kernel."""
 
-    wide: tl.dtype
+    accumulator: tl.dtype
     """Of sums, and of all that is not a matrix product's factor."""
     factor: tl.dtype
     precision: str
@@ -69,7 +69,7 @@ class Types(NamedTuple):
     def summing(self, terms: int) -> "Types":
         """For a kernel in which a thread adds so many terms to one number."""
         coarse = self.factor_bytes == 2 or self.precision == "tf32"
-        return self._replace(long=terms > (_COARSE_CHAIN if coarse else _CHAIN) and self.wide != tl.float64)
+        return self._replace(long=terms > (_COARSE_CHAIN if coarse else _CHAIN) and self.accumulator != tl.float64)
 
     @property
     def factor_bytes(self) -> int:
@@ -93,8 +93,8 @@ def types_for(
 
     Indices have 64 bits only if a tensor's extent, or one of the counts, needs them.
     """
-    reaches = [x.extent * (1 + x.dtype.is_complex) for x in layouts]
-    index = tl.int32 if sym_max(0, *reaches, *counts) < _NARROW else tl.int64
+    extents = [x.extent * (1 + x.dtype.is_complex) for x in layouts]
+    index = tl.int32 if sym_max(0, *extents, *counts) < _NARROW else tl.int64
     if needed == torch.float64:
         return Types(tl.float64, tl.float64, "ieee", index)
     stored = set(factors)

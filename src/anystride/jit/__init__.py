@@ -5,12 +5,12 @@ as it runs; `loop`, `when`, `cases` and `Var` exist at run time. LLVM is spoken 
 """
 
 from anystride.jit.control import Var, cases, loop, repeat, unravel, when
-from anystride.jit.elementary import exp_nonpositive, finite_peak, sigmoid, sqrt, tanh
+from anystride.jit.elementary import exp_nonpositive, finite_max, sigmoid, sqrt, tanh
 from anystride.jit.function import computed_in
+from anystride.jit.gemm import gemm
 from anystride.jit.grid import Grid, at_most
 from anystride.jit.kernel import Kernel
 from anystride.jit.lanes import fold, sum_lanes
-from anystride.jit.multiply import multiply
 from anystride.jit.operands import Operand
 from anystride.jit.parameters import (
     Added,
@@ -84,16 +84,16 @@ __all__ = [
     "constant",
     "exp_nonpositive",
     "fill",
-    "finite_peak",
+    "finite_max",
     "first_lanes",
     "fold",
+    "gemm",
     "lane_numbers",
     "lift",
     "local",
     "loop",
     "maximum",
     "minimum",
-    "multiply",
     "repeat",
     "rescale",
     "sigmoid",

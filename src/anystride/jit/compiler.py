@@ -59,7 +59,7 @@ def _origin(source: Callable[..., None]) -> str:
 def obtain(symbol: str, parameters: Sequence[ir.Type], write: Callable[[Function], None], target: Target) -> Code:
     """The code for `symbol`: from memory, from disk, or by running `write` and compiling what it wrote."""
     with _lock:
-        if not _recall(symbol):
+        if not _load_cached(symbol):
             function = Function(symbol, parameters, target)
             with writing(function), _without_collections():
                 write(function)
@@ -105,11 +105,11 @@ def _c_library() -> dict[str, int]:
     return {f"anystride_{name}": address for name, address in found.items() if address}
 
 
-def _recall(symbol: str) -> bool:
+def _load_cached(symbol: str) -> bool:
     """Bring a function and all that it calls into memory, if the cache has every one of them."""
     if symbol not in _compiled:
         code = cache.read(symbol)
-        if code is None or not all(map(_recall, code.callees)):
+        if code is None or not all(map(_load_cached, code.callees)):
             return False
         _compiled[symbol] = code
     return True

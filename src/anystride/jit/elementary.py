@@ -53,9 +53,9 @@ def exp_nonpositive(x: Value) -> Value:
     return power * (excess + 1)
 
 
-def finite_peak(peak: Value) -> Value:
+def finite_max(row_max: Value) -> Value:
     """What to subtract from a row's scores. For a row with nothing visible it is 0, since -inf less -inf is NaN."""
-    return where(peak == -math.inf, 0, peak)
+    return where(row_max == -math.inf, 0, row_max)
 
 
 def sqrt(x: Value) -> Value:

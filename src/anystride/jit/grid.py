@@ -1,4 +1,4 @@
-"""The grid of a launch, and numbers that depend on a cell's place in it."""
+"""The grid of a launch, and numbers that depend on a program's place in it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _UNLIMITED = 2**63 - 1
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """start + Σ steps[axis] · the cell's index along that axis, but no more than `most`.
+    """start + Σ steps[axis] · the program's index along that axis, but no more than `most`.
 
     To a type checker it is an int.
     """
@@ -53,7 +53,7 @@ def at_most(number: Any, most: int) -> int:
 
 
 class Grid:
-    """The cells of a launch. Threads claim its tasks, and one thread takes all the steps of a task, in order.
+    """The programs of a launch. Threads claim its tasks, and one thread takes all the steps of a task, in order.
 
     Of the axes of either kind, the one that is added last moves fastest.
     """
@@ -63,7 +63,7 @@ class Grid:
         self._serial: list[bool] = []
 
     def axis(self, size: int, serial: bool = False) -> int:
-        """Add an axis of tasks, or of steps if it is `serial`. Return a cell's index along it."""
+        """Add an axis of tasks, or of steps if it is `serial`. Return a program's index along it."""
         if type(size) is int and size == 1:
             return 0
         self.sizes.append(size)
@@ -71,7 +71,7 @@ class Grid:
         return cast(int, Affine(0, {len(self.sizes) - 1: 1}))
 
     def split(self, size: int, block: int, serial: bool = False) -> tuple[int, int]:
-        """Add an axis that cuts a size into blocks. Return the start and the length of a cell's block."""
+        """Add an axis that cuts a size into blocks. Return the start and the length of a program's block."""
         start = self.axis(ceil_div(size, block), serial) * block
         return start, at_most(size - start, block)
 

@@ -1,6 +1,6 @@
 """Kernels: the functions that threads run.
 
-A kernel describes the work of one cell of a grid. Its arguments lie in the call's frame, after a header that the
+A kernel describes the work of one program of a grid. Its arguments lie in the call's frame, after a header that the
 threads share.
 """
 
@@ -22,12 +22,12 @@ from anystride.jit.cache import Code
 from anystride.jit.control import Var, loop, repeat, unravel
 from anystride.jit.function import POINTER, Function
 from anystride.jit.grid import Grid
-from anystride.jit.parameters import Binding, Cell, Record
+from anystride.jit.parameters import Binding, ProgramId, Record
 from anystride.jit.target import Target, selected
 from anystride.jit.values import lift, minimum
 from anystride.jit.views import View, local
 
-MAX_AXES = 64  # of more than one cell each, which no 64-bit count of cells can exceed
+MAX_AXES = 64  # of more than one program each, which no 64-bit count of programs can exceed
 
 # Work is counted in multiply-adds. Python answers Ctrl-C only between slices of a launch, so each thread's share of
 # one is kept to this many vector instructions: about 0.4 s.
@@ -37,13 +37,13 @@ _CLAIM = 1_000_000  # the least work worth a visit to the shared task counter
 _Header = enum.IntEnum(
     "_Header",
     "NEXT_TASK NEXT_THREAD STOP_TASK FIRST_STEP STOP_STEP SCRATCH "  # which change from slice to slice
-    "POSITION THREADS SCRATCH_PER_THREAD CELLS_PER_SLICE STEPS_PER_TASK TASKS_PER_CLAIM RANK SIZES",
+    "POSITION THREADS SCRATCH_PER_THREAD PROGRAMS_PER_SLICE STEPS_PER_TASK TASKS_PER_CLAIM RANK SIZES",
     start=0,
 )
 
 
 def slice_work(dtype: torch.dtype) -> int:
-    """The most work that one cell should hold."""
+    """The most work that one program should hold."""
     target = selected()
     return int(_SLICE * target.lanes(dtype) / (2 if target.name == "baseline" else 1))
 
@@ -68,8 +68,8 @@ class Kernel:
     def compile(self, dtype: torch.dtype, target: Target) -> Code:
         def write(function: Function) -> None:
             header, function.dtype = View(function.definition.args[0], (8,), None, torch.int64), dtype
-            for cell in _cells(header):
-                self._parameters.read(cell, header.at(len(_Header)), **self._constants)
+            for program in _programs(header):
+                self._parameters.read(program, header.at(len(_Header)), **self._constants)
 
         if (dtype, target) not in self._codes:
             symbol = compiler.symbol_for(self._source, (dtype, self._constants), target)
@@ -79,21 +79,23 @@ class Kernel:
     def launch(
         self, plan: Plan, grid: Grid, dtype: torch.dtype, work: int, threads: int | None = None, /, **arguments: Any
     ) -> None:
-        """Add a launch to the plan. `work` is about how many multiply-adds a cell takes."""
+        """Add a launch to the plan. `work` is about how many multiply-adds a program takes."""
         self._parameters.check(self.name, arguments)
         binding = Binding(plan, grid, dtype, selected())
         words = self._parameters.write(binding, arguments)
         tasks, steps, work = grid.tasks, grid.steps, sym_max(work, 1)
         threads = sym_max(1, sym_min(threads or threads_for(tasks * steps * work, plan.threads), tasks))
         claim = sym_max(1, sym_min(_CLAIM // work // sym_max(steps, 1), tasks // threads))
-        cells, sizes = slice_work(dtype) // work, plan.place(*[grid.sizes[axis] for axis in grid.order])
-        fixed = len(plan.words), threads, binding.scratch_bytes, cells, steps, claim, len(grid.sizes), sizes
+        programs, sizes = slice_work(dtype) // work, plan.place(*[grid.sizes[axis] for axis in grid.order])
+        fixed = len(plan.words), threads, binding.scratch_bytes, programs, steps, claim, len(grid.sizes), sizes
         position = plan.place(0, 0, tasks, 0, steps, 0, *fixed, *words)
         entry = compiler.link(self.compile(dtype, binding.target).symbol)
         run = _whole(entry, position)
         if binding.target.checked:
             run = _checked(run, position, self.name)
-        plan.steps.append(run if tasks * steps <= cells * threads and steps <= cells else _in_slices(run, position))
+        plan.steps.append(
+            run if tasks * steps <= programs * threads and steps <= programs else _in_slices(run, position)
+        )
 
 
 def _whole(address: int, position: int) -> Step:
@@ -122,13 +124,17 @@ def _checked(run: Step, position: int, name: str) -> Step:
 
 
 def _in_slices(run: Step, position: int) -> Step:
-    """Ranges of tasks and of steps, each giving a thread about as many cells as fit in a slice."""
+    """Ranges of tasks and of steps, each giving a thread about as many programs as fit in a slice."""
 
     def in_slices(frame: Frame, tensors: list[Any]) -> None:
         header = frame[position : position + len(_Header)]
-        tasks, steps, cells = header[_Header.STOP_TASK], header[_Header.STOP_STEP], header[_Header.CELLS_PER_SLICE]
-        some_steps = max(1, min(steps, cells))
-        some_tasks = header[_Header.THREADS] * max(1, cells // some_steps)
+        tasks, steps, programs = (
+            header[_Header.STOP_TASK],
+            header[_Header.STOP_STEP],
+            header[_Header.PROGRAMS_PER_SLICE],
+        )
+        some_steps = max(1, min(steps, programs))
+        some_tasks = header[_Header.THREADS] * max(1, programs // some_steps)
         for task in range(0, tasks, some_tasks):
             for step in range(0, steps, some_steps):
                 ranges = task, 0, min(task + some_tasks, tasks), step, min(step + some_steps, steps)
@@ -139,8 +145,8 @@ def _in_slices(run: Step, position: int) -> Step:
     return in_slices
 
 
-def _cells(header: View) -> Iterator[Cell]:
-    """Loop over the cells that this thread wins."""
+def _programs(header: View) -> Iterator[ProgramId]:
+    """Loop over the programs that this thread wins."""
     frame, coordinates = header.at(-header.get(_Header.POSITION)), local(torch.int64, MAX_AXES)
     thread = header.at(_Header.NEXT_THREAD).fetch_add(lift(1))
     scratch = header.get(_Header.SCRATCH) + thread * header.get(_Header.SCRATCH_PER_THREAD)
@@ -152,5 +158,5 @@ def _cells(header: View) -> Iterator[Cell]:
                 number, sizes = task * header.get(_Header.STEPS_PER_TASK) + step, frame.at(header.get(_Header.SIZES))
                 for axis, index in unravel(number, rank, sizes.get):
                     coordinates.set(axis, index)
-                yield Cell(frame, scratch, coordinates, rank)
+                yield ProgramId(frame, scratch, coordinates, rank)
         first.value = header.at(_Header.NEXT_TASK).fetch_add(batch)

@@ -13,7 +13,7 @@ from anystride.jit.views import Region, View
 
 @dataclass(frozen=True, eq=False)
 class Operand(Region):
-    """A cell's planes × rows × columns of a tensor. It brings its loader or storer, so one kernel serves all types."""
+    """A program's planes × rows × columns of a tensor. With its own loader or storer, it may have any dtype."""
 
     mover: Value
     adds: Value

@@ -5,7 +5,7 @@ Annotation     The plan passes                            The kernel receives
 =============  =========================================  ==========================================================
 Int, Flag      an integer, a truth value                  a `Value`
 Float          a float                                    a `Value` of the dtype computed in
-Coordinate     an integer, or arithmetic on a grid's      its `Value` in this cell
+Coordinate     an integer, or arithmetic on a grid's      its `Value` in this program
 Input, Output  a `Buffer` of up to three axes             an `Operand`, which can load or store a block
 Direct         the same                                   an `Operand` that can only be viewed
 Maybe...       the same, or None                          the same, with `present` true or false
@@ -64,7 +64,7 @@ class Binding:
 
 
 @dataclass(frozen=True)
-class Cell:
+class ProgramId:
     """The place in the grid at which arguments are being read."""
 
     frame: View
@@ -85,25 +85,25 @@ class Kind:
     def write(self, binding: Binding, argument: Any) -> Sequence[Any]:
         return [argument]
 
-    def read(self, cell: Cell, words: View) -> Any:
+    def read(self, program: ProgramId, words: View) -> Any:
         return words.get(0)
 
 
 class _Int(Kind):
-    takes, expected = _INTEGERS, "an integer that is the same in all cells"
+    takes, expected = _INTEGERS, "an integer that is the same in all programs"
 
 
 class _Flag(Kind):
     takes, expected = (bool,), "a truth value"
 
-    def read(self, cell: Cell, words: View) -> Value:
+    def read(self, program: ProgramId, words: View) -> Value:
         return words.get(0) != 0
 
 
 class _Float(Kind):
     takes, expected = (float, symbolic.Real), "a float"
 
-    def read(self, cell: Cell, words: View) -> Value:
+    def read(self, program: ProgramId, words: View) -> Value:
         return words.get(0).bits_as(torch.float64).to(computed_in())
 
 
@@ -114,10 +114,10 @@ class _Coordinate(Kind):
         x = argument if isinstance(argument, Affine) else Affine(argument)
         return x.start, binding.plan.place(*[x.steps.get(axis, 0) for axis in binding.grid.order]), x.most
 
-    def read(self, cell: Cell, words: View) -> Value:
-        total, steps = Var(words.get(0)), cell.frame.at(words.get(1))
-        for axis in loop(0, cell.rank):
-            total.value += cell.coordinates.get(axis) * steps.get(axis)
+    def read(self, program: ProgramId, words: View) -> Value:
+        total, steps = Var(words.get(0)), program.frame.at(words.get(1))
+        for axis in loop(0, program.rank):
+            total.value += program.coordinates.get(axis) * steps.get(axis)
         return minimum(total.value, words.get(2))
 
 
@@ -129,9 +129,9 @@ class _Tile(Kind):
         binding.scratch_bytes += size
         return offset, size, *argument.strides(binding.dtype)
 
-    def read(self, cell: Cell, words: View) -> View:
+    def read(self, program: ProgramId, words: View) -> View:
         offset, size, plane, row = map(words.get, range(4))
-        pointer = words.elsewhere(cell.scratch + offset).pointer
+        pointer = words.elsewhere(program.scratch + offset).pointer
         return View(pointer, (plane, row, computed_in().itemsize), bounds_of(pointer, size), computed_in())
 
 
@@ -141,8 +141,8 @@ class _Table(Kind):
     def write(self, binding: Binding, argument: Sequence[Sequence[int]]) -> Sequence[Any]:
         return binding.plan.place(*[word for row in argument for word in row]), 8 * len(argument and argument[0])
 
-    def read(self, cell: Cell, words: View) -> View:
-        return replace(cell.frame.at(words.get(0)), strides=(words.get(1), 8))
+    def read(self, program: ProgramId, words: View) -> View:
+        return replace(program.frame.at(words.get(0)), strides=(words.get(1), 8))
 
 
 _Word = enum.IntEnum("_Word", "ADDRESS SIZE MOVER ADDS NATIVE PLANE ROW COLUMN OFFSET", start=0)
@@ -173,9 +173,9 @@ class _Operand(Kind):
         offset = _Coordinate().write(binding, x.offset * x.dtype.itemsize)
         return x.address, x.nbytes, mover, adds, x.dtype == dtype and not x.negated, *strides, *offset
 
-    def read(self, cell: Cell, words: View) -> Operand:
-        tensor = words.elsewhere(cell.frame.get(words.get(_Word.ADDRESS)))
-        block = tensor.moved(_Coordinate().read(cell, words.at(_Word.OFFSET)))
+    def read(self, program: ProgramId, words: View) -> Operand:
+        tensor = words.elsewhere(program.frame.get(words.get(_Word.ADDRESS)))
+        block = tensor.moved(_Coordinate().read(program, words.at(_Word.OFFSET)))
         strides = tuple(map(words.get, (_Word.PLANE, _Word.ROW, _Word.COLUMN)))
         bounds, flags = bounds_of(tensor.pointer, words.get(_Word.SIZE)), map(words.get, (_Word.ADDS, _Word.NATIVE))
         return Operand(block.pointer, strides, bounds, words.get(_Word.MOVER), *[flag != 0 for flag in flags])
@@ -187,8 +187,8 @@ class _Inputs(Kind):
     def write(self, binding: Binding, argument: Sequence[Buffer]) -> Sequence[Any]:
         return [binding.plan.place(*[word for x in argument for word in self._each.write(binding, x)])]
 
-    def read(self, cell: Cell, words: View) -> Callable[[int], Operand]:
-        return lambda n: self._each.read(cell, cell.frame.at(words.get(0) + n * self._each.words))
+    def read(self, program: ProgramId, words: View) -> Callable[[int], Operand]:
+        return lambda n: self._each.read(program, program.frame.at(words.get(0) + n * self._each.words))
 
 
 class Record(Kind):
@@ -211,10 +211,10 @@ class Record(Kind):
         given = _fields_of(argument)
         return [word for name, kind in self._kinds.items() for word in kind.write(binding, given[name])]
 
-    def read(self, cell: Cell, words: View, **constants: object) -> Any:
+    def read(self, program: ProgramId, words: View, **constants: object) -> Any:
         fields, position = {}, 0
         for name, kind in self._kinds.items():
-            fields[name], position = kind.read(cell, words.at(position)), position + kind.words
+            fields[name], position = kind.read(program, words.at(position)), position + kind.words
         return self._make(**fields, **constants)
 
 

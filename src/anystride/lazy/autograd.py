@@ -43,7 +43,7 @@ def _split(tensors: Tensors) -> tuple[Tensors, list[Tensor]]:
     return () if tensors[0] is None else tensors[:RANGES], [x for x in tensors[RANGES:] if x is not None]
 
 
-def _describe(tensors: Tensors, given: Sequence[Any]) -> Results:
+def _fake(tensors: Tensors, given: Sequence[Any]) -> Results:
     return tuple(allocate(layout, _split(tensors)[1][0].device) for layout in settings_from(Settings, given).layouts)
 
 
@@ -179,7 +179,7 @@ def _registered(name: str, results: int, kept_results: tuple[int, ...]) -> Opera
         "ScalarType dtype, str backend",
         results=results,
         rules=Rules(
-            _compute, _describe, _batch, _backward, _tangents, kept_results, constant_results=tuple(range(1, results))
+            _compute, _fake, _batch, _backward, _tangents, kept_results, constant_results=tuple(range(1, results))
         ),
     )
 

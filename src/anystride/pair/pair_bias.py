@@ -89,7 +89,7 @@ def attention_pair_bias(
     _check_single(s, q, k, v, integer("num_heads", num_heads))
     output.check(q.shape[1] * q.shape[3], s.shape[2])
     check_pair(("z", z), of_z, mask, (*q.shape[:3], k.shape[2]), cached)
-    wide, structures = compute_type(dtype), z.shape[0]
+    upcast, structures = compute_type(dtype), z.shape[0]
     if multiplicity is not None and integer("multiplicity", multiplicity) * structures != s.shape[0]:
         raise ValueError(
             f"multiplicity is {multiplicity}, but s has {s.shape[0]} samples for z's batch of {structures}"
@@ -103,16 +103,16 @@ def attention_pair_bias(
         z, structures = x["z"], x["z"].shape[0]
         copies = x["s"].shape[0] // structures if structures else 1
         if projects:
-            projection = pair_bias((z, *[x[name] for name in of_z]), Settings(eps, wide, backend))[0]
+            projection = pair_bias((z, *[x[name] for name in of_z]), Settings(eps, upcast, backend))[0]
         else:
             projection = z if cached else z.movedim(-1, 1)
         mask = mask_by_sample(x["mask"], structures, copies)
         samples = [x[name].unflatten(0, (structures, copies)) for name in "qkv"]
-        mixed = attention((*samples, mask, projection[:, None], None), settings)[0]
-        result = Output(*[x[name] for name in Output._fields]).apply(x["s"], mixed.flatten(0, 1), dtype, backend)
+        attended = attention((*samples, mask, projection[:, None], None), settings)[0]
+        result = Output(*[x[name] for name in Output._fields]).apply(x["s"], attended.flatten(0, 1), dtype, backend)
         return [
             result,
-            *([returned_projection(projection, projects, mask, copies, inf, wide, backend)] if returns else []),
+            *([returned_projection(projection, projects, mask, copies, inf, upcast, backend)] if returns else []),
         ]
 
     operands = {"s": s, "q": q, "k": k, "v": v, **others}
@@ -138,13 +138,13 @@ class Output(NamedTuple):
         check_shape("w_proj_o", self.w_proj_o, "(Dout, H·DH)", self.w_proj_o.shape[0], inner)
         check_shape("b_proj_o", self.b_proj_o, "(Dout,)", self.w_proj_o.shape[0])
 
-    def apply(self, s: Tensor, mixed: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
-        split = mixed.shape[1], mixed.shape[3]
-        gate = contract("rud,hed->ruhe", s, self.w_proj_g.unflatten(0, split), mixed.dtype, backend)
+    def apply(self, s: Tensor, attended: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+        split = attended.shape[1], attended.shape[3]
+        gate = contract("rud,hed->ruhe", s, self.w_proj_g.unflatten(0, split), attended.dtype, backend)
         if self.b_proj_g is not None:
             gate = gate + self.b_proj_g.unflatten(0, split)
-        gated = gate.sigmoid() * mixed.transpose(1, 2)
-        result = contract("ruhe,ohe->ruo", gated, self.w_proj_o.unflatten(1, split), mixed.dtype, backend)
+        gated = gate.sigmoid() * attended.transpose(1, 2)
+        result = contract("ruhe,ohe->ruo", gated, self.w_proj_o.unflatten(1, split), attended.dtype, backend)
         return (result if self.b_proj_o is None else result + self.b_proj_o).to(dtype)
 
 

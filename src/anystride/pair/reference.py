@@ -15,16 +15,16 @@ def pair_bias(operands: Tensors, settings: Settings) -> Tensors:
     return [_Branch(_widened(operands, settings), settings).result.movedim(-1, -3)]
 
 
-def pair_bias_gradients(operands: Tensors, incoming: Tensor, settings: Settings) -> Tensors:
-    return _Branch(_widened(operands, settings), settings).gradients(incoming.movedim(-3, -1))
+def pair_bias_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
+    return _Branch(_widened(operands, settings), settings).gradients(grad_output.movedim(-3, -1))
 
 
 def projection(operands: Tensors, settings: Settings) -> Tensors:
     return [_Gated(_widened(operands, settings), settings).result]
 
 
-def projection_gradients(operands: Tensors, incoming: Tensor, settings: Settings) -> Tensors:
-    of_value, of_gate, of_mask = _Gated(_widened(operands, settings), settings).gradients(incoming)
+def projection_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
+    of_value, of_gate, of_mask = _Gated(_widened(operands, settings), settings).gradients(grad_output)
     if operands[len(BRANCH)] is None:  # The gate reads the value's source.
         of_value[0] = of_value[0] + of_gate[0]
     return *of_value, *of_gate, of_mask
@@ -35,9 +35,9 @@ def update(operands: Tensors, settings: Settings) -> Tensors:
     return leaving.result, entering.result, t
 
 
-def update_gradients(operands: Tensors, incoming: Tensor, settings: Settings) -> Tensors:
+def update_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
     entering, t, leaving = _update(operands, settings)
-    (d_t, *d_value_out), (d_x_out, *d_gate_out), _ = leaving.gradients(incoming)
+    (d_t, *d_value_out), (d_x_out, *d_gate_out), _ = leaving.gradients(grad_output)
     (a, b), (of_a, of_b, of_t) = entering.result.tensor_split(2, -1), triangle_labels(t.ndim, settings.incoming)
     d_ab = torch.cat([torch.einsum(d_t, of_t, b, of_b, of_a), torch.einsum(d_t, of_t, a, of_a, of_b)], -1)
     d_value_in, d_gate_in, d_mask = entering.gradients(d_ab)
@@ -77,18 +77,18 @@ class _Branch:
         self._normed = self._unit * self._norm_weight + (0 if norm_bias is None else norm_bias)
         self.result = self._normed @ weight.T + (0 if bias is None else bias)
 
-    def gradients(self, incoming: Tensor) -> list[Tensor]:
-        incoming = incoming.to(self._unit.dtype)
-        deep = deep_sum_type(incoming.dtype, math.prod(incoming.shape[:-1]), incoming.device)
-        d_normed = incoming @ self._weight
+    def gradients(self, grad_output: Tensor) -> list[Tensor]:
+        grad_output = grad_output.to(self._unit.dtype)
+        deep = deep_sum_type(grad_output.dtype, math.prod(grad_output.shape[:-1]), grad_output.device)
+        d_normed = grad_output @ self._weight
         d_unit = d_normed * self._norm_weight
         along_unit = self._unit * (d_unit * self._unit).mean(-1, keepdim=True)
         return [
             self._scale * (self._centred(d_unit) - along_unit),
             _over_positions(d_normed * self._unit),
             _over_positions(d_normed),
-            incoming.flatten(0, -2).T.to(deep) @ self._normed.flatten(0, -2).to(deep),
-            _over_positions(incoming),
+            grad_output.flatten(0, -2).T.to(deep) @ self._normed.flatten(0, -2).to(deep),
+            _over_positions(grad_output),
         ]
 
     def _centred(self, x: Tensor) -> Tensor:
@@ -106,10 +106,10 @@ class _Gated:
         self._open, self._mask = self._gate.result.sigmoid(), 1 if mask is None else mask[..., None]
         self.result = self._value.result * self._open * self._mask
 
-    def gradients(self, incoming: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    def gradients(self, grad_output: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Of the value's operands, of the gate's, and of the mask."""
         return (
-            self._value.gradients(incoming * self._open * self._mask),
-            self._gate.gradients(incoming * self.result * (1 - self._open)),
-            (incoming * self._value.result * self._open).sum(-1),
+            self._value.gradients(grad_output * self._open * self._mask),
+            self._gate.gradients(grad_output * self.result * (1 - self._open)),
+            (grad_output * self._value.result * self._open).sum(-1),
         )

@@ -81,16 +81,16 @@ def self_attention_pair_bias(
     output.check(inner, width)
     copies = check_pair(("pair_repr", pair_repr), of_z, mask, (samples, heads, tokens, tokens), cached)
     inf, eps, returns = checked_inf(inf), checked_eps(eps), flag("return_z_proj", return_z_proj)
-    scale, wide = None if attn_scale is None else real_number("attn_scale", attn_scale), compute_type(dtype)
+    scale, upcast = None if attn_scale is None else real_number("attn_scale", attn_scale), compute_type(dtype)
 
     def normed(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         with without_autocast(x.device.type):
-            x = (torch.layer_norm if centred else torch.rms_norm)(x.to(wide), x.shape[-1:], eps=eps)
+            x = (torch.layer_norm if centred else torch.rms_norm)(x.to(upcast), x.shape[-1:], eps=eps)
         x = x if weight is None else x * weight
         return x if bias is None else x + bias
 
     def projected(name: str) -> Tensor:
-        x = contract("rnd,ed->rne", s, matrices[f"w_proj_{name}"], wide, backend, dtype)
+        x = contract("rnd,ed->rne", s, matrices[f"w_proj_{name}"], upcast, backend, dtype)
         bias, norm = vectors[f"b_proj_{name}"], (vectors.get(f"w_ln_{name}"), vectors.get(f"b_ln_{name}"))
         x = x if bias is None else x + bias
         x = x if norm[0] is None and norm[1] is None else normed(x, *norm)
@@ -99,10 +99,10 @@ def self_attention_pair_bias(
     s = normed(single_repr, w_ln_a, b_ln_a)
     projection = pair_repr
     if not cached:
-        projection = pair_bias((pair_repr, *of_z.values()), Settings(eps, wide, backend, centred=centred))[0]
+        projection = pair_bias((pair_repr, *of_z.values()), Settings(eps, upcast, backend, centred=centred))[0]
     operands = *map(projected, "qkv"), mask_by_sample(mask, pair_repr.shape[0], copies), projection[:, None], None
-    mixed = attention(
+    attended = attention(
         operands, problem.Settings(scale, None, None, None, 0.0, product_type(dtype, backend), backend, inf)
     )[0]
-    result = output.apply(s, mixed.flatten(0, 1), dtype, backend)
-    return result, returned_projection(projection, not cached, None, 1, inf, wide, backend) if returns else None
+    result = output.apply(s, attended.flatten(0, 1), dtype, backend)
+    return result, returned_projection(projection, not cached, None, 1, inf, upcast, backend) if returns else None

@@ -25,10 +25,10 @@ def pair_bias(plan: Plan, operands: Buffers, results: Buffers, settings: Setting
 
 
 def pair_bias_backward(
-    plan: Plan, operands: Buffers, _: Buffers, incoming: Buffer, gradients: Buffers, settings: Settings
+    plan: Plan, operands: Buffers, _: Buffers, grad_output: Buffer, gradients: Buffers, settings: Settings
 ) -> None:
     _clear(plan, gradients[1:])
-    _project(plan, (*operands, *_UNGATED, None, incoming.movedim(-3, -1), *gradients, *_UNGATED), settings)
+    _project(plan, (*operands, *_UNGATED, None, grad_output.movedim(-3, -1), *gradients, *_UNGATED), settings)
 
 
 def projection(plan: Plan, operands: Buffers, results: Buffers, settings: Settings) -> None:
@@ -36,10 +36,10 @@ def projection(plan: Plan, operands: Buffers, results: Buffers, settings: Settin
 
 
 def projection_backward(
-    plan: Plan, operands: Buffers, _: Buffers, incoming: Buffer, gradients: Buffers, settings: Settings
+    plan: Plan, operands: Buffers, _: Buffers, grad_output: Buffer, gradients: Buffers, settings: Settings
 ) -> None:
     _clear(plan, [x for name, x in zip(PROJECTION, gradients, strict=True) if name not in MOVING])
-    _project(plan, (*operands, None, incoming, *gradients), settings)
+    _project(plan, (*operands, None, grad_output, *gradients), settings)
 
 
 def update(plan: Plan, operands: Buffers, results: Buffers, settings: Settings) -> None:
@@ -51,14 +51,14 @@ def update(plan: Plan, operands: Buffers, results: Buffers, settings: Settings) 
 
 
 def update_backward(
-    plan: Plan, operands: Buffers, saved: Buffers, incoming: Buffer, gradients: Buffers, settings: Settings
+    plan: Plan, operands: Buffers, saved: Buffers, grad_output: Buffer, gradients: Buffers, settings: Settings
 ) -> None:
     """x feeds both projections. The second to be differentiated adds to its gradient, so that only one exists."""
     ab, t = filter(None, saved)
     _clear(plan, gradients[2:])
     steps, d_t = update_steps(operands, t), plan.empty(t)
     wanted = update_steps(gradients, d_t)
-    _project(plan, (*steps.leaving, None, incoming, *wanted.leaving), settings)
+    _project(plan, (*steps.leaving, None, grad_output, *wanted.leaving), settings)
     if not any(wanted.entering):
         return
     d_ab = plan.empty(ab)

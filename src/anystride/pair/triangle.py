@@ -111,8 +111,8 @@ def triangle_attention(
         return attention(operands, settings)[0]
     if not returns_aux:
         return result
-    peak, mass = statistics.unbind(-1)
-    return result, peak + mass.log(), peak.clone()
+    row_max, row_sum = statistics.unbind(-1)
+    return result, row_max + row_sum.log(), row_max.clone()
 
 
 def _check_term(name: str, term: Tensor | None, axes: str, *scores: int) -> None:

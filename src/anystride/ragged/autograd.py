@@ -29,11 +29,11 @@ def product(
     backend: str,
     order: Shape | None = None,
     padding: float | None = None,
-    incoming: Tensor | None = None,
+    grad_table: Tensor | None = None,
 ) -> Tensor:
-    """The terms are the three operands and the result. `incoming` is its gradient's table, if that may differ."""
+    """The terms are the three operands and the result. `grad_table` is its gradient's table, if that may differ."""
     names, operands, labels, packed, tables = zip(*terms, strict=True)
-    tensors, order = (*operands[:_COUNT], *tables, incoming), order or tuple(range(len(shape)))
+    tensors, order = (*operands[:_COUNT], *tables, grad_table), order or tuple(range(len(shape)))
     settings = Settings(*labels, packed, shape, order, padding, dtype, backend, ",".join(names))  # type: ignore[call-arg]
     return _sharded(tensors, settings) if is_sharded(*tensors) else _operator(tensors, settings)[0]
 
@@ -59,7 +59,7 @@ def _device(tensors: Tensors) -> torch.device:
     return next(x.device for x in tensors if x is not None)
 
 
-def _describe(tensors: Tensors, settings: Sequence[Any]) -> Results:
+def _fake(tensors: Tensors, settings: Sequence[Any]) -> Results:
     return (allocate(settings_from(Settings, settings).layout, _device(tensors)),)
 
 
@@ -105,8 +105,8 @@ def _gradients_program(needed: Sequence[bool]) -> Program[Settings]:
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Any:
     if gradients[0] is None:
         return [None] * len(needed)
-    settings, (*others, table, incoming) = settings_from(Settings, call.settings), call.tensors
-    tensors = *others, table if incoming is None else incoming, gradients[0]
+    settings, (*others, table, grad_table) = settings_from(Settings, call.settings), call.tensors
+    tensors = *others, table if grad_table is None else grad_table, gradients[0]
     if settings.backend != "reference" and unwatched(tensors):
         return _gradients_program(tuple(needed))(tensors, settings)
     return _gradients(tensors, settings, needed)
@@ -145,5 +145,5 @@ _operator = Operator(
     "int[] first_labels, int[] second_labels, int[] addend_labels, int[] labels, int[] packed, SymInt[] shape, "
     "int[] order, Scalar? padding, ScalarType dtype, str backend, str names",
     results=1,
-    rules=Rules(_compute, _describe, _batch, _backward, _tangents, held=(_COUNT + TABLES.index("incoming_table"),)),
+    rules=Rules(_compute, _fake, _batch, _backward, _tangents, held=(_COUNT + TABLES.index("grad_table"),)),
 )

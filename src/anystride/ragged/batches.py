@@ -72,11 +72,11 @@ class Flat:
             elements *= sizes[axis]
         ends = elements.cumsum()
         table[:, 0] = ends - elements
-        self.table, self.incoming = torch.from_numpy(table), torch.from_numpy(table.copy())
+        self.table, self.grad_table = torch.from_numpy(table), torch.from_numpy(table.copy())
         self.shape: Shape = (int(ends[-1]) if count else 0,)
 
     def wrap(self, buffer: Tensor) -> Tensor:
-        return wrap_strided(buffer, self.table, self.incoming)
+        return wrap_strided(buffer, self.table, self.grad_table)
 
 
 def packed_first(rank: int, axis: int) -> Shape:

@@ -73,7 +73,7 @@ def matmul(a: Tensor, b: Tensor, *, backend: str | None = None) -> Tensor:
     if ragged or not (left.jagged or right.jagged):
         flat = Flat([owners[label].sizes(label) for label in labels], count)
         result = Term("the result", None, labels, table=flat.table)
-        return flat.wrap(product((*operands, result), flat.shape, dtype, backend, incoming=flat.incoming))
+        return flat.wrap(product((*operands, result), flat.shape, dtype, backend, grad_table=flat.grad_table))
     return product((*operands, Term("the result", None, (COMPONENT, *labels))), (count, *shape), dtype, backend)
 
 

@@ -148,12 +148,12 @@ class _Options(NamedTuple):
 class _Function:
     """Runs a product whose tensors are two factors, the offsets and a bias.
 
-    `describe` checks them, and gives the terms and the result's shape. It also takes a plan's buffers, so that a call
+    `fake` checks them, and gives the terms and the result's shape. It also takes a plan's buffers, so that a call
     which needs no gradient is one program, checks included.
     """
 
-    def __init__(self, describe: Callable[..., tuple[Sequence[Term], Shape]], names: Sequence[str], required: int):
-        self._describe, self._names, self._required = describe, names, required
+    def __init__(self, fake: Callable[..., tuple[Sequence[Term], Shape]], names: Sequence[str], required: int):
+        self._fake, self._names, self._required = fake, names, required
         self._program = Program(self._plan, names=names)
 
     def __call__(self, tensors: Tensors, out_dtype: torch.dtype | None, backend: str | None) -> Tensor:
@@ -165,11 +165,11 @@ class _Function:
             result: Tensor = self._program(tensors, options)
             return result
         dtype = self._result_type(tensors, options)
-        return product(*self._describe(*tensors), dtype, options.backend)
+        return product(*self._fake(*tensors), dtype, options.backend)
 
     def _plan(self, plan: Plan, tensors: Buffers, options: _Options) -> Buffer:
         dtype = self._result_type(tensors, options)
-        return plan_product(plan, *self._describe(*tensors), dtype, options.backend)
+        return plan_product(plan, *self._fake(*tensors), dtype, options.backend)
 
     def _device(self, tensors: Tensors) -> torch.device:
         refuse_jit_tracing("ragged products")

@@ -17,7 +17,7 @@ from anystride.ragged.geometry import Term, Terms
 
 OPERANDS = ("first", "second", "addend")
 TENSORS = (*OPERANDS, "result")
-TABLES = (*(f"{name}_table" for name in TENSORS), "incoming_table")
+TABLES = (*(f"{name}_table" for name in TENSORS), "grad_table")
 """They follow the operands. The last is that of the result's gradient, if it is not the result's own."""
 ABSENT = Term("", None, ())
 

@@ -16,7 +16,7 @@ from anystride.ragged.batches import Batch, Flat, packed_first
 from anystride.ragged.geometry import UNPACKED, Term, Terms, geometry_of
 from anystride.runtime.fused import Definition, register
 
-_OPERANDS = ("source", "table", "result_table", "incoming_table")
+_OPERANDS = ("source", "table", "result_table", "grad_table")
 
 
 class _Settings(NamedTuple):
@@ -48,7 +48,7 @@ def softmax(nested: Tensor, dim: int, *, backend: str | None = None) -> Tensor:
         return batch.jagged.wrap(_operator((batch.tensor, *[batch.table] * 3), settings)[0])
     buffer = Flat([batch.sizes(n) for n in range(batch.rank)], batch.components)
     settings = _Settings(batch.rank, axis, UNPACKED, buffer.shape, dtype, backend)
-    return buffer.wrap(_operator((batch.tensor, batch.table, buffer.table, buffer.incoming), settings)[0])
+    return buffer.wrap(_operator((batch.tensor, batch.table, buffer.table, buffer.grad_table), settings)[0])
 
 
 def _layouts(_: Sequence[Layout | None], settings: _Settings) -> tuple[Layout, ...]:
@@ -103,13 +103,13 @@ def _formula(operands: Tensors, settings: _Settings) -> Tensors:
     return [_by_component(lambda x: x.softmax(settings.axis + 1), given, "result", settings.shape, operands, settings)]
 
 
-def _gradient_formula(operands: Tensors, incoming: Tensor, settings: _Settings) -> Tensors:
-    def gradient(source: Tensor, incoming: Tensor) -> Tensor:
+def _gradient_formula(operands: Tensors, grad_output: Tensor, settings: _Settings) -> Tensors:
+    def gradient(source: Tensor, grad_output: Tensor) -> Tensor:
         result = source.softmax(settings.axis + 1)
-        return result * (incoming - (incoming * result).sum(settings.axis + 1, keepdim=True))
+        return result * (grad_output - (grad_output * result).sum(settings.axis + 1, keepdim=True))
 
     assert operands[0] is not None
-    given = {"source": operands[0], "grad_result": incoming}
+    given = {"source": operands[0], "grad_result": grad_output}
     return _by_component(gradient, given, "grad_source", tuple(operands[0].shape), operands, settings), None, None, None
 
 
@@ -127,6 +127,6 @@ _operator = register(
         plan_backward=_plan_backward,
         run_time=("shape",),
         keeps_result=True,
-        held=(_OPERANDS.index("incoming_table"),),
+        held=(_OPERANDS.index("grad_table"),),
     )
 )

@@ -73,7 +73,7 @@ def register(definition: Definition[_Settings]) -> Operator:
 
 
 class _Fused(Generic[_Settings]):
-    """Registers a definition as two operators. Backward's tensors are the operands, the saved results and the incoming
+    """Registers a definition as two operators. Backward's tensors are the operands, the saved results and the output's
     gradient, and its last setting says which gradients are wanted."""
 
     def __init__(self, definition: Definition[_Settings]) -> None:
@@ -93,7 +93,7 @@ class _Fused(Generic[_Settings]):
             results=1 + len(saved),
             rules=Rules(
                 self._compute,
-                self._describe,
+                self._fake,
                 lambda *call: definition.batch(self.forward, *call),
                 self._backward,
                 self._tangents,
@@ -110,14 +110,14 @@ class _Fused(Generic[_Settings]):
             results=self._count,
             rules=Rules(
                 self._compute_gradients,
-                self._describe_gradients,
+                self._fake_gradients,
                 lambda *call: definition.batch(self._gradients, *call),
                 self._second_backward,
                 self._gradient_tangents,
             ),
         )
 
-    def _describe(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
+    def _fake(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
         return _allocated(self._definition.layouts(_layouts(tensors), self._settings(settings)), tensors)
 
     def _plan(self, saves: bool, plan: Plan, operands: Buffers, settings: _Settings) -> Buffers:
@@ -134,7 +134,7 @@ class _Fused(Generic[_Settings]):
         if settings.backend != "reference":
             results: Results = self._programs[saves](tensors, settings)
         else:
-            results = _filled(self._describe(tensors, given), self._formula(settings, tensors))
+            results = _filled(self._fake(tensors, given), self._formula(settings, tensors))
         if tracing.active:
             self._record("", settings.backend, tensors, settings)
         return results
@@ -155,7 +155,7 @@ class _Fused(Generic[_Settings]):
         tangent = push_forward(partial(self._formula, settings), call.tensors, tangents)[0]
         return tangent, *[None] * len(self._definition.saved)
 
-    def _describe_gradients(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
+    def _fake_gradients(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
         return _allocated(gradient_layouts(_layouts(tensors[: self._count]), settings[-1]), tensors)
 
     def _plan_backward(self, wanted: Sequence[bool], plan: Plan, tensors: Buffers, settings: _Settings) -> Buffers:
@@ -171,7 +171,7 @@ class _Fused(Generic[_Settings]):
     def _wanted_gradients(self, tensors: Tensors, settings: Any, wanted: tuple[bool, ...]) -> Tensors:
         if settings.backend == "reference":
             given = *settings, wanted
-            found = _filled(self._describe_gradients(tensors, given), self._gradient_formula(given, tensors))
+            found = _filled(self._fake_gradients(tensors, given), self._gradient_formula(given, tensors))
             gradients: Tensors = [x if want else None for x, want in zip(found, wanted, strict=True)]
         else:
             if wanted not in self._backward_programs:
@@ -193,7 +193,7 @@ class _Fused(Generic[_Settings]):
     def _gradient_tangents(self, call: Call, tangents: Tensors) -> Tensors:
         self._record("_backward_tangent", "reference", call.tensors, self._settings(call.settings[:-1]))
         found = push_forward(partial(self._gradient_formula, call.settings), call.tensors, tangents)
-        zeros = (x.zero_() for x in self._describe_gradients(call.tensors, call.settings))
+        zeros = (x.zero_() for x in self._fake_gradients(call.tensors, call.settings))
         return [zero if x is None else x for x, zero in zip(found, zeros, strict=True)]
 
     def _formula(self, settings: _Settings, tensors: Tensors) -> Tensors:
@@ -204,10 +204,10 @@ class _Fused(Generic[_Settings]):
 
     def _gradient_formula(self, given: Sequence[Any], tensors: Tensors) -> Tensors:
         """It works from the operands alone, so the saved results pass as constants."""
-        operands, incoming = tensors[: self._count], tensors[-1]
-        assert incoming is not None
-        with without_autocast(incoming.device.type):
-            found = self._definition.gradient_formula(operands, incoming, self._settings(given[:-1]))
+        operands, grad_output = tensors[: self._count], tensors[-1]
+        assert grad_output is not None
+        with without_autocast(grad_output.device.type):
+            found = self._definition.gradient_formula(operands, grad_output, self._settings(given[:-1]))
         rows = zip(found, operands, given[-1], strict=True)
         return [g.to(x.dtype) if want and g is not None and x is not None else None for g, x, want in rows]
 

@@ -117,7 +117,8 @@ class Program(Generic[_Settings]):
         """What the settings add to the key, and to the inputs."""
         if not self._run_time:
             return [self, settings], []
-        key, inputs = [*settings, self], []
+        key = [*settings, self]
+        inputs: list[Any] = []
         for place in map(settings._fields.index, self._run_time):
             setting = settings[place]
             key[place] = len(setting) if type(setting) is tuple else type(setting)
@@ -155,7 +156,9 @@ def run_once(function: Callable[..., Any], tensors: Tensors, *arguments: Any) ->
     return returned(frame, held)
 
 
-def recall(function: Callable[[Any, Sequence[Shape]], _Result], options: Any, shapes: Sequence[Shape]) -> _Result:
+def cached_by_shape(
+    function: Callable[[Any, Sequence[Shape]], _Result], options: Any, shapes: Sequence[Shape]
+) -> _Result:
     """`function(options, shapes)`, for a pure function that returns nested tuples. It is traced like a program's.
 
     It is simply called for PyTorch's symbolic sizes, and for options that cannot be hashed.

@@ -1,8 +1,8 @@
-"""The backward kernel."""
+"""Flash attention, backward."""
 
 from dataclasses import dataclass, replace
 
-from anystride.attention.cpu.forward_kernel import MASS, PEAK
+from anystride.attention.cpu.forward_kernel import ROW_MAX, ROW_SUM
 from anystride.attention.cpu.scores import Dropout, Scores, ScoreTile, Scoring, SharedTiles
 from anystride.jit import (
     Input,
@@ -19,22 +19,22 @@ from anystride.jit import (
     constant,
     exp_nonpositive,
     fill,
-    finite_peak,
+    finite_max,
+    gemm,
     lift,
     loop,
     minimum,
-    multiply,
     rescale,
     when,
     where,
 )
 
-SHIFT, CENTRE = PEAK, MASS  # what backward keeps in the places of a row's statistics
+SHIFT, DELTA = ROW_MAX, ROW_SUM  # what backward keeps in the places of a row's statistics
 
 
 @dataclass(frozen=True, eq=False)
 class Tiles(SharedTiles):
-    incoming: Tile
+    grad_output: Tile
     results_transposed: Tile
     keys: Tile
     values_transposed: Tile
@@ -60,17 +60,17 @@ def attend_backward(
 ) -> None:
     """Any of the five gradients, from five products for each tile.
 
-    With E = exp(scores - peak), G = grad_result / mass, W dropout's factors, and centre = Σ G · result::
+    With E = exp(scores - row_max), G = grad_result / row_sum, W dropout's factors, and delta = Σ G · result::
 
-        d_scores = E · (W · G Vᵀ - centre)        grad_mask = grad_bias = d_scores
+        d_scores = E · (W · G Vᵀ - delta)        grad_mask = grad_bias = d_scores
         grad_value = (W · E)ᵀ G                   grad_query = scale d_scores K        grad_key = scale d_scoresᵀ Q
 
-    A cell sums its span's query gradient over all its keys, and a block's key and value gradients over all its
-    queries, in scratch. The plan lets no other thread write where a cell does, and says whether each store adds.
+    A program sums its span's query gradient over all its keys, and a block's key and value gradients over all its
+    queries, in scratch. The plan lets no other thread write where a program does, and says whether each store adds.
     """
     backward = _Backward(scoring, tiles, gradients)
     scores = backward.scores
-    with when(scoring.position.along_chunks > 0):
+    with when(scoring.position.along_splits > 0):
         backward.start_span(*map(scores.extent.of_queries, (result, statistics, grad_result)))
         for start, count, number, last in scores.key_blocks(whole=backward.overwrites_keys):
             packed = Var(False)
@@ -87,7 +87,7 @@ def attend_backward(
 
 
 class _Gradient:
-    """An output, which may be absent, and the scratch in which a cell forms its part."""
+    """An output, which may be absent, and the scratch in which a program forms its part."""
 
     def __init__(self, operand: Operand, sums: View, members: Value) -> None:
         self.wanted, self.sums = operand.present, sums
@@ -120,7 +120,7 @@ class _Backward:
         self._width, self._value_width = scoring.tiling.width, scoring.tiling.value_width
         self._key, self._value = extent.of_keys(scoring.key), extent.of_keys(scoring.value)
         self._keys, self._values = tiles.keys, tiles.values_transposed
-        self._incoming, self._row_numbers = tiles.incoming, tiles.row_numbers
+        self._grad_output, self._row_numbers = tiles.grad_output, tiles.row_numbers
         self._slopes, self._d_scores = tiles.slopes.part(0), tiles.d_scores
 
         def along_keys(operand: Operand, sums: View) -> _Gradient:
@@ -146,14 +146,14 @@ class _Backward:
             self._tiles.results_transposed,
         )
         self.scores.pack_queries()
-        grad_result.load(self._incoming, members, queries, width)
+        grad_result.load(self._grad_output, members, queries, width)
         statistics.T.load(self._row_numbers, members, 2, queries)
         for top in loop(0, queries, self.scores.tiling.tile_rows):
             height = minimum(self.scores.tiling.tile_rows, queries - top)
             result.at(0, top).T.load(results, members, width, height)
             for member in loop(0, members):
-                incoming, numbers = self._incoming.part(member).at(top), self._row_numbers.part(member).at(0, top)
-                _prepare_rows(incoming, results.part(member), numbers, self.scores.tile, height, width)
+                grad_output, numbers = self._grad_output.part(member).at(top), self._row_numbers.part(member).at(0, top)
+                _prepare_rows(grad_output, results.part(member), numbers, self.scores.tile, height, width)
         self._d_query.clear(queries, self._width)
 
     def start_block(self, start: Value, count: Value) -> None:
@@ -168,12 +168,12 @@ class _Backward:
         """Add one member's share of one tile to every gradient."""
         height, count, width, value_width = tile.height, tile.width, self._width, self._value_width
         weights, d_scores = self.scores.tile, self._d_scores.part(member)
-        incoming = self._incoming.part(member).at(tile.top)
+        grad_output = self._grad_output.part(member).at(tile.top)
 
         self.scores.compute(tile, member, self._slopes)
-        multiply(
+        gemm(
             d_scores,
-            incoming,
+            grad_output,
             self._values.part(member).at(0, tile.inset),
             height,
             count,
@@ -186,7 +186,7 @@ class _Backward:
         with when(self._d_value.wanted):
             self._dropout.apply(weights, tile, member)
             d_values = self._d_value.sums.part(member).at(tile.inset)
-            multiply(d_values, weights.T, incoming, count, value_width, height, add=True)
+            gemm(d_values, weights.T, grad_output, count, value_width, height, add=True)
 
         capped = self.scores.softcap != 0
         with when(capped):
@@ -194,7 +194,7 @@ class _Backward:
         d_products = d_scores.unless(capped, self._slopes)
         with when(self._d_key.wanted):
             d_keys, queries = self._d_key.sums.part(member), self.scores.scaled_queries.part(member)
-            multiply(
+            gemm(
                 d_keys.at(tile.inset),
                 d_products.T,
                 queries.at(tile.top),
@@ -206,7 +206,7 @@ class _Backward:
             )
         with when(self._d_query.wanted):
             d_queries, keys = self._d_query.sums.part(member), self._keys.part(member)
-            multiply(
+            gemm(
                 d_queries.at(tile.top),
                 d_products,
                 keys.at(tile.inset),
@@ -237,33 +237,33 @@ class _Backward:
 
 
 @Routine
-def _prepare_rows(incoming: View, results: View, numbers: View, spare: View, rows: Value, width: Value) -> None:
-    """Divide each row of the incoming gradient by its mass, and turn its statistics into its shift and centre.
+def _prepare_rows(grad_output: View, results: View, numbers: View, spare: View, rows: Value, width: Value) -> None:
+    """Divide each row of grad_output by row_sum, and turn its statistics into its shift and delta.
 
-    The centres are the diagonal of a product, so that they round as the weights' gradients do. Where one key has all
+    The deltas are the diagonal of a product, so that they round as the weights' gradients do. Where one key has all
     the weight, the two then cancel exactly, however large the scale that follows.
     """
     for r in loop(0, rows):
-        mass = numbers.get(MASS, r)
-        inverse = 1 / mass
-        for d in loop(0, width, incoming.lanes):
-            incoming[r, d] = where(mass == 0, 0, incoming[r, d] * inverse)
-        numbers.set((SHIFT, r), finite_peak(numbers.get(PEAK, r)))
-    for top in loop(0, rows, incoming.lanes):
-        count = minimum(incoming.lanes, rows - top)
-        multiply(spare, incoming.at(top), results.at(0, top), count, count, width)
+        row_sum = numbers.get(ROW_SUM, r)
+        inverse = 1 / row_sum
+        for d in loop(0, width, grad_output.lanes):
+            grad_output[r, d] = where(row_sum == 0, 0, grad_output[r, d] * inverse)
+        numbers.set((SHIFT, r), finite_max(numbers.get(ROW_MAX, r)))
+    for top in loop(0, rows, grad_output.lanes):
+        count = minimum(grad_output.lanes, rows - top)
+        gemm(spare, grad_output.at(top), results.at(0, top), count, count, width)
         for r in loop(0, count):
-            numbers.set((CENTRE, top + r), spare.get(r, r))
+            numbers.set((DELTA, top + r), spare.get(r, r))
 
 
 @Routine
 def _through_softmax(scores: View, gradient: View, numbers: View, rows: Value, columns: Value) -> None:
     """Turn scores into unnormalised weights, and the gradient of the weights into that of the scores."""
     for r in loop(0, rows):
-        shift, centre = numbers.broadcast(SHIFT, r), numbers.broadcast(CENTRE, r)
+        shift, delta = numbers.broadcast(SHIFT, r), numbers.broadcast(DELTA, r)
         for c in loop(0, columns, scores.lanes):
             scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)
-            gradient[r, c] = weights * (gradient[r, c] - centre)
+            gradient[r, c] = weights * (gradient[r, c] - delta)
 
 
 @Routine

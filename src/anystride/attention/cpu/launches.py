@@ -10,12 +10,12 @@ from torch import Tensor
 
 from anystride.attention import dropout
 from anystride.attention.cpu.backward_kernel import attend_backward
-from anystride.attention.cpu.forward_kernel import attend_forward, merge_chunks
+from anystride.attention.cpu.forward_kernel import attend_forward, merge_splits
 from anystride.attention.cpu.plan import Box, Sweep, plan_sweeps
 from anystride.attention.cpu.scores import Listed, Rule
 from anystride.attention.cpu.tiling import MEMBERS, scratch_shapes
 from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS, Settings
-from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, KEYS, QUERIES, TERMS, Space, Strides
+from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, BIASES, KEYS, QUERIES, Space, Strides
 from anystride.core.division import ceil_div
 from anystride.core.layouts import Shape, dense_strides
 from anystride.core.operands import compute_type
@@ -28,7 +28,7 @@ def attend(plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Se
     dtype = compute_type(settings.dtype)
     for sweep in plan_sweeps(space, {name: x.dtype for name, x in tensors.items()}, dtype, plan.threads):
         for name, output in sweep.outputs.items():
-            if not output.copies and (output.adds or (name in TERMS and space.banded)):
+            if not output.copies and (output.adds or (name in BIASES and space.banded)):
                 plan.zero(tensors[name])
         for box in sweep.boxes(dtype):
             launch(plan, sweep, box, tensors, settings)
@@ -39,7 +39,7 @@ def attend(plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Se
 def launch(plan: Plan, sweep: Sweep, box: Box, tensors: Mapping[str, Buffer], settings: Settings) -> None:
     """One kernel over one box. With a "sequence" among the tensors, the space's first axis counts that table's rows."""
     space, dtype, grid = sweep.space, compute_type(settings.dtype), Grid()
-    corner, chunk = _corner(sweep, box, grid)
+    corner, split_id = _corner(sweep, box, grid)
     partials = _partials(plan, sweep, box, dtype)
 
     def operand(name: str) -> Buffer | None:
@@ -52,7 +52,7 @@ def launch(plan: Plan, sweep: Sweep, box: Box, tensors: Mapping[str, Buffer], se
                 [step if stride else 0 for step, stride in zip(copies.strides[1:], strides.along, strict=False)]
             )
             within = [index - start for index, start in zip(corner, box.origin, strict=True)]
-            own = copies.at(chunk if sweep.outputs[name].copies > 1 else 0)
+            own = copies.at(split_id if sweep.outputs[name].copies > 1 else 0)
             block = _block(name, own, replace(strides, along=along, feature=1), within)
         elif name not in sweep.outputs or (block := operand(name)) is None:  # type: ignore[assignment]
             return None
@@ -70,10 +70,10 @@ def launch(plan: Plan, sweep: Sweep, box: Box, tensors: Mapping[str, Buffer], se
     if "grad_result" in tensors:
         arguments |= {name: operand(name) for name in (*FORWARD_RESULTS, "grad_result")}
         arguments["gradients"] = {name.removeprefix("grad_"): output(name) for name in GRADIENTS}
-        attend_backward.launch(plan, grid, dtype, sweep.cell_work, sweep.threads, **arguments)
+        attend_backward.launch(plan, grid, dtype, sweep.program_work, sweep.threads, **arguments)
     else:
         arguments |= {name: output(name) for name in FORWARD_RESULTS}
-        attend_forward.launch(plan, grid, dtype, sweep.cell_work, sweep.threads, **arguments)
+        attend_forward.launch(plan, grid, dtype, sweep.program_work, sweep.threads, **arguments)
         if partials:
             _merge(plan, partials["result"], partials["statistics"])
             partials = {name: x.narrow(0, 0, 1) for name, x in partials.items() if name in tensors}
@@ -86,17 +86,17 @@ def launch(plan: Plan, sweep: Sweep, box: Box, tensors: Mapping[str, Buffer], se
 
 
 def _corner(sweep: Sweep, box: Box, grid: Grid) -> tuple[list[int], int]:
-    """Give the grid its axes, and return a cell's first index along each of the space's, and its chunk."""
-    cells = list(map(ceil_div, box.sizes, sweep.block))
-    if sweep.chunked is not None:
-        cells[sweep.chunked] = ceil_div(cells[sweep.chunked], sweep.chunks)
-    numbers = [grid.axis(count, axis in sweep.serial) for axis, count in enumerate(cells, -len(cells))]
-    chunk = grid.axis(sweep.chunks)
-    if sweep.chunked is not None:
-        numbers[sweep.chunked] = numbers[sweep.chunked] * sweep.chunks + chunk
+    """Give the grid its axes, and return a program's first index along each of the space's, and its split."""
+    programs = list(map(ceil_div, box.sizes, sweep.block))
+    if sweep.split_axis is not None:
+        programs[sweep.split_axis] = ceil_div(programs[sweep.split_axis], sweep.num_splits)
+    numbers = [grid.axis(count, axis in sweep.serial) for axis, count in enumerate(programs, -len(programs))]
+    split_id = grid.axis(sweep.num_splits)
+    if sweep.split_axis is not None:
+        numbers[sweep.split_axis] = numbers[sweep.split_axis] * sweep.num_splits + split_id
     if QUERIES not in sweep.serial:  # Later queries see more keys under causality, and long tasks should go first.
-        numbers[QUERIES] = cells[QUERIES] - 1 - numbers[QUERIES]
-    return [start + n * block for start, n, block in zip(box.origin, numbers, sweep.block, strict=True)], chunk
+        numbers[QUERIES] = programs[QUERIES] - 1 - numbers[QUERIES]
+    return [start + n * block for start, n, block in zip(box.origin, numbers, sweep.block, strict=True)], split_id
 
 
 def _partials(plan: Plan, sweep: Sweep, box: Box, dtype: torch.dtype) -> dict[str, Buffer]:
@@ -112,12 +112,12 @@ def _partials(plan: Plan, sweep: Sweep, box: Box, dtype: torch.dtype) -> dict[st
 
 
 def _merge(plan: Plan, results: Buffer, statistics: Buffer) -> None:
-    """Merge forward's chunks, row by row, into the first."""
-    (chunks, *rows, width), grid = results.shape, Grid()
+    """Merge forward's splits, row by row, into the first."""
+    (num_splits, *rows, width), grid = results.shape, Grid()
     row = grid.axis(math.prod(rows))
     results, statistics = (x.strided((x.strides[0], 1), row * x.shape[-1]) for x in (results, statistics))
-    arguments = {"results": results, "statistics": statistics, "chunks": chunks, "width": width}
-    merge_chunks.launch(plan, grid, results.dtype, chunks * width, 1, **arguments)
+    arguments = {"results": results, "statistics": statistics, "num_splits": num_splits, "width": width}
+    merge_splits.launch(plan, grid, results.dtype, num_splits * width, 1, **arguments)
 
 
 def _dot(a: Sequence[int], b: Shape) -> int:
@@ -125,7 +125,7 @@ def _dot(a: Sequence[int], b: Shape) -> int:
 
 
 def _block(name: str, tensor: Buffer, strides: Strides, corner: Sequence[int]) -> Buffer:
-    """The planes, rows and columns of a tensor that a cell works on."""
+    """The planes, rows and columns of a tensor that a program works on."""
     members, queries, keys = strides.along[MEMBERS:]
     rows = keys if name in ALONG_KEYS else queries
     columns = strides.feature if name in (*ALONG_QUERIES, *ALONG_KEYS) else keys
@@ -143,7 +143,7 @@ def _position(sweep: Sweep, corner: Sequence[int]) -> dict[str, int]:
         "members": length(MEMBERS),
         "queries": length(QUERIES),
         "keys": length(KEYS),
-        "along_chunks": length(sweep.chunked or MEMBERS),
+        "along_splits": length(sweep.split_axis or MEMBERS),
         "band_low": space.low + corner[QUERIES] - corner[KEYS],
         "band_high": space.high + corner[QUERIES] - corner[KEYS],
         "first_key": corner[KEYS],

@@ -1,7 +1,7 @@
-"""How a problem is divided among cells and threads. All here is pure: no tensor is touched and no kernel built.
+"""How a problem is divided among programs and threads. All here is pure: no tensor is touched and no kernel built.
 
-Results repeat bit for bit because each has one owner. Along an axis over which some gradient is summed, cells are
-the steps of one task, taken in order. If that leaves too few tasks, one such axis is dealt out to a few chunks,
+Results repeat bit for bit because each has one owner. Along an axis over which some gradient is summed, programs are
+the steps of one task, taken in order. If that leaves too few tasks, one such axis is dealt out to a few splits,
 each with its own copy of the sums. If those copies would be too large, the gradients get separate sweeps.
 """
 
@@ -24,9 +24,9 @@ from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS
 from anystride.attention.space import (
     ALONG_KEYS,
     ALONG_QUERIES,
+    BIASES,
     KEYS,
     QUERIES,
-    TERMS,
     Space,
     Strides,
     with_heads_as_queries,
@@ -62,8 +62,8 @@ class Machine:
     dtype: torch.dtype
     """The type computed in."""
     threads: int
-    cell_work: int
-    """The most multiply-adds in one cell, so that an interrupt is answered soon."""
+    program_work: int
+    """The most multiply-adds in one program, so that an interrupt is answered soon."""
 
 
 @dataclass(frozen=True)
@@ -95,33 +95,33 @@ class Sweep:
     threads: int
     outputs: Mapping[str, Output]
     serial: tuple[int, ...] = ()
-    chunked: int | None = None
-    chunks: int = 1
-    """Cell n of the `chunked` axis belongs to chunk n % chunks."""
+    split_axis: int | None = None
+    num_splits: int = 1
+    """Program n along `split_axis` belongs to split n % num_splits."""
     order: tuple[int | None, ...] = ()
     """Which of the call's axes each of the space's is."""
 
     @property
     def block(self) -> Shape:
-        """The size of a cell along each axis."""
+        """The size of a program along each axis."""
         return (*[1] * (len(self.space.sizes) - 3), self.tiling.group, self.tiling.query_span, self.tiling.key_span)
 
     @property
-    def cells(self) -> Shape:
+    def programs(self) -> Shape:
         return tuple(map(ceil_div, self.space.sizes, self.block))
 
     @property
     def owned(self) -> list[int]:
-        """The axes along which cells belong to different tasks."""
+        """The axes along which programs belong to different tasks."""
         return [axis for axis in range(-len(self.space.sizes), 0) if axis not in self.serial]
 
     @property
     def tasks(self) -> int:
-        cells = self.cells
-        return math.prod(cells[axis] for axis in self.owned) * self.chunks
+        programs = self.programs
+        return math.prod(programs[axis] for axis in self.owned) * self.num_splits
 
     @property
-    def cell_work(self) -> int:
+    def program_work(self) -> int:
         return _work(self.space, self.block)
 
     def partial_shape(self, name: str, sizes: Shape) -> Shape:
@@ -137,7 +137,7 @@ class Sweep:
         return torch.float64 if any(output.long for output in self.outputs.values()) else dtype
 
     def smallest_box(self) -> Shape:
-        """The sizes of what one task, or one set of chunks, covers."""
+        """The sizes of what one task, or one set of splits, covers."""
         block = self.block
         return tuple(self.space.sizes[axis] if axis in self.serial else block[axis] for axis in range(-len(block), 0))
 
@@ -189,11 +189,11 @@ def _typical(space: Space, work: int) -> Space:
 
 
 def _fitted(sweep: Sweep, space: Space) -> Sweep:
-    """With as many cells and blocks as the typical space has, or fewer, of even sizes that are no larger."""
-    space, tiling, cells = space.reordered(sweep.order), sweep.tiling, sweep.cells
+    """With as many programs and blocks as the typical space has, or fewer, of even sizes that are no larger."""
+    space, tiling, programs = space.reordered(sweep.order), sweep.tiling, sweep.programs
 
     def span(axis: int, multiple: int) -> int:
-        return sym_min(piece_size(space.sizes[axis], cells[axis], multiple), sweep.block[axis])
+        return sym_min(piece_size(space.sizes[axis], programs[axis], multiple), sweep.block[axis])
 
     group, queries, keys = span(MEMBERS, 1), span(QUERIES, ROW_MULTIPLE), span(KEYS, KEY_MULTIPLE)
     block = sym_min(piece_size(keys, ceil_div(keys, tiling.key_block), KEY_MULTIPLE), tiling.key_block)
@@ -207,13 +207,13 @@ def plan_forward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machi
     sweep = _first_sweep(space, dtypes, machine, _MOST_MEMBERS)
     sweep = _cut_for_interrupts(sweep, QUERIES, machine)
     sweep = _cut_for_threads(replace(sweep, outputs=dict.fromkeys(FORWARD_RESULTS, Output())), QUERIES)
-    chunks = min(pieces_to_fill(sweep.tasks, sweep.threads), sweep.cell_work // _SPLIT_WORK)
-    if chunks <= 1:
+    num_splits = min(pieces_to_fill(sweep.tasks, sweep.threads), sweep.program_work // _SPLIT_WORK)
+    if num_splits <= 1:
         return sweep
-    split = _with_span(sweep, KEYS, piece_size(sweep.space.sizes[KEYS], chunks, KEY_MULTIPLE))
-    chunks = split.cells[KEYS]
-    outputs = dict.fromkeys(FORWARD_RESULTS, Output(copies=chunks))
-    split = replace(split, serial=(KEYS,), chunked=KEYS, chunks=chunks, outputs=outputs)
+    split = _with_span(sweep, KEYS, piece_size(sweep.space.sizes[KEYS], num_splits, KEY_MULTIPLE))
+    num_splits = split.programs[KEYS]
+    outputs = dict.fromkeys(FORWARD_RESULTS, Output(copies=num_splits))
+    split = replace(split, serial=(KEYS,), split_axis=KEYS, num_splits=num_splits, outputs=outputs)
     return split if _partials_fit(split, machine) else sweep
 
 
@@ -243,10 +243,10 @@ def _first_sweep(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machi
 
 
 def _members(space: Space, dtypes: Mapping[str, torch.dtype], limit: int) -> tuple[tuple[int | None, ...], int]:
-    """An order of the axes, and how many members a cell may take: chosen for the sake of the operand moved most."""
+    """An order of the axes, and how many members a program may take: chosen for the sake of the operand moved most."""
     batch = [axis for axis in range(len(space.sizes) - 2) if space.sizes[axis] > 1]
     members, group, heaviest = None, 1, 0.0
-    for name in (*ALONG_QUERIES, *ALONG_KEYS, *TERMS):
+    for name in (*ALONG_QUERIES, *ALONG_KEYS, *BIASES):
         if name in dtypes and (strides := space.operands[name]):
             # The elements of this operand that are moved for each score.
             traffic = strides.width / math.prod(space.sizes[a] for a in (QUERIES, KEYS) if not strides.along[a])
@@ -282,10 +282,10 @@ def _gradient_sweep(first: Sweep, dtypes: Mapping[str, torch.dtype], machine: Ma
             sweep = _cut_for_threads(sweep, axis)
 
     candidates = [sweep]
-    chunks = min(pieces_to_fill(sweep.tasks, sweep.threads), _work(sweep.space, sweep.space.sizes) // _SPLIT_WORK)
-    for axis in sweep.serial if chunks > 1 else ():
-        cut = _cut_for_threads(sweep, axis, chunks) if axis in (QUERIES, KEYS) else sweep
-        candidates.append(replace(cut, chunked=axis, chunks=min(chunks, cut.cells[axis])))
+    num_splits = min(pieces_to_fill(sweep.tasks, sweep.threads), _work(sweep.space, sweep.space.sizes) // _SPLIT_WORK)
+    for axis in sweep.serial if num_splits > 1 else ():
+        cut = _cut_for_threads(sweep, axis, num_splits) if axis in (QUERIES, KEYS) else sweep
+        candidates.append(replace(cut, split_axis=axis, num_splits=min(num_splits, cut.programs[axis])))
     candidates = [_with_gradients(candidate, dtypes, machine) for candidate in candidates]
     fitting = [candidate for candidate in candidates if _partials_fit(candidate, machine)] or candidates[:1]
     return min(fitting, key=lambda x: (round(_duration(x), 1), x.partial_elements(x.space.sizes)))
@@ -297,15 +297,15 @@ def _is_summed(sweep: Sweep, name: str, axis: int) -> bool:
 
 def _with_gradients(sweep: Sweep, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sweep:
     """Decide how each gradient is written, and shorten the spans that tasks own until partial results fit."""
-    outputs, cells = {}, sweep.cells
+    outputs, programs = {}, sweep.programs
     for name, dtype in dtypes.items():
         summed = [axis for axis in sweep.serial if _is_summed(sweep, name, axis)]
         in_scratch = KEYS if name in ALONG_QUERIES else QUERIES if name in ALONG_KEYS else None
-        adds = any(axis != in_scratch or cells[axis] > 1 for axis in summed)
-        additions = math.prod(cells[axis] if axis == in_scratch else sweep.space.sizes[axis] for axis in summed)
+        adds = any(axis != in_scratch or programs[axis] > 1 for axis in summed)
+        additions = math.prod(programs[axis] if axis == in_scratch else sweep.space.sizes[axis] for axis in summed)
         long = additions > _LONGEST_CHAIN and machine.dtype != torch.float64
         # A narrower type would round at every addition.
-        copies = sweep.chunks if sweep.chunked in summed else int(long or (adds and dtype != machine.dtype))
+        copies = sweep.num_splits if sweep.split_axis in summed else int(long or (adds and dtype != machine.dtype))
         outputs[name] = Output(adds, copies, long)
     sweep = replace(sweep, outputs=outputs)
     while not _partials_fit(sweep, machine):
@@ -318,21 +318,21 @@ def _with_gradients(sweep: Sweep, dtypes: Mapping[str, torch.dtype], machine: Ma
 
 
 def _cut_for_interrupts(sweep: Sweep, axis: int, machine: Machine) -> Sweep:
-    while sweep.cell_work > machine.cell_work and sweep.block[axis] > 1:
+    while sweep.program_work > machine.program_work and sweep.block[axis] > 1:
         sweep = _with_span(sweep, axis, ceil_div(sweep.block[axis], 2))
     return sweep
 
 
-def _cut_for_threads(sweep: Sweep, axis: int, chunks: int = 0) -> Sweep:
-    """Shorten the span along `axis`, to give the threads, or so many chunks, even shares."""
-    size, cells = sweep.space.sizes[axis], sweep.cells[axis]
-    others, takers = (1, chunks) if chunks else (sweep.tasks // cells, sweep.threads)
+def _cut_for_threads(sweep: Sweep, axis: int, num_splits: int = 0) -> Sweep:
+    """Shorten the span along `axis`, to give the threads, or so many splits, even shares."""
+    size, programs = sweep.space.sizes[axis], sweep.programs[axis]
+    others, takers = (1, num_splits) if num_splits else (sweep.tasks // programs, sweep.threads)
     if takers == 1:
         return sweep
     # Threads finish together if each has many pieces. That is worth short spans only if pieces differ in work.
     many = min(ceil_div(16 * takers, others), size // 512)
     enough = ceil_div(4 * takers, others) if sweep.space.banded else 1
-    pieces = max(cells, many, enough)
+    pieces = max(programs, many, enough)
     pieces = pieces_to_fill(others, takers, least=pieces)
     multiple = ROW_MULTIPLE if axis == QUERIES else KEY_MULTIPLE
     span = piece_size(size, max(1, min(pieces, size // (2 * _PACKING_ROWS))), multiple)
@@ -357,11 +357,11 @@ def _work(space: Space, sizes: Shape) -> int:
 
 def _duration(sweep: Sweep) -> float:
     """In matrix products: two give the scores and their gradient, and one more each the query, key and value."""
-    products = 2 + sum(name not in TERMS for name in sweep.outputs)
-    dealt = occupancy(sweep.cells[sweep.chunked], sweep.chunks) if sweep.chunked is not None else 1
+    products = 2 + sum(name not in BIASES for name in sweep.outputs)
+    dealt = occupancy(sweep.programs[sweep.split_axis], sweep.num_splits) if sweep.split_axis is not None else 1
     return products / occupancy(sweep.tasks, sweep.threads) / dealt
 
 
 def _partials_fit(sweep: Sweep, machine: Machine) -> bool:
     itemsize = sweep.partial_type(machine.dtype).itemsize
-    return sweep.partial_elements(sweep.smallest_box()) * itemsize <= PARTIAL_BYTES * sweep.chunks
+    return sweep.partial_elements(sweep.smallest_box()) * itemsize <= PARTIAL_BYTES * sweep.num_splits

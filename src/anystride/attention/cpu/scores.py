@@ -32,12 +32,12 @@ from anystride.jit import (
     clamp,
     constant,
     first_lanes,
+    gemm,
     lane_numbers,
     lift,
     loop,
     maximum,
     minimum,
-    multiply,
     repeat,
     rescale,
     tanh,
@@ -61,13 +61,13 @@ class Tiling:
 
 @dataclass(frozen=True, eq=False)
 class Position:
-    """Where a cell lies in the space, and how much of it the cell has."""
+    """Where a program lies in the space, and how much of it the program has."""
 
     members: Coordinate
     queries: Coordinate
     keys: Coordinate
-    along_chunks: Coordinate
-    """Nothing, where chunks have unequal numbers of cells and this one is past the end."""
+    along_splits: Coordinate
+    """Nothing, where splits have unequal numbers of programs and this one is past the end."""
     band_low: Coordinate
     band_high: Coordinate
     first_key: Coordinate
@@ -115,7 +115,7 @@ class SharedTiles:
 
 @dataclass(frozen=True, eq=False)
 class ScoreTile:
-    """Queries top .. top + height and keys left .. left + width, counted from the cell's corner."""
+    """Queries top .. top + height and keys left .. left + width, counted from the program's corner."""
 
     top: Value
     height: Value
@@ -137,7 +137,7 @@ Rule = enum.IntEnum("Rule", "ADDITIVE BOOLEAN PENALTY LENGTHS", start=0)
 """What a term's numbers mean. The last two are made additive as they are loaded."""
 
 
-class Term:
+class Bias:
     """A mask or a bias."""
 
     def __init__(self, operand: Operand, tiles: View, rule: Value, scoring: Scoring) -> None:
@@ -168,7 +168,7 @@ class Term:
 
     def apply(self, scores: View, tile: ScoreTile, member: Value) -> None:
         with when(self.operand.present):
-            _add_term(scores, self._numbers(tile).part(member), tile.height, tile.width, self._hiding, self._weight)
+            _add_bias(scores, self._numbers(tile).part(member), tile.height, tile.width, self._hiding, self._weight)
 
     def _in_place(self, tile: ScoreTile) -> Value:
         return (self._rule == Rule.ADDITIVE) & self.operand.needs_no_loading(self._tiles.dtype, tile.width)
@@ -184,7 +184,7 @@ Listed = enum.IntEnum("Listed", "FIRST_QUERY QUERIES FIRST_KEY KEYS FIRST_ROW", 
 
 
 class Extent:
-    """A cell's queries and keys. They are a sequence from the table if there is one, or a part of the space."""
+    """A program's queries and keys. They are a sequence from the table if there is one, or a part of the space."""
 
     def __init__(self, table: Operand, position: Position) -> None:
         words = {word: Var(0) for word in Listed}
@@ -204,7 +204,7 @@ class Extent:
 
 
 class Scores:
-    """A cell's share of the scores."""
+    """A program's share of the scores."""
 
     def __init__(self, x: Scoring, tiles: SharedTiles) -> None:
         self.tiling, self.members, self.extent = x.tiling, x.position.members, Extent(x.sequence, x.position)
@@ -213,8 +213,8 @@ class Scores:
         self.scaled_queries, self.tile, self._keys = tiles.queries, tiles.scores.part(0), tiles.keys_transposed
         self._query, self._key = self.extent.of_queries(x.query), self.extent.of_keys(x.key)
         self._low, self._high = x.position.band_low, x.position.band_high
-        self.bias = Term(x.bias, tiles.bias_tile, lift(Rule.ADDITIVE), x)
-        self.mask = Term(x.mask, tiles.mask_tile, x.options.mask_rule, x)
+        self.bias = Bias(x.bias, tiles.bias_tile, lift(Rule.ADDITIVE), x)
+        self.mask = Bias(x.mask, tiles.mask_tile, x.options.mask_rule, x)
 
     def pack_queries(self) -> None:
         self._query.load(self.scaled_queries, self.members, self.queries, self.tiling.width)
@@ -241,28 +241,28 @@ class Scores:
             inset = maximum(top + self._low - start, 0) & -self.tile.lanes
             right = minimum(top + height + self._high, start + count)
             tile, visible = ScoreTile(top, height, start + inset, right - start - inset, inset), Var(True)
-            for term in (self.mask, self.bias):
-                term.load(tile, self.members, visible)
+            for bias_like in (self.mask, self.bias):
+                bias_like.load(tile, self.members, visible)
             yield tile, visible.value
 
     def compute(self, tile: ScoreTile, member: Value, slopes: View | None = None) -> None:
         """Fill `self.tile` with one member's scores, -inf where hidden and to the end of each row's last vector."""
         queries, keys = self.scaled_queries.part(member).at(tile.top), self._keys.part(member).at(0, tile.inset)
         upcoming = self.next_lines(self.mask.operand, tile, member)
-        multiply(self.tile, queries, keys, tile.height, tile.width, self.tiling.width, prefetch=upcoming)
+        gemm(self.tile, queries, keys, tile.height, tile.width, self.tiling.width, prefetch=upcoming)
         with when(self.softcap != 0):
             _cap(self.tile, slopes or self.tile, tile.height, tile.width, self.softcap)
-        for term in (self.bias, self.mask):
-            term.apply(self.tile, tile, member)
+        for bias_like in (self.bias, self.mask):
+            bias_like.apply(self.tile, tile, member)
         first, stop = tile.top + self._low - tile.left, tile.top + self._high + 1 - tile.left
         with when((first + tile.height > 1) | (stop < tile.width) | (tile.width % self.tile.lanes != 0)):
             _hide_outside(self.tile, tile.height, tile.width, first, stop)
 
-    def next_lines(self, term: Operand, tile: ScoreTile, member: Value) -> Lines:
+    def next_lines(self, bias_like: Operand, tile: ScoreTile, member: Value) -> Lines:
         """A member's share of the lines of a term that the tile below this one will load."""
         top = tile.top + tile.height
         rows = minimum(tile.height, self.queries - top)
-        return Lines.of(term.at(0, top, tile.left), member, self.members, rows, tile.width)
+        return Lines.of(bias_like.at(0, top, tile.left), member, self.members, rows, tile.width)
 
 
 class Dropout:
@@ -293,20 +293,22 @@ def _cap(scores: View, slopes: View, rows: Value, columns: Value, cap: Value) ->
 
 
 @Routine
-def _make_additive(term: View, rows: Value, columns: Value, lengths: Value, first_key: Value, penalty: Value) -> None:
+def _make_additive(
+    bias_like: View, rows: Value, columns: Value, lengths: Value, first_key: Value, penalty: Value
+) -> None:
     for r in loop(0, rows):
-        for c in loop(0, columns, term.lanes):
-            keys = lane_numbers(term.lanes).to(term.dtype) + (first_key + c).to(term.dtype)
-            hidden = where(keys < term[r, c], constant(0, term.dtype), -math.inf)
-            term[r, c] = where(lengths, hidden, (term[r, c] - 1) * penalty)
+        for c in loop(0, columns, bias_like.lanes):
+            keys = lane_numbers(bias_like.lanes).to(bias_like.dtype) + (first_key + c).to(bias_like.dtype)
+            hidden = where(keys < bias_like[r, c], constant(0, bias_like.dtype), -math.inf)
+            bias_like[r, c] = where(lengths, hidden, (bias_like[r, c] - 1) * penalty)
 
 
 @Routine
-def _add_term(scores: View, term: View, rows: Value, columns: Value, hiding: Value, weight: Value) -> None:
+def _add_bias(scores: View, bias_like: View, rows: Value, columns: Value, hiding: Value, weight: Value) -> None:
     """Where the term equals `hiding` the score is hidden, whatever it was: just as if the tile had been skipped."""
     for r in loop(0, rows):
         for c in loop(0, columns, scores.lanes):
-            scores[r, c] = where(term[r, c] == hiding, -math.inf, scores[r, c] + term[r, c] * weight)
+            scores[r, c] = where(bias_like[r, c] == hiding, -math.inf, scores[r, c] + bias_like[r, c] * weight)
 
 
 @Routine

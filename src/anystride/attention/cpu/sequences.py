@@ -1,6 +1,6 @@
 """Packed sequences on the attention kernels.
 
-A cell takes a whole sequence, for one head or one group of heads, from a table. So each gradient has one owner. The
+A program takes a whole sequence, for one head or one group of heads, from a table. So each gradient has one owner. The
 few sequences that are too long for that, in scratch or beside the rest of the work, are planned as dense calls.
 """
 
@@ -29,7 +29,7 @@ from anystride.runtime import Program
 
 _SPLIT_WORK = 20_000_000  # multiply-adds that repay a dense call
 _CLASS = 32  # Sequences within this factor of one another's work share a launch, so that it can be sliced evenly.
-_SHORT = 96  # queries, up to which a cell takes several heads
+_SHORT = 96  # queries, up to which a program takes several heads
 _LONGEST = 1 << 14
 
 
@@ -107,7 +107,7 @@ def _plan_listed(plan: Plan, tensors: Buffers, given: _Class) -> None:
         lengths = bucket(sym_max(queries, _SHORT // 2)), bucket(sym_max(keys, _SHORT // 2))
         return _tiling_of(*widths, group, compute_type(settings.dtype), "grad_result" in named, *lengths)
 
-    if len(space.sizes) == 5:  # A group of heads shares its keys' gradient, so one cell takes all of it.
+    if len(space.sizes) == 5:  # A group of heads shares its keys' gradient, so one program takes all of it.
         group = int(space.sizes[MEMBERS])
     else:
         group = min(int(space.sizes[MEMBERS]), 8) if queries <= _SHORT and count >= 4 * threads else 1

@@ -11,7 +11,7 @@ from anystride.jit.scratch import Scratch
 from anystride.jit.summation import RUN
 
 MEMBERS = -3
-"""The batch axis of which a cell takes several entries side by side."""
+"""The batch axis of which a program takes several entries side by side."""
 
 SCRATCH_BYTES = 6_000_000
 ROW_MULTIPLE, KEY_MULTIPLE = 6, 16  # whole register tiles and whole vectors, on every target
@@ -21,7 +21,7 @@ _KEY_BYTES = 1536  # a key and its value, in a full block; wider ones get shorte
 
 @dataclass(frozen=True)
 class Tiling:
-    """A cell is group × query_span × key_span scores. It is worked in tiles of tile_rows × key_block."""
+    """A program is group × query_span × key_span scores. It is worked in tiles of tile_rows × key_block."""
 
     group: int
     query_span: int
@@ -42,17 +42,17 @@ def scratch_shapes(tiling: Tiling, space: Space) -> dict[str, Scratch]:
         "scores": Scratch(1, rows, block),
     }
     long = group * sym_min(1, (tiling.key_span - 1) // (RUN * block))  # The sums over the keys then need totals.
-    for term in ("mask", "bias"):
-        shapes[f"{term}_tile"] = Scratch(group if term in space.operands else 0, rows, block)
+    for bias_like in ("mask", "bias"):
+        shapes[f"{bias_like}_tile"] = Scratch(group if bias_like in space.operands else 0, rows, block)
     if "grad_result" not in space.operands:
         return shapes | {
             "values": Scratch(group, block, value_width),
-            "mixed": Scratch(group, span, value_width),
+            "output": Scratch(group, span, value_width),
             "total": Scratch(long, span, value_width),
             "total_numbers": Scratch(long, 2, span),
         }
     return shapes | {
-        "incoming": Scratch(group, span, value_width),
+        "grad_output": Scratch(group, span, value_width),
         "results_transposed": Scratch(group, value_width, rows),
         "keys": Scratch(group, block, width),
         "values_transposed": Scratch(group, value_width, block),

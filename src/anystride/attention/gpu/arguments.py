@@ -48,7 +48,7 @@ class Views(NamedTuple):
     result: Slot = None
     statistics: Slot = None
     grad_result: Slot = None
-    means: Slot = None
+    delta: Slot = None
     """Of each row's weights' gradients: the dot product of the result and its gradient."""
     grad_query: Slot = None
     grad_key: Slot = None

@@ -1,6 +1,6 @@
 """Attention's backward kernels. With P for the weights, W for dropout's factors and G for the result's gradient::
 
-    dS = P (W · G Vᵀ - means)        dQ = scale dS K        dK = scale dSᵀ Q        dV = (P W)ᵀ G
+    dS = P (W · G Vᵀ - delta)        dQ = scale dS K        dK = scale dSᵀ Q        dV = (P W)ᵀ G
 
 Each forms the tiles of P and dS that it needs anew, so that every gradient is summed by one program, in one order.
 """
@@ -10,6 +10,7 @@ import triton.language as tl
 from anystride.attention.gpu.arguments import Block, Numbers, Place, Sizes, Span, Views
 from anystride.attention.gpu.scores import (
     aligned,
+    bias_pointers,
     fetch,
     in_band,
     is_edge,
@@ -20,35 +21,36 @@ from anystride.attention.gpu.scores import (
     products,
     put,
     scores_of,
-    term_pointers,
     tile_of,
     unpadded,
 )
-from anystride.gpu.language import carry, count, digits, finite_peak, indices, load, multiply, on_gpu, program, store
+from anystride.gpu.language import carry, coordinates, count, finite_max, gemm, indices, load, on_gpu, program, store
 from anystride.gpu.views import View
 
 
 @on_gpu
-def row_means(
+def row_deltas(
     first: tl.tensor, x: Views, sizes: Sizes, table: "tl.tensor | None", blocks: tl.tensor, C: tl.constexpr
 ) -> None:
-    """means = Σ result · G, over the features. A program owns a block of queries.
+    """delta = Σ result · G, over the features. A program owns a block of queries.
 
     They are the diagonal of a product, so that they round as G Vᵀ does, and cancel it where one key has all the weight.
     """
     number = program(first, C.types)
     own, first_query, span = locate(number, blocks, table, sizes, C)
     at, i = Place(own, (0 * number,), Span(*span)), indices(first_query, C.tile.rows, C.types)
-    inside, total = i < at.span.queries, tl.zeros((C.tile.rows, C.tile.rows), C.types.wide)
+    inside, total = i < at.span.queries, tl.zeros((C.tile.rows, C.tile.rows), C.types.accumulator)
     for start in range(0, sizes.value_width, C.value_depth):
         features = indices(start, C.value_depth, C.types)
-        result = tile_of(x.result, pointers_to(x.result, at, i), inside, features, sizes.value_width, C.types.wide)
+        result = tile_of(
+            x.result, pointers_to(x.result, at, i), inside, features, sizes.value_width, C.types.accumulator
+        )
         pointers = pointers_to(x.grad_result, at, i)
-        incoming = tile_of(x.grad_result, pointers, inside, features, sizes.value_width, C.types.wide)
-        total = multiply(incoming, tl.trans(result), total, C.types)
+        grad_output = tile_of(x.grad_result, pointers, inside, features, sizes.value_width, C.types.accumulator)
+        total = gemm(grad_output, tl.trans(result), total, C.types)
     total = tl.where(i[:, None] == i[None, :], total, 0)
-    mass = _statistic(x.statistics, at, i, 1, C)
-    tl.store(pointers_to(x.means, at, i), tl.where(mass == 0, 0, tl.sum(total, 1)), inside)
+    row_sum = _statistic(x.statistics, at, i, 1, C)
+    tl.store(pointers_to(x.delta, at, i), tl.where(row_sum == 0, 0, tl.sum(total, 1)), inside)
 
 
 @on_gpu
@@ -70,14 +72,14 @@ def query_gradient(
     own, first_query, span = locate(number // C.slices, blocks, table, sizes, C)
     features = indices(piece * C.depth, C.depth, C.types)
     value_features = indices(piece * C.value_depth, C.value_depth, C.types)
-    i, total = indices(first_query, C.tile.rows, C.types), tl.zeros((C.tile.rows, C.depth), C.types.wide)
+    i, total = indices(first_query, C.tile.rows, C.types), tl.zeros((C.tile.rows, C.depth), C.types.accumulator)
     carried = tl.zeros_like(total)
 
     for point in range(count(sizes.shared, C.types)):
-        at = Place(own, digits(0 * number + point, sizes.shared), Span(*span))
-        shift, inverse, means, live = _rows(x, at, i, C)
+        at = Place(own, coordinates(0 * number + point, sizes.shared), Span(*span))
+        shift, inverse, delta, live = _rows(x, at, i, C)
         query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
-        incoming = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
+        grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
         start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, sizes.low, sizes.high, at.span.keys, C), C)
         start = aligned(start, stop, C)
         for first_key in range(start, stop, C.tile.columns):
@@ -87,14 +89,14 @@ def query_gradient(
             edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, sizes, at.span, C)
             scores, slope = scores_of(products(query, key, C), x, sizes, at, i[:, None], j[None, :], edge, numbers, C)
             weights = tl.exp(scores - shift[:, None]) * inverse[:, None]
-            d_weights = products(incoming, value, C)
-            d_scores = _pull(weights, d_weights, means[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
-            total = multiply(d_scores * slope, key.tile, total, C.types)
+            d_weights = products(grad_output, value, C)
+            d_scores = _pull(weights, d_weights, delta[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
+            total = gemm(d_scores * slope, key.tile, total, C.types)
             total, carried = carry(total, carried, (first_key - start) // C.tile.columns, C.types)
             if C.slices == 1 or piece == 0:
-                _put_terms(x, at, i[:, None], j[None, :], d_scores, numbers, C)
+                _store_bias_gradients(x, at, i[:, None], j[None, :], d_scores, numbers, C)
 
-    at = Place(own, digits(0 * number, sizes.shared), Span(*span))
+    at = Place(own, coordinates(0 * number, sizes.shared), Span(*span))
     put(x.grad_query, at, i, i < at.span.queries, features, sizes.width, (total + carried) * numbers.scale)
 
 
@@ -118,12 +120,12 @@ def key_gradients(
     features = indices(piece * C.depth, C.depth, C.types)
     value_features = indices(piece * C.value_depth, C.value_depth, C.types)
     j = indices(first_key, C.tile.rows, C.types)
-    d_key = tl.zeros((C.tile.rows, C.depth), C.types.wide)
-    d_value = tl.zeros((C.tile.rows, C.value_depth), C.types.wide)
+    d_key = tl.zeros((C.tile.rows, C.depth), C.types.accumulator)
+    d_value = tl.zeros((C.tile.rows, C.value_depth), C.types.accumulator)
     carried_key, carried_value = tl.zeros_like(d_key), tl.zeros_like(d_value)
 
     for point in range(count(sizes.shared, C.types)):
-        at = Place(own, digits(0 * number + point, sizes.shared), Span(*span))
+        at = Place(own, coordinates(0 * number + point, sizes.shared), Span(*span))
         key = Block(x.key, *fetch(x.key, at, j, j < at.span.keys, features, sizes.width, C))
         value = Block(x.value, *fetch(x.value, at, j, key.inside, value_features, sizes.value_width, C))
         start, stop = in_band(first_key, C.tile.rows, -sizes.high, -sizes.low, at.span.queries, C)
@@ -132,24 +134,24 @@ def key_gradients(
         start = aligned(start, stop, C)
         for first_query in range(start, stop, C.tile.columns):
             i = indices(first_query, C.tile.columns, C.types)
-            shift, inverse, means, live = _rows(x, at, i, C)
+            shift, inverse, delta, live = _rows(x, at, i, C)
             query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
-            incoming = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
+            grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
             edge = is_edge(first_query, C.tile.columns, first_key, C.tile.rows, sizes, at.span, C)
             scores, slope = scores_of(products(key, query, C), x, sizes, at, i[None, :], j[:, None], edge, numbers, C)
             weights = tl.exp(scores - shift[None, :]) * inverse[None, :]
-            d_weights = products(value, incoming, C)
-            used, d_scores = _pull(weights, d_weights, means[None, :], x, sizes, at, i[None, :], j[:, None], numbers)
+            d_weights = products(value, grad_output, C)
+            used, d_scores = _pull(weights, d_weights, delta[None, :], x, sizes, at, i[None, :], j[:, None], numbers)
             step = (first_query - start) // C.tile.columns
             if x.grad_value is not None:
-                d_value = multiply(used, incoming.tile, d_value, C.types)
+                d_value = gemm(used, grad_output.tile, d_value, C.types)
                 d_value, carried_value = carry(d_value, carried_value, step, C.types)
             if x.grad_key is not None:
-                d_key = multiply(d_scores * slope, query.tile, d_key, C.types)
+                d_key = gemm(d_scores * slope, query.tile, d_key, C.types)
                 d_key, carried_key = carry(d_key, carried_key, step, C.types)
 
     d_key, d_value = d_key + carried_key, d_value + carried_value
-    at = Place(own, digits(0 * number, sizes.shared), Span(*span))
+    at = Place(own, coordinates(0 * number, sizes.shared), Span(*span))
     if x.grad_key is not None:
         put(x.grad_key, at, j, j < at.span.keys, features, sizes.width, d_key * numbers.scale)
     if x.grad_value is not None:
@@ -158,7 +160,7 @@ def key_gradients(
 
 
 @on_gpu
-def term_gradient(
+def bias_gradient(
     first: tl.tensor,
     x: Views,
     sizes: Sizes,
@@ -186,22 +188,22 @@ def term_gradient(
         points = tl.where((first_key < stop) & (first_key + C.tile.columns > start), points, 0)
 
     features, value_features = indices(0, C.depth, C.types), indices(0, C.value_depth, C.types)
-    total = tl.zeros((C.tile.rows, C.tile.columns), C.types.wide)
+    total = tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator)
     carried = tl.zeros_like(total)
     for step in range(points * query_blocks * key_blocks):
-        key_block, query_block, point = digits(0 * number + step, (key_blocks, query_blocks, points))
-        at = Place(own, digits(point, sizes.shared), Span(*span))
+        key_block, query_block, point = coordinates(0 * number + step, (key_blocks, query_blocks, points))
+        at = Place(own, coordinates(point, sizes.shared), Span(*span))
         top, left = first_query + query_block * C.tile.rows, first_key + key_block * C.tile.columns
         i, j = indices(top, C.tile.rows, C.types), indices(left, C.tile.columns, C.types)
-        shift, inverse, means, live = _rows(x, at, i, C)
+        shift, inverse, delta, live = _rows(x, at, i, C)
         query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
-        incoming = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
+        grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
         key = Block(x.key, *fetch(x.key, at, j, j < at.span.keys, features, sizes.width, C))
         value = Block(x.value, *fetch(x.value, at, j, key.inside, value_features, sizes.value_width, C))
         edge = is_edge(top, C.tile.rows, left, C.tile.columns, sizes, at.span, C)
         scores = scores_of(products(query, key, C), x, sizes, at, i[:, None], j[None, :], edge, numbers, C)[0]
-        weights, d_weights = tl.exp(scores - shift[:, None]) * inverse[:, None], products(incoming, value, C)
-        total += _pull(weights, d_weights, means[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
+        weights, d_weights = tl.exp(scores - shift[:, None]) * inverse[:, None], products(grad_output, value, C)
+        total += _pull(weights, d_weights, delta[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
         total, carried = carry(total, carried, step, C.types)
 
     total += carried
@@ -209,14 +211,14 @@ def term_gradient(
         total = tl.sum(total, 0)[None, :]
     if strides.key is None:
         total = tl.sum(total, 1)[:, None]
-    at = Place(own, digits(0 * number, sizes.shared), Span(*span))
+    at = Place(own, coordinates(0 * number, sizes.shared), Span(*span))
     i, j = indices(first_query, C.tile.rows, C.types), indices(first_key, C.tile.columns, C.types)
-    _put_terms(x, at, i[:, None], j[None, :], total, numbers, C)
+    _store_bias_gradients(x, at, i[:, None], j[None, :], total, numbers, C)
 
 
 @on_gpu
 def _statistic(view: View, at: Place, i: tl.tensor, entry: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return load(view, pointers_to(view, at, i) + entry * view.strides.feature, i < at.span.queries, C.types.wide)
+    return load(view, pointers_to(view, at, i) + entry * view.strides.feature, i < at.span.queries, C.types.accumulator)
 
 
 @on_gpu
@@ -225,18 +227,18 @@ def _rows(x: Views, at: Place, i: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor
 
     An empty row takes none, not even the NaN that a norm sends back to its zeros.
     """
-    peak, mass = _statistic(x.statistics, at, i, 0, C), _statistic(x.statistics, at, i, 1, C)
+    row_max, row_sum = _statistic(x.statistics, at, i, 0, C), _statistic(x.statistics, at, i, 1, C)
     live = i < at.span.queries
     if C.banded or x.mask is not None or x.bias is not None:
-        live = live & (mass != 0)
-    return finite_peak(peak), 1 / tl.where(mass == 0, 1, mass), _statistic(x.means, at, i, 0, C), live
+        live = live & (row_sum != 0)
+    return finite_max(row_max), 1 / tl.where(row_sum == 0, 1, row_sum), _statistic(x.delta, at, i, 0, C), live
 
 
 @on_gpu
 def _pull(
     weights: tl.tensor,
     d_weights: tl.tensor,
-    means: tl.tensor,
+    delta: tl.tensor,
     x: Views,
     sizes: Sizes,
     at: Place,
@@ -249,16 +251,16 @@ def _pull(
     if x.seed is not None:
         keeps = kept(x, sizes, at, i, j).to(weights.dtype)
         used, d_weights = weights * keeps, d_weights * (keeps * numbers.gain)
-    return used, weights * (d_weights - means)
+    return used, weights * (d_weights - delta)
 
 
 @on_gpu
-def _put_terms(
+def _store_bias_gradients(
     x: Views, at: Place, i: tl.tensor, j: tl.tensor, tile: tl.tensor, numbers: Numbers, C: tl.constexpr
 ) -> None:
     if x.grad_bias is not None:
-        pointers, inside = term_pointers(x.grad_bias, at, i, j)
+        pointers, inside = bias_pointers(x.grad_bias, at, i, j)
         store(x.grad_bias, pointers, inside, tile)
     if x.grad_mask is not None:
-        pointers, inside = term_pointers(x.grad_mask, at, i, j)
+        pointers, inside = bias_pointers(x.grad_mask, at, i, j)
         store(x.grad_mask, pointers, inside, tile * numbers.penalty if C.mask == "penalty" else tile)

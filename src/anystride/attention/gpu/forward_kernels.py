@@ -21,9 +21,9 @@ from anystride.attention.gpu.scores import (
 from anystride.gpu.language import (
     INFINITY,
     carry,
-    finite_peak,
+    finite_max,
+    gemm,
     indices,
-    multiply,
     on_gpu,
     program,
     rescaled,
@@ -65,30 +65,33 @@ def attend(
     start = aligned(start, stop, C)
     length = tl.cdiv(tl.maximum(stop - start, 0), parts * C.tile.columns) * C.tile.columns
 
-    peak, mass = tl.full((C.tile.rows,), -INFINITY, C.types.wide), tl.zeros((C.tile.rows,), C.types.wide)
-    total = tl.zeros((C.tile.rows, C.value_depth), C.types.wide)
-    carried, carried_mass, start = tl.zeros_like(total), tl.zeros_like(mass), start + part * length
+    row_max, row_sum = (
+        tl.full((C.tile.rows,), -INFINITY, C.types.accumulator),
+        tl.zeros((C.tile.rows,), C.types.accumulator),
+    )
+    total = tl.zeros((C.tile.rows, C.value_depth), C.types.accumulator)
+    carried, carried_sum, start = tl.zeros_like(total), tl.zeros_like(row_sum), start + part * length
     for first_key in range(start, tl.minimum(start + length, stop), C.tile.columns):
         j = indices(first_key, C.tile.columns, C.types)
         key = Block(x.key, *fetch(x.key, at, j, j < at.span.keys, features, sizes.width, C))
         edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, sizes, at.span, C)
         scores = scores_of(products(query, key, C), x, sizes, at, i[:, None], j[None, :], edge, numbers, C)[0]
-        weights, factor, peak = softmax_step(scores, peak)
-        mass = mass * factor + tl.sum(weights, 1)
+        weights, factor, row_max = softmax_step(scores, row_max)
+        row_sum = row_sum * factor + tl.sum(weights, 1)
         if x.seed is not None:
-            weights *= kept(x, sizes, at, i[:, None], j[None, :]).to(C.types.wide)
+            weights *= kept(x, sizes, at, i[:, None], j[None, :]).to(C.types.accumulator)
         value = tile_of(
             x.value, pointers_to(x.value, at, j), key.inside, value_features, sizes.value_width, C.types.factor
         )
-        total = multiply(weights, value, total * factor[:, None], C.types)
+        total = gemm(weights, value, total * factor[:, None], C.types)
         step = (first_key - start) // C.tile.columns
         total, carried = carry(total, rescaled(carried, factor[:, None], C.types), step, C.types)
-        mass, carried_mass = carry(mass, rescaled(carried_mass, factor, C.types), step, C.types)
+        row_sum, carried_sum = carry(row_sum, rescaled(carried_sum, factor, C.types), step, C.types)
 
-    total, mass = total + carried, mass + carried_mass
+    total, row_sum = total + carried, row_sum + carried_sum
     if x.seed is not None:
         total *= numbers.gain
-    _finish(x.result, x.statistics, sizes, at, i, piece, total, peak, mass, C)
+    _finish(x.result, x.statistics, sizes, at, i, piece, total, row_max, row_sum, C)
 
 
 @on_gpu
@@ -102,18 +105,21 @@ def merge_parts(
     i, features = indices(first_query, C.tile.rows, C.types), indices(piece * C.value_depth, C.value_depth, C.types)
     inside = i < span[1]
 
-    peak, mass = tl.full((C.tile.rows,), -INFINITY, C.types.wide), tl.zeros((C.tile.rows,), C.types.wide)
-    total = tl.zeros((C.tile.rows, C.value_depth), C.types.wide)
+    row_max, row_sum = (
+        tl.full((C.tile.rows,), -INFINITY, C.types.accumulator),
+        tl.zeros((C.tile.rows,), C.types.accumulator),
+    )
+    total = tl.zeros((C.tile.rows, C.value_depth), C.types.accumulator)
     for part in range(sizes.shared[0]):
         at = Place(own, (0 * number + part,), Span(*span))
         pointers = pointers_to(x.part_statistics, at, i)
-        part_peak, part_mass = tl.load(pointers, inside, 0), tl.load(pointers + 1, inside, 0)
-        higher = tl.maximum(peak, part_peak)
-        weight, factor = part_mass * tl.exp(part_peak - finite_peak(higher)), tl.exp(peak - finite_peak(higher))
+        split_max, split_sum = tl.load(pointers, inside, 0), tl.load(pointers + 1, inside, 0)
+        higher = tl.maximum(row_max, split_max)
+        weight, factor = split_sum * tl.exp(split_max - finite_max(higher)), tl.exp(row_max - finite_max(higher))
         pointers = pointers_to(x.part_result, at, i)
-        found = tile_of(x.part_result, pointers, inside, features, sizes.value_width, C.types.wide)
-        peak, mass, total = higher, mass * factor + weight, total * factor[:, None] + found * weight[:, None]
-    _finish(x.result, x.statistics, sizes, Place(own, (0 * number,), Span(*span)), i, piece, total, peak, mass, C)
+        found = tile_of(x.part_result, pointers, inside, features, sizes.value_width, C.types.accumulator)
+        row_max, row_sum, total = higher, row_sum * factor + weight, total * factor[:, None] + found * weight[:, None]
+    _finish(x.result, x.statistics, sizes, Place(own, (0 * number,), Span(*span)), i, piece, total, row_max, row_sum, C)
 
 
 @on_gpu
@@ -125,15 +131,21 @@ def _finish(
     i: tl.tensor,
     piece: tl.tensor,
     total: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     inside, features = i < at.span.queries, indices(piece * C.value_depth, C.value_depth, C.types)
     put(
-        result, at, i, inside, features, sizes.value_width, tl.where(mass[:, None] == 0, 0, total * (1 / mass)[:, None])
+        result,
+        at,
+        i,
+        inside,
+        features,
+        sizes.value_width,
+        tl.where(row_sum[:, None] == 0, 0, total * (1 / row_sum)[:, None]),
     )
     if statistics is not None and piece == 0:
         pointers = pointers_to(statistics, at, i)
-        tl.store(pointers, peak, inside)
-        tl.store(pointers + statistics.strides.feature, mass, inside)
+        tl.store(pointers, row_max, inside)
+        tl.store(pointers + statistics.strides.feature, row_sum, inside)

@@ -12,7 +12,7 @@ from anystride.attention import dropout
 from anystride.attention.gpu import arguments, backward_kernels, forward_kernels
 from anystride.attention.gpu.plan import Step, Sweep, plan_backward, plan_forward, tiling_for, with_rows
 from anystride.attention.problem import BACKWARD_TENSORS, Settings
-from anystride.attention.space import KEYS, QUERIES, TERMS, Space, packed_space
+from anystride.attention.space import BIASES, KEYS, QUERIES, Space, packed_space
 from anystride.core.axes import Axis, merged
 from anystride.core.division import ceil_div
 from anystride.core.layouts import Layout
@@ -30,18 +30,18 @@ from anystride.runtime.program import run_once
 _KERNELS = {
     Step.ATTEND: forward_kernels.attend,
     Step.MERGE: forward_kernels.merge_parts,
-    Step.MEANS: backward_kernels.row_means,
+    Step.DELTA: backward_kernels.row_deltas,
     Step.QUERY: backward_kernels.query_gradient,
     Step.KEY: backward_kernels.key_gradients,
-    Step.TERM: backward_kernels.term_gradient,
+    Step.BIAS: backward_kernels.bias_gradient,
 }
-_TEMPORARIES = ("means", "part_result", "part_statistics")
+_TEMPORARIES = ("delta", "part_result", "part_statistics")
 _SCORED = ("query", "key", "value", "mask", "bias", "seed", "row")
 _READ = {
     Step.ATTEND: _SCORED,
     Step.MERGE: ("part_result", "part_statistics"),
-    Step.MEANS: ("result", "statistics", "grad_result"),
-    **dict.fromkeys((Step.QUERY, Step.KEY, Step.TERM), (*_SCORED, "statistics", "grad_result", "means")),
+    Step.DELTA: ("result", "statistics", "grad_result"),
+    **dict.fromkeys((Step.QUERY, Step.KEY, Step.BIAS), (*_SCORED, "statistics", "grad_result", "delta")),
 }
 _Viewed = tuple[arguments.Views, tuple[int, ...], tuple[int, ...]]
 """A sweep's views, with the sizes of its own axes and of the shared ones."""
@@ -67,12 +67,12 @@ class _Binding:
         machine = machine_for(plan.device)
         self._plan, self._settings, self._machine, self._sequences = plan, settings, machine, sequences
         if "grad_result" in tensors:
-            self._sweeps = list(plan_backward(with_rows(space, "means", 1)))
+            self._sweeps = list(plan_backward(with_rows(space, "delta", 1)))
         else:
             self._sweeps = plan_forward(space, machine, sequences is not None)
-        space, wide = self._sweeps[0].space, compute_type(settings.dtype)
+        space, accumulator = self._sweeps[0].space, compute_type(settings.dtype)
         temporaries = {
-            name: plan.empty(Layout((math.prod(space.sizes[:KEYS]) * space.operands[name].width,), (1,), wide))
+            name: plan.empty(Layout((math.prod(space.sizes[:KEYS]) * space.operands[name].width,), (1,), accumulator))
             for name in _TEMPORARIES
             if name in space.operands
         }
@@ -90,11 +90,11 @@ class _Binding:
     def launch(self) -> None:
         for sweep in self._sweeps:
             space = sweep.space
-            terms = [x for x in ("mask", "bias") if x in self._tensors and all(space.operands[x].along[QUERIES:])]
-            term_bytes = sum(self._tensors[name].dtype.itemsize for name in terms)
-            tiling = tiling_for(sweep, self._longest(space), self._types, self._machine, term_bytes)
+            biases = [x for x in ("mask", "bias") if x in self._tensors and all(space.operands[x].along[QUERIES:])]
+            bias_bytes = sum(self._tensors[name].dtype.itemsize for name in biases)
+            tiling = tiling_for(sweep, self._longest(space), self._types, self._machine, bias_bytes)
             if sweep.step is Step.QUERY and (space.banded or self._is_padded(space)):  # It skips some of their tiles.
-                for name in filter(TERMS.__contains__, sweep.written):
+                for name in filter(BIASES.__contains__, sweep.written):
                     self._plan.zero(self._tensors[name])
             bind = functools.partial(self._bind, sweep, self._views(sweep))
             launch(self._plan, _KERNELS[sweep.step], tiling, bind, traced=self._sequences is None)
@@ -115,7 +115,7 @@ class _Binding:
         slices = ceil_div(widths[1] if step is Step.MERGE else max(widths), tiling.depth)
         depths = side(widths[0], tiling.depth), side(widths[1], tiling.depth)
         flags = settings.softcap is not None, space.banded, self._is_padded(space)
-        types = self._types.summing(self._terms(sweep, math.prod(shared)))
+        types = self._types.summing(self._additions(sweep, math.prod(shared)))
         mode = arguments.Mode(types, tiling, *depths, slices, self._mask, *flags)
 
         table, blocks = None, ceil_div(keys if step is Step.KEY else queries, tiling.rows)
@@ -125,8 +125,8 @@ class _Binding:
             listed = numpy.column_stack([rows, rows[:, 0] * self._tensors["query"].shape[1], numbers])
             listed = listed[numpy.argsort(rows[:, 1 if step is Step.KEY else 3], kind="stable")]  # The last go first.
             table, blocks = on_device(listed, self._machine.device), len(listed)
-        each = {Step.ATTEND: slices * shared[0], Step.MEANS: 1}.get(step, slices)
-        if step is Step.TERM:
+        each = {Step.ATTEND: slices * shared[0], Step.DELTA: 1}.get(step, slices)
+        if step is Step.BIAS:
             by_query, by_key = space.operands[sweep.written[0]].along[QUERIES:]
             blocks, each = blocks if by_query else 1, ceil_div(keys, tiling.columns) if by_key else 1
         reals = (
@@ -135,17 +135,17 @@ class _Binding:
             float(settings.penalty or 0),
             dropout.gain(settings.dropout_p),
         )
-        scalars = () if step in (Step.MERGE, Step.MEANS) else reals
+        scalars = () if step in (Step.MERGE, Step.DELTA) else reals
         return sweep.points * blocks * each, (views, sizes, table, blocks, *scalars, mode)
 
     def _longest(self, space: Space) -> Sequence[int]:
         """Queries and keys of one sequence."""
         return space.sizes[QUERIES:] if self._sequences is None else list(map(int, self._sequences[:, 1::2].max(0)))
 
-    def _terms(self, sweep: Sweep, shared_points: int) -> int:
+    def _additions(self, sweep: Sweep, shared_points: int) -> int:
         """How many a program sums into one number."""
         queries, keys = self._longest(sweep.space)
-        if sweep.step is Step.TERM:
+        if sweep.step is Step.BIAS:
             by_query, by_key = sweep.space.operands[sweep.written[0]].along[QUERIES:]
             return shared_points * (1 if by_query else queries) * (1 if by_key else keys)
         if sweep.step is Step.ATTEND:  # whose shared axis cuts the keys into parts

@@ -16,7 +16,7 @@ _SHORTEST_PART, _PARTS_ELEMENTS = 256, 2_000_000  # keys, and numbers held for a
 
 
 class Step(enum.Enum):
-    ATTEND, MERGE, MEANS, QUERY, KEY, TERM = range(6)
+    ATTEND, MERGE, DELTA, QUERY, KEY, BIAS = range(6)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def plan_forward(space: Space, machine: Machine, packed: bool) -> list[Sweep]:
 
 
 def plan_backward(space: Space) -> Iterator[Sweep]:
-    """The space has the means among its operands."""
+    """The space has delta among its operands."""
 
     def own(name: str) -> tuple[int, ...]:
         along = space.operands[name].along
@@ -62,20 +62,20 @@ def plan_backward(space: Space) -> Iterator[Sweep]:
     def wanted(*names: str) -> list[str]:
         return [name for name in names if name in space.operands]
 
-    yield Sweep(Step.MEANS, space, ("means",), own("means"))
-    terms = wanted("grad_mask", "grad_bias")
+    yield Sweep(Step.DELTA, space, ("delta",), own("delta"))
+    biases = wanted("grad_mask", "grad_bias")
     if wanted("grad_query"):
         whole = [
-            x for x in terms if all(n == 1 or s for n, s in zip(space.sizes, space.operands[x].along, strict=True))
+            x for x in biases if all(n == 1 or s for n, s in zip(space.sizes, space.operands[x].along, strict=True))
         ]
         whole = whole if 1 not in space.sizes[QUERIES:] else []
-        terms = [name for name in terms if name not in whole]
+        biases = [name for name in biases if name not in whole]
         yield Sweep(Step.QUERY, space, ("grad_query", *whole), own("grad_query"))
     of_keys = wanted("grad_key", "grad_value")
     for axes in dict.fromkeys(map(own, of_keys)):
         yield Sweep(Step.KEY, space, tuple([name for name in of_keys if own(name) == axes]), axes)
-    for name in terms:
-        yield Sweep(Step.TERM, space, (name,), own(name))
+    for name in biases:
+        yield Sweep(Step.BIAS, space, (name,), own(name))
 
 
 def with_rows(space: Space, name: str, width: int) -> Space:
@@ -84,12 +84,12 @@ def with_rows(space: Space, name: str, width: int) -> Space:
     return replace(space, operands={**space.operands, name: Strides((*along, 0), width, feature)})
 
 
-def tiling_for(sweep: Sweep, lengths: Sequence[int], types: Types, machine: Machine, term_bytes: int) -> Tiling:
-    """`lengths` are the longest queries and keys, and `term_bytes` what is read of masks and biases for a score."""
+def tiling_for(sweep: Sweep, lengths: Sequence[int], types: Types, machine: Machine, bias_bytes: int) -> Tiling:
+    """`lengths` are the longest queries and keys, and `bias_bytes` what is read of masks and biases for a score."""
     width = max(sweep.space.operands[name].width for name in ("query", "value"))
     depth = side(width, 512 // types.factor_bytes)
-    row_bytes, light = depth * types.factor_bytes, not term_bytes and "seed" not in sweep.space.operands
-    if sweep.step in (Step.MERGE, Step.MEANS):
+    row_bytes, light = depth * types.factor_bytes, not bias_bytes and "seed" not in sweep.space.operands
+    if sweep.step in (Step.MERGE, Step.DELTA):
         tiling = Tiling(32, 32, min(depth, 128), stages=1)
     elif not types.tensor_cores:
         tiling = Tiling(32, 32 if row_bytes <= 256 else 16, depth, 4 if row_bytes <= 128 else 8)
@@ -113,7 +113,7 @@ def tiling_for(sweep: Sweep, lengths: Sequence[int], types: Types, machine: Mach
 
     def shared_bytes(tile: Tiling) -> int:
         held, walking = (1 if sweep.step is Step.ATTEND else 2) * tile.rows, 2 * tile.columns * max(tile.stages - 1, 1)
-        of_terms = term_bytes * tile.rows * tile.columns * max(tile.stages - 1, 1)
-        return (held + walking) * tile.depth * types.factor_bytes + of_terms
+        of_biases = bias_bytes * tile.rows * tile.columns * max(tile.stages - 1, 1)
+        return (held + walking) * tile.depth * types.factor_bytes + of_biases
 
     return tiling.within(machine.shared_bytes, shared_bytes)

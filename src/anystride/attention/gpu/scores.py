@@ -7,7 +7,7 @@ import triton.language as tl
 
 from anystride.attention import dropout
 from anystride.attention.gpu.arguments import Block, Numbers, Place, Sizes, Span, Views
-from anystride.gpu.language import INFINITY, digits, indices, load, multiply, offset, on_gpu, store
+from anystride.gpu.language import INFINITY, coordinates, gemm, indices, load, offset, on_gpu, store
 from anystride.gpu.library import libdevice
 from anystride.gpu.views import View
 
@@ -19,8 +19,13 @@ _SCAN = tl.constexpr(512)  # keys of a padding mask that are read at once
 def numbers_of(
     scale: tl.tensor, softcap: tl.tensor, penalty: tl.tensor, gain: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    wide: tl.constexpr = C.types.wide
-    return tl.full((), scale, wide), tl.full((), softcap, wide), tl.full((), penalty, wide), tl.full((), gain, wide)
+    accumulator: tl.constexpr = C.types.accumulator
+    return (
+        tl.full((), scale, accumulator),
+        tl.full((), softcap, accumulator),
+        tl.full((), penalty, accumulator),
+        tl.full((), gain, accumulator),
+    )
 
 
 @on_gpu
@@ -37,7 +42,7 @@ def locate(
         first_key, keys = tl.load(entry + 2).to(C.types.index), tl.load(entry + 3).to(C.types.index)
         span = first_query, queries, first_key, keys, tl.load(entry + 4), queries
         block = tl.load(entry + 5).to(C.types.index)
-    return digits(number // blocks, sizes.own), block * C.tile.rows, span
+    return coordinates(number // blocks, sizes.own), block * C.tile.rows, span
 
 
 @on_gpu
@@ -89,20 +94,20 @@ def put(
 @on_gpu
 def products(a: Block, b: Block, C: tl.constexpr) -> tl.tensor:
     """a bᵀ, over all features."""
-    total = tl.zeros((a.tile.shape[0], b.tile.shape[0]), C.types.wide)
+    total = tl.zeros((a.tile.shape[0], b.tile.shape[0]), C.types.accumulator)
     if C.slices == 1:
-        total = multiply(a.tile, tl.trans(b.tile), total, C.types)
+        total = gemm(a.tile, tl.trans(b.tile), total, C.types)
     else:
         for start in range(0, a.width, a.tile.shape[1]):
             features = indices(start, a.tile.shape[1], C.types)
             left = tile_of(a.view, a.pointers, a.inside, features, a.width, C.types.factor)
             right = tile_of(b.view, b.pointers, b.inside, features, a.width, C.types.factor)
-            total = multiply(left, tl.trans(right), total, C.types)
+            total = gemm(left, tl.trans(right), total, C.types)
     return total
 
 
 @on_gpu
-def term_pointers(view: View, at: Place, i: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def bias_pointers(view: View, at: Place, i: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Of a mask, a bias or their gradient, with size 1 along an axis that it lacks; and which of them are inside."""
     pointers, inside = origin(view, at) + tl.zeros((1, 1), tl.int32), tl.full((1, 1), 1, tl.int1)
     if view.strides.query is not None:
@@ -125,21 +130,21 @@ def scores_of(
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores, with -inf where they are hidden; and their derivative by the scaled products."""
-    scores, slope, hidden = dots * numbers.scale, tl.full((1, 1), 1, C.types.wide), tl.zeros((1, 1), tl.int1)
+    scores, slope, hidden = dots * numbers.scale, tl.full((1, 1), 1, C.types.accumulator), tl.zeros((1, 1), tl.int1)
     if C.capped:
         bent = libdevice.tanh(scores * (1 / numbers.softcap))
         scores, slope = numbers.softcap * bent, 1 - bent * bent
     if x.bias is not None:
-        bias = load(x.bias, *term_pointers(x.bias, at, i, j), C.types.wide)
+        bias = load(x.bias, *bias_pointers(x.bias, at, i, j), C.types.accumulator)
         scores, hidden = scores + bias, bias == -INFINITY
     if x.mask is not None:
-        pointers, inside = term_pointers(x.mask, at, i, j)
+        pointers, inside = bias_pointers(x.mask, at, i, j)
         if C.mask == "boolean":
             hidden = hidden | (tl.load(pointers, inside, 0) == 0)
         elif C.mask == "lengths":
             hidden = hidden | (j >= load(x.mask, pointers, inside, tl.int64))
         else:
-            mask = load(x.mask, pointers, inside, C.types.wide)
+            mask = load(x.mask, pointers, inside, C.types.accumulator)
             if C.mask == "penalty":
                 mask = (mask - 1) * numbers.penalty
             scores, hidden = scores + mask, hidden | (mask == -INFINITY)

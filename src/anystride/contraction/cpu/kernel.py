@@ -27,11 +27,11 @@ from anystride.jit import (
     cases,
     constant,
     fill,
+    gemm,
     lift,
     local,
     loop,
     minimum,
-    multiply,
     rescale,
     sum_lanes,
     unravel,
@@ -42,7 +42,7 @@ from anystride.jit.kernel import MAX_AXES
 
 _STRIP = 96  # rows of the left tile that stay in the second-level cache while the right tile passes
 
-AxisWord = enum.IntEnum("AxisWord", "SIZE BLOCK CELLS FIRST SECOND RESULT FIRST_TILE SECOND_TILE", start=0)
+AxisWord = enum.IntEnum("AxisWord", "SIZE BLOCK PROGRAMS FIRST SECOND RESULT FIRST_TILE SECOND_TILE", start=0)
 """A row of the table of axes. FIRST to RESULT are the bytes from one block to the next; the last two number each
 operand's tiles. The axes of the result come first, then the summed ones, each fastest first."""
 _MOVING = list(AxisWord)[AxisWord.FIRST :]
@@ -84,12 +84,12 @@ class Target(Source):
 
 @dataclass(frozen=True, eq=False)
 class Share:
-    """A cell's tiles of the result, and its steps of their sums."""
+    """A program's tiles of the result, and its steps of their sums."""
 
     first_tile: Coordinate
     tiles: Coordinate
     first_step: Coordinate
-    steps_per_chunk: Int
+    steps_per_split: Int
     steps: Int
     steps_per_carry: Int
 
@@ -125,8 +125,8 @@ def contract(
 ) -> None:
     """result = beta · result + alpha · Σ first · second, tile by tile.
 
-    A cell owns a few consecutive tiles of the result, or of one chunk's partial result. It sums each in scratch over
-    its chunk's steps, and stores it once. An operand's tile is packed again only when it changes. Complex numbers
+    A program owns a few consecutive tiles of the result, or of one split's partial result. It sums each in scratch over
+    its split's steps, and stores it once. An operand's tile is packed again only when it changes. Complex numbers
     are packed as two real planes, so one real kernel serves every mix of real and complex.
     """
     box, packed = _Box(axes), [Var(-1), Var(-1)]
@@ -134,7 +134,7 @@ def contract(
     sources = zip((first, second, result, old), words, strict=True)
     a, b, c, before = (_Tensor(x, word, memory.part(0), mode.is_complex, box) for x, word in sources)
     nest, start = _Nest(arithmetic, box), share.first_step
-    stop = minimum(start + share.steps_per_chunk, share.steps)
+    stop = minimum(start + share.steps_per_split, share.steps)
 
     with when(~second.real.present & ~mode.is_copy):
         fill(b.tile(0), 1, 1, constant(1, memory.dtype))
@@ -149,7 +149,7 @@ def contract(
                     number.value = place[word]
             with cases() as case:
                 with case(mode.is_product):
-                    _multiply_tiles(nest, (a, b, c), step != start)
+                    _gemm_tiles(nest, (a, b, c), step != start)
                 with case(~mode.is_copy):
                     _stream_tiles(nest, (a, b, c), place, alpha.real)
             carry(c.tile(0), total.part(0), 1, c.elements * c.planes, step + 1 - start, last, share.steps_per_carry)
@@ -177,7 +177,7 @@ class _Box:
         for axis in loop(0, self._all):
             row = self._axes.part(axis)
             number = where(axis == self._free, step, rest.value)
-            index, rest.value = number % row.get(AxisWord.CELLS), number // row.get(AxisWord.CELLS)
+            index, rest.value = number % row.get(AxisWord.PROGRAMS), number // row.get(AxisWord.PROGRAMS)
             count = minimum(row.get(AxisWord.BLOCK), row.get(AxisWord.SIZE) - index * row.get(AxisWord.BLOCK))
             self._counts.set(axis + 1, count)
             self.depth.value *= where(axis >= self._free, count, 1)
@@ -254,7 +254,7 @@ def _terms(first: _Tensor, second: _Tensor) -> Iterator[tuple[Value, Value, Valu
             yield a, b, a ^ b, (a & b) != 0
 
 
-def _multiply_tiles(nest: _Nest, tensors: Sequence[_Tensor], add: Value) -> None:
+def _gemm_tiles(nest: _Nest, tensors: Sequence[_Tensor], add: Value) -> None:
     rows, depth, columns = nest.sizes()
     (left_row, left_depth, _), (_, right_depth, _), (out_row, _, _) = map(nest.strides, range(3))
     for a, b, c, negative in _terms(*tensors[:2]):
@@ -266,7 +266,7 @@ def _multiply_tiles(nest: _Nest, tensors: Sequence[_Tensor], add: Value) -> None
             out = replace(out, strides=(out_row, out.strides[-1]))
             for top in loop(0, rows, _STRIP):
                 height = minimum(_STRIP, rows - top)
-                multiply(out.at(top), left.at(top), right, height, columns, depth, add=add | ((a | b) != 0))
+                gemm(out.at(top), left.at(top), right, height, columns, depth, add=add | ((a | b) != 0))
         _negate(tensors[0], negative)
 
 

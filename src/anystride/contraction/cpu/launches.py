@@ -20,20 +20,20 @@ from anystride.jit import Grid, Scratch
 from anystride.jit.summation import RUN
 from anystride.jit.target import selected
 
-_CELL_WORK = 30_000_000
+_PROGRAM_WORK = 30_000_000
 _SHORTEST_FOR_BLAS = 256  # below this, along any side, the tile product is at least as fast
 
 
 def contract(plan: Plan, problem: Problem) -> None:
     if matrices := _for_blas(problem):
-        return plan.then(library.multiply, *matrices, problem.update.factors)
+        return plan.then(library.gemm, *matrices, problem.update.factors)
     model = _typical_tiling(problem, plan.threads)
-    if model.chunks == 1:
+    if model.num_splits == 1:
         return _Stage(problem, model).launch(plan)
     steps = model.fitted(_in_bytes(problem), _lanes(problem)).steps
-    chunks = ceil_div(steps, ceil_div(steps, model.chunks))  # none is left empty
-    scatter, gather, stride = problem.split_k(plan, chunks)
-    _Stage(scatter, model).launch(plan, chunks, stride)
+    num_splits = ceil_div(steps, ceil_div(steps, model.num_splits))  # none is left empty
+    scatter, gather, stride = problem.split_k(plan, num_splits)
+    _Stage(scatter, model).launch(plan, num_splits, stride)
     _Stage(gather, _typical_tiling(gather, plan.threads)).launch(plan)
 
 
@@ -76,22 +76,24 @@ class _Stage:
         # The result's axes, then the summed ones. Fastest is the one along which large tensors' tiles lie closest.
         self._order = sorted(range(len(model.axes)), key=lambda n: (model.axes[n].summed, self._distance(n)))
 
-    def launch(self, plan: Plan, chunks: int = 1, chunk_stride: int = 0) -> None:
+    def launch(self, plan: Plan, num_splits: int = 1, split_stride: int = 0) -> None:
         problem, tiling, parts = self._problem, self._tiling, 1 + self._problem.complex
-        steps_per_chunk = ceil_div(tiling.steps, chunks)
+        steps_per_split = ceil_div(tiling.steps, num_splits)
         steps_per_carry = max(1, RUN // self._model.additions(_lanes(problem)))
         tile_work = (math.prod(tiling.blocks) * (1 if tiling.route is Route.PRODUCT else 16) + 8000) * parts**2
-        tile_work *= steps_per_chunk
-        tiles_per_cell = sym_max(1, sym_min(_CELL_WORK // tile_work, tiling.tiles * chunks // (8 * tiling.threads)))
+        tile_work *= steps_per_split
+        tiles_per_program = sym_max(
+            1, sym_min(_PROGRAM_WORK // tile_work, tiling.tiles * num_splits // (8 * tiling.threads))
+        )
         grid = Grid()
-        chunk = grid.axis(chunks)
-        first_tile, tiles = grid.split(tiling.tiles, tiles_per_cell)
+        split_id = grid.axis(num_splits)
+        first_tile, tiles = grid.split(tiling.tiles, tiles_per_program)
 
         sizes = [tile.size * parts for tile in self._packing.tiles]
         # A permutation has one tile, which it loads and stores.
         offsets = [0, 0, 0] if tiling.route is Route.COPY else [0, sizes[FIRST], sizes[FIRST] + sizes[SECOND]]
         end, reads = offsets[RESULT] + sizes[RESULT], bool(problem.update.beta)
-        result = replace(problem.result, offset=problem.result.offset + chunk * chunk_stride)
+        result = replace(problem.result, offset=problem.result.offset + split_id * split_stride)
         alpha_real, alpha_imaginary, beta_real, beta_imaginary = problem.update.factors
         # A result's lazy bits pass to the other side of the equation, so that the storer needs none.
         if result.negated:
@@ -102,7 +104,7 @@ class _Stage:
             plan,
             grid,
             problem.dtype,
-            tile_work * tiles_per_cell,
+            tile_work * tiles_per_program,
             tiling.threads,
             first=self._source(FIRST, self._tensors[FIRST], offsets[FIRST]),
             second=self._source(SECOND, self._tensors[SECOND], offsets[SECOND]),
@@ -113,8 +115,8 @@ class _Stage:
             share={
                 "first_tile": first_tile,
                 "tiles": tiles,
-                "first_step": chunk * steps_per_chunk,
-                "steps_per_chunk": steps_per_chunk,
+                "first_step": split_id * steps_per_split,
+                "steps_per_split": steps_per_split,
                 "steps": tiling.steps,
                 "steps_per_carry": steps_per_carry,
             },
@@ -128,7 +130,7 @@ class _Stage:
             beta={"real": beta_real, "imaginary": beta_imaginary},
             memory=Scratch(1, 1, (end + reads * sizes[RESULT]) // problem.dtype.itemsize),
             total=Scratch(
-                sym_min(1, (steps_per_chunk - 1) // steps_per_carry), 1, sizes[RESULT] // problem.dtype.itemsize
+                sym_min(1, (steps_per_split - 1) // steps_per_carry), 1, sizes[RESULT] // problem.dtype.itemsize
             ),
         )
 
@@ -150,11 +152,11 @@ class _Stage:
         tiling, rows, numbering = self._tiling, [], [1, 1]
         for n in self._order:
             axis, block = tiling.axes[n], tiling.blocks[n]
-            rows.append([axis.size, block, tiling.cells[n], *(stride * block for stride in axis.strides)])
+            rows.append([axis.size, block, tiling.programs[n], *(stride * block for stride in axis.strides)])
             for operand in (FIRST, SECOND):
                 held = n in self._model.held_by(operand)
                 rows[-1].append(numbering[operand] * held)
-                numbering[operand] *= tiling.cells[n] if held else 1
+                numbering[operand] *= tiling.programs[n] if held else 1
         return {"table": rows, "count": len(rows), "free": sum(not x.summed for x in self._model.axes)}
 
     def _nest(self, loops: Sequence[Loop]) -> dict[str, Any]:

@@ -147,7 +147,7 @@ class Packing:
         for loop in reversed(loops):
             if joined:
                 inner = joined[-1]
-                count, whole = inner.factor * self._tiling.blocks[inner.axis], self._model.cells[inner.axis] == 1
+                count, whole = inner.factor * self._tiling.blocks[inner.axis], self._model.programs[inner.axis] == 1
                 if whole and loop.strides == tuple(count * stride for stride in inner.strides):
                     joined[-1] = Loop(loop.axis, count, inner.strides)
                     continue

@@ -16,7 +16,7 @@ from anystride.core.axes import extent
 from anystride.core.division import ceil_div, occupancy, piece_size, pieces_to_fill
 from anystride.core.layouts import Shape
 from anystride.core.symbolic import sym_min
-from anystride.jit.multiply import DEPTH
+from anystride.jit.gemm import DEPTH
 
 PARTIAL_BYTES = 8_000_000  # for each thread
 STREAMED_SUMS = 4  # vectors that are summed side by side along a row
@@ -31,7 +31,7 @@ _CACHED_BYTES = 256_000
 
 class Route(enum.Enum):
     PRODUCT = "tile product"
-    """Packed tiles go through the register-tile multiply. The first operand gives the rows."""
+    """Packed tiles go through the GEMM microkernel. The first operand gives the rows."""
     STREAMING = "streaming"
     """For thin shapes. Vectors are multiplied lane by lane, and read in place where they are dense."""
     COPY = "permutation"
@@ -60,29 +60,29 @@ class Tiling:
     """The axis that lies across the vector lanes."""
     blocks: tuple[int, ...]
     threads: int = 1
-    chunks: int = 1
+    num_splits: int = 1
     """Among how many partial results the sum is divided."""
 
     @cached_property
-    def cells(self) -> list[int]:
+    def programs(self) -> list[int]:
         return [ceil_div(axis.size, block) for axis, block in zip(self.axes, self.blocks, strict=True)]
 
     @cached_property
     def steps(self) -> int:
         """How many tiles are summed into each of the result's."""
-        return math.prod(cells for axis, cells in zip(self.axes, self.cells, strict=True) if axis.summed)
+        return math.prod(programs for axis, programs in zip(self.axes, self.programs, strict=True) if axis.summed)
 
     @cached_property
     def tiles(self) -> int:
         """How many the result has."""
-        return math.prod(self.cells) // self.steps
+        return math.prod(self.programs) // self.steps
 
     def fitted(self, axes: Sequence[Axis], lanes: int) -> "Tiling":
         """For axes that are no longer than its own: as many blocks or fewer, of even sizes that are no larger."""
-        rows = zip(axes, self.blocks, self.cells, strict=True)
+        rows = zip(axes, self.blocks, self.programs, strict=True)
         blocks = [
-            axis.size if cells == 1 else sym_min(block, piece_size(axis.size, cells, lanes))
-            for axis, block, cells in rows
+            axis.size if programs == 1 else sym_min(block, piece_size(axis.size, programs, lanes))
+            for axis, block, programs in rows
         ]
         return replace(self, axes=_exchanged(axes) if self.swapped else tuple(axes), blocks=tuple(blocks))
 
@@ -125,7 +125,7 @@ def plan_tiling(axes: Sequence[Axis], itemsizes: Shape, machine: Machine) -> Til
         gains = []
         for axis, block in enumerate(tiling.blocks):
             grown = _with_block(tiling, axis, 2 * block)
-            grows = tiling.cells[axis] > 1 and _is_bounded(grown, machine)
+            grows = tiling.programs[axis] > 1 and _is_bounded(grown, machine)
             if grows and (new_size := _tile_bytes(grown, machine)) <= budget:
                 gains.append(((cycles - _duration(grown, machine)) / (new_size - size + 1), axis))
         gain, axis = max(gains, default=(0, 0))
@@ -135,7 +135,7 @@ def plan_tiling(axes: Sequence[Axis], itemsizes: Shape, machine: Machine) -> Til
 
     even = replace(tiling, swapped=False).fitted(tiling.axes, machine.lanes)
     tiling = replace(tiling, blocks=even.blocks, threads=threads)
-    return replace(tiling, chunks=_chunks(tiling, machine, _cycles(tiling, machine)))
+    return replace(tiling, num_splits=_num_splits(tiling, machine, _cycles(tiling, machine)))
 
 
 def _candidates(axes: tuple[Axis, ...], itemsizes: Shape) -> list[Tiling]:
@@ -189,10 +189,10 @@ def _tile_bytes(tiling: Tiling, machine: Machine) -> int:
 
 def _cycles(tiling: Tiling, machine: Machine) -> float:
     """A rough count for one thread, good only for comparing tilings."""
-    axes, blocks, cells, lanes = tiling.axes, tiling.blocks, tiling.cells, machine.lanes
+    axes, blocks, programs, lanes = tiling.axes, tiling.blocks, tiling.programs, machine.lanes
     columns = blocks[tiling.column]
     vectors = ceil_div(columns, lanes) / columns  # for each element along the column axis
-    cycles = 500.0 * math.prod(cells)
+    cycles = 500.0 * math.prod(programs)
     if tiling.route is Route.PRODUCT:
         rows, width = (
             math.prod(block for axis, block in zip(axes, blocks, strict=True) if axis.only_in(operand))
@@ -207,8 +207,8 @@ def _cycles(tiling: Tiling, machine: Machine) -> float:
     for tensor, itemsize in enumerate(tiling.itemsizes):
         held = tiling.held_by(tensor)
         elements = extent(axes[n] for n in held) if itemsize else 0
-        if tensor != RESULT and any(cells[n] > 1 for n in held):
-            moves = elements * math.prod(count for n, count in enumerate(cells) if n not in held)
+        if tensor != RESULT and any(programs[n] > 1 for n in held):
+            moves = elements * math.prod(count for n, count in enumerate(programs) if n not in held)
         else:
             moves = elements
         cost = 2 / lanes
@@ -222,15 +222,17 @@ def _cycles(tiling: Tiling, machine: Machine) -> float:
     return cycles
 
 
-def _chunks(tiling: Tiling, machine: Machine, cycles: float) -> int:
+def _num_splits(tiling: Tiling, machine: Machine, cycles: float) -> int:
     result_bytes = extent(axis for axis in tiling.axes if not axis.summed) * machine.itemsize
     affordable = min(PARTIAL_BYTES * machine.threads // result_bytes, cycles // (_SPLIT_CYCLES + result_bytes))
     for_interrupts = math.ceil(cycles / tiling.tiles / _TASK_CYCLES)
-    chunks = max(1, min(pieces_to_fill(tiling.tiles, machine.threads, for_interrupts), tiling.steps, int(affordable)))
-    return ceil_div(tiling.steps, ceil_div(tiling.steps, chunks))  # none is left empty
+    num_splits = max(
+        1, min(pieces_to_fill(tiling.tiles, machine.threads, for_interrupts), tiling.steps, int(affordable))
+    )
+    return ceil_div(tiling.steps, ceil_div(tiling.steps, num_splits))  # none is left empty
 
 
 def _duration(tiling: Tiling, machine: Machine) -> float:
     cycles = _cycles(tiling, machine)
-    tasks = tiling.tiles * _chunks(tiling, machine, cycles)
+    tasks = tiling.tiles * _num_splits(tiling, machine, cycles)
     return cycles / (1 if tasks >= 8 * machine.threads else occupancy(tasks, machine.threads))

@@ -7,12 +7,12 @@ import triton.language as tl
 from anystride.contraction.gpu.plan import Groups
 from anystride.gpu.language import (
     carry,
+    coordinates,
     count,
-    digits,
+    gemm,
     indices,
     load,
     load_imaginary,
-    multiply,
     offset,
     on_gpu,
     program,
@@ -39,8 +39,8 @@ def contract(
     second: "View | None",
     result: View,
     sizes: Groups,
-    chunks: tl.tensor,
-    chunk_stride: tl.tensor,
+    num_splits: tl.tensor,
+    split_stride: tl.tensor,
     alpha_real: tl.float64,
     alpha_imaginary: tl.float64,
     beta_real: tl.float64,
@@ -49,21 +49,21 @@ def contract(
 ) -> None:
     """result = beta · result + alpha · Σ first · second.
 
-    A program owns a tile of the result. Where tiles are too few to fill the device, the depth is cut into chunks, and
+    A program owns a tile of the result. Where tiles are too few to fill the device, the depth is cut into splits, and
     each has its own programs and its own copy of the result.
     """
     number, depth = program(first_program, C.types), count(sizes.depth, C.types)
-    chunk, tile = number % chunks, Tile(*tile_at(number // chunks, sizes, C))
-    length = tl.cdiv(depth, chunks * C.tile.depth) * C.tile.depth
-    start, stop = chunk * length, tl.minimum((chunk + 1) * length, depth)
+    split_id, tile = number % num_splits, Tile(*tile_at(number // num_splits, sizes, C))
+    length = tl.cdiv(depth, num_splits * C.tile.depth) * C.tile.depth
+    start, stop = split_id * length, tl.minimum((split_id + 1) * length, depth)
     real, imaginary = add_terms(first, second, sizes, tile, start, stop, C)
     real, imaginary = _scaled(summed(real, C), summed(imaginary, C), alpha_real, alpha_imaginary, C.alpha, C)
 
-    pointers, inside = pointers_to(result, tile) + chunk * chunk_stride, tile.rows_inside & tile.columns_inside
+    pointers, inside = pointers_to(result, tile) + split_id * split_stride, tile.rows_inside & tile.columns_inside
     if C.beta != "":
-        old_real, old_imaginary = load(result, pointers, inside, C.types.wide), tl.zeros_like(imaginary)
+        old_real, old_imaginary = load(result, pointers, inside, C.types.accumulator), tl.zeros_like(imaginary)
         if result.complex is not None:
-            old_imaginary = load_imaginary(result, pointers, inside, C.types.wide)
+            old_imaginary = load_imaginary(result, pointers, inside, C.types.accumulator)
         old_real, old_imaginary = _scaled(old_real, old_imaginary, beta_real, beta_imaginary, C.beta, C)
         real, imaginary = real + old_real, imaginary + old_imaginary
     store(result, pointers, inside, real)
@@ -75,10 +75,10 @@ def contract(
 def tile_at(number: tl.tensor, sizes: Groups, C: tl.constexpr) -> "tuple[Any, ...]":
     """The fields of the tile with this number."""
     height, width = count(sizes.rows, C.types), count(sizes.columns, C.types)
-    column, row, batch = digits(number, (tl.cdiv(width, C.tile.columns), tl.cdiv(height, C.tile.rows), 1))
+    column, row, batch = coordinates(number, (tl.cdiv(width, C.tile.columns), tl.cdiv(height, C.tile.rows), 1))
     rows = indices(row * C.tile.rows, C.tile.rows, C.types)[:, None]
     columns = indices(column * C.tile.columns, C.tile.columns, C.types)[None, :]
-    index = digits(batch, sizes.batch), digits(rows, sizes.rows), digits(columns, sizes.columns)
+    index = coordinates(batch, sizes.batch), coordinates(rows, sizes.rows), coordinates(columns, sizes.columns)
     return index[0], index[1], index[2], rows < height, columns < width
 
 
@@ -90,7 +90,7 @@ def pointers_to(view: View, tile: Tile) -> tl.tensor:
 
 @on_gpu
 def no_terms(C: tl.constexpr) -> tl.tensor:
-    return tl.zeros((C.tile.rows, C.tile.depth if C.route == "sum" else C.tile.columns), C.types.wide)
+    return tl.zeros((C.tile.rows, C.tile.depth if C.route == "sum" else C.tile.columns), C.types.accumulator)
 
 
 @on_gpu
@@ -112,7 +112,7 @@ def add_terms(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The real and imaginary parts of the products along a range of the depth, added up."""
     real, imaginary, carried_real, carried_imaginary = no_terms(C), no_terms(C), no_terms(C), no_terms(C)
-    dtype: tl.constexpr = C.types.factor if C.route == "product" else C.types.wide
+    dtype: tl.constexpr = C.types.factor if C.route == "product" else C.types.accumulator
     for step in range(start, stop, C.tile.depth):
         depth = indices(step, C.tile.depth, C.types)
         left, left_inside = _factor(first, tile, depth, stop, sizes, 0, C)
@@ -153,12 +153,12 @@ def _factor(
         origin, inside = origin + offset(tile.rows, view.strides.rows), inside & tile.rows_inside
     if C.route != "product" or side == 1:
         origin, inside = origin + offset(tile.columns, view.strides.columns), inside & tile.columns_inside
-    return origin + offset(digits(depth, sizes.depth), view.strides.depth), inside
+    return origin + offset(coordinates(depth, sizes.depth), view.strides.depth), inside
 
 
 @on_gpu
 def _add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return multiply(a, b, total, C.types) if C.route == "product" else tl.fma(a, b, total)
+    return gemm(a, b, total, C.types) if C.route == "product" else tl.fma(a, b, total)
 
 
 @on_gpu
@@ -171,7 +171,7 @@ def _scaled(
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A real factor is not taken as complex, which would make NaN of an infinite part."""
-    a, b = tl.full((), by_real, C.types.wide), tl.full((), by_imaginary, C.types.wide)
+    a, b = tl.full((), by_real, C.types.accumulator), tl.full((), by_imaginary, C.types.accumulator)
     if kind == "complex":
         real, imaginary = real * a - imaginary * b, real * b + imaginary * a
     elif kind == "real":

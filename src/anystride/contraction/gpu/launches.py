@@ -18,13 +18,13 @@ from anystride.gpu.machine import Types, machine_for, types_for
 from anystride.gpu.tiling import Tiling
 from anystride.gpu.views import sizes_of, strides_of, view_of
 
-_FEWEST_STEPS, _PARTIAL_BYTES = 8, 16_000_000  # of a chunk, and of all chunks' results together
+_FEWEST_STEPS, _PARTIAL_BYTES = 8, 16_000_000  # of a split, and of all splits' results together
 
 
 def contract(plan: Plan, problem: Problem) -> None:
     update, machine, axes = problem.update, machine_for(plan.device), problem.axes
     if update.input_precision is None and (matrices := library.as_matrices(problem)):
-        return plan.then(library.multiply, *matrices, update.factors)
+        return plan.then(library.gemm, *matrices, update.factors)
     coarse = next((dtype for dtype in (update.precision, problem.result.dtype) if dtype in HALF), problem.dtype)
     needed = problem.dtype if problem.dtype == torch.float64 else coarse
     factors, depth = [x.dtype.to_real() for x in problem.tensors[:RESULT] if x], extent(x for x in axes if x.summed)
@@ -36,20 +36,22 @@ def contract(plan: Plan, problem: Problem) -> None:
     schedule = scheduled(problem)
     sizes = Groups(*(extent(axes[n] for n in group) for group in schedule.groups))
     result_bytes = sizes.batch * sizes.rows * sizes.columns * problem.dtype.itemsize * (1 + problem.complex)
-    chunks = sym_min(
+    num_splits = sym_min(
         2 * machine.processors // tiles_of(sizes, schedule.tiling),
         sizes.depth // (_FEWEST_STEPS * schedule.tiling.depth),
         _PARTIAL_BYTES // result_bytes,
     )
-    if schedule.route == "map" or chunks < 2:
+    if schedule.route == "map" or num_splits < 2:
         return _launch(plan, problem, schedule, types)
-    scatter, gather, stride = problem.split_k(plan, chunks)
-    _launch(plan, scatter, schedule, types, chunks, stride)
+    scatter, gather, stride = problem.split_k(plan, num_splits)
+    _launch(plan, scatter, schedule, types, num_splits, stride)
     _launch(plan, gather, scheduled(gather), types)
 
 
-def _launch(plan: Plan, problem: Problem, schedule: Schedule, types: Types, chunks: int = 1, stride: int = 0) -> None:
-    """`stride` is that between the chunks' results. A kernel counts a complex tensor's strides in its parts."""
+def _launch(
+    plan: Plan, problem: Problem, schedule: Schedule, types: Types, num_splits: int = 1, stride: int = 0
+) -> None:
+    """`stride` is that between the splits' results. A kernel counts a complex tensor's strides in its parts."""
     parts, update = [1 + bool(x and x.dtype.is_complex) for x in problem.tensors], problem.update
     axes = [Axis(x.size, tuple([n * unit for n, unit in zip(x.strides, parts, strict=True)])) for x in problem.axes]
     groups = [[axes[n] for n in group] for group in schedule.groups]
@@ -59,10 +61,10 @@ def _launch(plan: Plan, problem: Problem, schedule: Schedule, types: Types, chun
     ]
 
     def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
-        terms = extent(groups[-1]) // chunks // (tiling.depth if schedule.route == "sum" else 1)
+        terms = extent(groups[-1]) // num_splits // (tiling.depth if schedule.route == "sum" else 1)
         mode = Mode(types.summing(terms), tiling, schedule.route, update.alpha, update.beta)
-        programs = tiles_of(Groups(*map(extent, groups)), tiling) * chunks
+        programs = tiles_of(Groups(*map(extent, groups)), tiling) * num_splits
         sizes = Groups(*map(sizes_of, groups))
-        return programs, (*views, sizes, chunks, stride * parts[RESULT], *update.factors, mode)
+        return programs, (*views, sizes, num_splits, stride * parts[RESULT], *update.factors, mode)
 
     launch(plan, kernel.contract, schedule.tiling, bind)

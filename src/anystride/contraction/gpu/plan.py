@@ -71,7 +71,7 @@ def plan_contraction(axes: Sequence[Axis], types: Types, complex_: bool, machine
             "product", groups, _product_tiling(Groups(*map(size, groups)), types, complex_, machine, copies)
         )
 
-    most = _STREAMED // (1 + complex_) // (types.wide.primitive_bitwidth // 32)
+    most = _STREAMED // (1 + complex_) // (types.accumulator.primitive_bitwidth // 32)
     if size(depth) >= 32:
         if ordered(range(len(axes)), FIRST, SECOND)[0] in depth:
             along = side(size(depth), most // 4, 1)

@@ -30,13 +30,13 @@ from anystride.jit import (
     constant,
     exp_nonpositive,
     fill,
-    finite_peak,
+    finite_max,
+    gemm,
     lift,
     local,
     loop,
     maximum,
     minimum,
-    multiply,
     unravel,
     when,
     where,
@@ -166,7 +166,7 @@ class _Reduction:
         elif self._schedule.kind == "softmax":
             for plane in loop(0, self._tiles.roots[0].width):
                 for c in loop(0, self._count, self._lanes):
-                    others[plane, 0, c] = finite_peak(others[plane, 0, c])
+                    others[plane, 0, c] = finite_max(others[plane, 0, c])
             other.store(others.with_any_strides(), self._tiles.roots[0].width, 1, self._count)
         result.store(sums.with_any_strides(), planes, self._rows, self._count)
 
@@ -265,7 +265,7 @@ class _Reduction:
             for row, entry, value in self._values(column, count):
                 self._tile(VALUES).at(entry, row).write(value)
             rows, columns = (tiles.width - 1) * tiles.rows + self._rows, minimum(self._panel, self._count - column)
-            multiply(self._matrix(SUMS).at(0, column), left, self._matrix(VALUES), rows, columns, count, add=True)
+            gemm(self._matrix(SUMS).at(0, column), left, self._matrix(VALUES), rows, columns, count, add=True)
         else:
             self._top_k(column, start, count)
 
@@ -297,14 +297,14 @@ class _Reduction:
                 highest[entry] = where(hides_nan, math.nan, highest[entry])
         for entry in entries(self._tiles.width):
             own = entry if f.width > 1 else 0
-            decay = exp_nonpositive(shifts.at(own).read(panel) - finite_peak(highest[own]))
+            decay = exp_nonpositive(shifts.at(own).read(panel) - finite_max(highest[own]))
             recent, carried = (self._tile(key).at(entry, 0, column) for key in (SUMS, TOTAL))
             recent.write(recent.read(panel) * decay)
             with when(self._blocks.value >= RUN):
                 carried.write(carried.read(panel) * decay)
         for entry in entries(f.width):
             maxima.at(entry).write(highest[entry])
-            shifts.at(entry).write(finite_peak(highest[entry]))
+            shifts.at(entry).write(finite_max(highest[entry]))
 
         sums = self._running(self._tiles.width)
         for row in loop(0, count):
@@ -358,7 +358,7 @@ class _Reduction:
             left, right = self._matrix(factors[Varies.INNER]).T, self._matrix(factors[Varies.LANES]).at(0, column)
             for front in loop(0, terms.width, DEPTH):
                 sizes = count, minimum(self._panel, self._count - column), minimum(DEPTH, terms.width - front)
-                multiply(self._matrix(node), left.at(0, front), right.at(front), *sizes, add=front > 0)
+                gemm(self._matrix(node), left.at(0, front), right.at(front), *sizes, add=front > 0)
             return
         lanes = min(self._panel, 2 * self._lanes)
         for within in loop(0, minimum(self._panel, self._count - column), lanes):

@@ -11,11 +11,11 @@ import triton.language as tl
 from anystride.gpu.language import (
     INFINITY,
     carry,
+    coordinates,
     count,
-    digits,
-    finite_peak,
+    finite_max,
+    gemm,
     indices,
-    multiply,
     offset,
     on_gpu,
     program,
@@ -60,7 +60,7 @@ class Mode(NamedTuple):
 def total(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
     """Each thread sums terms of its own, and they are combined once, at the end."""
     tile, spans = _tile(program(first, C.types), x, C.entries, C)
-    sums = _repeated(tl.zeros((C.tile.rows, C.tile.columns), C.types.wide), 2 * C.entries)
+    sums = _repeated(tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator), 2 * C.entries)
     sums = _walk(sums, x, Tile(*tile), spans, before, within, _add, C)
     for n in tl.static_range(C.entries):
         _put(x.result, x, Tile(*tile), n, tl.sum(sums[n] + sums[C.entries + n], 1))
@@ -82,10 +82,10 @@ def product(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.const
     tile, spans = _tile(program(first, C.types), x, C.tile.depth, C)
     kept, lanes, inside, _, start, zero = tile
     columns, width = indices(start, C.tile.depth, C.types), (zero + x.sizes.rows) * x.sizes.entry
-    entry, row = digits(tl.minimum(columns, width - 1), (x.sizes.entry, 1))
+    entry, row = coordinates(tl.minimum(columns, width - 1), (x.sizes.entry, 1))
     at = Tile(kept, lanes, inside, row[:, None], entry[:, None], zero)
-    state = _repeated(tl.zeros((C.tile.rows, C.tile.depth), C.types.wide), 2)
-    sums, carried = _walk(state, x, at, spans, before, within, _multiply, C)
+    state = _repeated(tl.zeros((C.tile.rows, C.tile.depth), C.types.accumulator), 2)
+    sums, carried = _walk(state, x, at, spans, before, within, _gemm, C)
     pointers = _pointers(x.result, at) + entry[None, :] * x.result.strides.entry
     if x.result.strides.rows is not None:
         pointers += row[None, :] * x.result.strides.rows
@@ -93,31 +93,31 @@ def product(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.const
 
 
 @on_gpu
-def _multiply(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: Inner, C: tl.constexpr) -> "Any":
-    left = tl.where(at.seen, values[0], tl.zeros((C.tile.rows, C.tile.columns), C.types.wide))
-    right = tl.where(at.seen, values[1], tl.zeros((C.tile.depth, C.tile.columns), C.types.wide))
-    return carry(multiply(left, tl.trans(right), state[0], C.types), state[1], at.step, C.types)
+def _gemm(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: Inner, C: tl.constexpr) -> "Any":
+    left = tl.where(at.seen, values[0], tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator))
+    right = tl.where(at.seen, values[1], tl.zeros((C.tile.depth, C.tile.columns), C.types.accumulator))
+    return carry(gemm(left, tl.trans(right), state[0], C.types), state[1], at.step, C.types)
 
 
 @on_gpu
 def online_softmax(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
     """The online softmax, with one row_max for all entries or one for each."""
     tile, spans = _tile(program(first, C.types), x, C.entries, C)
-    at, zeros = Tile(*tile), tl.zeros((C.tile.rows,), C.types.wide)
+    at, zeros = Tile(*tile), tl.zeros((C.tile.rows,), C.types.accumulator)
     state = _repeated(zeros - INFINITY, C.maxima) + _repeated(zeros, 2 * C.entries)
     state = _walk(state, x, at, spans, before, within, _weigh, C)
     for n in tl.static_range(C.entries):
         _put(x.result, x, at, n, state[C.maxima + n] + state[C.maxima + C.entries + n])
     if C.maxima > 1:
         for n in tl.static_range(C.maxima):
-            _put(x.other, x, at, n, finite_peak(state[n]))
+            _put(x.other, x, at, n, finite_max(state[n]))
     elif at.entry == 0:
-        store(x.other, _pointers(x.other, at), at.inside, finite_peak(state[0])[:, None])
+        store(x.other, _pointers(x.other, at), at.inside, finite_max(state[0])[:, None])
 
 
 @on_gpu
 def _weigh(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: Inner, C: tl.constexpr) -> "Any":
-    hidden = tl.full((C.tile.rows, C.tile.columns), -INFINITY, C.types.wide)
+    hidden = tl.full((C.tile.rows, C.tile.columns), -INFINITY, C.types.accumulator)
     maxima: "tuple[tl.tensor, ...]" = ()
     sums: "tuple[tl.tensor, ...]" = ()
     totals: "tuple[tl.tensor, ...]" = ()
@@ -157,7 +157,7 @@ def top_k(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constex
 @on_gpu
 def _tile(number: tl.tensor, x: Problem, entries: tl.constexpr, C: tl.constexpr) -> "tuple[Any, Any]":
     """The fields of a program's tile, and the numbers of its ranges."""
-    piece, block, point = digits(number, (x.pieces, x.blocks, 1))
+    piece, block, point = coordinates(number, (x.pieces, x.blocks, 1))
     zero = 0 * number
     if x.table is None:
         start, stop, spans = block * C.tile.rows, zero + x.sizes.lanes, (zero, zero + 1)
@@ -166,7 +166,7 @@ def _tile(number: tl.tensor, x: Problem, entries: tl.constexpr, C: tl.constexpr)
         start, stop = tl.load(row).to(C.types.index), tl.load(row + 1).to(C.types.index)
         spans = tl.load(row + 2), tl.load(row + 3)
     lanes = indices(start, C.tile.rows, C.types)[:, None]
-    return (digits(point, x.sizes.kept), lanes, lanes < stop, zero, piece * entries, zero), spans
+    return (coordinates(point, x.sizes.kept), lanes, lanes < stop, zero, piece * entries, zero), spans
 
 
 @on_gpu
@@ -181,7 +181,7 @@ def _walk(
     C: tl.constexpr,
 ) -> "Any":
     for point in range(count(x.sizes.summed, C.types)):
-        origins = _origins(x.leaves, at.kept, digits(at.zero + point, x.sizes.summed))
+        origins = _origins(x.leaves, at.kept, coordinates(at.zero + point, x.sizes.summed))
         held = before(x.leaves, origins, at, at.zero, at.zero, at.zero, C)
         if x.ranges is None:
             for start in range(at.zero, x.sizes.inner, C.tile.columns):

@@ -78,7 +78,7 @@ def reduce(
         mode = kernels.Mode(types.summing(terms), tiling, kind, held if kind in SELECTING else entries, maxima)
         return extent(kept) * lane_blocks * pieces, (problem, *formula, mode)
 
-    tiling = _tiling(kind, lanes, inner, rows * width, entries, types.wide.primitive_bitwidth // 32)
+    tiling = _tiling(kind, lanes, inner, rows * width, entries, types.accumulator.primitive_bitwidth // 32)
     launch(plan, _KERNELS.get(kind, kernels.top_k), tiling, bind, traced=blocks is None)
 
 

@@ -55,7 +55,7 @@ def read(
         pointers, inside = pointers + j * view.strides.inner, inside & seen
     if view.strides.rows is not None:
         pointers += at.rows * view.strides.rows
-    return load(view, pointers, inside, C.types.wide)
+    return load(view, pointers, inside, C.types.accumulator)
 
 
 @on_gpu

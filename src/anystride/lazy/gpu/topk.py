@@ -16,7 +16,9 @@ _LAST = tl.constexpr(2**31 - 1)
 
 @on_gpu
 def _top(C: tl.constexpr) -> tl.tensor:
-    return tl.full((1, 1), 2**63 - 1, tl.int64) if C.types.wide == tl.float64 else tl.full((1, 1), _LAST, tl.int32)
+    return (
+        tl.full((1, 1), 2**63 - 1, tl.int64) if C.types.accumulator == tl.float64 else tl.full((1, 1), _LAST, tl.int32)
+    )
 
 
 @on_gpu
@@ -72,7 +74,7 @@ def take(keys: tl.tensor, places: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor
 
 @on_gpu
 def decoded(key: tl.tensor, index: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    value = _flipped(key, _top(C)).to(C.types.wide, bitcast=True)
+    value = _flipped(key, _top(C)).to(C.types.accumulator, bitcast=True)
     return tl.where(key == _top(C), INFINITY, value), tl.where(key == _top(C), -1, index)
 
 

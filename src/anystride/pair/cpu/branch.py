@@ -1,7 +1,7 @@
 """Linear(LayerNorm(source)) on a tile, forward and backward.
 
-The norm's weight γ and bias β are folded into the linear layer once for each cell, and its scale is applied after the
-product. So all that is done to the source itself is to centre it::
+The norm's weight γ and bias β are folded into the linear layer once for each program, and its scale is applied after
+the product. So all that is done to the source itself is to centre it::
 
     result = scale · centred W'ᵀ + b'        W' = W diag(γ)        b' = b + W β
 """
@@ -25,10 +25,10 @@ from anystride.jit import (
     constant,
     fill,
     first_lanes,
+    gemm,
     loop,
     maximum,
     minimum,
-    multiply,
     sqrt,
     sum_lanes,
     when,
@@ -115,7 +115,7 @@ class Branch:
     def project(self, tile: Positions, first: Value, count: Value, upcoming: Lines | None = None) -> None:
         """Fill `self.tile`."""
         weights, biases = self._by_feature.part(0).at(0, first), self._biases.part(0).part(_BIAS).at(first)
-        multiply(self.tile, self._centred, weights, tile.count, count, self.features, prefetch=upcoming)
+        gemm(self.tile, self._centred, weights, tile.count, count, self.features, prefetch=upcoming)
         _scale_and_shift(self.tile, self._scales, biases, tile.count, count)
 
     def source_lines(self, tile: Positions, wanted: Value) -> Lines:
@@ -157,10 +157,10 @@ class DifferentiatedBranch(Branch):
         _sum_and_scale(self.tile, self._scales, self._biases.part(0).part(_D_BIAS).at(first), positions, count)
         with when(self._weights_wanted):
             sums = self._d_weights.part(0).at(first)
-            multiply(sums, self.tile.T, self._centred, count, features, positions, add=True, prefetch=upcoming[0])
+            gemm(sums, self.tile.T, self._centred, count, features, positions, add=True, prefetch=upcoming[0])
         with when(self._source_wanted):
             weights, started = self._by_result.part(0).at(first), (first > 0) | ~self.has_source
-            multiply(self._d_source, self.tile, weights, positions, features, count, add=started, prefetch=upcoming[1])
+            gemm(self._d_source, self.tile, weights, positions, features, count, add=started, prefetch=upcoming[1])
 
     def finish_tile(self, tile: Positions) -> None:
         with when(self._stores_source):
@@ -168,7 +168,7 @@ class DifferentiatedBranch(Branch):
             tile.store(f"grad_{self._name}_source", self._d_source, 0, self.features)
 
     def finish(self) -> None:
-        """Turn the cell's dW' and db' into the parameters' own gradients, and add those to its chunk's."""
+        """Turn the program's dW' and db' into the parameters' own gradients, and add those to its split's."""
         with when(self.present):
             self._load_weights()
             sums, norm, d_bias = self._d_weights.part(0), self._norm.part(0), self._biases.part(0).part(_D_BIAS)

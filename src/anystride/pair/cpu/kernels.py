@@ -32,8 +32,8 @@ from anystride.pair.problem import MOVING, SIDES
 def project(x: Projection, walk: Walk, result: Output) -> None:
     """result = value · sigmoid(gate) · mask, each side being Linear(LayerNorm(source)).
 
-    A cell packs the weights, and owns some tiles of positions. It reads each tile's sources once, and forms the result
-    a block of features at a time. Features lie across the lanes, and the storer transposes where the result needs it.
+    A program packs the weights, and owns some tiles of positions. It reads each tile's sources once, and forms the
+    result a block of features at a time. Features lie across the lanes, and the storer transposes where necessary.
     """
     value, gate = sides = [Branch(x, side) for side in SIDES]
     mask = x.mask_tile.part(0)
@@ -60,20 +60,20 @@ def project_backward(
     of_value: Gradients,
     of_gate: Gradients,
     grad_mask: MaybeOutput,
-    incoming: Tile,
+    grad_output: Tile,
 ) -> None:
     """Any of the gradients. With σ = sigmoid(gate)::
 
         d_value = G · σ · mask        d_gate = G · result · (1 - σ)        d_mask = Σ G · value · σ
 
-    The gate is computed again, and so is the value unless the result was kept. A cell owns its positions' gradients.
-    It sums the parameters' in scratch, and adds them to its chunk's copy.
+    The gate is computed again, and so is the value unless the result was kept. A program owns its positions' gradients.
+    It sums the parameters' in scratch, and adds them to its split's copy.
     """
     value, gate = sides = [
         DifferentiatedBranch(x, *side, of_value) for side in (("value", of_value), ("gate", of_gate))
     ]
     mask, d_mask = (x.mask_tile.part(n) for n in range(2))
-    incoming, kept, mask_wanted = incoming.part(0), result.present, grad_mask.present
+    grad_output, kept, mask_wanted = grad_output.part(0), result.present, grad_mask.present
     moving = x.value.source, x.gate.source, x.mask, result, grad_result, of_value.source, of_gate.source, grad_mask
     for side in sides:
         side.pack()
@@ -89,9 +89,9 @@ def project_backward(
                         tile.load("result", value.tile, first, count)
                     with case():
                         value.project(tile, first, count)
-            tile.load("grad_result", incoming.unless(~gate.present, value.tile), first, count)
+            tile.load("grad_result", grad_output.unless(~gate.present, value.tile), first, count)
             with when(gate.present):
-                _through_gate(value.tile, gate.tile, incoming, mask, d_mask, tile.count, count, kept, mask_wanted)
+                _through_gate(value.tile, gate.tile, grad_output, mask, d_mask, tile.count, count, kept, mask_wanted)
             for name, side in zip(SIDES, sides, strict=True):
                 with when(side.present):
                     written = tile.lines(f"grad_{name}_source", 0, where(first == 0, side.features, 0))
@@ -132,7 +132,7 @@ def _gate(value: View, gate: View, mask: View, rows: Value, columns: Value) -> N
 def _through_gate(
     value: View,
     gate: View,
-    incoming: View,
+    grad_output: View,
     mask: View,
     d_mask: View,
     rows: Value,
@@ -144,9 +144,9 @@ def _through_gate(
     for r in loop(0, rows):
         keep, total = mask.broadcast(r), Var(constant(0, value.dtype, value.lanes))
         for c in loop(0, columns, value.lanes):
-            opening, pulled = sigmoid(gate[r, c]), incoming[r, c] * value[r, c]
+            opening, pulled = sigmoid(gate[r, c]), grad_output[r, c] * value[r, c]
             gate[r, c] = pulled * (1 - opening) * where(kept, 1, opening * keep)
-            value[r, c] = incoming[r, c] * opening * keep
+            value[r, c] = grad_output[r, c] * opening * keep
             total.value += pulled * opening
         with when(mask_wanted):
             d_mask.set(r, d_mask.get(r) + sum_lanes(total.value))

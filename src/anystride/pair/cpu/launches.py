@@ -29,20 +29,20 @@ def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: b
     count = sum(math.prod(tensors[name].shape) for name in summed)
     moving = {name: tensors[name] for name in MOVING if name in tensors}
     tiling, grid = plan_projection(moving, work, count, dtype, plan.threads), Grid()
-    chunk = grid.axis(tiling.chunks)
-    first_tile = (chunk * tiling.steps + grid.axis(tiling.steps, serial=True)) * tiling.tiles_per_cell
+    split_id = grid.axis(tiling.num_splits)
+    first_tile = (split_id * tiling.steps + grid.axis(tiling.steps, serial=True)) * tiling.tiles_per_program
 
     partials, start = {}, 0
     if summed:
-        memory = plan.zero(plan.workspace((tiling.chunks, count), tiling.partial_type))
+        memory = plan.zero(plan.workspace((tiling.num_splits, count), tiling.partial_type))
         for name in summed:
             shape = tensors[name].shape
-            partials[name] = memory.strided((count, *dense_strides(shape)), start, (tiling.chunks, *shape))
+            partials[name] = memory.strided((count, *dense_strides(shape)), start, (tiling.num_splits, *shape))
             start += math.prod(shape)
 
     def block(name: str) -> Buffer | Added | None:
         if name in partials:
-            return Added(partials[name].strided(partials[name].strides[1:], chunk * count))
+            return Added(partials[name].strided(partials[name].strides[1:], split_id * count))
         if name not in moving:
             return tensors.get(name)
         rows, planes = (axis.strides[MOVING.index(name)] for axis in tiling.axes[:2])
@@ -69,16 +69,16 @@ def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: b
             "axes": _axes(tiling, moving),
             "rank": len(tiling.axes),
             "first_tile": first_tile,
-            "tiles": at_most(tiling.tiles - first_tile, tiling.tiles_per_cell),
+            "tiles": at_most(tiling.tiles - first_tile, tiling.tiles_per_program),
         },
         "result": block("result"),
     }
     if backward:
         arguments |= {f"of_{side}": {name: block(f"grad_{side}_{name}") for name in BRANCH} for side in SIDES}
         arguments |= {name: block(name) for name in ("grad_result", "grad_mask")}
-        arguments["incoming"] = Scratch(1, positions, tiling.block)
+        arguments["grad_output"] = Scratch(1, positions, tiling.block)
     kernel = kernels.project_backward if backward else kernels.project
-    kernel.launch(plan, grid, dtype, tiling.cell_work, tiling.threads, **arguments)
+    kernel.launch(plan, grid, dtype, tiling.program_work, tiling.threads, **arguments)
     for name, copies in partials.items():
         plan.then(add_partials, tensors[name], copies, True)
 
@@ -89,7 +89,7 @@ def _axes(tiling: Tiling, moving: Mapping[str, Buffer]) -> list[list[int]]:
         [
             x.size,
             x.block,
-            x.cells,
+            x.programs,
             *(stride * size * x.block for stride, size in zip(x.strides, itemsizes, strict=True)),
         ]
         for x in tiling.axes

@@ -16,8 +16,8 @@ _TILE_BYTES, _MOST_POSITIONS, _FEWEST_POSITIONS = 96 * 512, 192, 12
 _POSITION_MULTIPLE = 48  # whole register tiles and whole cache lines
 _SQUARE = 16  # positions along each of two axes, where tensors disagree on which is dense
 _BLOCK = 64  # features of the result that are formed together
-_CELL_WORK = 60_000_000
-_FEWEST_TILES, _MOST_TILES = 4, 256  # in a cell: to repay packing the weights, and to keep its sums short
+_PROGRAM_WORK = 60_000_000
+_FEWEST_TILES, _MOST_TILES = 4, 256  # in a program: to repay packing the weights, and to keep its sums short
 _PARTIAL_BYTES = 6_000_000  # for each thread
 
 
@@ -28,24 +28,24 @@ class Axis(axes.Axis):
     block: int = 1
 
     @property
-    def cells(self) -> int:
+    def programs(self) -> int:
         return ceil_div(self.size, self.block)
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tile is a block of the first two axes, its rows and its planes. A cell takes consecutive tiles."""
+    """A tile is a block of the first two axes, its rows and its planes. A program takes consecutive tiles."""
 
     axes: tuple[Axis, ...]
     block: int
-    tiles_per_cell: int
-    chunks: int
-    """The tasks. Each sums the parameters' gradients into a copy of its own, over its cells in order."""
+    tiles_per_program: int
+    num_splits: int
+    """The tasks. Each sums the parameters' gradients into a copy of its own, over its programs in order."""
     steps: int
     threads: int
-    cell_work: int
+    program_work: int
     partial_type: torch.dtype
-    """Of the chunks' copies: float64 if many cells add to one."""
+    """Of the splits' copies: float64 if many programs add to one."""
 
     @property
     def positions(self) -> int:
@@ -53,7 +53,7 @@ class Tiling:
 
     @property
     def tiles(self) -> int:
-        return math.prod(axis.cells for axis in self.axes)
+        return math.prod(axis.programs for axis in self.axes)
 
 
 def plan_projection(moving: Mapping[str, Layout], work: int, summed: int, dtype: torch.dtype, threads: int) -> Tiling:
@@ -63,20 +63,22 @@ def plan_projection(moving: Mapping[str, Layout], work: int, summed: int, dtype:
     tiled = _tiled(
         moving, sym_max(positions // _POSITION_MULTIPLE * _POSITION_MULTIPLE, sym_min(positions, _POSITION_MULTIPLE))
     )
-    tiles, tile_work = math.prod(axis.cells for axis in tiled), tiled[0].block * tiled[1].block * work
+    tiles, tile_work = math.prod(axis.programs for axis in tiled), tiled[0].block * tiled[1].block * work
 
     threads = sym_min(threads_for(tiles * tile_work // 2, threads), tiles)
-    per_cell = sym_max(_FEWEST_TILES, sym_min(_CELL_WORK // tile_work, tiles // (16 * threads), _MOST_TILES))
-    cells = ceil_div(ceil_div(tiles, per_cell), threads) * threads
-    partial_type = torch.float64 if cells > _MOST_TILES * threads else dtype
-    chunks = cells
+    per_program = sym_max(_FEWEST_TILES, sym_min(_PROGRAM_WORK // tile_work, tiles // (16 * threads), _MOST_TILES))
+    programs = ceil_div(ceil_div(tiles, per_program), threads) * threads
+    partial_type = torch.float64 if programs > _MOST_TILES * threads else dtype
+    num_splits = programs
     if summed:
-        chunks = sym_min(cells, threads * sym_max(1, sym_min(_PARTIAL_BYTES // (summed * partial_type.itemsize), 8)))
-    steps = cells // chunks
-    per_cell = ceil_div(tiles, chunks * steps)
+        num_splits = sym_min(
+            programs, threads * sym_max(1, sym_min(_PARTIAL_BYTES // (summed * partial_type.itemsize), 8))
+        )
+    steps = programs // num_splits
+    per_program = ceil_div(tiles, num_splits * steps)
     width = moving["grad_result" if "grad_result" in moving else "result"].shape[-1]
     block = piece_size(width, ceil_div(width, _BLOCK), 16)
-    return Tiling(tiled, block, per_cell, chunks, steps, threads, per_cell * tile_work, partial_type)
+    return Tiling(tiled, block, per_program, num_splits, steps, threads, per_program * tile_work, partial_type)
 
 
 def _tiled(moving: Mapping[str, Layout], positions: int) -> tuple[Axis, ...]:

@@ -1,4 +1,4 @@
-"""The walk over a cell's tiles of positions."""
+"""The walk over a program's tiles of positions."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ from anystride.jit import (
 )
 from anystride.pair.problem import MOVING
 
-_SIZE, _BLOCK, _CELLS, _STEPS = range(4)
+_SIZE, _BLOCK, _PROGRAMS, _STEPS = range(4)
 """A row of the table of axes. From `_STEPS` on are the bytes from one block to the next in each moving tensor."""
 
 
@@ -42,7 +42,7 @@ class Positions:
 
     def __init__(self, walk: Walk, operands: dict[str, Operand], number: Value) -> None:
         extents, offsets = local(torch.int64, 3), {name: Var(0) for name in operands}
-        for axis, index in unravel(number, walk.rank, lambda axis: walk.axes.get(axis, _CELLS)):
+        for axis, index in unravel(number, walk.rank, lambda axis: walk.axes.get(axis, _PROGRAMS)):
             row = walk.axes.part(axis)
             extents.set(minimum(axis, 2), minimum(row.get(_BLOCK), row.get(_SIZE) - index * row.get(_BLOCK)))
             for name, offset in offsets.items():
@@ -76,6 +76,6 @@ class Positions:
 
 
 def tiles(walk: Walk, operands: dict[str, Operand]) -> Iterator[tuple[Positions, Positions]]:
-    """Each of the cell's tiles of these moving tensors, and the one after it."""
+    """Each of the program's tiles of these moving tensors, and the one after it."""
     for number in loop(walk.first_tile, walk.first_tile + walk.tiles):
         yield Positions(walk, operands, number), Positions(walk, operands, number + 1)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from anystride.core.layouts import Shape
-from anystride.gpu.language import indices, load, multiply, offset, on_gpu
+from anystride.gpu.language import gemm, indices, load, offset, on_gpu
 from anystride.gpu.views import Slot, View
 
 
@@ -62,7 +62,7 @@ def measure(
 ) -> "tuple[Any, ...]":
     """The fields of a `Source`, after its view. The variance is taken about the mean, so that nothing cancels."""
     pointers = pointers_to(branch.source, position)
-    mean, variance = tl.zeros((C.tile.rows, 1), C.types.wide), tl.zeros((C.tile.rows, 1), C.types.wide)
+    mean, variance = tl.zeros((C.tile.rows, 1), C.types.accumulator), tl.zeros((C.tile.rows, 1), C.types.accumulator)
     if C.centred:
         for start in range(0, S.padded, S.depth):
             x = _read(branch.source, pointers, inside, indices(start, S.depth, C.types), branch.width, C)[0]
@@ -72,7 +72,13 @@ def measure(
         y, present = _read(branch.source, pointers, inside, indices(start, S.depth, C.types), branch.width, C)
         y = tl.where(present, y - mean, 0)
         variance += tl.sum(y * y, 1)[:, None]
-    return pointers, inside, branch.width, mean, 1 / tl.sqrt(variance / branch.width + tl.full((), eps, C.types.wide))
+    return (
+        pointers,
+        inside,
+        branch.width,
+        mean,
+        1 / tl.sqrt(variance / branch.width + tl.full((), eps, C.types.accumulator)),
+    )
 
 
 @on_gpu
@@ -87,13 +93,13 @@ def linear(
     branch: Branch, source: Source, outputs: tl.tensor, width: tl.tensor, S: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """A block of the branch's outputs, of which there are `width`."""
-    total = tl.zeros((C.tile.rows, C.tile.columns), C.types.wide)
+    total = tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator)
     for start in range(0, S.padded, S.depth):
         features = indices(start, S.depth, C.types)
         normed = _scaled(unit(source, features, C), branch, features, C)
         if branch.norm_bias is not None:
             normed += _vector(branch.norm_bias, features, branch.width, C)
-        total = multiply(normed, tl.trans(_weights(branch, outputs, width, features, C)), total, C.types)
+        total = gemm(normed, tl.trans(_weights(branch, outputs, width, features, C)), total, C.types)
     if branch.bias is not None:
         total += _vector(branch.bias, outputs, width, C)
     return total
@@ -101,12 +107,12 @@ def linear(
 
 @on_gpu
 def to_unit(
-    branch: Branch, incoming: tl.tensor, outputs: tl.tensor, width: tl.tensor, features: tl.tensor, C: tl.constexpr
+    branch: Branch, grad_output: tl.tensor, outputs: tl.tensor, width: tl.tensor, features: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """What the gradient of a block of outputs adds to that of a slice of `unit`."""
-    zeros = tl.zeros((C.tile.rows, features.shape[0]), C.types.wide)
+    zeros = tl.zeros((C.tile.rows, features.shape[0]), C.types.accumulator)
     return _scaled(
-        multiply(incoming, _weights(branch, outputs, width, features, C), zeros, C.types), branch, features, C
+        gemm(grad_output, _weights(branch, outputs, width, features, C), zeros, C.types), branch, features, C
     )
 
 
@@ -115,12 +121,12 @@ def _read(
     view: View, pointers: tl.tensor, inside: tl.tensor, features: tl.tensor, width: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     inside = inside & (features < width)[None, :]
-    return load(view, pointers + features[None, :] * view.strides.feature, inside, C.types.wide), inside
+    return load(view, pointers + features[None, :] * view.strides.feature, inside, C.types.accumulator), inside
 
 
 @on_gpu
 def _vector(view: View, index: tl.tensor, width: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return load(view, view.pointer + index * view.strides.feature, index < width, C.types.wide)[None, :]
+    return load(view, view.pointer + index * view.strides.feature, index < width, C.types.accumulator)[None, :]
 
 
 @on_gpu

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from anystride.core.layouts import Shape
-from anystride.gpu.language import carry, count, digits, indices, load, multiply, on_gpu, program, sigmoid, store
+from anystride.gpu.language import carry, coordinates, count, gemm, indices, load, on_gpu, program, sigmoid, store
 from anystride.gpu.machine import Types
 from anystride.gpu.tiling import Tiling
 from anystride.gpu.views import View
@@ -52,7 +52,7 @@ class Positions(NamedTuple):
 @on_gpu
 def project(first: tl.tensor, x: Projection, eps: tl.float64, C: tl.constexpr) -> None:
     """A program owns a tile of the result."""
-    block, number = digits(program(first, C.types), (tl.cdiv(x.width, C.tile.columns), 1))
+    block, number = coordinates(program(first, C.types), (tl.cdiv(x.width, C.tile.columns), 1))
     index, inside, value, gate = _measured(x, number, eps, C)
     at = Positions(index, inside, Source(x.value.source, *value), Source(x.gate_source, *gate))
     outputs = indices(block * C.tile.columns, C.tile.columns, C.types)
@@ -73,11 +73,11 @@ def source_gradient(
     at = Positions(index, inside, Source(x.value.source, *value), Source(x.gate_source, *gate))
     source = at.value if C.of_value else at.gate
     S: tl.constexpr = C.value_slices if C.of_value else C.gate_slices
-    mean, along = tl.zeros((C.tile.rows, 1), C.types.wide), tl.zeros((C.tile.rows, 1), C.types.wide)
+    mean, along = tl.zeros((C.tile.rows, 1), C.types.accumulator), tl.zeros((C.tile.rows, 1), C.types.accumulator)
     for final in tl.static_range(S.padded == S.depth, 2):
         for start in range(0, S.padded, S.depth):
-            features, d_mask = indices(start, S.depth, C.types), tl.zeros((C.tile.rows, 1), C.types.wide)
-            d_unit = tl.zeros((C.tile.rows, S.depth), C.types.wide)
+            features, d_mask = indices(start, S.depth, C.types), tl.zeros((C.tile.rows, 1), C.types.accumulator)
+            d_unit = tl.zeros((C.tile.rows, S.depth), C.types.accumulator)
             for block in range(0, x.width, C.tile.columns):
                 outputs = indices(block, C.tile.columns, C.types)
                 d_value, d_gate, of_mask = _pulled(x, at, outputs, C)
@@ -96,7 +96,7 @@ def source_gradient(
                 present = inside & (features < source.width)[None, :]
                 found = source.scale * (d_unit - mean - units * along)
                 if C.adds:
-                    found += load(gradient, pointers, present, C.types.wide)
+                    found += load(gradient, pointers, present, C.types.accumulator)
                 store(gradient, pointers, present, found)
             if final and grad_mask is not None:
                 store(grad_mask, pointers_to(grad_mask, index), inside, d_mask)
@@ -104,29 +104,40 @@ def source_gradient(
 
 @on_gpu
 def parameter_sums(
-    first: tl.tensor, x: Projection, moments: View, totals: View, chunks: tl.tensor, eps: tl.float64, C: tl.constexpr
+    first: tl.tensor,
+    x: Projection,
+    moments: View,
+    totals: View,
+    num_splits: tl.tensor,
+    eps: tl.float64,
+    C: tl.constexpr,
 ) -> None:
     """For one branch, with d for its outputs' gradient: moments = Σ dᵀ unit and totals = Σ d, over the positions.
 
-    Every parameter's gradient follows from those two. A program owns a tile of one chunk's copy of them, and walks
-    every chunks-th tile of positions.
+    Every parameter's gradient follows from those two. A program owns a tile of one split's copy of them, and walks
+    every splits-th tile of positions.
     """
     S: tl.constexpr = C.value_slices if C.of_value else C.gate_slices
     width = x.value.width if C.of_value else x.gate.width
-    piece, block, chunk = digits(program(first, C.types), (S.padded // S.depth, tl.cdiv(x.width, C.tile.columns), 1))
+    piece, block, split_id = coordinates(
+        program(first, C.types), (S.padded // S.depth, tl.cdiv(x.width, C.tile.columns), 1)
+    )
     outputs = indices(block * C.tile.columns, C.tile.columns, C.types)
     features = indices(piece * S.depth, S.depth, C.types)
-    moment, total = tl.zeros((C.tile.columns, S.depth), C.types.wide), tl.zeros((C.tile.columns,), C.types.wide)
+    moment, total = (
+        tl.zeros((C.tile.columns, S.depth), C.types.accumulator),
+        tl.zeros((C.tile.columns,), C.types.accumulator),
+    )
     carried_moment, carried_total = tl.zeros_like(moment), tl.zeros_like(total)
-    for number in range(chunk, tl.cdiv(count(x.positions, C.types), C.tile.rows), chunks):
-        index, inside, value, gate = _measured(x, 0 * chunk + number, eps, C)
+    for number in range(split_id, tl.cdiv(count(x.positions, C.types), C.tile.rows), num_splits):
+        index, inside, value, gate = _measured(x, 0 * split_id + number, eps, C)
         at = Positions(index, inside, Source(x.value.source, *value), Source(x.gate_source, *gate))
         d = tl.where(inside, _pulled(x, at, outputs, C)[0 if C.of_value else 1], 0)
-        moment = multiply(tl.trans(d), unit(at.value if C.of_value else at.gate, features, C), moment, C.types)
-        moment, carried_moment = carry(moment, carried_moment, number // chunks, C.types)
-        total, carried_total = carry(total + tl.sum(d, 0), carried_total, number // chunks, C.types)
+        moment = gemm(tl.trans(d), unit(at.value if C.of_value else at.gate, features, C), moment, C.types)
+        moment, carried_moment = carry(moment, carried_moment, number // num_splits, C.types)
+        total, carried_total = carry(total + tl.sum(d, 0), carried_total, number // num_splits, C.types)
     moment, total = moment + carried_moment, total + carried_total
-    rows = chunk * x.width + outputs
+    rows = split_id * x.width + outputs
     present = (outputs < x.width)[:, None] & (features < width)[None, :]
     store(moments, moments.pointer + rows[:, None] * width + features[None, :], present, moment)
     if piece == 0:
@@ -137,7 +148,7 @@ def parameter_sums(
 def _measured(x: Projection, number: tl.tensor, eps: tl.tensor, C: tl.constexpr) -> "tuple[Any, ...]":
     """For the tile of positions with this number: their index, which are inside, and the two sources' statistics."""
     rows = indices(number * C.tile.rows, C.tile.rows, C.types)[:, None]
-    index, inside = digits(rows, x.positions), rows < count(x.positions, C.types)
+    index, inside = coordinates(rows, x.positions), rows < count(x.positions, C.types)
     value = measure(x.value, index, inside, eps, C.value_slices, C)
     gate = value
     if x.gate is not None and x.gate.source is not None:
@@ -147,11 +158,11 @@ def _measured(x: Projection, number: tl.tensor, eps: tl.tensor, C: tl.constexpr)
 
 @on_gpu
 def _factors(x: Projection, at: Positions, outputs: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, ...]:
-    gates, mask = tl.full((1, 1), 1, C.types.wide), tl.full((1, 1), 1, C.types.wide)
+    gates, mask = tl.full((1, 1), 1, C.types.accumulator), tl.full((1, 1), 1, C.types.accumulator)
     if x.gate is not None:
         gates = sigmoid(linear(x.gate, at.gate, outputs, x.width, C.gate_slices, C))
     if x.mask is not None:
-        mask = load(x.mask, pointers_to(x.mask, at.index), at.inside, C.types.wide)
+        mask = load(x.mask, pointers_to(x.mask, at.index), at.inside, C.types.accumulator)
     return linear(x.value, at.value, outputs, x.width, C.value_slices, C), gates, mask
 
 
@@ -160,5 +171,5 @@ def _pulled(x: Projection, at: Positions, outputs: tl.tensor, C: tl.constexpr) -
     """The gradients of the value and of the gate, and the terms of the mask's."""
     values, gates, mask = _factors(x, at, outputs, C)
     pointers = pointers_to(x.result, at.index) + outputs[None, :] * x.result.strides.feature
-    opened = load(x.result, pointers, at.inside & (outputs < x.width)[None, :], C.types.wide) * gates
+    opened = load(x.result, pointers, at.inside & (outputs < x.width)[None, :], C.types.accumulator) * gates
     return opened * mask, opened * mask * values * (1 - gates), opened * values

@@ -83,24 +83,24 @@ class _Binding:
         launch(self._plan, kernels.source_gradient, self._tiling(64, 32), bind)
 
     def _of_parameters(self, side: str) -> None:
-        wide, width, start = compute_type(self._settings.dtype), self._widths[side], self._tiling(64, 64)
+        accumulator, width, start = compute_type(self._settings.dtype), self._widths[side], self._tiling(64, 64)
         blocks = ceil_div(self._width, start.columns) * ceil_div(max(width, 1), start.depth)
-        most = _PARTIAL_BYTES // (self._width * (width + 1) * wide.itemsize)
-        chunks = sym_max(
+        most = _PARTIAL_BYTES // (self._width * (width + 1) * accumulator.itemsize)
+        num_splits = sym_max(
             1, sym_min(2 * self._machine.processors // blocks, ceil_div(self._positions, start.rows), most)
         )
-        shapes = [(chunks, self._width, n) for n in (width, 1)]
-        sums = [self._plan.empty(dense(shape, wide)) for shape in shapes]
+        shapes = [(num_splits, self._width, n) for n in (width, 1)]
+        sums = [self._plan.empty(dense(shape, accumulator)) for shape in shapes]
 
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
             mode = self._mode(tiling)._replace(of_value=side == "value", of_gate=side == "gate")
-            mode = mode._replace(types=self._types.summing(self._positions // chunks))
+            mode = mode._replace(types=self._types.summing(self._positions // num_splits))
             slices = _slices(width, tiling)
-            programs = chunks * ceil_div(self._width, tiling.columns) * slices.padded // slices.depth
+            programs = num_splits * ceil_div(self._width, tiling.columns) * slices.padded // slices.depth
             return programs, (
                 self._projection,
                 *[view_of(x, ()) for x in sums],
-                chunks,
+                num_splits,
                 float(self._settings.eps),
                 mode,
             )

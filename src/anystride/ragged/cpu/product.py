@@ -7,7 +7,7 @@ from anystride.core.operands import compute_type
 from anystride.core.plan import Plan
 from anystride.core.symbolic import sym_max, sym_min
 from anystride.jit import Grid, Scratch
-from anystride.jit.multiply import DEPTH
+from anystride.jit.gemm import DEPTH
 from anystride.ragged.cpu.product_kernel import BUNDLE, MOST_COLUMNS, MOST_ROWS, SPLIT_ROWS, STRIP, grouped_gemm
 from anystride.ragged.cpu.space import TASKS_PER_THREAD, Space, divide
 from anystride.ragged.geometry import COMPONENT, Terms
@@ -45,8 +45,8 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
     if (right_bundle or result_bundle) and tasks <= TASKS_PER_THREAD * threads:  # A bundle that is cut moves twice.
         stretches = sym_min(stretches, sym_max(space.count // BUNDLE, ceil_div(4 * threads, windows)))
     splits = tasks > 1 and (shared or k != COMPONENT)
-    chunks = sym_max(1, sym_min(stretches, TASKS_PER_THREAD * threads // windows)) if splits else 1
-    slots = chunks * windows if chunks > 1 else 0
+    num_splits = sym_max(1, sym_min(stretches, TASKS_PER_THREAD * threads // windows)) if splits else 1
+    slots = num_splits * windows if num_splits > 1 else 0
     partial_row = ceil_div(columns, 16) * 16 * dtype.itemsize
     partial = sym_min(rows, SPLIT_ROWS) * partial_row
 
@@ -73,8 +73,8 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
             "shared": shared,
         },
         split={
-            "chunks": chunks,
-            "first_slot": (row_window * column_windows + column_window) * chunks,
+            "num_splits": num_splits,
+            "first_slot": (row_window * column_windows + column_window) * num_splits,
             "counters": counters,
             "partials": replace(partials, strides=(partial, partial_row, dtype.itemsize)),
         },

@@ -24,15 +24,15 @@ from anystride.jit import (
     cases,
     clamp,
     computed_in,
+    gemm,
     lift,
     loop,
     maximum,
     minimum,
-    multiply,
     when,
     where,
 )
-from anystride.jit.multiply import DEPTH
+from anystride.jit.gemm import DEPTH
 from anystride.jit.views import fence
 from anystride.ragged.cpu.components import Components, K, M, N, Stretch, Word, blocks_in, cost_per_term
 
@@ -74,9 +74,9 @@ class _Task:
 
 @dataclass(frozen=True, eq=False)
 class _SplitK:
-    """The line of cost is cut into chunks. Each has a slot, for the part of a sum that begins there."""
+    """The line of cost is cut into splits. Each has a slot, for the part of a sum that begins there."""
 
-    chunks: Int
+    num_splits: Int
     first_slot: Coordinate
     counters: Direct
     partials: Direct
@@ -123,23 +123,23 @@ def grouped_gemm(
 ) -> None:
     """result = addend + Σ left @ right, for each component.
 
-    A task owns the tiles of the result that begin in its stretch. The sum of a tile that costs several chunks is split
+    A task owns the tiles of the result that begin in its stretch. The sum of a tile that costs several splits is split
     into parts, which several tasks may own. Whichever finishes last adds the parts in order, so the bits are the same.
     """
     line = Stretch(lift(0), components.before(components.count))
     own, packer = line.part(task.stretch, task.stretches), _Packer(panels, components.count)
     has_bundles = (result_bundle | panels.bundle) != 0
     own = own.aligned(components, BUNDLE, where(has_bundles, line.cost // task.stretches, 0))
-    chunk = maximum(blocks_in(line.cost, split.chunks), THREAD_WORK)
+    split_id = maximum(blocks_in(line.cost, split.num_splits), THREAD_WORK)
     partials = split.partials.as_view(sums.dtype).dense().at(split.first_slot)
     held = Var(0)  # finished tiles that wait in `sums` for the rest of their bundle
-    for part in _parts(components, tensors, task, own, chunk, result_bundle != 0):
+    for part in _parts(components, tensors, task, own, split_id, result_bundle != 0):
         result = components.matrix(tensors.result, _RESULT, part.component, (M, N), part.head).at(
             0, part.top, part.left
         )
         is_split, slot = part.parts > 1, Var(0)
         with when(is_split):
-            slot.value = (part.position + part.number * part.spacing) // chunk
+            slot.value = (part.position + part.number * part.spacing) // split_id
         in_place = ~is_split & result.needs_no_loading(sums.dtype, part.columns)
         out = sums.at(held.value).unless(in_place, result.as_view(sums.dtype)).unless(is_split, partials.at(slot.value))
         adds = tensors.addend.present & (part.number == 0)
@@ -150,12 +150,15 @@ def grouped_gemm(
 
         finished = Var(~in_place)
         with when(is_split):
-            finished.value = _gather(split, partials, part, chunk, sums.part(0), total.part(0))
+            finished.value = _gather(split, partials, part, split_id, sums.part(0), total.part(0))
         with when(finished.value):
             following = minimum(part.stop, components.count - 1)
             start, stop = components.before(following), components.before(following + 1)
             joins = (
-                (following == part.stop) & (following % BUNDLE != 0) & (start < own.stop) & (stop - start < 2 * chunk)
+                (following == part.stop)
+                & (following % BUNDLE != 0)
+                & (start < own.stop)
+                & (stop - start < 2 * split_id)
             )
             waits = (result_bundle != 0) & ~is_split & joins
             with when(~waits):
@@ -164,7 +167,7 @@ def grouped_gemm(
 
 
 def _parts(
-    components: Components, tensors: _Tensors, task: _Task, own: Stretch, chunk: Value, bundled: Value
+    components: Components, tensors: _Tensors, task: _Task, own: Stretch, split_id: Value, bundled: Value
 ) -> Iterator[_Part]:
     """Those that begin in the task's own stretch. Tiles of the same columns follow each other, to share a panel."""
     share = maximum(components.before(components.count) // task.stretches, THREAD_WORK)
@@ -187,7 +190,7 @@ def _parts(
             tiles = heads * across * down
             with when(is_costly & (height <= SPLIT_ROWS)):
                 blocks = spread.cost // (heads * cost_per_term(m, n) * DEPTH)
-                parts.value = maximum(minimum(spread.cost // tiles // chunk, blocks), 1)
+                parts.value = maximum(minimum(spread.cost // tiles // split_id, blocks), 1)
             for item in own.items(tiles * parts.value, spread):
                 tile, number = item // parts.value, item % parts.value
                 top, left, head = tile % down * height, tile // down % across * width, tile // down // across
@@ -230,7 +233,7 @@ def _accumulate(
                 strip = packer.left(left.at(0, top), height, depth)
                 upcoming = _upcoming(left.at(0, top + height), below - height, depth, ahead, first_rows, part.columns)
                 started = adds | (added.value > 0)
-                multiply(out.at(top), strip, panel, height, part.columns, depth, add=started, prefetch=upcoming)
+                gemm(out.at(top), strip, panel, height, part.columns, depth, add=started, prefetch=upcoming)
             added.value += 1
             carry(out, total, part.rows, part.columns, added.value, False)
     carry(out, total, part.rows, part.columns, added.value + 1, True)
@@ -239,14 +242,14 @@ def _accumulate(
             out[r, c] = 0
 
 
-def _gather(split: _SplitK, partials: View, part: _Part, chunk: Value, sums: View, total: View) -> Value:
+def _gather(split: _SplitK, partials: View, part: _Part, split_id: Value, sums: View, total: View) -> Value:
     """Count a part as done. If it was the tile's last, add them all into `sums` and return true."""
-    counter = split.counters.as_view(torch.int64).at(0, 0, split.first_slot + part.position // chunk)
+    counter = split.counters.as_view(torch.int64).at(0, 0, split.first_slot + part.position // split_id)
     fence()
     is_last = counter.fetch_add(lift(1)) == part.parts - 1
     fence()
     for number in loop(0, where(is_last, part.parts, 0)):
-        partial = partials.part((part.position + number * part.spacing) // chunk)
+        partial = partials.part((part.position + number * part.spacing) // split_id)
         for r in loop(0, part.rows):
             for c in loop(0, part.columns, sums.lanes):
                 sums[r, c] = where(number == 0, partial[r, c], sums[r, c] + partial[r, c])

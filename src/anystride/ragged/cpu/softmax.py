@@ -26,7 +26,7 @@ from anystride.jit import (
     constant,
     exp_nonpositive,
     fill,
-    finite_peak,
+    finite_max,
     first_lanes,
     fold,
     lift,
@@ -44,7 +44,7 @@ from anystride.ragged.cpu.components import Components, M, N, Stretch, Word, blo
 from anystride.ragged.cpu.space import Space, divide
 from anystride.ragged.geometry import COMPONENT, Terms
 
-_PEAK, _TOTAL, _ERROR = range(3)
+_ROW_MAX, _TOTAL, _ERROR = range(3)
 """The numbers of a line. The last is what rounding has taken from its total so far."""
 _TILE, _ELEMENT_WORK = 8192, 20
 _LINES_ACROSS, _LINES_BESIDE = 16, 64  # in a tile
@@ -118,7 +118,7 @@ def _softmax_tile(
     block = minimum(lift(_TILE) // where(across, lines, (lines + 15) & -16) & -16, length)
     row = blocks_in(where(across, block, lines) * memory.dtype.itemsize, CACHE_LINE) | 1
     tiles = replace(memory, strides=(memory.strides[0], row * CACHE_LINE, memory.dtype.itemsize))
-    fill(numbers.at(_PEAK), 1, lines, constant(-math.inf, tiles.dtype))
+    fill(numbers.at(_ROW_MAX), 1, lines, constant(-math.inf, tiles.dtype))
     fill(numbers.at(_TOTAL), 2, lines, constant(0, tiles.dtype))
     for writes in loop(0, 2):
         for start in loop(0, length, block):
@@ -167,7 +167,7 @@ class _Lines:
         self.set(_TOTAL, total)
         self.set(_ERROR, error)
 
-    def peak(self, vector: Value) -> Value:
+    def row_max(self, vector: Value) -> Value:
         return fold(maximum, vector).splat(vector.lanes) if self.across else vector
 
 
@@ -185,7 +185,7 @@ def _pass(
 ) -> None:
     for line in loop(0, count, 1 if across else first.lanes):
         lines = _Lines(numbers, line, length, across)
-        peak, before, total = Var(lines.get(_PEAK)), lines.get(_TOTAL), Var(constant(0, first.dtype, first.lanes))
+        row_max, before, total = Var(lines.get(_ROW_MAX)), lines.get(_TOTAL), Var(constant(0, first.dtype, first.lanes))
         with cases() as case:
             with case(backward & writes):
                 for place, _ in lines.places():
@@ -195,15 +195,15 @@ def _pass(
                     total.value += first[place] * second[place]
                 lines.add(total.value)
             with case(writes):
-                shift, inverse = finite_peak(peak.value), 1 / before
+                shift, inverse = finite_max(row_max.value), 1 / before
                 for place, _ in lines.places():
                     first[place] = exp_nonpositive(first[place] - shift) * inverse
             with case():
                 for place, inside in lines.places():
-                    peak.value = maximum(where(inside, first[place], -math.inf), peak.value)
-                highest = lines.peak(peak.value)
-                shift = finite_peak(highest)
+                    row_max.value = maximum(where(inside, first[place], -math.inf), row_max.value)
+                highest = lines.row_max(row_max.value)
+                shift = finite_max(highest)
                 for place, inside in lines.places():
                     total.value += where(inside, exp_nonpositive(first[place] - shift), 0)
-                lines.add(total.value, exp_nonpositive(lines.get(_PEAK) - shift))
-                lines.set(_PEAK, highest)
+                lines.add(total.value, exp_nonpositive(lines.get(_ROW_MAX) - shift))
+                lines.set(_ROW_MAX, highest)

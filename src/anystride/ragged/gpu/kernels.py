@@ -10,7 +10,7 @@ from anystride.gpu.language import (
     INFINITY,
     carry,
     count,
-    finite_peak,
+    finite_max,
     indices,
     load,
     on_gpu,
@@ -24,7 +24,7 @@ from anystride.ragged.gpu.tables import Listed
 
 
 @on_gpu
-def multiply_components(
+def grouped_gemm(
     first_program: tl.tensor,
     first: "View | None",
     second: "Slot",
@@ -39,7 +39,7 @@ def multiply_components(
     """result = addend + Σ first · second. A program owns a tile of the result, and sums its components in order."""
     begin, end, number = _piece(pieces, program(first_program, C.types), C)
     tile = Tile(*tile_at(number, Groups(*_groups(sizes, table + begin * words, C)), C))
-    inside, total = tile.rows_inside & tile.columns_inside, tl.zeros((C.tile.rows, C.tile.columns), C.types.wide)
+    inside, total = tile.rows_inside & tile.columns_inside, tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator)
     carried = tl.zeros_like(total)
     for component in range(begin, end):
         row = table + (0 * begin + component) * words
@@ -49,7 +49,7 @@ def multiply_components(
             left, right = View(a[0], Groups(*a[1]), first.negated), View(b[0], Groups(*b[1]), second.negated)
             total += summed(add_terms(left, right, own, tile, 0 * number, count(own.depth, C.types), C)[0], C)
         if addend is not None:
-            total += load(addend, _pointers(addend, row, tile, C), inside, C.types.wide)
+            total += load(addend, _pointers(addend, row, tile, C), inside, C.types.accumulator)
         total, carried = carry(total, carried, component - begin, C.types)
     store(result, _pointers(result, table + begin * words, tile, C), inside, total + carried)
 
@@ -58,7 +58,7 @@ def multiply_components(
 def softmax(
     first_program: tl.tensor,
     source: View,
-    incoming: "View | None",
+    grad_output: "View | None",
     target: View,
     sizes: Groups,
     table: tl.tensor,
@@ -74,25 +74,28 @@ def softmax(
     row = table + component * words
     own = Groups(*_groups(sizes, row, C))
     tile, length = Tile(*tile_at(number, own, C)), own.depth[0]
-    peak, total = tl.full((C.tile.rows,), -INFINITY, C.types.wide), tl.zeros((C.tile.rows,), C.types.wide)
+    row_max, total = (
+        tl.full((C.tile.rows,), -INFINITY, C.types.accumulator),
+        tl.zeros((C.tile.rows,), C.types.accumulator),
+    )
     carried = tl.zeros_like(total)
     for final in tl.static_range(2):
         for start in range(0, length, C.tile.depth):
             depth = indices(start, C.tile.depth, C.types)[None, :]
             inside = tile.rows_inside & (depth < length)
-            x = load(source, _along(source, row, tile, depth, C), inside, C.types.wide)
-            if incoming is not None:
-                gradient = load(incoming, _along(incoming, row, tile, depth, C), inside, C.types.wide)
+            x = load(source, _along(source, row, tile, depth, C), inside, C.types.accumulator)
+            if grad_output is not None:
+                gradient = load(grad_output, _along(grad_output, row, tile, depth, C), inside, C.types.accumulator)
                 if final:
                     store(target, _along(target, row, tile, depth, C), inside, x * (gradient - total[:, None]))
                 else:
                     total += tl.sum(x * gradient, 1)
                     total, carried = carry(total, carried, start // C.tile.depth, C.types)
             elif final:
-                weights = tl.exp(x - finite_peak(peak)[:, None])
+                weights = tl.exp(x - finite_max(row_max)[:, None])
                 store(target, _along(target, row, tile, depth, C), inside, weights / total[:, None])
             else:
-                weights, factor, peak = softmax_step(tl.where(inside, x, -INFINITY), peak)
+                weights, factor, row_max = softmax_step(tl.where(inside, x, -INFINITY), row_max)
                 total, carried = total * factor + tl.sum(weights, 1), rescaled(carried, factor, C.types)
                 total, carried = carry(total, carried, start // C.tile.depth, C.types)
         total += carried

@@ -50,15 +50,20 @@ def _run_product(terms: Sequence[tuple[str, Term]], padding: float | None) -> No
         return
 
     machine, factors = machine_for(result.device), [named[name].dtype for name in OPERANDS[:2] if name in named]
-    wide = max((compute_type(x.dtype) for x in named.values()), key=lambda dtype: dtype.itemsize)
+    accumulator = max((compute_type(x.dtype) for x in named.values()), key=lambda dtype: dtype.itemsize)
     # Factors differ in type only under autocast, or beside a result of another type. Then a half type's digits do.
-    coarse = next((dtype for dtype in factors if dtype in HALF), wide if len(factors) < 2 else result.dtype)
-    types = _types(machine, wide if wide == torch.float64 else coarse, factors, named, geometry)
-    _multiply(named, _among(geometry, present), bool(shared), wide, types, machine)
+    coarse = next((dtype for dtype in factors if dtype in HALF), accumulator if len(factors) < 2 else result.dtype)
+    types = _types(machine, accumulator if accumulator == torch.float64 else coarse, factors, named, geometry)
+    _gemm(named, _among(geometry, present), bool(shared), accumulator, types, machine)
 
 
-def _multiply(
-    named: Mapping[str, Tensor], geometry: Geometry, shared: bool, wide: torch.dtype, types: Types, machine: Machine
+def _gemm(
+    named: Mapping[str, Tensor],
+    geometry: Geometry,
+    shared: bool,
+    accumulator: torch.dtype,
+    types: Types,
+    machine: Machine,
 ) -> None:
     """If the components are `shared`, they are summed into one result."""
     moving = ("first", "second", "result") if "first" in named else ("addend", None, "result")
@@ -75,21 +80,23 @@ def _multiply(
     )
 
     def run(tensors: Mapping[str, Tensor], geometry: Geometry, bounds: Integers) -> None:
-        _launch(kernels.multiply_components, TENSORS, tensors, geometry, schedule, bounds, types, machine)
+        _launch(kernels.grouped_gemm, TENSORS, tensors, geometry, schedule, bounds, types, machine)
 
     result = named["result"]
     if not shared:
         return run(named, geometry, numpy.arange(geometry.count + 1))
     tiles = int(_tiles(geometry, schedule, schedule.tiling)[0])
-    chunks = min(geometry.count, 2 * machine.processors // tiles, _PARTIAL_BYTES // (result.numel() * wide.itemsize))
-    if chunks < 2:
+    num_splits = min(
+        geometry.count, 2 * machine.processors // tiles, _PARTIAL_BYTES // (result.numel() * accumulator.itemsize)
+    )
+    if num_splits < 2:
         return run(named, geometry, numpy.array([0, geometry.count]))
-    # Chunks of about equal work sum into copies of the result, which is dense.
+    # Splits of about equal work sum into copies of the result, which is dense.
     work = numpy.cumsum(geometry.sizes.prod(0) + 1.0)
-    chunk_of = numpy.unique(((work - 1) * chunks // work[-1]).astype(numpy.int64), return_inverse=True)[1]
-    partials = result.new_zeros((int(chunk_of[-1]) + 1, result.numel()), dtype=wide)
-    placed = geometry.tensors["result"]._replace(starts=chunk_of * result.numel())
-    bounds = numpy.searchsorted(chunk_of, numpy.arange(len(partials) + 1))
+    split_of = numpy.unique(((work - 1) * num_splits // work[-1]).astype(numpy.int64), return_inverse=True)[1]
+    partials = result.new_zeros((int(split_of[-1]) + 1, result.numel()), dtype=accumulator)
+    placed = geometry.tensors["result"]._replace(starts=split_of * result.numel())
+    bounds = numpy.searchsorted(split_of, numpy.arange(len(partials) + 1))
     run({**named, "result": partials}, Geometry(geometry.sizes, {**geometry.tensors, "result": placed}), bounds)
     result.as_strided((result.numel(),), (1,)).copy_(partials.sum(0))
 

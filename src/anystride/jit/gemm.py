@@ -1,4 +1,4 @@
-"""The register-tile multiply: the one matrix product of the CPU back end."""
+"""GEMM on tiles, and its register microkernel: the one matrix product of the CPU back end."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ DEPTH = 256
 """Terms that are summed in registers before they are added to `out`. A longer chain would lose digits."""
 
 
-def multiply(
+def gemm(
     out: View,
     left: View,
     right: View,
@@ -51,11 +51,11 @@ def multiply(
     lines = prefetch or Lines.none()
     for front in loop(0, maximum(depth, 1), DEPTH):
         block = left.at(0, front), right.at(front), lift(rows), lift(columns), minimum(depth - front, DEPTH)
-        _multiply(out, *block, lift(add) | (front > 0), lines.memory, where(front > 0, 0, lines.runs), lines.length)
+        _gemm(out, *block, lift(add) | (front > 0), lines.memory, where(front > 0, 0, lines.runs), lines.length)
 
 
 @Routine
-def _multiply(
+def _gemm(
     out: View, left: View, right: View, rows: Value, columns: Value, depth: Index, add: Value, *lines: Any
 ) -> None:
     shapes, vectors = _TILES[current().target.registers], (columns + out.lanes - 1) // out.lanes
@@ -71,12 +71,12 @@ def _multiply(
                 for row in loop(top, bottom, height):
                     if height == _TALLEST and width > 1:
                         prefetcher.advance()
-                    _tile(out.at(row, column), left.at(row), right.at(0, column), height, width, depth, add)
+                    _microkernel(out.at(row, column), left.at(row), right.at(0, column), height, width, depth, add)
             first = last
         top = bottom
 
 
-def _tile(out: View, left: View, right: View, height: int, width: int, depth: Index, add: Value) -> None:
+def _microkernel(out: View, left: View, right: View, height: int, width: int, depth: Index, add: Value) -> None:
     columns = range(0, width * out.lanes, out.lanes)
     sums = {(i, c): Var(constant(0, out.dtype, out.lanes)) for i in range(height) for c in columns}
     # Left to itself, LLVM walks from row to row with an addition for each, in every round.
