@@ -182,3 +182,13 @@ def test_an_operand_changed_in_place_before_backward_raises(name):
     first.mul_(2)
     with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["attention", "einsum", "triangle_multiplicative_update", "grouped_mm", "lazy_sum"])
+def test_compiled_autograd_after_an_eager_forward(name, fresh_compiler):
+    case = OPERATORS[name]
+    operands = case.operands()
+    expected, loss = differentiated(case.function, operands)[1:], case.function(*operands).sin().sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    torch.testing.assert_close(tuple(x.grad for x in operands if x.requires_grad), expected)

@@ -243,7 +243,7 @@ def _schedule(
 
 
 def _contracted(make: Maker, arguments: Any, tensors: Sequence[Any], backend: str | None) -> Tensor:
-    if len(tensors) == 2 and backends.named(backend) is None and are_plain(tensors, 2):
+    if len(tensors) == 2 and backends.named(backend) in (None, "cpu") and are_plain(tensors, 2):
         result = contract_pair(make, _frozen(arguments), tensors)
         if result is not None:
             return result

@@ -29,7 +29,7 @@ import torch
 from torch import Tensor
 
 from anystride.core.allocation import check_fits
-from anystride.core.layouts import Layout, Shape, dense_strides
+from anystride.core.layouts import Layout, Shape, dense, dense_strides
 from anystride.expr.graph import from_text, ordered
 
 SLOTS = 48
@@ -61,8 +61,8 @@ class Settings(NamedTuple):
         first = Layout(shape, dense_strides(shape, self.order or None), self.dtype)
         if self.kind in EXPONENTIAL:
             shape = (*kept, roots[0].width)
-            return first, Layout(shape, dense_strides(shape), self.compute_dtype)
-        return (first,) if self.kind == "sum" else (first, Layout(shape, dense_strides(shape), torch.int64))
+            return first, dense(shape, self.compute_dtype)
+        return (first,) if self.kind == "sum" else (first, dense(shape, torch.int64))
 
 
 def check(leaves: Sequence[Layout], settings: Settings, device: torch.device) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anystride.core.layouts import Layout, Shape, dense_strides
+from anystride.core.layouts import Layout, Shape, dense
 from anystride.ragged.geometry import Term, Terms
 
 OPERANDS = ("first", "second", "addend")
@@ -41,7 +41,7 @@ class Settings(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.shape, dense_strides(self.shape, self.order), self.dtype)
+        return dense(self.shape, self.dtype, self.order)
 
     def terms(self, tensors: Sequence[Any]) -> list[Term]:
         """The four, from the operator's tensors or a plan's buffers. The result's has no tensor."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from anystride.core.layouts import Layout, Shape, dense_strides
+from anystride.core.layouts import Shape, dense
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.ragged.backend import backend_named
 from anystride.ragged.geometry import Term
@@ -22,7 +22,7 @@ def plan_product(
     padding: float | None = None,
 ) -> Buffer:
     """The terms are the three operands, and the result, which is allocated here."""
-    result = plan.empty(Layout(shape, dense_strides(shape, order), dtype))
+    result = plan.empty(dense(shape, dtype, order))
     backend_named(backend).product(plan, present(terms, result), padding)
     plan.record("ragged_product", backend, OPERANDS, tuple([term.tensor for term in terms[: len(OPERANDS)]]))
     return result

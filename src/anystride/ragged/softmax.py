@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anystride.core import backends
-from anystride.core.layouts import Layout, Shape, dense_strides
+from anystride.core.layouts import Layout, Shape, dense
 from anystride.core.operands import compute_type, integer, result_type
 from anystride.core.operators import Tensors
 from anystride.core.plan import Buffer, Buffers, Plan
@@ -53,7 +53,7 @@ def softmax(nested: Tensor, dim: int, *, backend: str | None = None) -> Tensor:
 
 def _layouts(_: Sequence[Layout | None], settings: _Settings) -> tuple[Layout, ...]:
     order = None if settings.packed == UNPACKED else packed_first(settings.rank, settings.packed)
-    return (Layout(settings.shape, dense_strides(settings.shape, order), settings.dtype),)
+    return (dense(settings.shape, settings.dtype, order),)
 
 
 def _terms(tensors: Mapping[str, Any], operands: Sequence[Any], settings: _Settings) -> Terms:
