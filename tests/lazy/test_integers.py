@@ -98,7 +98,7 @@ def test_what_float32_holds_is_computed_in_it(formula):
     ("formula", "start", "message"),
     [
         (grouped, 2**53, "may reach 9.01e.15, but magnitudes below 2"),
-        (grouped, -(2**63), "holds -9223372036854775808"),
+        (grouped, -(2**63), "may reach 9.22e.18"),
         (lambda i, j, b: i + 2**60 == j + 2**60, 0, "may reach 1.15e"),
         (lambda i, j, b: (i * j).mod(7), 2**40, "may reach"),
     ],

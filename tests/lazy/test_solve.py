@@ -118,3 +118,11 @@ def test_each_column_is_a_system_of_its_own():
     found = ours(x, b)
     assert_each_entry_close(found[:, :2].T[..., None], dense(x, b[:, :2]).T[..., None], 1e-4)
     assert found[:, 2].isnan().all()
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (1,), (2, 1, 3)])
+def test_a_right_side_of_one_row_does_not_broadcast(shape):
+    with pytest.raises(ValueError, match="other has 1 row, but the operator is 60 × 60"):
+        ours(torch.randn(60, 2), torch.randn(shape))
+    x, b = torch.randn(1, 2), torch.randn(1, 3)
+    assert_each_entry_close(ours(x, b), dense(x, b), 1e-5)

@@ -46,7 +46,7 @@ def dispatch(front: Any, function: Callable[..., Any], arguments: Sequence[Any],
     first, *others = arguments
     if name in _FUNCTIONS:
         # A reduction would take it for KeOps's keyword, and ignore it.
-        if (dtype := keywords.get("dtype")) not in (None, front(first).dtype):
+        if (dtype := keywords.get("dtype")) is not None and dtype != front(first).dtype:
             raise TypeError(f"dtype is {dtype}, but torch.{name} of a LazyTensor keeps its own, {front(first).dtype}")
         return getattr(front(first), name)(*others, **keywords)
     if keywords:

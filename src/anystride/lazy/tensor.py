@@ -229,6 +229,8 @@ class LazyTensor(Expression):
                 {x: y for x, y in tensors.items() if x is not source} | both,
                 options.double,
             )
+            if along_i * along_j == 1 and tuple(bound.sizes[-2:]) != (1, 1):
+                raise ValueError(f"other has 1 row, but the operator is {bound.sizes[-2]} × {bound.sizes[-1]}")
             dtype = compute_type(wanted.dtype)  # In a half dtype the search directions would underflow.
             summed = Call(bound._replace(dtype=dtype), side, options)
             unknowns = [x.source is source for x in bound.variables]

@@ -43,7 +43,7 @@ def source_of(schedule: Schedule, entries: int) -> str:
 
 
 class _Writer(Writer):
-    dtype, zero = "C.types.wide", "at.zero"
+    dtype, zero = "C.types.accumulator", "at.zero"
 
     def __init__(self, roots: Sequence[Node], varying: Sequence[Varies]) -> None:
         self.within, self._varies = Scope(), variation(roots, varying)
