@@ -289,4 +289,4 @@ def test_the_entries_used_longest_ago_are_dropped_and_nothing_else(folder, monke
         cache.write(entry(number))
         os.utime(folder / entry(number).symbol, (number, number))
         assert cache.read(entry(0).symbol) == entry(0)
-    assert {x.name for x in folder.iterdir()} == {"notes.txt", *(entry(n).symbol for n in (0, *range(23, 30)))}
+    assert {x.name for x in folder.iterdir()} == {"notes.txt", *(entry(n).symbol for n in (0, *range(22, 30)))}

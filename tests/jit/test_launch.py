@@ -85,7 +85,7 @@ def typed(x: Input, count: Int, tiles: Tile):
     ("change", "message"),
     [
         ({"count": 2.0}, r"typed.count is 2.0, but an integer"),
-        ({"count": Grid().axis(2)}, r"typed.count is .*, but an integer that is the same in all cells"),
+        ({"count": Grid().axis(2)}, r"typed.count is .*, but an integer that is the same in all programs"),
         ({"tiles": (1, 1, 2)}, r"typed.tiles is \(1, 1, 2\), but a Scratch"),
         ({"x": None}, r"typed.x is None, but a Buffer"),
         ({"counts": 2}, r"\['counts'\] are unknown"),

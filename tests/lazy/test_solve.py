@@ -59,13 +59,14 @@ def test_the_points_gradient_at_any_scale(scale):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_a_right_side_that_is_not_finite_spoils_its_own_entry_only(value):
+def test_a_right_side_that_is_not_finite_spoils_its_own_column_only(value):
     x, b = torch.randn(20, 2, requires_grad=True), torch.randn(2, 20, 2, requires_grad=True)
     spoiled = b.detach().clone()
     spoiled[0, 3, 1] = value
     of_x, of_b = torch.autograd.grad(ours(x, b), (x, b), spoiled)
     for found in (ours(x, spoiled), of_b):
-        assert found[0].isnan().all()
+        assert found[0, :, 1].isnan().all()
+        assert_each_entry_close(found[0, :, :1], dense(x, b[0, :, :1]), 1e-5)
         assert_each_entry_close(found[1], dense(x, b[1]), 1e-5)
     assert of_x.isnan().all() and torch.autograd.grad(ours(x, spoiled).sum(), x)[0].isnan().all()
 
