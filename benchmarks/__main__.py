@@ -19,7 +19,8 @@ from benchmarks import ceilings, report
 from benchmarks.measure import measure_first_call, measure_row, measure_tenfold
 from benchmarks.rows import Row
 
-FAMILIES = ["attention", "contraction", "pair", "ragged", "lazy", "generation"]
+FAMILIES = ["attention", "contraction", "pair", "ragged", "lazy"]
+JOBS = "generation"  # which downloads two models
 _QUICK_ROWS, _QUICK_ROUNDS, _ROUNDS = 2, 3, 11
 
 
@@ -51,10 +52,12 @@ def _quick(row: Row) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("family", nargs="?", choices=FAMILIES, help="the default is all of them")
+    parser.add_argument("family", nargs="?", choices=[*FAMILIES, JOBS], help="the default is all of them")
     parser.add_argument("--rows", default="", metavar="TEXT", help="only the rows whose names contain this")
     parser.add_argument("--rounds", type=int, help=f"how often the contestants alternate; the default is {_ROUNDS}")
-    parser.add_argument("--quick", action="store_true", help="two rows of each family, against one peer, in 3 rounds")
+    parser.add_argument(
+        "--quick", action="store_true", help="two rows of each kernel family, against one peer, in 3 rounds"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks.json"))
     parser.add_argument("--record", action="store_true", help="also replace these families' figures in the docs")
     arguments = parser.parse_args()
@@ -66,7 +69,7 @@ def main() -> None:
         parser.error("ANYSTRIDE_DEBUG is set, which makes kernels slow")
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory is talkative
-    names = [arguments.family] if arguments.family else FAMILIES
+    names = [arguments.family] if arguments.family else FAMILIES if arguments.quick else [*FAMILIES, JOBS]
     results = {name: _run(name, arguments.rows, arguments.rounds, arguments.quick) for name in names}
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_text(json.dumps(results, indent=1) + "\n")

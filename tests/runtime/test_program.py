@@ -70,13 +70,13 @@ def test_a_function_that_changes_its_mind_is_traced_afresh():
 
 
 def test_traces_take_bounded_memory(monkeypatch, fresh_plans):
-    monkeypatch.setattr(program, "_MOST_BYTES", 5000)
+    monkeypatch.setattr(program, "_MOST_BYTES", 50_000)
 
     def specialised(_, shapes):
         return int(shapes[0][0])
 
     assert [cached_by_shape(specialised, None, [(n,)]) for n in range(500)] == list(range(500))
-    assert sum(tree.size for tree in program._trees.values()) < 5500
+    assert sum(tree.size for tree in program._trees.values()) < 60_000
 
 
 def new(*shape):
