@@ -153,7 +153,8 @@ def _derivatives(name: str, rules: Rules) -> Any:
 
     def jvp(ctx: Any, _: None, __: None, *tangents: torch.Tensor | None) -> Any:
         with forward_ad._set_fwd_grad_enabled(True):
-            primals = [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
+            saved = ctx.saved_tensors
+            primals: list[Any] = [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in saved]
             call = Call(primals[: len(tangents)], ctx.call[0], tuple(primals[len(tangents) :]))
             return tuple(rules.tangents(call, tangents))
 
