@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from anystride.core.process import VERSION as _VERSION
-from anystride.core.process import importing as _importing
+from anystride.core.process import without_collections as _without_collections
 
-with _importing():
+with _without_collections():
     from anystride import compat, ragged
     from anystride.attention.api import scaled_dot_product_attention
     from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose

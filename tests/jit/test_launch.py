@@ -25,7 +25,7 @@ def append_digit(numbers: Direct, digit: Coordinate):
 def test_every_task_runs_once_and_its_steps_in_order(monkeypatch, pool, cells_in_a_slice, count):
     monkeypatch.setattr(kernel, "slice_work", lambda *_: int(cells_in_a_slice * 100))
     if pool == "plain":
-        monkeypatch.setattr(threads, "_openmp", lambda: None)
+        monkeypatch.setattr(threads, "openmp", lambda: None)
     numbers = torch.zeros(7, 1, 11, dtype=torch.int64)
 
     def plan_launch(plan, tensors, _):
@@ -41,7 +41,7 @@ def test_every_task_runs_once_and_its_steps_in_order(monkeypatch, pool, cells_in
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back to plain threads")
 def test_pytorchs_pool_is_found():
-    assert threads._openmp() is not None
+    assert threads.openmp() is not None
 
 
 @Kernel

@@ -8,10 +8,17 @@ import torch
 from torch import Tensor
 
 from anystride.attention import dropout
-from anystride.attention.autograd import attention
+from anystride.attention.autograd import attention, plan_attention
 from anystride.attention.options import band, checked_numbers, narrower
 from anystride.attention.packed import Options, jagged_attention
-from anystride.attention.problem import Settings, check_broadcasts, scores_shape
+from anystride.attention.problem import (
+    DIFFERENTIABLE,
+    RUN_TIME,
+    Settings,
+    check_broadcasts,
+    result_layouts,
+    scores_shape,
+)
 from anystride.attention.sharded import sharded_attention
 from anystride.core import backends
 from anystride.core.allocation import CPU
@@ -26,8 +33,9 @@ from anystride.core.operands import (
     result_type,
 )
 from anystride.core.operators import Tensors, are_plain, is_jit_tracing
+from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.core.sharding import is_sharded
-from anystride.runtime.program import cached_by_shape
+from anystride.runtime.program import Program, cached_by_shape
 
 _NAMES = ("query", "key", "value", "attn_mask", "bias")
 
@@ -79,17 +87,20 @@ def scaled_dot_product_attention(
         (..., Hq, L, Ev), in the query's axis order if its last stride is 1 and it doesn't overlap itself, and
         otherwise contiguous.
     """
+    tensors = [query, key, value, attn_mask, bias]
+    result: Tensor | None = _inference(tensors, backend, dropout_p, is_causal, scale, enable_gqa, window, softcap)
+    if result is not None:
+        return result
     if isinstance(query, Tensor) and query.is_nested:
         if attn_mask is not None or bias is not None:
             raise ValueError("attn_mask or bias is given, but neither is expected beside a nested query")
         options = Options(is_causal, dropout_p, scale, enable_gqa, window, softcap, backend)
         return jagged_attention(query, key, value, options)
 
-    tensors = query, key, value, attn_mask, bias
     if not (plain := are_plain(tensors, required=3)):
         if is_causal_bias(bias):
             raise TypeError("bias is a CausalBias, but a tensor of numbers is expected: pass it as attn_mask")
-        tensors = query, key, value, None if is_causal_bias(attn_mask) else attn_mask, bias
+        tensors[3] = None if is_causal_bias(attn_mask) else attn_mask
         check_operands(_by_name(tensors))
     mask, device = tensors[3], CPU if plain else query.device
     dtypes = (
@@ -117,27 +128,49 @@ def _by_name(tensors: Tensors) -> dict[str, Any]:
     return {name: x for n, (name, x) in enumerate(zip(_NAMES, tensors, strict=True)) if n < 3 or x is not None}
 
 
-@remembered
-def _settings(
-    backend: str,
-    autocast: torch.dtype | None,
+def _options(
+    autocast: Any,
     dropout_p: object,
     is_causal: object,
     scale: object,
     enable_gqa: object,
     window: object,
     softcap: object,
-    *dtypes: Any,
 ) -> Settings:
+    """For the CPU, with autocast's dtype, or None, in place of the result's."""
+    factor, cap, probability = checked_numbers(scale, softcap, dropout_p)
+    left, right = band(window, is_causal)
+    return Settings(factor, cap, left, right, probability, autocast, "cpu", None, flag("enable_gqa", enable_gqa))
+
+
+def _result_type(dtypes: Sequence[Any], autocast: torch.dtype | None) -> torch.dtype:
     result = result_type(dict(zip(_NAMES[:3], dtypes, strict=False)), autocast)
     for name, dtype in zip(_NAMES[3:], dtypes[3:], strict=True):
         additive = dtype in (None, torch.float32, result) or (result == autocast and dtype in HALF)
         if not additive and not (name == "attn_mask" and dtype == torch.bool):
             kinds = "bool, float32" if name == "attn_mask" else "float32"
             raise TypeError(f"{name} has type {dtype}, but {kinds} or query's type, {dtypes[0]}, is expected")
-    factor, cap, probability = checked_numbers(scale, softcap, dropout_p)
-    left, right = band(window, is_causal)
-    return Settings(factor, cap, left, right, probability, result, backend, None, flag("enable_gqa", enable_gqa))
+    return result
+
+
+@remembered
+def _settings(backend: str, autocast: torch.dtype | None, *arguments: Any) -> Settings:
+    """From the options, and then the tensors' dtypes."""
+    dtype = _result_type(arguments[-len(_NAMES) :], autocast)
+    return _options(dtype, *arguments[: -len(_NAMES)])._replace(backend=backend)
+
+
+def _plan_inference(plan: Plan, operands: Buffers, settings: Settings) -> Buffer | None:
+    if None in operands[:3] or settings.dropout_p:
+        return None
+    settings = settings._replace(dtype=_result_type([x and x.dtype for x in operands], settings.dtype))
+    result = plan.empty(result_layouts(operands, settings)[0])
+    plan_attention(plan, (*operands, None, result, None), settings)
+    plan.record("attention", "cpu", DIFFERENTIABLE, operands)
+    return result
+
+
+_inference = Program(_plan_inference, RUN_TIME, _NAMES).shortcut(_options)
 
 
 def _check_shapes(options: tuple[Sequence[str], bool], shapes: Sequence[Shape]) -> None:

@@ -12,10 +12,12 @@ from anystride.contraction import notation
 from anystride.contraction.evaluation import (
     Context,
     Maker,
+    Request,
     Schedule,
     contract_pair,
     evaluate,
     evaluate_scaled,
+    pair_program,
     scalar_type,
     schedule,
 )
@@ -63,8 +65,12 @@ def einsum(
     Returns:
         A new contiguous tensor, or `out`.
     """
-    spelling, tensors = _split(equation, operands)
     plain = out is None and type(alpha) is int and type(beta) is int and alpha == 1 and beta == 0
+    if plain and len(operands) == 2 and type(equation) is str:
+        result: Tensor | None = _einsum_of_pair(list(operands), backend, equation, optimize)
+        if result is not None:
+            return result
+    spelling, tensors = _split(equation, operands)
     if plain:
         return _contracted(_for_einsum, (spelling, optimize), tensors, backend)
     device = check_operands(_by_name(tensors) if out is None else {**_by_name(tensors), "out": out})
@@ -90,6 +96,10 @@ def tensordot(a: Tensor, b: Tensor, axes: Any = 2, *, dims: Any = None, backend:
         dims: PyTorch's name for `axes`.
         backend: As for `einsum`.
     """
+    if isinstance(axes, bool | float) or isinstance(dims, bool | float):  # which a cache would take for integers
+        raise TypeError(
+            f"axes is {axes if dims is None else dims!r}, but a count or a pair of lists of axes is expected"
+        )
     if dims is not None:
         if type(axes) is not int or axes != 2:
             raise TypeError(f"axes is {axes!r} and dims is {dims!r}, but only one of them is expected")
@@ -204,6 +214,9 @@ def _for_einsum(options: tuple[Any, Context], shapes: Sequence[Shape]) -> Schedu
     (spelling, optimize), context = options
     network = _network(spelling, shapes)
     return schedule(network, find_path(network, network.sizes(shapes), optimize), shapes, context)
+
+
+_einsum_of_pair = pair_program.shortcut(lambda autocast, *arguments: Request(_for_einsum, arguments, autocast))
 
 
 def _for_tensordot(options: tuple[Any, Context], shapes: Sequence[Shape]) -> Schedule:

@@ -96,7 +96,7 @@ def scalar_type(name: str, scalar: Any, device: torch.device) -> torch.dtype:
     raise TypeError(f"{name} is {scalar!r}, but a number or a 0-dimensional tensor is expected")
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     make: Maker
     arguments: Any
     autocast: torch.dtype | None
@@ -107,21 +107,21 @@ def contract_pair(make: Maker, arguments: Any, operands: Sequence[Tensor]) -> Te
     """The short way for two plain CPU tensors. It gives None if they need more than one step of a kernel."""
     if not backends.HAS_CPU_KERNELS or not is_hashable(arguments):
         return None
-    request = _Request(make, arguments, autocast_type("cpu"))
+    request = Request(make, arguments, autocast_type("cpu"))
     if not is_recorded(operands):
-        result: Tensor | None = _contract_pair(operands, request)
+        result: Tensor | None = pair_program(operands, request)
         return result
     settings = _settings_of_pair(operands, request)
     return settings and autograd.contraction.direct(operands, settings)[0]
 
 
-def _only_step(plan: Plan, operands: Any, request: _Request) -> Settings | None:
+def _only_step(plan: Plan, operands: Any, request: Request) -> Settings | None:
     context = Context(tuple([x.dtype for x in operands]), plan.device, None, request.autocast, ())
     (tensors, settings), *others = request.make((request.arguments, context), [x.shape for x in operands])
     return None if others or tensors != (0, 1) or settings.backend != "cpu" else settings
 
 
-def _plan_pair(plan: Plan, operands: Buffers, request: _Request) -> Buffer | None:
+def _plan_pair(plan: Plan, operands: Buffers, request: Request) -> Buffer | None:
     if (settings := _only_step(plan, operands, request)) is None:
         return None
     result = programs.plan_fresh(plan, operands, settings)
@@ -129,7 +129,7 @@ def _plan_pair(plan: Plan, operands: Buffers, request: _Request) -> Buffer | Non
     return result
 
 
-_settings_of_pair, _contract_pair = Program(_only_step, names=OPERANDS), Program(_plan_pair, names=OPERANDS)
+_settings_of_pair, pair_program = Program(_only_step, names=OPERANDS), Program(_plan_pair, names=OPERANDS)
 
 
 def evaluate(steps: Schedule, operands: Sequence[Tensor]) -> Tensor:

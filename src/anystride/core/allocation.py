@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 
+from anystride.core import internals
 from anystride.core.layouts import Layout, Shape
 from anystride.core.symbolic import Symbol
 
@@ -48,10 +49,13 @@ def allocate(layout: Layout, device: torch.device = CPU) -> torch.Tensor:
 
 
 @functools.cache
-def allocator(dtype: torch.dtype, device: torch.device) -> Callable[[list[int], list[int]], torch.Tensor]:
-    """From a shape and strides. A method of a tensor has no keywords to parse, which is a third of the cost."""
+def allocator(dtype: torch.dtype, device: torch.device) -> Callable[[Shape, Shape, torch.dtype], torch.Tensor]:
+    """From a shape, strides and that dtype, at a fraction of the cost of `torch.empty_strided`."""
+    if device == CPU:
+        return internals.EMPTY_STRIDED_CPU
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=dtype, device=device).new_empty_strided
+        new = torch.empty(0, dtype=dtype, device=device).new_empty_strided  # which has no keywords to parse
+    return lambda shape, strides, _: new(shape, strides)
 
 
 def wants_huge_pages(layout: Layout, device: torch.device) -> bool:
@@ -73,7 +77,7 @@ class Arena(threading.local):
 
     _memory: torch.Tensor | None = None
     size = -1
-    _address = 0
+    address = 0
 
     def reserve(self, size: int) -> int:
         """The address, aligned to a cache line, of at least `size` bytes."""
@@ -81,8 +85,8 @@ class Arena(threading.local):
             self._memory, self.size = None, -1
             with torch.inference_mode(False):
                 self._memory = allocate(Layout((size,), (1,), torch.uint8))
-            self._address, self.size = self._memory.data_ptr(), size
-        return self._address
+            self.address, self.size = self._memory.data_ptr(), size
+        return self.address
 
     def array(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         self.reserve(count * dtype.itemsize)

@@ -23,7 +23,7 @@ class _Default(threading.local):  # `torch.compile` can read this, and cannot re
         self.name: str | None = None
 
 
-_default = _Default()
+default = _Default()
 
 _MACHINE = platform.machine()
 HAS_CPU_KERNELS = _MACHINE.lower() in ("x86_64", "amd64", "aarch64", "arm64")
@@ -43,16 +43,16 @@ def use_backend(name: str | None) -> Iterator[None]:
     Backward runs on the back end that forward ran on, even after the block has ended.
     """
     _check_name(name)
-    outer, _default.name = _default.name, name
+    outer, default.name = default.name, name
     try:
         yield
     finally:
-        _default.name = outer
+        default.name = outer
 
 
 def named(name: str | None) -> str | None:
     """The back end that a call names, or else the thread's default."""
-    return _default.name if name is None else name
+    return default.name if name is None else name
 
 
 def tuned_for(device_type: str) -> str:
@@ -117,7 +117,7 @@ def imported_once(load: Callable[[str], _Backend]) -> Callable[[str], _Backend]:
 
     @functools.cache
     def loaded(name: str) -> _Backend:
-        with process.importing():
+        with process.without_collections():
             backend = load(name)
         process.note_changes()
         return backend

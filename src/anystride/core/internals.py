@@ -1,5 +1,6 @@
-"""What the adapters need to know of PyTorch, and can learn only through private names."""
+"""What we need of PyTorch, beside registering operators, and can reach only through private names."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+EMPTY_STRIDED_CPU: Any = torch._C._dynamo.guards._empty_strided_cpu
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 GROUPED_MM = torch._grouped_mm
 """What `torch.nn.functional.grouped_mm` calls. A mode sees only this one."""
 
@@ -25,6 +28,19 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     """A plain tensor or parameter, or what stands for one while PyTorch traces."""
     tracing = torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor
     return type(tensor) in (torch.Tensor, torch.nn.Parameter, *tracing)
+
+
+@functools.cache
+def tensor_offsets() -> tuple[int, int]:
+    """Where a Python tensor holds its C++ one, and where that holds its dispatch keys. Both are found by looking."""
+
+    def places(address: int, words: int, word: int) -> set[int]:
+        return {8 * n for n, found in enumerate((ctypes.c_uint64 * words).from_address(address)) if found == word}
+
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        probes = [torch.empty(1, device="cpu"), torch.empty(1, device="meta")]
+    keys = [places(x._cdata, 22, torch._C._dispatch_keys(x).raw_repr()) for x in probes]
+    return min(places(id(probes[0]), 6, probes[0]._cdata)), min(keys[0] & keys[1])
 
 
 def within_a_custom_forward() -> bool:

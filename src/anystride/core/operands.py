@@ -21,7 +21,7 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 REAL = (*FLOATING, *INTEGERS, torch.bool)
 
 _DEEPEST = 1 << 14
-_SIMPLE = frozenset((type(None), bool, int, float, str, torch.dtype))
+SIMPLE = frozenset((type(None), bool, int, float, str, torch.dtype))
 _Result = TypeVar("_Result")
 
 
@@ -144,7 +144,7 @@ def remembered(check: Callable[..., _Result]) -> Callable[..., _Result]:
     cached = functools.lru_cache(maxsize=256, typed=True)(check)
 
     def checked(*options: Any) -> _Result:
-        simple = not torch.compiler.is_compiling() and _SIMPLE.issuperset(map(type, options))
+        simple = not torch.compiler.is_compiling() and SIMPLE.issuperset(map(type, options))
         return cached(*options) if simple else check(*options)
 
     return checked

@@ -232,16 +232,17 @@ def pull_back(
     return [found.get(n) for n in range(len(tensors))]
 
 
-def _keys(*names: str) -> int:
+def dispatch_keys(*names: str) -> int:
     keys = [torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names]
     return int(functools.reduce(torch.DispatchKeySet.__or__, keys).raw_repr())
 
 
-_UNUSUAL_FOR_THREAD = ~_keys("BackendSelect", "ADInplaceOrView")
-_UNUSUAL_FOR_CPU = ~_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "Conjugate", "Negative")
-_UNUSUAL_FOR_TENSOR = _UNUSUAL_FOR_CPU & ~_keys("CUDA", "AutogradCUDA", "AutocastCUDA")
+_UNUSUAL_FOR_THREAD = ~dispatch_keys("BackendSelect", "ADInplaceOrView")
+UNUSUAL_FOR_CPU = ~dispatch_keys("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "Conjugate", "Negative")
+_UNUSUAL_FOR_TENSOR = UNUSUAL_FOR_CPU & ~dispatch_keys("CUDA", "AutogradCUDA", "AutocastCUDA")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _keys_of_thread, _keys_of_tensor = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_keys
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
 _profiling, _in_function_mode = torch._C._autograd._profiler_enabled, torch._C._is_torch_function_mode_enabled
 
@@ -264,7 +265,15 @@ def are_plain(tensors: Sequence[Any], required: int) -> bool:
     for x in tensors[:required]:
         if x is None:
             return False
-    return _unobserved(tensors, _UNUSUAL_FOR_CPU)
+    return _unobserved(tensors, UNUSUAL_FOR_CPU)
+
+
+def is_plain_inference(tensors: Sequence[Any]) -> bool:
+    """Whether nothing in this thread would see a call on these tensors, if they are plain ones."""
+    if _is_dynamo_compiling() or (_grad_enabled() and _any_requires_grad(*tensors)):
+        return False
+    unusual = _keys_of_thread().raw_repr() & _UNUSUAL_FOR_THREAD
+    return not (unusual or forward_ad._current_level >= 0 or _in_function_mode() or _profiling())
 
 
 def is_recorded(tensors: Tensors) -> bool:

@@ -10,7 +10,7 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -69,11 +69,23 @@ class Pointer:
     buffer: Buffer
 
 
+class Native(NamedTuple):
+    """A step in the form in which `runtime.native` takes it: an allocation if it has a slot, and else a launch."""
+
+    words: Sequence[int]
+    slot: int | None = None
+    scratch: int = 0
+    """In bytes."""
+
+
 class Plan:
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device, self.threads = device, threads
         self.words: list[int | float] = []
         self.steps: list[Step] = []
+        self.natives: list[Native] = []
+        self.records: list[Step] = []
+        """Further steps, which are taken only within `anystride.trace`."""
         self._slots = 0
 
     def place(self, *numbers: int | float) -> int:
@@ -102,10 +114,11 @@ class Plan:
         new = allocation.allocator(dtype, device)
 
         def allocate(frame: Frame, tensors: list[Any]) -> None:
-            tensors.append(tensor := new(frame[shape].tolist(), frame[strides].tolist()))
+            tensors.append(tensor := new(tuple(frame[shape]), tuple(frame[strides]), dtype))
             frame[address] = tensor.data_ptr()
 
         self.steps.append(allocate)
+        self.natives.append(Native((first, rank, address, id(dtype)), buffer.slot))
         if allocation.wants_huge_pages(layout, device):
             self.then(allocation.with_huge_pages, buffer)
         return buffer
@@ -134,12 +147,7 @@ class Plan:
     def record(self, op: str, backend: str, names: Sequence[str], buffers: Buffers) -> None:
         """Note a launch in `anystride.trace`."""
         fill = self.filler(buffers)
-
-        def step(frame: Frame, tensors: list[Any]) -> None:
-            if tracing.active:
-                tracing.record(op, backend, names, fill(frame, tensors), 0)
-
-        self.steps.append(step)
+        self.records.append(lambda frame, tensors: tracing.record(op, backend, names, fill(frame, tensors), 0))
 
     def filler(self, structure: Any) -> Step:
         """A function that gives some nested tuples and lists, with a call's tensors and numbers in them."""

@@ -82,9 +82,9 @@ def identity_of_package() -> str:
 
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
-    """Pause the garbage collector. Our many new objects would set off a pass over all of PyTorch's, which takes longer
-    than the import itself."""
+def without_collections() -> Iterator[None]:
+    """Pause the garbage collector, for an import or a kernel that is being written. Their many new objects would set
+    off a pass over all of PyTorch's, which takes longer than the work itself."""
     enabled = gc.isenabled()
     gc.disable()
     try:

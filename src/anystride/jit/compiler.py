@@ -5,24 +5,26 @@ Each function is compiled, cached and linked on its own, so kernels share the ro
 
 import ctypes
 import functools
-import gc
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+import torch
 from llvmlite import ir
 
 from anystride.core import process
 from anystride.jit import bounds, cache
 from anystride.jit.cache import Code
-from anystride.jit.function import Function, writing
+from anystride.jit.function import VOID, Function, writing
 from anystride.jit.target import Target
 
+FOREIGN = "anystride_c_"
+"""Before the name of a C function, so that LLVM knows nothing of it."""
 _PACKAGE = process.identity_of_package()
 
 # LLVM's older linker maps a function's code and its constants apart. In a large process they may land further from each
@@ -56,12 +58,18 @@ def _origin(source: Callable[..., None]) -> str:
     return os.urandom(16).hex()
 
 
-def obtain(symbol: str, parameters: Sequence[ir.Type], write: Callable[[Function], None], target: Target) -> Code:
+def obtain(
+    symbol: str,
+    parameters: Sequence[ir.Type],
+    write: Callable[[Function], None],
+    target: Target,
+    result: ir.Type = VOID,
+) -> Code:
     """The code for `symbol`: from memory, from disk, or by running `write` and compiling what it wrote."""
     with _lock:
         if not _load_cached(symbol):
-            function = Function(symbol, parameters, target)
-            with writing(function), _without_collections():
+            function = Function(symbol, parameters, target, result)
+            with writing(function), process.without_collections():
                 write(function)
             code = Code(symbol, _compile(function.finish(), target), function.callees)
             cache.write(code)
@@ -69,28 +77,16 @@ def obtain(symbol: str, parameters: Sequence[ir.Type], write: Callable[[Function
         return _compiled[symbol]
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Writing a kernel makes enough objects to start a full collection, which takes as long as compiling it."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-
-
 def link(symbol: str) -> int:
     """Load code that has been obtained, and return its address. A symbol that we don't provide raises."""
     with _lock:
+        if symbol.startswith(FOREIGN):
+            return c_function(symbol.removeprefix(FOREIGN))
         if symbol not in _addresses:
             code = _compiled[symbol]
             library = llvm.JITLibraryBuilder().add_object_img(code.image).export_symbol(symbol)
             for name in (bounds.SYMBOL, *code.callees):
                 library.import_symbol(name, link(name))
-            for name, address in _c_library().items():
-                library.import_symbol(name, address)
             _libraries.append(None)  # reserves a fresh name, even if an earlier attempt was interrupted
             _libraries[-1] = loaded = library.link(_linker(), f"library{len(_libraries)}")
             _addresses[symbol] = loaded[symbol]
@@ -98,16 +94,25 @@ def link(symbol: str) -> int:
 
 
 @functools.cache
-def _c_library() -> dict[str, int]:
-    """The few functions that `transcendental` borrows, under names that LLVM knows nothing of."""
-    library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
-    found = {name: ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in ("sin", "cos", "pow")}
-    return {f"anystride_{name}": address for name, address in found.items() if address}
+def _c_libraries() -> list[ctypes.CDLL]:
+    """A search of PyTorch's library covers those that it links against, such as its OpenMP."""
+    found = Path(torch.__file__).with_name("lib").glob("*torch_cpu.*")
+    of_torch = [ctypes.CDLL(str(path)) for path in found if path.suffix in (".so", ".dylib", ".dll")]
+    return [*of_torch, ctypes.pythonapi, ctypes.CDLL("ucrtbase" if os.name == "nt" else None)]
+
+
+@functools.cache
+def c_function(name: str) -> int:
+    """The address of a function of Python, the C library or PyTorch."""
+    for library in _c_libraries():
+        if hasattr(library, name):
+            return int(ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0)
+    raise LookupError(f"anystride needs the C function {name}, which this Python and PyTorch do not have")
 
 
 def _load_cached(symbol: str) -> bool:
     """Bring a function and all that it calls into memory, if the cache has every one of them."""
-    if symbol not in _compiled:
+    if symbol not in _compiled and not symbol.startswith(FOREIGN):
         code = cache.read(symbol)
         if code is None or not all(map(_load_cached, code.callees)):
             return False

@@ -15,13 +15,13 @@ POINTER = BYTE.as_pointer()
 
 
 class Function:
-    """One function that returns nothing, alone in its module."""
+    """One function, alone in its module."""
 
-    def __init__(self, symbol: str, parameters: Sequence[ir.Type], target: Target) -> None:
+    def __init__(self, symbol: str, parameters: Sequence[ir.Type], target: Target, result: ir.Type = VOID) -> None:
         self.target = target
         self.module = ir.Module(symbol)
         self.module.triple = target.triple
-        self.definition = ir.Function(self.module, ir.FunctionType(VOID, parameters), symbol)
+        self.definition = ir.Function(self.module, ir.FunctionType(result, parameters), symbol)
         self.definition.attributes.add("nounwind")
         # Keeps LLVM from turning loops into calls of memset, which nothing links in. llvmlite's `add` knows no
         # string attributes.
@@ -29,6 +29,7 @@ class Function:
         self.prologue = ir.IRBuilder(self.definition.append_basic_block())
         self.builder = ir.IRBuilder(self.definition.append_basic_block())
         self.callees: list[str] = []
+        self.returned: ir.Value | None = None
         self.dtype = torch.float32
         """For a kernel, the one computed in."""
 
@@ -40,7 +41,7 @@ class Function:
 
     def finish(self) -> str:
         """Close the function, and return its module as text."""
-        self.builder.ret_void()
+        self.builder.ret_void() if self.returned is None else self.builder.ret(self.returned)
         self.prologue.branch(self.definition.blocks[1])
         return str(self.module)
 

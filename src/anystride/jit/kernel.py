@@ -15,16 +15,17 @@ import torch
 
 from anystride.core import allocation
 from anystride.core.division import threads_for
-from anystride.core.plan import Frame, Plan, Step
+from anystride.core.plan import Frame, Native, Plan, Step
 from anystride.core.symbolic import sym_max, sym_min
-from anystride.jit import bounds, compiler, threads
+from anystride.jit import bounds, compiler
+from anystride.jit import threads as pool
 from anystride.jit.cache import Code
 from anystride.jit.control import Var, loop, repeat, unravel
 from anystride.jit.function import POINTER, Function
 from anystride.jit.grid import Grid
 from anystride.jit.parameters import Binding, ProgramId, Record
 from anystride.jit.target import Target, selected
-from anystride.jit.values import lift, minimum
+from anystride.jit.values import Value, lift, minimum
 from anystride.jit.views import View, local
 
 MAX_AXES = 64  # of more than one program each, which no 64-bit count of programs can exceed
@@ -93,20 +94,27 @@ class Kernel:
         run = _whole(entry, position)
         if binding.target.checked:
             run = _checked(run, position, self.name)
-        plan.steps.append(
-            run if tasks * steps <= programs * threads and steps <= programs else _in_slices(run, position)
-        )
+        fits = tasks * steps <= programs * threads and steps <= programs
+        plan.steps.append(run if fits else _in_slices(run, position))
+        if fits and not binding.target.checked:
+            plan.natives.append(Native((position, entry, pool.openmp() or 0), scratch=threads * binding.scratch_bytes))
 
 
-def _whole(address: int, position: int) -> Step:
-    entry, arena = threads.Entry(address), allocation.tiles
+def launch_natively(header: View, entry: Value, parallel: Value, scratch: Value) -> None:
+    """A launch's step, from generated code."""
+    header.set(_Header.SCRATCH, scratch)
+    pool.run_natively(entry, header.address, header.get(_Header.THREADS), parallel)
+
+
+def _whole(entry: int, position: int) -> Step:
+    arena = allocation.tiles
     at_threads, at_scratch = position + _Header.THREADS, position + _Header.SCRATCH
     at_bytes = position + _Header.SCRATCH_PER_THREAD
 
     def run(frame: Frame, _: object) -> None:
         count = frame[at_threads]
         frame[at_scratch] = arena.reserve(count * frame[at_bytes])
-        threads.run(entry, frame.buffer_info()[0] + 8 * position, count)
+        pool.run(entry, frame.buffer_info()[0] + 8 * position, count)
 
     return run
 

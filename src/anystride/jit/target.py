@@ -73,6 +73,7 @@ def _from_environment() -> Target:
 _overrides: list[Target] = []
 
 
+@functools.cache
 def selected() -> Target:
     """The target of new launches: the widest, unless `ANYSTRIDE_CPU` narrows it."""
     return _overrides[-1] if _overrides else _from_environment()
@@ -82,7 +83,9 @@ def selected() -> Target:
 def select(target: Target) -> Iterator[None]:
     """Replace the environment's choice in every thread, so that one process can test several targets."""
     _overrides.append(target)
+    selected.cache_clear()
     try:
         yield
     finally:
         _overrides.pop()
+        selected.cache_clear()

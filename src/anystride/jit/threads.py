@@ -1,46 +1,69 @@
 """Running one function on several threads at once."""
 
-import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
-import torch
+from llvmlite import ir
 
 from anystride.core import process
+from anystride.jit import compiler
+from anystride.jit.foreign import builtin, call
+from anystride.jit.function import INDEX, VOID, builder
+from anystride.jit.values import Value, lift, where
+from anystride.jit.views import View
 
-Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+def _without_lock(address: Value, *numbers: Value) -> None:
+    """Call a function with three integers and a zero, while other Python threads run."""
+    function = builder().inttoptr(address.ir, ir.FunctionType(VOID, [INDEX] * 4).as_pointer())
+    state = call("PyEval_SaveThread")
+    builder().call(function, [x.ir for x in (*numbers, lift(0))])
+    call("PyEval_RestoreThread", state)
+
+
+def _invoke(none: Value, arguments: View) -> Value:
+    _without_lock(*[call("PyLong_AsLongLong", arguments.get(n)) for n in range(4)])
+    call("Py_IncRef", none)
+    return none
+
+
+def run_natively(entry: Value, argument: Value, threads: Value, parallel: Value) -> None:
+    """`run`, from generated code, in a process that has a pool."""
+    alone = threads == 1
+    _without_lock(where(alone, entry, parallel), where(alone, argument, entry), argument, threads)
 
 
 @functools.cache
-def _openmp() -> Callable[..., None] | None:
+def _invoker() -> Callable[[int, int, int, int], Any]:
+    return builtin(_invoke)
+
+
+@functools.cache
+def openmp() -> int | None:
     """The way into PyTorch's own pool. A second pool would fight its spinning workers for the cores."""
-    for path in Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"):
-        try:  # The search covers what this library links against, whichever OpenMP that is.
-            parallel = ctypes.CDLL(str(path)).GOMP_parallel
-        except (OSError, AttributeError):
-            continue
-        parallel.argtypes, parallel.restype = [Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-        return parallel
-    return None
+    try:
+        return compiler.c_function("GOMP_parallel")
+    except LookupError:
+        return None
 
 
 def has_pool() -> bool:
-    return not process.forked and _openmp() is not None
+    return not process.forked and openmp() is not None
 
 
-def run(entry: Callable[[int], None], argument: int, threads: int) -> None:
+def run(entry: int, argument: int, threads: int) -> None:
     """Call `entry(argument)` on up to `threads` threads, without the interpreter lock, and wait for all of them."""
     if threads == 1:
-        entry(argument)
-    elif not process.forked and (parallel := _openmp()):  # a forked child would hang in the pool that it inherited
-        parallel(entry, argument, threads, 0)
+        _invoker()(entry, argument, 0, 0)
+    elif not process.forked and (parallel := openmp()):  # a forked child would hang in the pool that it inherited
+        _invoker()(parallel, entry, argument, threads)
     else:
-        _run_on_plain_threads(entry, argument, threads)
+        _run_on_plain_threads(functools.partial(_invoker(), entry, argument, 0, 0), threads)
 
 
-def _run_on_plain_threads(entry: Callable[[int], None], argument: int, threads: int) -> None:
+def _run_on_plain_threads(entry: Callable[[], None], threads: int) -> None:
     # A helper works only while it holds its lock, and only until `done`. So once each lock has been taken here, no
     # helper can touch the launch's memory, even if Ctrl-C came between starting it and noting that.
     locks, done = [threading.RLock() for _ in range(threads - 1)], threading.Event()
@@ -48,12 +71,12 @@ def _run_on_plain_threads(entry: Callable[[int], None], argument: int, threads: 
     def work(lock: threading.RLock) -> None:
         with lock:
             if not done.is_set():
-                entry(argument)
+                entry()
 
     try:
         for lock in locks:
             threading.Thread(target=work, args=(lock,), daemon=True).start()
-        entry(argument)
+        entry()
     finally:
         interrupted = None
         while locks:

@@ -15,8 +15,9 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from anystride.jit.control import Var, loop, when
 from anystride.jit.elementary import FORMATS, coefficients_of_exp2, sqrt
+from anystride.jit.foreign import call
 from anystride.jit.function import current
-from anystride.jit.values import TYPES, Number, Value, any_lane, clamp, constant, lift, maximum, minimum, where
+from anystride.jit.values import Number, Value, any_lane, clamp, constant, lift, maximum, minimum, where
 from anystride.jit.views import local
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
@@ -140,8 +141,8 @@ def _from_library(name: str, *arguments: Value) -> Value:
     for n, argument in enumerate(arguments):
         numbers.at(n).write(argument.to(torch.float64))
     for lane in loop(0, lanes):
-        scalars = [numbers.get(n, lane).ir for n in range(len(arguments))]
-        numbers.set((0, lane), Value(current().call(f"anystride_{name}", TYPES[torch.float64], scalars)))
+        scalars = [numbers.get(n, lane) for n in range(len(arguments))]
+        numbers.set((0, lane), call(name, *scalars, returns=torch.float64))
     return numbers.read(lanes).to(dtype)
 
 

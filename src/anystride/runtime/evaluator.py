@@ -12,8 +12,6 @@ differ, so a guard that fails jumps to the branch that another call recorded the
 A call's frame holds the plan's words from its start, and the registers from its end backwards.
 """
 
-import ctypes
-import dataclasses
 import enum
 import functools
 import struct
@@ -24,49 +22,69 @@ from typing import Any
 import torch
 
 from anystride.core.symbolic import ZERO, Instruction, Op, Operand, Real, Trace
-from anystride.jit import Routine, Value, Var, View, cases, compiler, loop, maximum, minimum, repeat, when, where
-from anystride.jit.routine import ViewType
-from anystride.jit.target import runnable
+from anystride.jit import Routine, Value, Var, View, cases, local, loop, maximum, minimum, repeat, when, where
+from anystride.jit.foreign import builtin, call
+from anystride.runtime import inputs
 
 _Word = enum.IntEnum("_Word", "OP A_REGISTER A_OFFSET B_REGISTER B_OFFSET GUARDED EXPECTED OTHERWISE", start=0)
 """An instruction. OTHERWISE is the address of the next branch to try, or 0. After END come the words' operands."""
 
-_CODE, _CAPACITY = ZERO - 1, ZERO - 2
-"""Two registers: the address of the root, which becomes that of the END reached, or 0; and the frame's length."""
+END_NOTE = _Word.B_OFFSET
+"""The word of an END that is free for the caller's use."""
+UNREADABLE = -1
 _LEAF_BYTES = 8000  # about what the Python objects of a plan take
-HEADER = 3
-"""Registers before the inputs."""
+_BUFFER_WORDS = 10  # of a Py_buffer, whose first is its address and whose third is its length
 
 
 @Routine
-def _evaluate(registers: View) -> None:
-    start = registers.at(-registers.get(_CAPACITY))
-    code, result, going = Var(registers.get(_CODE)), Var(registers.get(ZERO)), Var(True)
-    registers.set(ZERO, 0)  # It brought the number of the first result's register.
+def replay(frame: View, capacity: Value, root: Value, rules: View, numbers: Value, tensors: Value, end: View) -> None:
+    """Read the inputs into a frame of so many words, and follow the tree from its root.
+
+    `end` gets the address of the END that is reached, or 0 if there is none, or UNREADABLE.
+    """
+    registers, free = frame.at(capacity), Var(ZERO - 1)
+    registers.set(ZERO, 0)
+
+    def append(number: Value) -> None:
+        with when(capacity + free.value >= 0):
+            registers.set(free.value, number)
+        free.value -= 1
+
+    readable, code = inputs.read(rules, numbers, tensors, append), Var(root)
+    going = Var(readable & (code.value != 0))
     with repeat(lambda: going.value):
-        words = registers.elsewhere(code.value)
-        a, b = (_read(registers, words.at(operand)) for operand in (_Word.A_REGISTER, _Word.B_REGISTER))
-        op, room = words.get(_Word.OP), registers.get(_CAPACITY) + result.value
+        words, room = frame.elsewhere(code.value), capacity + free.value
         with cases() as case:
-            with case(room < where(op == Op.END, a, 0)):  # The tree has grown since the frame was made.
-                registers.set(_CODE, 0)
-                going.value = False
-            with case(op == Op.END):
-                for n in loop(0, a):
-                    start.set(n, _read(registers, words.at(len(_Word) + 2 * n)))
-                registers.set(_CODE, code.value)
-                going.value = False
+            with case(room < 0):  # The frame was made for other ranks, or the tree has grown since.
+                code.value, going.value = 0, False
+            with case(words.get(_Word.OP) == Op.END):
+                count = words.get(_Word.A_OFFSET)
+                for n in loop(0, where(room < count, 0, count)):
+                    frame.set(n, _read(registers, words.at(len(_Word) + 2 * n)))
+                code.value, going.value = where(room < count, 0, code.value), False
             with case():
-                value = _compute(op, a, b)
-                registers.set(result.value, value)
+                a, b = (_read(registers, words.at(operand)) for operand in (_Word.A_REGISTER, _Word.B_REGISTER))
+                value = _compute(words.get(_Word.OP), a, b)
+                registers.set(free.value, value)
                 # A branch, so that the processor runs ahead. With `where`, each instruction would wait for the last.
                 with cases() as outcome:
                     with outcome((words.get(_Word.GUARDED) == 0) | (value == words.get(_Word.EXPECTED))):
-                        code.value, result.value = code.value + 8 * len(_Word), result.value - 1
+                        code.value, free.value = code.value + 8 * len(_Word), free.value - 1
                     with outcome():
                         code.value = words.get(_Word.OTHERWISE)
                         going.value = code.value != 0
-                        registers.set(_CODE, 0)
+    end.set(0, where(readable, code.value, UNREADABLE))
+
+
+def _find(rules: Value, arguments: View) -> Value:
+    """find(frame, root, numbers, tensors) is `replay` for a Python array, and returns the end."""
+    buffer, end = local(torch.int64, _BUFFER_WORDS), local(torch.int64, 1)
+    call("PyObject_GetBuffer", arguments.get(0), buffer.address, 1, returns=torch.int32)
+    frame, capacity = buffer.elsewhere(buffer.get(0)), buffer.get(2) >> 3
+    call("PyBuffer_Release", buffer.address)
+    root, known = call("PyLong_AsLongLong", arguments.get(1)), frame.elsewhere(call("PyBytes_AsString", rules))
+    replay(frame, capacity, root, known, arguments.get(2), arguments.get(3), end)
+    return call("PyLong_FromLongLong", end.get(0))
 
 
 def _read(registers: View, operand: View) -> Value:
@@ -90,10 +108,8 @@ def _compute(op: Value, a: Value, b: Value) -> Value:
 
 
 @functools.cache
-def _evaluator() -> Callable[[int], None]:
-    target = dataclasses.replace(next(iter(runnable().values())), checked=False)
-    symbol = _evaluate.compile([ViewType(torch.int64, (8,), False)], target)
-    return ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(compiler.link(symbol))  # too short to be worth releasing the GIL
+def finder(plain: bool) -> Callable[["array[int]", int, bytes, list[Any]], int]:
+    return builtin(_find, inputs.rules(plain))
 
 
 class Diverged(Exception):
@@ -116,37 +132,30 @@ class _Branch:
 
 
 class Tree:
-    """The traces of a function, for inputs with these formats: "q" for an integer and "d" for a float."""
+    """The traces of a function."""
 
-    def __init__(self, formats: str) -> None:
-        self.first_input, self.size = -HEADER - len(formats), 0
-        self._pack, self._evaluate = struct.Struct(f"{formats}{HEADER}q").pack_into, _evaluator()
+    def __init__(self) -> None:
         self._root: _Branch | None = None
-        self._address, self._frame = 0, array("q")
-        self._leaves: dict[int, Any] = {}
+        self.address, self.size = 0, 0
+        self.capacity = 1
+        """The length of a frame that serves them all."""
+        self.leaves: dict[int, Any] = {}
+        """What was stored with each trace, by the address of its END."""
 
-    def find(self, inputs: Sequence[int | float]) -> tuple[Any, "array[int]"]:
-        """What was stored with the trace that holds for these inputs, or None; and a frame with its words."""
-        frame, first = self._frame[:], self.first_input
-        start, capacity = frame.buffer_info()
-        self._pack(frame, 8 * first, *inputs, capacity, self._address, first - 1)
-        self._evaluate(start + 8 * capacity)
-        return self._leaves.get(frame[_CODE]), frame
-
-    def add(self, trace: Trace, words: Sequence[Any], leaf: Any) -> None:
+    def add(self, trace: Trace, words: Sequence[Any], leaf: Any, note: int) -> None:
         """The caller holds a lock. Other threads may be in `find`, so the branch is linked last."""
-        end = Instruction(Op.END, (ZERO, len(words)), (ZERO, 0))
+        end = Instruction(Op.END, (ZERO, len(words)), (ZERO, note))
         code = array("q", [word for x in (*trace.instructions, end) for word in _encoded(x)])
         code.extend([number for word in words for number in _operand(trace, word)])
         parent, number = self._divergence(code, len(trace.instructions))
         if number > len(trace.instructions):
             return
         branch = _Branch(code, number)
-        self._leaves[branch.address(len(trace.instructions))] = leaf
-        self._frame = max(self._frame, array("q", bytes(8 * (len(words) - trace.next_register))), key=len)
+        self.leaves[branch.address(len(trace.instructions))] = leaf
+        self.capacity = max(self.capacity, len(words) - trace.next_register)
         self.size += 8 * len(branch.code) + _LEAF_BYTES
         if parent is None:
-            self._root, self._address = branch, branch.address(0)
+            self._root, self.address = branch, branch.address(0)
         else:
             parent.others[number] = branch
             parent.code[len(_Word) * (number - parent.first) + _Word.OTHERWISE] = branch.address(number)

@@ -5,25 +5,30 @@ import os
 import threading
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 
-from anystride.core import backends
+from anystride.core import allocation, backends, process, tracing
 from anystride.core.allocation import CPU
+from anystride.core.internals import is_any_autocast_enabled
 from anystride.core.layouts import Layout, Shape, layout_of
-from anystride.core.operands import is_hashable
-from anystride.core.operators import Tensors, is_jit_tracing
+from anystride.core.operands import SIMPLE, autocast_type, is_hashable
+from anystride.core.operators import Tensors, is_jit_tracing, is_plain_inference
 from anystride.core.plan import Buffers, Plan, Step
-from anystride.core.symbolic import Real, Symbol, Trace
+from anystride.core.symbolic import ZERO, Real, Symbol, Trace
 from anystride.jit.target import selected
-from anystride.runtime.evaluator import HEADER, Diverged, Tree, word_of
+from anystride.runtime import native
+from anystride.runtime.evaluator import UNREADABLE, Diverged, Tree, finder, word_of
 
 _Settings = TypeVar("_Settings", bound=Any)
 _Result = TypeVar("_Result")
-_Recorder: TypeAlias = Callable[..., tuple[Plan, Any]]
+_Recorder: TypeAlias = Callable[[Any, Sequence[Any], Iterator[Any], int], tuple[Plan, Any]]
+"""Runs a planning function. It is given the site's settings, the tensors, a symbol for each input, and the threads."""
 
 _MOST_BYTES = 24 << 20  # of traces, at which all are forgotten
+_BLANK, _EMPTY = array("q", [0]), Tree()
 _trees: dict[Hashable, Tree] = {}
 _lock = threading.RLock()
 _bytes = 0
@@ -39,39 +44,82 @@ def forget() -> None:
     global _bytes
     with _lock:
         _trees.clear()
+        _short_site.cache_clear()
         _bytes = 0
 
 
-def _call(key: Hashable, inputs: Sequence[Any], tensors: list[Any], record: _Recorder, *arguments: Any) -> Any:
-    """Run the plan that holds for these inputs. If there is none, `record` makes it, from a symbol for each."""
-    leaf, frame = tree.find(inputs) if (tree := _trees.get(key)) else (None, None)
-    if leaf is None:
-        leaf, frame = _traced(key, inputs, functools.partial(record, *arguments)).find(inputs)
-    steps, returned = leaf
+@dataclass(slots=True)
+class _Site:
+    """All of a call but its tensors."""
+
+    key: Hashable
+    """Of its tree."""
+    numbers: Sequence[Any]
+    packed: bytes
+    """Those numbers, as words."""
+    record: _Recorder
+    settings: Any
+    tree: Tree = _EMPTY
+    """For a shortcut, the one that it last found."""
+
+
+def _site(key: Hashable, numbers: Sequence[Any], record: _Recorder, settings: Any) -> _Site:
+    words = [word_of(x) if type(x) is float else x for x in numbers] if float in map(type, numbers) else numbers
+    return _Site(key, numbers, array("q", words).tobytes(), record, settings)
+
+
+def _call(site: _Site, tensors: list[Any], plain: bool = False) -> Any:
+    """Run the plan that holds for these tensors, after tracing one if need be.
+
+    If they are to be `plain` and are not, nothing is run, and the result is None.
+    """
+    tree = _trees.get(site.key, _EMPTY)
+    frame = _BLANK * tree.capacity
+    end = finder(plain)(frame, tree.address, site.packed, tensors)
+    if end == UNREADABLE:
+        if plain:
+            return None
+        raise RuntimeError("an operand has no memory of its own, but an ordinary strided tensor is expected")
+    if not end:
+        tree = _traced(site, tensors)
+        frame = _BLANK * tree.capacity
+        end = finder(plain)(frame, tree.address, site.packed, tensors)
+    steps, records, returned = tree.leaves[end]
     for step in steps:
         step(frame, tensors)
+    if tracing.active:
+        for step in records:
+            step(frame, tensors)
     return returned(frame, tensors)
 
 
-def _traced(key: Hashable, inputs: Sequence[Any], record: _Recorder) -> Tree:
+def _traced(site: _Site, tensors: list[Any]) -> Tree:
     global _bytes, traces
-    first = -HEADER - len(inputs)
-    trace = Trace(first - 1)
-    symbols = (Real(n) if type(x) is float else Symbol(trace, n, 0, x) for n, x in enumerate(inputs, first))
-    plan, returned = record(symbols)
-    leaf: tuple[Sequence[Step], Step] = plan.steps, plan.filler(returned)
-    fresh = Tree("".join(["d" if type(x) is float else "q" for x in inputs]))
+    lengths = [1 if x is None else 4 + 2 * x.ndim for x in tensors]
+    inputs = _BLANK * (3 + len(site.numbers) + sum(lengths))
+    finder(False)(inputs, 0, site.packed, tensors)
+    trace = Trace(-len(inputs) - 1)
+    threads, count, *symbols = (Symbol(trace, n, 0, inputs[n]) for n in range(ZERO - 1, -len(inputs) - 1, -1))
+    # Each kind decides where the next lies, so they are the first guards.
+    numbers, rest = symbols[: len(site.numbers)], symbols[len(site.numbers) :]
+    given = [Real(x.register) if type(number) is float else x for x, number in zip(numbers, site.numbers, strict=True)]
+    for length in lengths[: int(count)]:
+        trace.fix(rest[0])
+        given, rest = given + rest[1:length], rest[length:]
+    plan, returned = site.record(site.settings, tensors, iter(given), int(threads))
+    leaf: tuple[Sequence[Step], Sequence[Step], Step] = plan.steps, plan.records, plan.filler(returned)
+    described = native.describe(plan, returned)
     with _lock:
         if _bytes > _MOST_BYTES:
             forget()
-        tree = _trees.get(key, fresh)
+        tree = _trees.get(site.key) or Tree()
         _bytes, traces = _bytes - tree.size, traces + 1
         try:
-            tree.add(trace, plan.words, leaf)
+            tree.add(trace, plan.words, leaf, described)
         except Diverged:
-            tree = fresh
-            tree.add(trace, plan.words, leaf)
-        _trees[key], _bytes = tree, _bytes + tree.size
+            tree = Tree()
+            tree.add(trace, plan.words, leaf, described)
+        _trees[site.key], _bytes = tree, _bytes + tree.size
     return tree
 
 
@@ -91,55 +139,82 @@ class Program(Generic[_Settings]):
     ) -> None:
         """`names` are what errors call the tensors."""
         self._function, self._run_time, self._names = function, run_time, dict(enumerate(names))
-        self._latest: tuple[Any, list[Any], list[Any]] = self, [], []
+        self._latest: tuple[Any, Any, Any] = self, None, None
 
     def __call__(self, tensors: Tensors, settings: _Settings = None) -> Any:  # type: ignore[assignment]
-        latest, fixed, varying = self._latest
-        if settings is not latest:
-            _, fixed, varying = self._latest = settings, *self._split(settings)
-        key, inputs = fixed.copy(), varying.copy()
-        for x in tensors:
-            if x is None:
-                key.append(None)
-            else:
-                dtype, strides = x.dtype, x.stride()
-                key += dtype, len(strides), x.is_neg(), dtype.is_complex and x.is_conj()
-                inputs += x.shape
-                inputs += strides
-                inputs += x.data_ptr(), x.storage_offset(), x.untyped_storage().nbytes()
-        if settings is None or settings.backend == "cpu":
-            key += torch.get_num_threads(), selected()
-        else:
-            key.append(_gpu_machine()(_device(tensors)))
-        return _call(tuple(key), inputs, list(tensors), self._record, tensors, settings)
+        machine = selected() if settings is None or settings.backend == "cpu" else _gpu_machine()(_device(tensors))
+        latest, its_machine, site = self._latest
+        if settings is not latest or machine is not its_machine:
+            _, _, site = self._latest = settings, machine, self._site(settings, machine)
+        return _call(site, list(tensors))
 
-    def _split(self, settings: Any) -> tuple[list[Any], list[Any]]:
-        """What the settings add to the key, and to the inputs."""
+    def shortcut(self, settings_of: Callable[..., _Settings | None]) -> Callable[..., Any]:
+        """A public function's way from its unchecked arguments to a trace, in one lookup.
+
+        Call it with the tensors, the `backend` and the other options. It gives None unless they are plain CPU tensors
+        that need no gradient, and simple values. `settings_of` checks those, after autocast's dtype, and its answer
+        is kept. The planning function checks the tensors. Either may give None too.
+        """
+
+        arena = allocation.tiles
+
+        def short(tensors: list[Any], backend: object, *options: Any) -> Any:
+            if not is_plain_inference(tensors) or not backends.HAS_CPU_KERNELS:
+                return None
+            autocast = autocast_type("cpu") if is_any_autocast_enabled() else None
+            backend = backends.default.name if backend is None else backend
+            try:
+                site = _short_site(self, settings_of, selected(), backend, autocast, *options)
+            except (TypeError, ValueError):  # The long way raises them, in its own order.
+                return None
+            if site is None:
+                return None
+            if (tree := site.tree).address and not (tracing.active or process.forked):
+                result = native.runner()(tree.address, tree.capacity, site.packed, tensors, arena.address, arena.size)
+                if result is not None:
+                    return result
+            result = _call(site, tensors.copy(), plain=True)
+            site.tree = _trees.get(site.key, _EMPTY)
+            return result
+
+        return short
+
+    def _site(self, settings: Any, machine: Hashable) -> _Site:
         if not self._run_time:
-            return [self, settings], []
-        key = [*settings, self]
-        inputs: list[Any] = []
+            return _Site((self, settings, machine), (), b"", self._record, settings)
+        key = [*settings, self, machine]
+        numbers: list[Any] = []
         for place in map(settings._fields.index, self._run_time):
             setting = settings[place]
             key[place] = len(setting) if type(setting) is tuple else type(setting)
-            inputs += setting if type(setting) is tuple else () if setting is None else (setting,)
-        return key, inputs
+            numbers += setting if type(setting) is tuple else () if setting is None else (setting,)
+        return _site(tuple(key), numbers, self._record, settings)
 
-    def _record(self, tensors: Tensors, settings: Any, symbols: Iterator[Any]) -> tuple[Plan, Any]:
+    def _record(self, settings: Any, tensors: Tensors, symbols: Iterator[Any], threads: int) -> tuple[Plan, Any]:
         for name in self._run_time:
             if (setting := getattr(settings, name)) is not None:
                 symbol = _next(symbols, len(setting)) if type(setting) is tuple else next(symbols)
                 settings = settings._replace(**{name: symbol})
-        plan, buffers = Plan(_device(tensors), torch.get_num_threads()), []
+        plan, buffers = Plan(_device(tensors), threads), []
         for x in tensors:
             if x is None:
                 buffers.append(plan.given(None))
                 continue
-            layout = Layout(_next(symbols, x.ndim), _next(symbols, x.ndim), x.dtype, x.is_neg(), x.is_conj())
             address, offset, held = _next(symbols, 3)
+            layout = Layout(_next(symbols, x.ndim), _next(symbols, x.ndim), x.dtype, x.is_neg(), x.is_conj())
             _check_storage(self._names.get(len(buffers), "a tensor"), layout, offset, held)
             buffers.append(plan.given(layout, address))
         return plan, self._function(plan, buffers, settings)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _short_site(
+    program: Program[Any], settings_of: Callable[..., Any], target: Hashable, backend: object, *options: Any
+) -> _Site | None:
+    if not SIMPLE.issuperset(map(type, (backend, *options))):
+        raise TypeError  # so that nothing is kept
+    settings = settings_of(*options) if backend in (None, "cpu") else None
+    return None if settings is None else program._site(settings, target)
 
 
 def run_once(function: Callable[..., Any], tensors: Tensors, *arguments: Any) -> Any:
@@ -151,7 +226,7 @@ def run_once(function: Callable[..., Any], tensors: Tensors, *arguments: Any) ->
         buffers.append(plan.given(None) if x is None else plan.given(layout_of(x), x.data_ptr()))
     returned = plan.filler(function(plan, buffers, *arguments))
     frame = array("q", [word_of(x) if isinstance(x, float) else x for x in plan.words])
-    for step in plan.steps:
+    for step in plan.steps + plan.records * bool(tracing.active):
         step(frame, held)
     return returned(frame, held)
 
@@ -172,14 +247,13 @@ def cached_by_shape(
         return function(options, [tuple(map(int, shape)) for shape in shapes])
     if not is_hashable(options):
         return function(options, shapes)
-    result: _Result = _call(key, inputs, [], _record_pure, function, options, shapes)
+    result: _Result = _call(_Site(key, inputs, array("q", inputs).tobytes(), _record_pure, key), [])
     return result
 
 
-def _record_pure(
-    function: Callable[..., Any], options: Any, shapes: Sequence[Shape], symbols: Iterator[Any]
-) -> tuple[Plan, Any]:
-    return Plan(CPU, 1), function(options, [_next(symbols, len(shape)) for shape in shapes])
+def _record_pure(key: Any, _: Tensors, symbols: Iterator[Any], threads: int) -> tuple[Plan, Any]:
+    function, options, *ranks = key
+    return Plan(CPU, threads), function(options, [_next(symbols, rank) for rank in ranks])
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anystride.attention.api import scaled_dot_product_attention
-from anystride.compat._transformers.keywords import check_unused
+from anystride.compat._transformers.keywords import HARMLESS, check_unused
 from anystride.compat._transformers.masks import PatternMask
 
 
@@ -35,7 +35,8 @@ def attend(
 
     As in eager attention, a mask alone decides what a query sees, whatever `is_causal` and `sliding_window` say.
     """
-    check_unused(module, others)
+    if not HARMLESS.issuperset(others):
+        check_unused(module, others)
     if output_attentions:
         warnings.warn(
             "anystride never forms the attention weights: use the 'eager' attention to get them", stacklevel=2
@@ -47,8 +48,9 @@ def attend(
     mask, causal = attention_mask, False
     if mask is None:
         causal = _declared_causal(module, is_causal, sliding_window, query.shape[2], key.shape[2])
-    elif isinstance(mask, PatternMask):
-        mask, causal = _read_pattern(mask, query, key)
+    elif type(mask) is PatternMask:
+        sees_all = mask.built is None and not mask.causal  # as in every step of decoding
+        mask, causal = (None, False) if sees_all else _read_pattern(mask, query, key)
 
     window = None
     if s_aux is not None or sinks is not None:

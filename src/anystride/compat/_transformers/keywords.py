@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 # fmt: off
-_HARMLESS = frozenset({
+HARMLESS = frozenset({
     # For the model's outputs, loss and cache
     "labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache",
     "output_hidden_states", "output_router_logits", "output_attention_mask", "return_shared_kv_states",
@@ -32,7 +32,7 @@ _strays: set[tuple[type, str]] = set()  # the layers and keywords that have been
 def check_unused(layer: torch.nn.Module, keywords: dict[str, Any]) -> None:
     """Raise if leaving out one of these keywords could change the result."""
     for name, given in keywords.items():
-        if given is None or name in _HARMLESS:
+        if given is None or name in HARMLESS:
             continue
         if name in _UNSUPPORTED:
             raise NotImplementedError(f"{name} is given, but anystride has no {_UNSUPPORTED[name]}: use 'eager'")
