@@ -35,7 +35,7 @@ def _targets():
     found = {name: dataclasses.replace(target, checked=True) for name, target in targets.runnable().items()}
     for name, target in targets.TARGETS.items():
         if name not in found:
-            shape = {"vector_bytes": target.vector_bytes, "registers": target.registers}
+            shape = {"vector_bytes": target.vector_bytes, "registers": target.registers, "pairs_bfloat16": False}
             found[f"{name}-shaped"] = dataclasses.replace(widest, checked=True, **shape)
     return {**found, "unchecked": widest}
 

@@ -10,9 +10,11 @@ from anystride.core.process import without_collections as _without_collections
 with _without_collections():
     from anystride import compat, ragged
     from anystride.attention.api import scaled_dot_product_attention
+    from anystride.compat._patch import patch, unpatch
     from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose
     from anystride.core.backends import use_backend
     from anystride.core.tracing import trace
+    from anystride.dense.api import gated_mlp, linear, matmul
     from anystride.lazy.tensor import LazyTensor, Pm, Vi, Vj
     from anystride.pair.pair_bias import attention_pair_bias
     from anystride.pair.triangle import triangle_attention, triangle_multiplicative_update
@@ -31,7 +33,11 @@ __all__ = [
     "compat",
     "contract_path",
     "einsum",
+    "gated_mlp",
+    "linear",
+    "matmul",
     "ncon",
+    "patch",
     "ragged",
     "scaled_dot_product_attention",
     "tensordot",
@@ -40,6 +46,7 @@ __all__ = [
     "transpose",
     "triangle_attention",
     "triangle_multiplicative_update",
+    "unpatch",
     "use_backend",
 ]
 __version__ = _VERSION

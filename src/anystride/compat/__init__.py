@@ -10,7 +10,8 @@ _ADAPTERS = {"transformers": "_transformers", "cuequivariance_torch": "_cuequiva
 def install(name: str) -> None:
     """Make the named library use anystride. Calling it again changes nothing.
 
-    "transformers" makes `attn_implementation="anystride"` available to its models.
+    "transformers" makes `attn_implementation="anystride"` and `experts_implementation="anystride"` available
+    to its models.
     "cuequivariance_torch" provides that module, with its three pair operators.
     "pykeops" provides that package, for PyTorch and NumPy, and a minimal `keopscore`.
     """

@@ -59,6 +59,14 @@ def tuned_for(device_type: str) -> str:
     return "cpu" if device_type == "cpu" else "triton" if device_type == "cuda" else "reference"
 
 
+def untuned(device: torch.device) -> str | None:
+    """Why a call that names no back end would run on `reference` without having asked for it, or could not run."""
+    name = default.name or tuned_for(device.type)
+    if name == "reference" and default.name is None:
+        return f"there are no kernels for {device.type} tensors"
+    return obstacle(name, device.type, device.index)
+
+
 def choose(name: str | None, device: torch.device) -> str:
     """The back end for a call: the one it names, or else the thread's default, or else the device's own."""
     name = named(name)

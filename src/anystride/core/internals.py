@@ -14,6 +14,35 @@ GROUPED_MM = torch._grouped_mm
 """What `torch.nn.functional.grouped_mm` calls. A mode sees only this one."""
 
 
+IN_PROJECTIONS = "_in_projection", "_in_projection_packed"
+"""The functions through which multi-head attention calls `linear`."""
+REPLICATE = "_replicate_for_data_parallel"
+_modules = torch.nn.modules.module
+
+
+def parameters_of(module: Any) -> dict[str, Any]:
+    """A module's own, by name, with None for an absent bias. It is several times faster than `getattr`."""
+    parameters: dict[str, Any] = module._parameters
+    return parameters
+
+
+def children_of(module: Any) -> dict[str, Any]:
+    children: dict[str, Any] = module._modules
+    return children
+
+
+def has_hooks(module: Any) -> bool:
+    """Its own, or those of all modules."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    forward = _modules._global_forward_hooks or _modules._global_forward_pre_hooks
+    return bool(own or forward or _modules._global_backward_hooks or _modules._global_backward_pre_hooks)
+
+
+def overrides_encoder_blocks(layer: Any) -> bool:
+    stock = torch.nn.TransformerEncoderLayer
+    return any(getattr(layer, name).__func__ is not getattr(stock, name) for name in ("_sa_block", "_ff_block"))
+
+
 def function_modes() -> list[Any]:
     modes: list[Any] = torch.overrides._get_current_function_mode_stack()
     return modes

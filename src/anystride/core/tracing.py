@@ -18,18 +18,22 @@ class Record:
     copied: int
     """Bytes of whole-operand copies: casts and repeats."""
     layouts: Mapping[str, Layout]
+    reason: str | None = None
+    """Why the call was left to PyTorch. Its back end is then "torch"."""
 
     def __repr__(self) -> str:
+        if self.reason is not None:
+            return f"{self.op} left to PyTorch: {self.reason}"
         operands = ", ".join(f"{name} {layout}" for name, layout in self.layouts.items())
         return f"{self.op} on {self.backend}, {self.copied} bytes copied: {operands}"
 
 
 # Shared by all threads, because autograd may run backward on one of its own.
-active: dict[object, list[Record]] = {}
+active: dict[tuple[object, bool], list[Record]] = {}
 
 
 @contextmanager
-def trace() -> Iterator[list[Record]]:
+def trace(*, skipped: bool = False) -> Iterator[list[Record]]:
     """Collect a record of each launch that the process makes during the block, those of backward included.
 
     >>> import anystride, torch
@@ -40,8 +44,10 @@ def trace() -> Iterator[list[Record]]:
     [('attention', 'cpu', 0), ('attention_backward', 'cpu', 0)]
     >>> print(launches[0])  # doctest: +ELLIPSIS
     attention on cpu, 0 bytes copied: query float32[5, 8]:(1, 5), key ...
+
+    With `skipped`, it also records each call that `accelerate` or a patched module left to PyTorch, with a `reason`.
     """
-    token = object()
+    token = object(), skipped
     active[token] = []
     try:
         yield active[token]
@@ -53,3 +59,10 @@ def record(op: str, backend: str, names: Sequence[str], tensors: Sequence[torch.
     layouts = {name: layout_of(x) for name, x in zip(names, tensors, strict=True) if x is not None}
     for launches in list(active.values()):
         launches.append(Record(op, backend, copied, layouts))
+
+
+def skip(op: str, reason: str) -> None:
+    """Note a call that is left to PyTorch."""
+    if not torch.compiler.is_compiling():
+        for (_, skipped), launches in list(active.items()):
+            launches += [Record(op, "torch", 0, {}, reason)] * skipped

@@ -1,22 +1,16 @@
 """GEMM on tiles, and its register microkernel: the one matrix product of the CPU back end."""
 
+from dataclasses import replace
 from typing import Any
 
 from anystride.jit.control import Var, loop, when
 from anystride.jit.function import current
+from anystride.jit.microkernel import TILE_ROWS, Microkernel
 from anystride.jit.prefetch import Lines, Prefetcher
 from anystride.jit.routine import Routine
-from anystride.jit.values import Index, Number, Value, constant, lift, maximum, minimum, where
+from anystride.jit.values import Index, Number, Value, add_pair_products, constant, lift, maximum, minimum, where
 from anystride.jit.views import View
 
-# For each number of registers, the heights of a register tile, and for each height its widths in vectors. The first
-# does nearly all the work. The others finish edges and serve thin products, with enough independent sums to hide
-# the latency of a multiply-add.
-_TALLEST = 6
-_TILES = {
-    16: {_TALLEST: (2, 1), 4: (3, 2, 1), 2: (4, 1), 1: (8, 2, 1)},
-    32: {_TALLEST: (4, 3, 2, 1), 4: (4, 2, 1), 2: (4, 1), 1: (8, 4, 1)},
-}
 DEPTH = 256
 """Terms that are summed in registers before they are added to `out`. A longer chain would lose digits."""
 
@@ -51,15 +45,44 @@ def gemm(
     lines = prefetch or Lines.none()
     for front in loop(0, maximum(depth, 1), DEPTH):
         block = left.at(0, front), right.at(front), lift(rows), lift(columns), minimum(depth - front, DEPTH)
-        _gemm(out, *block, lift(add) | (front > 0), lines.memory, where(front > 0, 0, lines.runs), lines.length)
+        gemm_block(out, *block, lift(add) | (front > 0), replace(lines, runs=where(front > 0, 0, lines.runs)))
+
+
+def gemm_block(
+    out: View,
+    left: View,
+    right: View,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    add: Value,
+    prefetch: Lines,
+    *,
+    paired: bool = False,
+    streams: bool = False,
+) -> None:
+    """One block of `gemm`, of any depth. If `paired`, both factors have that format, and `depth` counts words.
+
+    `streams` is for a left factor that comes from memory: the next rows are fetched as these are read.
+    """
+    lines = prefetch.memory, lift(prefetch.runs), lift(prefetch.length)
+    _gemm(out, left, right, rows, columns, depth, add, *lines, paired=paired, streams=streams)
 
 
 @Routine
 def _gemm(
-    out: View, left: View, right: View, rows: Value, columns: Value, depth: Index, add: Value, *lines: Any
+    out: View,
+    left: View,
+    right: View,
+    rows: Value,
+    columns: Value,
+    depth: Index,
+    add: Value,
+    *lines: Any,
+    **variant: bool,
 ) -> None:
-    shapes, vectors = _TILES[current().target.registers], (columns + out.lanes - 1) // out.lanes
-    prefetcher = Prefetcher(Lines(*lines), rows // _TALLEST * (vectors // shapes[_TALLEST][0]))
+    shapes, vectors = Microkernel.of(current().target).tiles, (columns + out.lanes - 1) // out.lanes
+    prefetcher = Prefetcher(Lines(*lines), rows // TILE_ROWS * (vectors // shapes[TILE_ROWS][0]))
     top = lift(0)
     for height, widths in shapes.items():
         bottom = rows - (rows - top) % height
@@ -69,14 +92,18 @@ def _gemm(
             for vector in loop(first, last, width):
                 column = vector * out.lanes
                 for row in loop(top, bottom, height):
-                    if height == _TALLEST and width > 1:
+                    if height == TILE_ROWS and width > 1:
                         prefetcher.advance()
-                    _microkernel(out.at(row, column), left.at(row), right.at(0, column), height, width, depth, add)
+                    _microkernel(
+                        out.at(row, column), left.at(row), right.at(0, column), height, width, depth, add, **variant
+                    )
             first = last
         top = bottom
 
 
-def _microkernel(out: View, left: View, right: View, height: int, width: int, depth: Index, add: Value) -> None:
+def _microkernel(
+    out: View, left: View, right: View, height: int, width: int, depth: Index, add: Value, paired: bool, streams: bool
+) -> None:
     columns = range(0, width * out.lanes, out.lanes)
     sums = {(i, c): Var(constant(0, out.dtype, out.lanes)) for i in range(height) for c in columns}
     # Left to itself, LLVM walks from row to row with an addition for each, in every round.
@@ -87,15 +114,18 @@ def _microkernel(out: View, left: View, right: View, height: int, width: int, de
         for i, row in enumerate(rows):
             factor = row.broadcast(p)
             for c in columns:
-                sums[i, c].value += factor * panel[c]
+                total = sums[i, c].value
+                sums[i, c].value = add_pair_products(total, factor, panel[c]) if paired else total + factor * panel[c]
 
-    paired: Index = 0
-    if height == _TALLEST and width > 1:  # the tiles that do the work take two rounds at a time
-        paired = lift(depth) & -2
-        for p in loop(0, paired, 2):
+    even: Index = 0
+    if height == TILE_ROWS and (width > 1 or streams):  # the tiles that do the work take two rounds at a time
+        even = lift(depth) & -2
+        for p in loop(0, even, 2):
+            if streams:  # Eight rounds cover a cache line of eight rows.
+                left.prefetch(height + (p >> 1 & 7), p & -16)
             add_products(p)
             add_products(p + 1)
-    for p in loop(paired, depth):
+    for p in loop(even, depth):
         add_products(p)
     with when(add):
         for place, total in sums.items():

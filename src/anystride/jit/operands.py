@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 
 import torch
-from llvmlite import ir
 
-from anystride.jit.function import VOID, builder
-from anystride.jit.routine import flatten
+from anystride.jit.routine import call_at
 from anystride.jit.values import Index, Value, lanes_of, lift
 from anystride.jit.views import Region, View
 
@@ -27,10 +25,10 @@ class Operand(Region):
 
     def load(self, tiles: View, planes: Index, rows: Index, columns: Index, prefetched: bool = False) -> None:
         """Copy a block into scratch, and fill the rest of each row's last vector with zeros."""
-        self._move(tiles, planes, rows, columns, not prefetched)
+        call_at(self.mover, self, tiles, planes, rows, columns, not prefetched)
 
     def store(self, tiles: View, planes: Index, rows: Index, columns: Index) -> None:
-        self._move(tiles, planes, rows, columns, self.adds)
+        call_at(self.mover, self, tiles, planes, rows, columns, self.adds)
 
     def as_view(self, dtype: torch.dtype) -> View:
         """Direct access, for an operand whose type is fixed."""
@@ -39,8 +37,3 @@ class Operand(Region):
     def needs_no_loading(self, dtype: torch.dtype, columns: Value) -> Value:
         """Whether rows of so many columns lie in memory as whole vectors, which `as_view` can read."""
         return self.native & (lift(self.strides[-1]) == dtype.itemsize) & (columns % lanes_of(dtype) == 0)
-
-    def _move(self, tiles: View, *scalars: Index) -> None:
-        arguments = flatten([self, tiles, *scalars])
-        signature = ir.FunctionType(VOID, [argument.type for argument in arguments])
-        builder().call(builder().inttoptr(self.mover.ir, signature.as_pointer()), arguments)

@@ -30,7 +30,7 @@ import torch
 from anystride.core import symbolic
 from anystride.core.layouts import padded
 from anystride.core.plan import Buffer, Plan
-from anystride.jit import transfer
+from anystride.jit import pairs, transfer
 from anystride.jit.control import Var, loop
 from anystride.jit.function import computed_in
 from anystride.jit.grid import Affine, Grid
@@ -48,6 +48,12 @@ _INTEGERS = int, symbolic.Symbol
 
 class Added(NamedTuple):
     """For an `Output` whose `store` is to add to what is there."""
+
+    buffer: Buffer
+
+
+class Paired(NamedTuple):
+    """For an `Input` whose `load` is to write the paired format. It is `native` if it holds bfloat16."""
 
     buffer: Buffer
 
@@ -156,16 +162,19 @@ class _Operand(Kind):
 
     def check(self, name: str, argument: object) -> None:
         if argument is not None or not self.optional:
-            super().check(name, argument.buffer if isinstance(argument, Added) and self.access == "store" else argument)
+            wrapped = isinstance(argument, Added if self.access == "store" else Paired)
+            super().check(name, argument.buffer if wrapped else argument)  # type: ignore[attr-defined]
 
-    def write(self, binding: Binding, argument: Buffer | Added | None) -> Sequence[Any]:
+    def write(self, binding: Binding, argument: Buffer | Added | Paired | None) -> Sequence[Any]:
         if argument is None:
             return binding.plan.place(0), *[0] * (_Word.OFFSET - 1), *_Coordinate().write(binding, 0)
-        x, adds = (argument.buffer, True) if isinstance(argument, Added) else (argument, False)
+        x, adds = argument if isinstance(argument, Buffer) else argument.buffer, isinstance(argument, Added)
         if len(x.strides) > 3 or x.dtype.is_complex or (x.negated and self.access != "load"):
             raise TypeError(f"a kernel is given {x}, but at most three real axes are expected, negated only if loaded")
         mover, dtype, target = -1, binding.dtype, binding.target
-        if self.access == "load":
+        if isinstance(argument, Paired):
+            mover, dtype = pairs.loader(x.dtype, x.negated, target), torch.bfloat16
+        elif self.access == "load":
             mover = transfer.loader(x.dtype, x.negated, dtype, target)
         elif self.access == "store":
             mover = transfer.storer(x.dtype, dtype, target, not adds and x.nbytes >= STREAMED_BYTES)

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from anystride.jit import compiler
 from anystride.jit.bounds import Bounds
-from anystride.jit.function import INDEX, POINTER, VOID, Function, current
+from anystride.jit.function import INDEX, POINTER, VOID, Function, builder, current
 from anystride.jit.target import Target
 from anystride.jit.values import TYPES, Number, Value, lift
 from anystride.jit.views import Region, View
@@ -57,6 +57,13 @@ class Routine(Generic[_P]):
         symbol = compiler.symbol_for(self._source, (types, sorted(constants.items())), target)
         parameters = [word for kind in types for word in _words_of(kind)]
         return compiler.obtain(symbol, parameters, write, target).symbol
+
+
+def call_at(address: Value, *arguments: Region | Number) -> None:
+    """Call a routine whose address is known only at run time. It must have been compiled for these arguments."""
+    words = flatten(arguments)
+    signature = ir.FunctionType(VOID, [word.type for word in words])
+    builder().call(builder().inttoptr(address.ir, signature.as_pointer()), words)
 
 
 def flatten(arguments: Sequence[Region | Number]) -> list[ir.Value]:

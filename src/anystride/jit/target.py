@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import llvmlite.binding as llvm
 import torch
@@ -21,6 +22,10 @@ class Target:
     vector_bytes: int
     registers: int
     converts_float16: bool
+    pairs_bfloat16: bool = False
+    """Whether one instruction multiplies two bfloat16 by two more, and adds both products to a float32."""
+    cache_bytes: int = 512 << 10
+    """Of the second-level cache."""
     checked: bool = False
     """Whether every access is checked against its operand's bounds."""
 
@@ -49,14 +54,17 @@ TARGETS = {
 @functools.cache
 def runnable() -> dict[str, Target]:
     """The targets that this processor runs, widest first. The widest is tuned for this very model."""
-    triple = llvm.get_process_triple()
+    triple, reported = llvm.get_process_triple(), torch.cpu.get_capabilities().get("l2_cache_size")
+    own: dict[str, Any] = {"triple": triple, "cache_bytes": min(max(reported or 0, 256 << 10), 2 << 20)}
     if triple.startswith(("aarch64", "arm64")):
-        return {"neon": replace(TARGETS["neon"], triple=triple)}
+        return {"neon": replace(TARGETS["neon"], **own)}
     features = llvm.get_host_cpu_features()
     needs = {"avx512": _AVX512_FEATURES, "avx2": _AVX2_FEATURES, "baseline": ()}
     names = [name for name, needed in needs.items() if all(map(features.get, needed))]
-    targets = {name: replace(TARGETS[name], triple=triple) for name in names}
-    targets[names[0]] = replace(targets[names[0]], cpu=llvm.get_host_cpu_name(), features=features.flatten())
+    targets = {name: replace(TARGETS[name], **own) for name in names}
+    pairs = names[0] == "avx512" and bool(features.get("avx512bf16"))
+    model = llvm.get_host_cpu_name()
+    targets[names[0]] = replace(targets[names[0]], cpu=model, features=features.flatten(), pairs_bfloat16=pairs)
     return targets
 
 

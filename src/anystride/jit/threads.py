@@ -5,21 +5,18 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-
 from anystride.core import process
 from anystride.jit import compiler
 from anystride.jit.foreign import builtin, call
-from anystride.jit.function import INDEX, VOID, builder
-from anystride.jit.values import Value, lift, where
+from anystride.jit.routine import call_at
+from anystride.jit.values import Value, where
 from anystride.jit.views import View
 
 
 def _without_lock(address: Value, *numbers: Value) -> None:
     """Call a function with three integers and a zero, while other Python threads run."""
-    function = builder().inttoptr(address.ir, ir.FunctionType(VOID, [INDEX] * 4).as_pointer())
     state = call("PyEval_SaveThread")
-    builder().call(function, [x.ir for x in (*numbers, lift(0))])
+    call_at(address, *numbers, 0)
     call("PyEval_RestoreThread", state)
 
 

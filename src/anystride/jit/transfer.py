@@ -121,7 +121,7 @@ class _Block:
 
 
 @Routine
-def _load(
+def load(
     operand: View,
     tiles: View,
     planes: Value,
@@ -289,18 +289,18 @@ def _transpose_in_place(square: View) -> None:
         square[i, 0] = vector
 
 
-def _block_types(stored: torch.dtype, dtype: torch.dtype, target: Target) -> tuple[ArgumentType, ...]:
+def block_types(stored: torch.dtype, dtype: torch.dtype, target: Target) -> tuple[ArgumentType, ...]:
     block = ViewType(raw_type(stored), (None, None, None), target.checked)
     tiles = ViewType(dtype, (None, None, dtype.itemsize), target.checked)
     return block, tiles, torch.int64, torch.int64, torch.int64, torch.bool
 
 
 def compile_loader(stored: torch.dtype, negated: bool, dtype: torch.dtype, target: Target) -> str:
-    return _load.compile(_block_types(stored, dtype, target), target, stored=stored, negated=negated)
+    return load.compile(block_types(stored, dtype, target), target, stored=stored, negated=negated)
 
 
 def compile_storer(stored: torch.dtype, dtype: torch.dtype, target: Target, streams: bool = False) -> str:
-    return _store.compile(_block_types(stored, dtype, target), target, stored=stored, streams=streams)
+    return _store.compile(block_types(stored, dtype, target), target, stored=stored, streams=streams)
 
 
 @functools.cache

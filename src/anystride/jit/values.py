@@ -126,6 +126,12 @@ def multiply_add(a: Value, b: Value, c: Value) -> Value:
     return intrinsic("fmuladd", a, b, c)
 
 
+def add_pair_products(total: Value, a: Value, b: Value) -> Value:
+    """total + a · b, where each lane of a and b holds two bfloat16. It takes subnormal numbers for 0."""
+    arguments = [total.ir, a.bits_as(torch.int32).ir, b.bits_as(torch.int32).ir]
+    return Value(current().call("llvm.x86.avx512bf16.dpbf16ps.512", total.ir.type, arguments))
+
+
 def intrinsic(name: str, *arguments: Value) -> Value:
     """One of LLVM's functions whose arguments and result all have one type."""
     first = arguments[0]

@@ -6,13 +6,41 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from anystride import routing
 from anystride.attention.api import scaled_dot_product_attention
 from anystride.compat._transformers.keywords import HARMLESS, check_unused
 from anystride.compat._transformers.masks import PatternMask
+from anystride.compat._transformers.switching import Switched
+from anystride.core import tracing
 
 
 def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *options: Any, **keywords: Any
+) -> Any:
+    """In a model that `patch` has switched, a call that we refuse or would be slower at goes to PyTorch's attention."""
+    reason = None
+    if (routing.SLOWER or not query.is_cpu) and _is_switched(module):
+        reason = routing.reason_to_leave([query, key, value])
+    if reason is None:
+        try:
+            return _attend(module, query, key, value, attention_mask, *options, **keywords)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            if not _is_switched(module):
+                raise
+            reason = str(error)
+    tracing.skip("attention", reason)
+    if type(attention_mask) is PatternMask:
+        attention_mask, keywords["is_causal"] = _read_pattern(attention_mask, query, key)
+    return sdpa_attention_forward(module, query, key, value, attention_mask, *options, **keywords)
+
+
+def _is_switched(module: Any) -> bool:
+    return isinstance(getattr(getattr(module, "config", None), "_attn_implementation", None), Switched)
+
+
+def _attend(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -39,7 +67,7 @@ def attend(
         check_unused(module, others)
     if output_attentions:
         warnings.warn(
-            "anystride never forms the attention weights: use the 'eager' attention to get them", stacklevel=2
+            "anystride never forms the attention weights: use the 'eager' attention to get them", stacklevel=3
         )
     # Sparse models write their selection into an additive mask. A boolean one is ours, which knows nothing of it.
     if indices is not None and (attention_mask is None or attention_mask.dtype == torch.bool):

@@ -13,8 +13,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 
 from anystride.compat._transformers.masks import ADDITIVE_MODELS
-
-NAME = "anystride"
+from anystride.compat._transformers.switching import NAME
 
 
 def check_models_on_loading() -> None:

@@ -10,8 +10,10 @@ import torch
 from anystride.contraction import library
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis, Problem
 from anystride.contraction.cpu import kernel
+from anystride.contraction.cpu.gemm_plan import Matrices, plan_product
 from anystride.contraction.cpu.packing import NO_AXIS, Loop, Packing
 from anystride.contraction.cpu.plan import Machine, Route, Tiling, plan_tiling
+from anystride.contraction.epilogue import SUM, Epilogue, given
 from anystride.core.axes import extent, typical
 from anystride.core.division import ceil_div
 from anystride.core.plan import Buffer, Plan
@@ -20,6 +22,8 @@ from anystride.jit import Grid, Scratch
 from anystride.jit.summation import RUN
 from anystride.jit.target import selected
 
+_SHORTEST_SIDE = 5  # Smaller matrices are better taken a lane for each.
+_LONGEST_UNSPLIT, _TILE_RESULTS = 16_384, 4096
 _PROGRAM_WORK = 30_000_000
 _SHORTEST_FOR_BLAS = 256  # below this, along any side, the tile product is at least as fast
 
@@ -27,6 +31,8 @@ _SHORTEST_FOR_BLAS = 256  # below this, along any side, the tile product is at l
 def contract(plan: Plan, problem: Problem) -> None:
     if matrices := _for_blas(problem):
         return plan.then(library.gemm, *matrices, problem.update.factors)
+    if _is_matrix_product(problem, plan.threads):
+        return _plan_matrix_product(plan, problem)
     model = _typical_tiling(problem, plan.threads)
     if model.num_splits == 1:
         return _Stage(problem, model).launch(plan)
@@ -39,10 +45,45 @@ def contract(plan: Plan, problem: Problem) -> None:
 
 def route(problem: Problem) -> str:
     """The name of the route that a call would take."""
-    return library.NAME if _for_blas(problem) else _typical_tiling(problem, torch.get_num_threads()).route.value
+    if _for_blas(problem):
+        return library.NAME
+    threads = torch.get_num_threads()
+    return "matrix product" if _is_matrix_product(problem, threads) else _typical_tiling(problem, threads).route.value
+
+
+def _is_matrix_product(problem: Problem, threads: int) -> bool:
+    """Whether it is one, or a batch of them, with tiles enough to need no split-K and no batch axis innermost."""
+    if problem.complex or problem.tensors[SECOND] is None or problem.result.negated:
+        return False
+    rows, columns = ([axis for axis in problem.axes if axis.only_in(operand)] for operand in (FIRST, SECOND))
+    depth = [axis for axis in problem.axes if axis.summed]
+    if len(depth) != 1 or not all(depth[0].strides[:RESULT]) or max(len(rows), len(columns)) != 1:
+        return False
+    sides, (k,) = (extent(rows), extent(columns)), depth
+    batch = [axis for axis in problem.axes if not any(axis is x for x in (*rows, *columns, k))]
+    for tensor in range(3):
+        own = [x.strides[tensor] for x in (*rows, *columns, k) if x.strides[tensor]]
+        if own and any(0 < x.strides[tensor] < sym_min(*own) for x in batch):
+            return False
+    results = extent(batch) * sides[0] * sides[1]
+    return sym_max(*sides) >= _SHORTEST_SIDE and (k.size <= _LONGEST_UNSPLIT or results >= _TILE_RESULTS * threads)
+
+
+def _plan_matrix_product(plan: Plan, problem: Problem) -> None:
+    update, tensors, axes, epilogue = problem.update, list(filter(None, problem.tensors)), problem.axes, None
+    alpha, _, beta, _ = update.factors
+    if update.beta:
+        tensors, axes = [*tensors, problem.result], [Axis(x.size, (*x.strides, x.strides[RESULT])) for x in axes]
+        epilogue = Epilogue([SUM * given(1) + given(0) * given(2)], [problem.result], scalars=(alpha, beta))
+    elif update.alpha:
+        epilogue = Epilogue([SUM * given(0)], scalars=(alpha,))
+    plan_product(plan, Matrices.of(tensors, axes), problem.dtype, update.precision == torch.bfloat16, epilogue)
 
 
 def _for_blas(problem: Problem) -> library.Matrices | None:
+    """It has complex microkernels, and on Arm, where ours are not tuned, it may have a matrix unit."""
+    if not problem.complex and selected().name != "neon":
+        return None
     large = len(problem.axes) == 3 and all(axis.size >= _SHORTEST_FOR_BLAS for axis in problem.axes)
     return library.as_matrices(problem) if large and problem.result.dtype.itemsize >= 4 else None
 

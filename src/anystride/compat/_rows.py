@@ -1,0 +1,105 @@
+"""The rows of `patch`'s tables, and the means by which most of them work: a `forward` that belongs to one module."""
+
+import copy
+import functools
+import pydoc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.nn import Module
+
+from anystride.core import internals
+
+
+class Left(Exception):
+    """Why a module is not patched."""
+
+
+@dataclass(frozen=True)
+class Row:
+    knows: Callable[[Module], bool]
+    apply: Callable[[Any], str]
+    """Returns what the module now runs, or raises `Left`."""
+    undo: Callable[[Any], None]
+
+
+def library_of(x: Any) -> str:
+    """The package that defines a class or a function."""
+    return str(getattr(x, "__module__", "")).partition(".")[0]
+
+
+class _Later:
+    """Pickles as a call, whose result takes its place."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+    def __call__(self) -> None:
+        raise TypeError("this stands for a function only within a pickle")
+
+
+def ours_or(ours: Any, otherwise: Any) -> _Later:
+    """Unpickles as one of our functions or classes where anystride is installed, and as the other one elsewhere."""
+    found = _Later(pydoc.locate, f"{ours.__module__}.{ours.__qualname__}")
+    return _Later(next, _Later(filter, None, (found, otherwise)))
+
+
+class Method(functools.partial):  # type: ignore[type-arg]
+    """Our function, bound to a module in place of one of its class's methods."""
+
+    def __reduce__(self) -> Any:
+        (module,) = self.args
+        stock = getattr(type(module), internals.REPLICATE if self.func is _replicate else "forward")
+        return ours_or(Method, functools.partial), (ours_or(self.func, stock), module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Method":
+        return Method(self.func, copy.deepcopy(self.args[0], memo))
+
+
+def _replicate(module: Module) -> Module:
+    """`DataParallel` copies a module's attributes, and ours would still be bound to the original."""
+    replica: Module = getattr(type(module), internals.REPLICATE)(module)
+    _restore(replica)
+    return replica
+
+
+def _restore(module: Module) -> None:
+    for name in ("forward", internals.REPLICATE):
+        if isinstance(vars(module).get(name), Method):
+            delattr(module, name)
+
+
+def replacing(
+    knows: Callable[[Any], bool], forward: Callable[..., Any], what: str, check: Callable[[Any], None] | None = None
+) -> Row:
+    """A row that gives a module this `forward`. `check` may raise `Left`."""
+
+    def apply(module: Module) -> str:
+        if not isinstance(vars(module).get("forward", Method(forward)), Method):
+            raise Left("its forward has been replaced")
+        if check:
+            check(module)
+        vars(module).update({"forward": Method(forward, module), internals.REPLICATE: Method(_replicate, module)})
+        return what
+
+    return Row(knows, apply, _restore)
+
+
+def defines_forward(base: type[Module]) -> Callable[[Module], None]:
+    """A check that no subclass has overridden it."""
+
+    def check(module: Module) -> None:
+        if type(module).forward is not base.forward:
+            raise Left("its class has its own forward")
+
+    return check
+
+
+def is_pristine(module: Module) -> bool:
+    """Whether calling it runs nothing but its class's `forward`, or ours. A parent may then do its work for it."""
+    own = module.__dict__.get("forward")
+    return (own is None or type(own) is Method) and not internals.has_hooks(module)

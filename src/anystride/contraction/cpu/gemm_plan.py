@@ -1,0 +1,242 @@
+"""Planning a matrix product, or a batch of them: which side lies across the lanes, the route, and the tiles.
+
+Sizes stay symbols throughout, and only a few choices look at them. So one trace serves most shapes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis
+from anystride.contraction.cpu.gemm_kernel import FEW_ROWS, NEAR, Route, epilogue_address, kernel_for
+from anystride.contraction.epilogue import SCALARS, Epilogue
+from anystride.core.axes import extent
+from anystride.core.division import ceil_div, piece_size, threads_for
+from anystride.core.plan import Buffer, Plan
+from anystride.core.symbolic import sym_max, sym_min
+from anystride.jit import Grid, Scratch
+from anystride.jit.kernel import slice_work
+from anystride.jit.microkernel import STRIP_ROWS, TILE_ROWS, Microkernel, block_bytes, panel_columns
+from anystride.jit.parameters import Paired
+from anystride.jit.summation import RUN
+from anystride.jit.target import selected
+
+_GEMV_ROWS, _GEMV_DEPTH = 4, 4096
+_STREAMED_DEPTH, _STREAMED_BYTES = 16, 8192  # rows of a right factor that are read side by side, and how much of each
+_SUMS_BYTES = 1 << 20
+_GROUP_BYTES = 96 << 10  # of small items that are loaded and stored together
+_ELEMENT_WORK = 8  # multiply-adds that take as long as moving an element
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """result[batch, rows, columns] = Σ left[batch, rows, depth] · right[batch, depth, columns].
+
+    The axes have a stride for each tensor: the two factors, the result, and then the epilogue's inputs and outputs.
+    """
+
+    tensors: Sequence[Buffer]
+    batch: Sequence[Axis]
+    """Innermost first."""
+    rows: Axis
+    columns: Axis
+    depth: Axis
+
+    @staticmethod
+    def of(tensors: Sequence[Buffer], axes: Sequence[Axis]) -> "Matrices":
+        """From merged axes, of which at most one is summed. Of several rows or columns, the longest are taken."""
+        unit = Axis(1, (0,) * len(tensors))
+        sides = [[axis for axis in axes if axis.only_in(operand)] for operand in (FIRST, SECOND)]
+        rows, columns = (max(side, key=lambda axis: axis.size, default=unit) for side in sides)
+        (depth,) = [axis for axis in axes if axis.summed] or [unit]
+        batch = [x for x in axes if x is not rows and x is not columns and x is not depth]
+        return Matrices(tensors, batch, rows, columns, depth)
+
+    @property
+    def T(self) -> "Matrices":
+        """The transposed product, in which the factors have changed places."""
+
+        def exchanged(x: Sequence) -> tuple:  # type: ignore[type-arg]
+            return x[SECOND], x[FIRST], *x[RESULT:]
+
+        *batch, rows, columns, depth = (
+            replace(x, strides=exchanged(x.strides)) for x in (*self.batch, self.columns, self.rows, self.depth)
+        )
+        return Matrices(exchanged(self.tensors), batch, rows, columns, depth)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A program's tile, and the blocks in which it is worked."""
+
+    items: int
+    rows: int
+    columns: int
+    depth: int
+    threads: int
+
+
+def plan_product(
+    plan: Plan, problem: Matrices, dtype: torch.dtype, rounds: bool = False, epilogue: Epilogue | None = None
+) -> None:
+    """`dtype` is the one computed in. `rounds` allows the factors to be rounded to bfloat16."""
+    problem, route = choose_route(problem, dtype, rounds)
+    _launch(plan, problem, route, choose_tiling(problem, route, dtype, plan.threads), dtype, epilogue)
+
+
+def plan_map(
+    plan: Plan, tensors: Sequence[Buffer], axes: Sequence[Axis], dtype: torch.dtype, epilogue: Epilogue
+) -> None:
+    """The epilogue alone, with the first tensor in place of the sums. The axes are merged, and none is summed."""
+    unit = Axis(1, (0,) * len(tensors))
+    columns, rows, *batch = (*axes, unit, unit)[: max(2, len(axes))]
+    problem = Matrices(tensors, batch, rows, columns, unit)
+    _launch(plan, problem, Route.MAP, choose_tiling(problem, Route.MAP, dtype, plan.threads), dtype, epilogue)
+
+
+def choose_route(problem: Matrices, dtype: torch.dtype, rounds: bool) -> tuple[Matrices, Route]:
+    if sym_min(problem.rows.size, problem.columns.size) <= _GEMV_ROWS:
+        thin = problem.T if problem.columns.size < problem.rows.size else problem
+        along_k = thin.depth.strides[SECOND] == 1 and thin.depth.size >= 2 * selected().lanes(dtype)
+        if along_k and not thin.tensors[SECOND].negated:
+            return thin, Route.GEMV
+        if thin.columns.strides[SECOND] == 1:
+            return thin, Route.PLAIN
+    rounds = rounds or all(x.dtype == torch.bfloat16 for x in problem.tensors[:RESULT])
+    route = Route.PAIRED if rounds and dtype == torch.float32 and selected().pairs_bfloat16 else Route.PLAIN
+    transposed = problem.T
+    return transposed if _cycles(transposed, route, dtype) < _cycles(problem, route, dtype) else problem, route
+
+
+def _cycles(problem: Matrices, route: Route, dtype: torch.dtype) -> int:
+    """A rough count for one item, good only for comparing a product with its transpose."""
+    rows, columns, depth, lanes = problem.rows, problem.columns, problem.depth, selected().lanes(dtype)
+    left, paired = problem.tensors[FIRST], route is Route.PAIRED
+    words, vectors = ceil_div(depth.size, 1 + paired), ceil_div(columns.size, lanes)
+    if paired:
+        in_place = left.dtype == torch.bfloat16 and depth.strides[FIRST] == 1
+    else:
+        in_place = left.dtype == dtype and depth.strides[FIRST] * dtype.itemsize <= NEAR
+    of_left = 0 if in_place else 4 if depth.strides[FIRST] == 1 else 10
+    of_right = 8 if columns.strides[SECOND] == 1 else 14
+    of_result = 2 if columns.strides[RESULT] == 1 else 16
+    packing = words * (vectors * of_right + ceil_div(rows.size, lanes) * of_left * ceil_div(vectors, 16))
+    return rows.size * vectors * (words + of_result) + packing
+
+
+def choose_tiling(problem: Matrices, route: Route, dtype: torch.dtype, most_threads: int) -> Tiling:
+    target, itemsize = selected(), dtype.itemsize
+    lanes, panel, per_word = target.lanes(dtype), panel_columns(target, dtype), 1 + (route is Route.PAIRED)
+    rows, columns, depth = problem.rows.size, problem.columns.size, problem.depth.size
+    inner, batch = problem.batch[0].size if problem.batch else 1, extent(problem.batch)
+    work = _work(rows, columns, depth)
+    threads = threads_for(batch * work, most_threads)
+
+    streamed = route is Route.PLAIN and rows <= FEW_ROWS and problem.columns.strides[SECOND] == 1 and columns > NEAR
+    if route is Route.GEMV:
+        block_depth, most_columns = sym_min(depth, _GEMV_DEPTH), _STREAMED_BYTES // itemsize
+    elif streamed:
+        block_depth, most_columns = sym_min(depth, _STREAMED_DEPTH), _STREAMED_BYTES // itemsize
+    else:
+        # With few columns a whole row of the left factor fits in one block, and is then read from end to end.
+        most_words = sym_max(Microkernel.of(target).depth, sym_min(1024, block_bytes(target) // (columns * itemsize)))
+        block_depth = piece_size(depth, ceil_div(depth, most_words * per_word), 32)
+        fitting = block_bytes(target) // (sym_max(ceil_div(block_depth, per_word), 96) * itemsize)
+        most_columns = sym_max(fitting // panel, 1) * panel
+    column_tiles = ceil_div(columns, most_columns)
+    width = ceil_div(columns, column_tiles)
+    most_rows = sym_min(_SUMS_BYTES // (width * itemsize), slice_work(dtype) // (width * depth))
+    row_tiles = ceil_div(rows, sym_max(most_rows, TILE_ROWS))
+
+    # Threads finish together if the tiles divide evenly among them. Cutting rows repeats the right factor's packing.
+    tiles = batch * row_tiles * column_tiles
+    if tiles < 8 * threads and tiles % threads:
+        if (width >= 2 * panel and 3 * width >= ceil_div(rows, row_tiles)) or rows <= FEW_ROWS:
+            column_tiles = _filling(column_tiles, batch * row_tiles, threads)
+        else:
+            row_tiles = _filling(row_tiles, batch * column_tiles, threads)
+    width, height = piece_size(columns, column_tiles, lanes), piece_size(rows, row_tiles, TILE_ROWS)
+
+    item_bytes = (height * block_depth + block_depth * width + height * width) * itemsize
+    items = sym_max(1, sym_min(inner, _GROUP_BYTES // item_bytes, batch // (2 * threads)))
+    return Tiling(items, height, width, block_depth, threads)
+
+
+def _filling(pieces: int, others: int, threads: int) -> int:
+    """At least so many pieces, such that with the other axes' there is about a multiple of the threads."""
+    multiple = ceil_div(threads, others) if 2 * others <= threads else threads
+    return ceil_div(pieces, multiple) * multiple
+
+
+def _work(rows: int, columns: int, depth: int) -> int:
+    return (rows + _ELEMENT_WORK) * columns * depth + _ELEMENT_WORK * rows * (columns + depth)
+
+
+def _launch(
+    plan: Plan, problem: Matrices, route: Route, tiling: Tiling, dtype: torch.dtype, epilogue: Epilogue | None
+) -> None:
+    grid, (inner, *outer) = Grid(), problem.batch or [Axis(1, (0,) * len(problem.tensors))]
+    corner = [(axis, grid.axis(axis.size)) for axis in reversed(outer)]
+    extents = []
+    for axis, block in ((inner, tiling.items), (problem.columns, tiling.columns), (problem.rows, tiling.rows)):
+        start, length = grid.split(axis.size, block)
+        corner.append((axis, start))
+        extents.append(length)
+
+    def block_of(tensor: int, down: Axis = problem.rows, across: Axis = problem.columns) -> Buffer:
+        offset = sum(index * axis.strides[tensor] for axis, index in corner)
+        return problem.tensors[tensor].strided([axis.strides[tensor] for axis in (inner, down, across)], offset)
+
+    factors = (
+        block_of(FIRST, across=problem.columns if route is Route.MAP else problem.depth),
+        block_of(SECOND, down=problem.depth),
+    )
+    left, right = map(Paired, factors) if route is Route.PAIRED else factors
+    result, *others = map(block_of, range(RESULT, len(problem.tensors)))
+    epilogue = epilogue or Epilogue(())
+    inputs, outputs = others[: len(epilogue.inputs)], [*others[len(epilogue.inputs) :], None, None]
+    scalars = *epilogue.scalars, *[0.0] * SCALARS
+    kernel_for(route, problem.tensors[SECOND].dtype if route is Route.GEMV else None).launch(
+        plan,
+        grid,
+        dtype,
+        tiling.items * _work(tiling.rows, tiling.columns, problem.depth.size),
+        tiling.threads,
+        left=left,
+        right=right,
+        result=result,
+        shape={
+            **dict(zip(("items", "columns", "rows"), extents, strict=True)),
+            "depth": problem.depth.size,
+            "block_depth": tiling.depth,
+            "strip_rows": STRIP_ROWS,
+        },
+        scratch=_scratch(problem, route, tiling, max(len(inputs), len(epilogue.outputs))),
+        epilogue={
+            "routine": epilogue_address(epilogue.text, len(inputs), dtype, selected()) if epilogue.formulas else 0,
+            "inputs": inputs,
+            "input_count": len(inputs),
+            "second": outputs[0],
+            "third": outputs[1],
+            "first_scalar": scalars[0],
+            "second_scalar": scalars[1],
+        },
+    )
+
+
+def _scratch(problem: Matrices, route: Route, tiling: Tiling, extras: int) -> dict[str, Scratch]:
+    items, columns, strip = tiling.items, tiling.columns, sym_min(tiling.rows, STRIP_ROWS)
+    words, further_blocks = (
+        ceil_div(tiling.depth, 1 + (route is Route.PAIRED)),
+        (problem.depth.size - 1) // tiling.depth,
+    )
+    packs = items if route in (Route.PLAIN, Route.PAIRED) else 0
+    return {
+        "left": Scratch(items if route in (Route.PLAIN, Route.GEMV) else 0, strip, words),
+        "left_transposed": Scratch(packs, words, strip),
+        "right": Scratch(packs, words, columns),
+        "sums": Scratch(items, sym_max(strip, tiling.rows * sym_min(further_blocks, 1)), columns),
+        "total": Scratch(items * sym_min(further_blocks // (RUN - 1), 1), tiling.rows, columns),
+        "extras": Scratch(items * extras, strip, columns),
+    }

@@ -1,0 +1,56 @@
+"""What GEMM needs to know of each target: its register tiles, its packed formats and its cache blocks.
+
+::
+
+        ┌─ block_columns ─┐
+      ┌ ┌────┬────┬────┐          A block of the right factor is packed once, and stays in the second-level cache.
+    depth │▒▒▒▒│    │    │        Strips of the left factor pass by it, read where they lie if they can be. One
+      └ └────┴────┴────┘          register tile of the result is summed at a time.
+
+There are two packed formats, both with rows that are padded to whole vectors. The plain one holds numbers of the dtype
+computed in. In the paired one, which `pairs.py` writes, each 32-bit word holds two bfloat16 that follow each other
+along K, for processors that multiply and add both in one instruction.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from anystride.jit.target import Target
+
+TILE_ROWS = 6
+"""Of the register tile that does nearly all the work, on every target."""
+STRIP_ROWS = 48
+"""Rows of a left factor that are packed together: whole register tiles, and whole vectors if they are transposed."""
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    tiles: Mapping[int, tuple[int, ...]]
+    """For each height of a register tile, its widths in vectors. Those after the first finish edges and serve thin
+    products, with enough independent sums to hide the latency of a multiply-add."""
+    dot_columns: int
+    """Columns of the right factor that a product with very few rows reads side by side."""
+    depth: int
+    """Packed words along K in a block."""
+
+    @staticmethod
+    def of(target: Target) -> "Microkernel":
+        return _BY_REGISTERS[target.registers]
+
+
+_BY_REGISTERS = {
+    16: Microkernel({TILE_ROWS: (2, 1), 4: (3, 2, 1), 2: (4, 1), 1: (8, 2, 1)}, dot_columns=2, depth=256),
+    32: Microkernel({TILE_ROWS: (4, 3, 2, 1), 4: (4, 2, 1), 2: (4, 1), 1: (8, 4, 1)}, dot_columns=4, depth=512),
+}
+
+
+def panel_columns(target: Target, dtype: torch.dtype) -> int:
+    """The width of the main register tile."""
+    return Microkernel.of(target).tiles[TILE_ROWS][0] * target.lanes(dtype)
+
+
+def block_bytes(target: Target) -> int:
+    """Of a packed block of the right factor. The rest of the cache is for what streams past it."""
+    return target.cache_bytes * 3 // 8
