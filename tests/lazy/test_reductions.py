@@ -8,6 +8,7 @@ from torch.func import grad, jacrev, jvp, vmap
 import anystride
 from anystride import LazyTensor, Pm, Vi, Vj
 from anystride.lazy import clusters, reference
+from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
 from tests.lazy.cases import check, distance, points, randn
 
@@ -67,6 +68,34 @@ def test_selections_and_their_gradients(backend, sizes, formula, axis):
         torch.testing.assert_close(lazy.min_argmin(axis), tuple(dense.min(axis)))
         torch.testing.assert_close(lazy.max_argmax_reduction(dim=axis), tuple(dense.max(axis)))
         torch.testing.assert_close([lazy.argmin(axis), lazy.argKmin(2, axis)], [dense.argmin(axis), least(dense)[1]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("select", [lambda f: f.min(2), lambda f: f.Kmin(2, 2)], ids=["min", "Kmin"])
+def test_a_selection_copies_no_variable_for_its_gradient(dtype, select):
+    """The batch shares y. The imaginary part of a conjugate has PyTorch's lazy negative bit."""
+    stored = torch.randn(3, 20_000, dtype=dtype).T
+    y = (stored.conj().imag if dtype.is_complex else stored).requires_grad_()
+    x = torch.randn(4, 20, 3, dtype=y.dtype)
+    with allocations() as forward:
+        found = select(Vi(x).sqdist(Vj(y)))
+    with allocations() as backward:
+        (gradient,) = torch.autograd.grad(found.sum(), y)
+    assert forward.peak < y.nbytes / 2 and backward.peak < 1.5 * y.nbytes
+
+    exact = y.detach().double().requires_grad_()
+    nearest = Vi(x).sqdist(Vj(y)).argKmin(found.shape[-1], 2)
+    expected = (x[:, :, None] - exact[nearest]).square().sum(-1)
+    assert_close(found, expected, 2e-2)
+    assert_close(gradient, torch.autograd.grad(expected.sum(), exact)[0], 2e-2)
+
+
+@pytest.mark.parametrize("N", [2, 20_000])
+def test_many_picks_of_one_row_lose_no_digits(N):
+    y = torch.arange(N, dtype=torch.float32)[:, None].requires_grad_()
+    nearest = (Vi(torch.zeros(10_000, 1)) + Vj(y)).min(1)
+    nearest.backward(torch.full_like(nearest, 0.1))
+    assert y.grad[0].item() == pytest.approx(1000, rel=1e-6) and not y.grad[1:].any()
 
 
 def test_on_every_target(target):

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from anystride.core import backends
 from anystride.core.layouts import Shape
-from anystride.core.operands import check_operands, check_writable, compute_type, flag, summing_type
+from anystride.core.operands import check_operands, check_writable, compute_type, flag
 from anystride.core.operators import unwatched
 from anystride.expr.algebra import concat, interleave
 from anystride.expr.graph import cached_text, constant, from_text, spread, to_text
 from anystride.lazy.autograd import reduce
+from anystride.lazy.picks import pick
 from anystride.lazy.problem import Settings
 from anystride.lazy.ranges import as_tensors
 from anystride.lazy.variables import Bound
@@ -149,14 +150,7 @@ class Call:
         leaves = []
         for x in bound.leaves:
             x = x if axis == len(batch) + 1 else x.transpose(-3, -2)
-            if x.shape[-2] > 1:
-                index = indices if x.shape[-3] > 1 else indices.flatten(-2).unsqueeze(-2)
-                # Backward adds up the picks of each entry one by one, in the dtype gathered from.
-                source = x.to(summing_type(x)) if x.requires_grad and x.shape[-3] == 1 else x
-                picked = source.expand(*batch, -1, -1, -1).gather(
-                    -2, index[..., None].expand(*index.shape, x.shape[-1])
-                )
-                x = picked.to(x.dtype).reshape(*batch, rows, picks, x.shape[-1])
+            x = pick(x, indices) if x.shape[-2] > 1 else x
             # Where ranges leave no entry, the pair that stands in must not send back even a NaN.
             leaves.append(torch.where(absent[..., None], x.detach(), x) if self._ranges else x)
         sizes, (width,) = (*batch, rows, picks), bound.widths
