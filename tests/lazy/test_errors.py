@@ -54,7 +54,7 @@ CASES = [
     (lambda: X.keops_tensordot(Y, [3], [3], [], [], [0, 0]), ValueError, "one permutation"),
     (lambda: K @ ones(6, 0), ValueError, r"\(5, 7\) and \(6, 0\)"),
     (lambda: K @ ones(6, 2), ValueError, r"\(5, 7\) and \(6, 2\)"),
-    (lambda: (X * Vj(ones(7, 3).double())).sum(1), TypeError, "one floating type"),
+    (lambda: (X * Vj(ones(7, 3).double())).sum(1), TypeError, "one floating dtype"),
     (lambda: (X * Vj(ones(7, 3, device="meta"))).sum(1), ValueError, "on meta"),
     (lambda: K.sum(1, chunks=2), TypeError, "chunks is given"),
     (lambda: X.sum(-1, out=ones(5, 1)), TypeError, "stays lazy"),

@@ -12,7 +12,7 @@ def grid_cluster(x: Tensor, size: Any) -> Tensor:
     """For points of (M, D), labels 0, 1, ... that number the occupied cells of a grid from their least corner."""
     if not len(x):
         return x.new_zeros(0, dtype=torch.int32)
-    # Integer points may lie on a grid of any size, and half types cannot count the cells.
+    # Integer points may lie on a grid of any size, and half dtypes cannot count the cells.
     dtype = compute_type(x.dtype) if x.is_floating_point() else torch.float64
     points = x.detach().to(dtype if x.is_floating_point() else torch.int64)
     cells = ((points - points.amin(0)).to(dtype) / torch.as_tensor(size, dtype=dtype, device=x.device)).floor().long()

@@ -66,7 +66,7 @@ class Options(NamedTuple):
         accumulator = str(keywords.get("dtype_acc", "auto")).removeprefix("torch.")
         scheme = keywords.get("sum_scheme", "auto")
         if accumulator not in ("auto", "float16", "bfloat16", "float32", "float64"):
-            raise ValueError(f"dtype_acc is {accumulator!r}, but 'auto' or a floating type is expected")
+            raise ValueError(f"dtype_acc is {accumulator!r}, but 'auto' or a floating dtype is expected")
         if scheme not in _SCHEMES:
             raise ValueError(f"sum_scheme is {scheme!r}, but one of {_SCHEMES} is expected")
         ranges, backend = keywords.get("ranges"), keywords.get("backend")

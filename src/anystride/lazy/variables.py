@@ -74,7 +74,7 @@ def given(placeholders: Sequence[Source], arguments: Sequence[object]) -> dict[S
         check_operands({name: x})
         assert isinstance(x, Tensor)
         if x.is_complex():
-            raise TypeError(f"{name} has type {x.dtype}, but a real one is expected")
+            raise TypeError(f"{name} has dtype {x.dtype}, but a real one is expected")
         if (x.shape[-1] if x.ndim else 1) != source.width or (source.kind != PARAMETER and x.ndim < 2):
             expected = ("(..., M, {})", "(..., N, {})", "(..., {})")[source.kind].format(source.width)
             raise ValueError(f"{name} has shape {tuple(x.shape)}, but {expected} is expected")
@@ -175,12 +175,12 @@ def _common(tensors: Sequence[Tensor]) -> tuple[torch.dtype, torch.device]:
     for x in tensors:
         if x.dtype not in REAL:
             raise TypeError(
-                f"a variable has type {x.dtype}, but a floating, complex, integer or boolean one is expected"
+                f"a variable has dtype {x.dtype}, but a floating, complex, integer or boolean one is expected"
             )
     deciding = [x for x in tensors if x.numel() != 1] or tensors
     device = check_operands({f"variable {n}": x for n, x in enumerate(deciding)}) if tensors else CPU
     dtypes = {x.dtype for x in deciding if x.dtype in FLOATING} or {x.dtype for x in tensors if x.dtype in FLOATING}
     if len(dtypes) > 1 and deciding is not tensors and not autocast_type(device.type):
-        raise TypeError(f"the variables have the types {sorted(map(str, dtypes))}, but one floating type is expected")
+        raise TypeError(f"the variables have the dtypes {sorted(map(str, dtypes))}, but one floating dtype is expected")
     widest = torch.float64 if torch.float64 in dtypes else torch.float32
     return dtypes.pop() if len(dtypes) == 1 else widest if dtypes else torch.get_default_dtype(), device
