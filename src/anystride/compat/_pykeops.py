@@ -104,7 +104,7 @@ class KernelSolve:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         formulas, declared = parse((self.formula, self.varinvalias), self.aliases)
         formula, unknown = map(self._front, formulas)
-        solve, _ = formula._solver(unknown, unknown, declared, **self._keywords)
+        solve, _ = formula._solver(unknown, unknown, declared, self._keywords)
         return solve(*arguments, **keywords)
 
 

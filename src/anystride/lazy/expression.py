@@ -15,11 +15,11 @@ from torch import Tensor
 from anystride.core.layouts import Shape, broadcast
 from anystride.core.operands import check_operands, flag, integer, is_integer
 from anystride.expr import algebra, functions
-from anystride.expr.graph import Node, apply, constant, leaf, least, spread, substituted, total
+from anystride.expr.graph import Node, apply, constant, leaf, least, ordered, spread, substituted, total
 from anystride.lazy import arithmetic, calculus, display
 from anystride.lazy.arithmetic import ZERO, Parts, add, both, divide, modulus, multiply, subtract, turn
 from anystride.lazy.ranges import are_equal, swap_axes
-from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, sources_of, spaced
+from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, spaced
 
 _Self = TypeVar("_Self", bound="Expression")
 
@@ -151,7 +151,8 @@ class Expression:
     @property
     def dtype(self) -> Any:
         """None until the formula holds a tensor."""
-        dtypes = [x.tensor.dtype for x in sources_of(self._parts) if x.tensor is not None]
+        tensors = [x.detail.source.tensor for x in ordered(self._parts) if x.op == "leaf"]
+        dtypes = [x.dtype for x in tensors if x is not None]
         dtype = next((x.to_real() for x in dtypes if x.is_floating_point or x.is_complex), None)
         return torch.promote_types(dtype, torch.complex64) if dtype and len(self._parts) > 1 else dtype
 

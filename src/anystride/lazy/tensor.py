@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core.layouts import Shape
+from anystride.core.layouts import Shape, broadcast
 from anystride.core.operands import INTEGERS, compute_type, flag, integer, real_number
 from anystride.core.sharding import is_sharded
 from anystride.lazy.dispatch import TENSOR_ON_THE_LEFT, dispatch
@@ -17,7 +17,7 @@ from anystride.lazy.expression import Expression
 from anystride.lazy.reductions import SELECTIONS, Call, Options, check_out, reduction_named
 from anystride.lazy.sharded import sharded_reduction
 from anystride.lazy.solve import System
-from anystride.lazy.variables import PARAMETER, Bound, Formulas, Source, Variable, bind, given, sources_of, spaced
+from anystride.lazy.variables import PARAMETER, Bound, Formulas, Source, Variable, bind, given, spaced, spanned
 
 _DEFAULTS = Options()
 
@@ -172,18 +172,13 @@ class LazyTensor(Expression):
             max_iterations: After so many it stops with a warning. The default is 10 N + 100.
         """
         call = _calls(call)
-        run, placeholders = self._solver(other, var, (), alpha, eps, max_iterations, **keywords)
+        run, placeholders = self._solver(
+            other, var, (), dict(keywords, alpha=alpha, eps=eps, max_iterations=max_iterations)
+        )
         return run() if call and not placeholders else run
 
     def _solver(
-        self,
-        other: Any,
-        var: LazyTensor | None,
-        declared: Sequence[Source],
-        alpha: float = 1e-10,
-        eps: float = 1e-6,
-        max_iterations: int | None = None,
-        **keywords: Any,
+        self, other: Any, var: LazyTensor | None, declared: Sequence[Source], keywords: dict[str, Any]
     ) -> tuple[Callable[..., Any], list[Source]]:
         """A function that solves, and its placeholders. Those `declared` count even if no formula has them."""
         other, columns = self._converted(other), slice(None)
@@ -202,35 +197,21 @@ class LazyTensor(Expression):
         if not isinstance(variable, Variable) or variable.source.kind == PARAMETER or formula.ndim != unknown.ndim:
             raise ValueError("var is expected to be a variable along i or j, of the formula's width")
         source, side = variable.source, variable.source.kind
-        sources = [x for x in sources_of(formula._parts) if x is not source] + sources_of(target._parts)
-        placeholders = [x for x in (*declared, *sources) if x.position is not None]
-        settings = {"alpha": alpha, "eps": eps, "max_iterations": max_iterations}
-        _solver_settings(settings)
+        matrix, right_side = Formulas(formula._parts), Formulas(target._parts)
+        parameters = [x for x in matrix.sources if x is not source]
+        placeholders = [x for x in (*declared, *parameters, *right_side.sources) if x.position is not None]
+        _solver_settings(**keywords)
 
         def run(*arguments: Any, **more: Any) -> Any:
-            ridge, tolerance, limit = _solver_settings({name: more.pop(name, x) for name, x in settings.items()})
-            options, tensors = self._options(keywords | more), self._given(placeholders, arguments)
+            ridge, tolerance, limit, rest = _solver_settings(**keywords | more)
+            options, tensors = self._options(rest), self._given(placeholders, arguments)
             if options.out is not None:
                 raise TypeError("out is given, but solve has no such keyword")
-            own = {x: tensors[x] for x in sources_of(target._parts) if x in tensors}
-            wanted = bind(Formulas(target._parts), target._sizes, own, False)
-            *batch, along_i, along_j = wanted.sizes
-            if 1 not in (along_i, along_j) or target.ndim != source.width:
-                raise ValueError(
-                    f"other has shape {(*wanted.sizes, target.ndim)}, but (..., N, 1, {source.width}) is expected"
-                )
-            # The unknown stands on both sides, so that the operator must be square.
-            zero = torch.zeros((), dtype=wanted.dtype, device=wanted.leaves[0].device)
-            like_b = zero.expand(*batch, along_i * along_j, source.width)
-            both = {source: spaced(like_b, side), Source(source.width, position=0): spaced(like_b, 1 - side)}
-            bound = bind(
-                Formulas(formula._parts),
-                formula._sizes,
-                {x: y for x, y in tensors.items() if x is not source} | both,
-                options.double,
-            )
-            if along_i * along_j == 1 and tuple(bound.sizes[-2:]) != (1, 1):
-                raise ValueError(f"other has 1 row, but the operator is {bound.sizes[-2]} × {bound.sizes[-1]}")
+            wanted = bind(right_side, target._sizes, {x: tensors[x] for x in right_side.sources if x in tensors}, False)
+            sizes = spanned(formula._sizes, {x: tensors[x] for x in parameters if x in tensors})
+            *batch, length, width = _system_shape(sizes, (*wanted.sizes, target.ndim), source.width)
+            like_b = torch.zeros((), dtype=wanted.dtype, device=wanted.leaves[0].device).expand(*batch, length, width)
+            bound = bind(matrix, (*batch, length, length), tensors | {source: spaced(like_b, side)}, options.double)
             dtype = compute_type(wanted.dtype)  # In a half dtype the search directions would underflow.
             summed = Call(bound._replace(dtype=dtype), side, options)
             unknowns = [x.source is source for x in bound.variables]
@@ -241,7 +222,7 @@ class LazyTensor(Expression):
                 )
 
             b = Call(wanted._replace(dtype=dtype), None, options._replace(ranges=())).total().flatten(-3, -2)
-            system = System(apply, ridge, tolerance, 10 * b.shape[-2] + 100 if limit is None else limit, var is None)
+            system = System(apply, ridge, tolerance, 10 * length + 100 if limit is None else limit, var is None)
             solution = system.solve(b.expand(*bound.sizes[:-2], -1, -1), bound.leaves).to(wanted.dtype)
             return self._returned(solution[..., 0 if vector else columns])
 
@@ -289,9 +270,28 @@ def _calls(call: object) -> bool:
     return call is not None and flag("call", call)
 
 
-def _solver_settings(given: Mapping[str, Any]) -> tuple[float, float, int | None]:
-    limit = None if given["max_iterations"] is None else integer("max_iterations", given["max_iterations"])
-    return real_number("alpha", given["alpha"]), abs(real_number("eps", given["eps"])), limit
+def _solver_settings(
+    alpha: Any = 1e-10, eps: Any = 1e-6, max_iterations: Any = None, **rest: Any
+) -> tuple[float, float, int | None, dict[str, Any]]:
+    """The solver's own three keywords, checked, and those that are left for its sums."""
+    limit = None if max_iterations is None else integer("max_iterations", max_iterations)
+    return real_number("alpha", alpha), abs(real_number("eps", eps)), limit, rest
+
+
+def _system_shape(operator: Shape, other: Shape, width: int) -> Shape:
+    """The solution's (..., N, D), from the operator's (..., N, N) and the right side's (..., N, 1, D) or transpose."""
+    if 1 not in other[-3:-1] or other[-1] != width:
+        raise ValueError(f"other has shape {other}, but (..., N, 1, {width}) is expected")
+    length, (rows, columns) = other[-3] * other[-2], operator[-2:]
+    if rows not in (1, length) or columns not in (1, length):
+        raise ValueError(
+            f"other has {length} {'row' if length == 1 else 'rows'}, but the operator is {rows} × {columns}"
+        )
+    if (batch := broadcast(operator[:-2], other[:-3])) is None:
+        raise ValueError(
+            f"other has the batch {other[:-3]}, which does not broadcast with the operator's {operator[:-2]}"
+        )
+    return (*batch, length, width)
 
 
 class Deferred:
@@ -316,8 +316,7 @@ class Deferred:
         self._formula, self._graph, self._last = formula, Formulas((*formula._parts, *weights)), last
         self._name, self._side, self._keywords = name, side, keywords
         self._keep = integer("K", keep) if "K" in name else 1
-        sources = [x.source for x in self._graph.variables]
-        self.placeholders = [x for x in (*declared, *sources) if x.position is not None]
+        self.placeholders = [x for x in (*declared, *self._graph.sources) if x.position is not None]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         formula, name = self._formula, self._name

@@ -57,10 +57,6 @@ def spaced(x: Tensor, kind: int) -> Tensor:
     return x.unsqueeze(-2 - kind) if kind != PARAMETER else (x if x.ndim else x[None])[..., None, None, :]
 
 
-def sources_of(roots: Sequence[Node]) -> list[Source]:
-    return list(dict.fromkeys(node.detail.source for node in ordered(roots) if node.op == "leaf"))
-
-
 def given(placeholders: Sequence[Source], arguments: Sequence[object]) -> dict[Source, Tensor]:
     """Each placeholder's tensor among a call's arguments."""
     count = 1 + max([-1, *[source.position or 0 for source in placeholders]])
@@ -91,6 +87,7 @@ class Formulas:
         self.roots, self.nodes = roots, ordered(roots)
         self.text, keys = to_text(roots, nodes=self.nodes)
         self.variables: list[Variable] = keys
+        self.sources = [x.source for x in self.variables]
 
 
 class Bound(NamedTuple):
@@ -108,18 +105,23 @@ class Bound(NamedTuple):
     compute_dtype: torch.dtype
 
 
+def spanned(sizes: Shape, tensors: Mapping[Source, Tensor]) -> Shape:
+    """A formula's sizes, once its placeholders have these tensors."""
+    for source, x in tensors.items():
+        own = tuple(x.shape[:-1])
+        if (wider := broadcast(sizes, own)) is None:
+            raise ValueError(f"argument {source.position} spans {own}, which does not fit the others' {sizes}")
+        sizes = wider
+    return sizes
+
+
 def bind(formulas: Formulas, sizes: Shape, tensors: Mapping[Source, Tensor], double: bool) -> Bound:
     """`tensors` has the placeholders'. Numbers become a tensor, so that new values compile nothing."""
     refuse_jit_tracing("lazy reductions")
     nodes, text = formulas.nodes, formulas.text
     if len(nodes) > MOST_NODES:
         raise ValueError(f"the formula has {len(nodes)} operations, but at most {MOST_NODES} are expected")
-    for source, x in tensors.items():
-        if (wider := broadcast(sizes, tuple(x.shape[:-1]))) is None:
-            raise ValueError(
-                f"argument {source.position} spans {tuple(x.shape[:-1])}, which does not fit the others' {sizes}"
-            )
-        sizes = wider
+    sizes = spanned(sizes, tensors)
 
     views: dict[Variable, Tensor] = {}
     plain: list[float] = []
