@@ -49,6 +49,10 @@ class Places(NamedTuple):
             )
 
 
+def _operator(op: str, reflected: bool = False) -> Callable[[Node, Operand], Node]:
+    return (lambda a, b: apply(op, b, a)) if reflected else lambda a, b: apply(op, a, b)
+
+
 class Node:
     __slots__ = ("arguments", "depth", "detail", "op", "width")
 
@@ -63,28 +67,13 @@ class Node:
             if x.depth >= self.depth:
                 self.depth = x.depth + 1
 
-    def __add__(self, other: Operand) -> Node:
-        return apply("add", self, other)
-
-    def __sub__(self, other: Operand) -> Node:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Node:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Node:
-        return apply("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Node:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Node:
-        return apply("div", other, self)
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
 
     def __neg__(self) -> Node:
         return apply("neg", self)
-
-    __radd__, __rmul__ = __add__, __mul__
 
     def equals(self, number: float) -> bool:
         return self.op == "constant" and self.detail == number

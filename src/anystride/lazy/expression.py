@@ -43,22 +43,34 @@ def _integers(name: str, given: Any) -> Shape:
     return tuple([integer(f"an entry of {name}", n) for n in ([given] if is_integer(given) else given)])
 
 
-def _unary(name: str, build: Callable[[Node], Node] | None = None) -> Any:
-    """A method that applies a function of a real formula. The default is the primitive of that name."""
-
-    def method(self: Expression) -> Any:
-        return self._real(name, build or partial(apply, name))
-
+def _named(name: str, method: Callable[..., Any]) -> Any:
     method.__name__ = method.__qualname__ = name
     return method
+
+
+def _unary(name: str, build: Callable[[Node], Node | Parts] | None = None) -> Any:
+    """A method that applies a function of a real formula. The default is the primitive of that name."""
+    return _named(name, lambda self: self._real(name, build or partial(apply, name)))
 
 
 def _binary(name: str, build: Callable[[Node, Node], Node] | None = None, broadcasts: bool = True) -> Any:
-    def method(self: Expression, other: Any) -> Any:
-        return self._real(name, build or partial(apply, name), other, broadcasts=broadcasts)
+    return _named(
+        name, lambda self, other: self._real(name, build or partial(apply, name), other, broadcasts=broadcasts)
+    )
 
-    method.__name__ = method.__qualname__ = name
-    return method
+
+def _differential(name: str, build: Callable[[Node, Node], Node]) -> Any:
+    """A method that differentiates a real formula by the variable `var`."""
+    return _named(name, lambda self, var: self._real(name, build, var, broadcasts=False))
+
+
+def _complex(name: str, build: Callable[[Parts], Parts]) -> Any:
+    """A method that applies a function of a formula that may be complex."""
+    return _named(name, lambda self: self._derived(build(self._parts)))
+
+
+def _operator(symbol: str, build: Callable[[Parts, Parts], Parts]) -> Callable[[_Self, Any], _Self]:
+    return lambda self, other: self._combined(symbol, build, other)
 
 
 class Expression:
@@ -198,11 +210,14 @@ class Expression:
         result._parts, result._sizes, result.ranges, result.backend = parts, self._sizes, self.ranges, self.backend
         return result
 
-    def _real(self: _Self, name: str, build: Callable[..., Node], *others: Any, broadcasts: bool = True) -> _Self:
+    def _real(self: _Self, name: str, build: Callable[..., Any], *others: Any, broadcasts: bool = True) -> _Self:
+        """The same for real formulas. `build` takes a node for each, and gives a node or a complex formula's parts."""
+
         def on_real_parts(*operands: Parts) -> Parts:
             if max(map(len, operands)) > 1:
                 raise TypeError(f"{name} is given a complex formula, but a real one is expected")
-            return (build(*[x[0] for x in operands]),)
+            built = build(*[x[0] for x in operands])
+            return built if isinstance(built, tuple) else (built,)
 
         return self._combined(name, on_real_parts, *others, broadcasts=broadcasts)
 
@@ -211,32 +226,13 @@ class Expression:
 
     # Operators
 
-    def __add__(self: _Self, other: Any) -> _Self:
-        return self._combined("+", add, other)
-
-    def __sub__(self: _Self, other: Any) -> _Self:
-        return self._combined("-", subtract, other)
-
-    def __rsub__(self: _Self, other: Any) -> _Self:
-        return self._combined("-", lambda a, b: subtract(b, a), other)
-
-    def __mul__(self: _Self, other: Any) -> _Self:
-        return self._combined("*", multiply, other)
-
-    def __truediv__(self: _Self, other: Any) -> _Self:
-        return self._combined("/", divide, other)
-
-    def __rtruediv__(self: _Self, other: Any) -> _Self:
-        return self._combined("/", lambda a, b: divide(b, a), other)
-
-    def __neg__(self: _Self) -> _Self:
-        return self._each_part(Node.__neg__)
-
-    def __abs__(self: _Self) -> _Self:
-        return self._derived((modulus(self._parts),))
-
-    def __or__(self: _Self, other: Any) -> _Self:
-        return self._combined("|", lambda a, b: tuple(map(total, multiply(a, b))), other)
+    __add__ = __radd__ = _operator("+", add)
+    __mul__ = __rmul__ = _operator("*", multiply)
+    __or__ = __ror__ = _operator("|", lambda a, b: tuple(map(total, multiply(a, b))))
+    __sub__, __rsub__ = _operator("-", subtract), _operator("-", lambda a, b: subtract(b, a))
+    __truediv__, __rtruediv__ = _operator("/", divide), _operator("/", lambda a, b: divide(b, a))
+    __neg__ = _complex("-", lambda x: tuple(map(Node.__neg__, x)))
+    __abs__ = abs = _complex("abs", lambda x: (modulus(x),))
 
     def __pow__(self: _Self, other: Any) -> _Self:
         if type(other) is int or isinstance(other, numbers.Real):
@@ -246,10 +242,7 @@ class Expression:
                 return self._derived(arithmetic.power(self._parts, int(float(other))))
         return self._real("**", partial(apply, "pow"), other)
 
-    def __rpow__(self: _Self, other: Any) -> _Self:
-        return self._real("**", lambda y, x: apply("pow", x, y), other)
-
-    __radd__, __rmul__, __ror__, abs, power = __add__, __mul__, __or__, __abs__, __pow__
+    power, __rpow__ = __pow__, _binary("**", lambda y, x: apply("pow", x, y))
     __lt__, __le__, __eq__ = _binary("less"), _binary("at_most"), _binary("equal")
     __gt__ = _binary(">", lambda a, b: apply("less", b, a))
     __ge__ = _binary(">=", lambda a, b: apply("at_most", b, a))
@@ -265,12 +258,7 @@ class Expression:
     sinxdivx = _unary("sinxdivx", algebra.sinxdivx)
     sinc = _unary("sinc", lambda x: algebra.sinxdivx(x * math.pi))
     sign, step, relu = _unary("sign", functions.sign), _unary("step", algebra.step), _unary("relu", algebra.relu)
-
-    def exp(self: _Self) -> _Self:
-        return self._derived(arithmetic.exp(self._parts))
-
-    def square(self: _Self) -> _Self:
-        return self._derived(multiply(self._parts, self._parts))
+    exp, square = _complex("exp", arithmetic.exp), _complex("square", lambda x: multiply(x, x))
 
     def clamp(self: _Self, other1: Any = None, other2: Any = None, *, min: Any = None, max: Any = None) -> _Self:
         """The bounds have KeOps's names and PyTorch's."""
@@ -318,9 +306,7 @@ class Expression:
 
     def weightedsqnorm(self: _Self, other: Any) -> _Self:
         """With weights that are a number, a diagonal of D, or a matrix of D²."""
-        return self._real(
-            "weightedsqnorm", lambda x, weights: algebra.weighted_square_norm(weights, x), other, broadcasts=False
-        )
+        return self._real("weightedsqnorm", lambda x, s: algebra.weighted_square_norm(s, x), other, broadcasts=False)
 
     def weightedsqdist(self: _Self, g: Any, s: Any) -> _Self:
         return self.__sub__(g).weightedsqnorm(s)
@@ -397,12 +383,8 @@ class Expression:
         if len(permutation) > 1 or sorted(moves) != list(range(len(moves))):
             raise ValueError(f"the arguments after contfb are {permutation}, but one permutation is expected")
         order = [moves.index(n) for n in range(len(moves))] if permutation else None
-        return self._real(
-            "keops_tensordot",
-            lambda a, b: algebra.tensordot(a, b, a_shape, b_shape, a_summed, b_summed, order),
-            other,
-            broadcasts=False,
-        )
+        contract = partial(algebra.tensordot, a_shape=a_shape, b_shape=b_shape, a_summed=a_summed, b_summed=b_summed)
+        return self._real("keops_tensordot", lambda a, b: contract(a, b, order=order), other, broadcasts=False)
 
     def keops_kron(self: _Self, other: Any, dimfself: Shape, dimfother: Shape) -> _Self:
         a_shape, b_shape = _integers("dimfself", dimfself), _integers("dimfother", dimfother)
@@ -424,16 +406,10 @@ class Expression:
         return self._real("diff", calculus.diff, other, diffin, broadcasts=False)
 
     grad_matrix = _binary("grad_matrix", calculus.grad_matrix, broadcasts=False)
-
-    def divergence(self: _Self, var: Expression) -> _Self:
-        return self._real("divergence", calculus.divergence, var, broadcasts=False)
-
-    def laplacian(self: _Self, var: Expression) -> _Self:
-        return self._real("laplacian", calculus.laplacian, var, broadcasts=False)
-
-    def trace_operator(self: _Self, var: Expression) -> _Self:
-        """The trace of this formula, as a linear map of the variable `var`."""
-        return self._real("trace_operator", calculus.trace_operator, var, broadcasts=False)
+    divergence = _differential("divergence", calculus.divergence)
+    laplacian = _differential("laplacian", calculus.laplacian)
+    trace_operator = _differential("trace_operator", calculus.trace_operator)
+    trace_operator.__doc__ = "The trace of this formula, as a linear map of the variable `var`."
 
     def t(self: _Self) -> _Self:
         """The same formula with i and j exchanged."""
@@ -450,25 +426,10 @@ class Expression:
 
     # Complex numbers
 
-    @property
-    def real(self: _Self) -> _Self:
-        return self._derived(self._parts[:1])
-
-    @property
-    def imag(self: _Self) -> _Self:
-        return self._derived((spread(both(self._parts)[1], self._parts[0].width),))
-
-    def conj(self: _Self) -> _Self:
-        return self._derived((self._parts[0], *map(Node.__neg__, self._parts[1:])))
-
-    def angle(self: _Self) -> _Self:
-        return self._derived((apply("atan2", *both(self._parts)[::-1]),))
-
-    def exp1j(self: _Self) -> _Self:
-        return self._real("exp1j", lambda x: x)._combined("exp1j", lambda x: turn(x[0]))
-
-    def real2complex(self: _Self) -> _Self:
-        return self._real("real2complex", lambda x: x)._combined("real2complex", both)
-
-    def imag2complex(self: _Self) -> _Self:
-        return self._real("imag2complex", lambda x: x)._combined("imag2complex", lambda x: (ZERO, x[0]))
+    real = property(_complex("real", lambda z: z[:1]))
+    imag = property(_complex("imag", lambda z: (spread(both(z)[1], z[0].width),)))
+    conj = _complex("conj", lambda z: (z[0], *map(Node.__neg__, z[1:])))
+    angle = _complex("angle", lambda z: (apply("atan2", *both(z)[::-1]),))
+    exp1j = _unary("exp1j", turn)
+    real2complex = _unary("real2complex", lambda x: (x, ZERO))
+    imag2complex = _unary("imag2complex", lambda x: (ZERO, x))

@@ -39,16 +39,15 @@ _EXPECTED = ("a list of integers", "an integer")
 _SIGN = 5  # the precedence of a leading minus
 
 
-def _complex(x: LazyTensor) -> LazyTensor:
-    return x._combined("a complex function", lambda parts: algebra.deinterleave(parts[0]))
+def _nodes(build: Callable[..., Any]) -> Callable[..., LazyTensor]:
+    return lambda x, *numbers: x._real("a function", lambda node: build(node, *numbers))
+
+
+_complex = _nodes(algebra.deinterleave)
 
 
 def _pairs(x: LazyTensor) -> LazyTensor:
-    return x._combined("a complex function", lambda parts: (algebra.interleave(*parts),))
-
-
-def _nodes(build: Callable[..., Any]) -> Callable[..., LazyTensor]:
-    return lambda x, *numbers: x._real("a function", lambda node: build(node, *numbers))
+    return x._derived((algebra.interleave(*x._parts),))
 
 
 def _methods(names: str, signature: str) -> dict[str, tuple[str, Callable[..., Any]]]:
@@ -77,9 +76,10 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "ElemT": ("fnn", _nodes(lambda x, width, place: algebra.embed(x, place, width))),
     "SumT": ("fn", _nodes(lambda x, width: spread(x, width) if x.width == 1 else algebra.embed(x, 0, 1))),
     "OneHot": ("fn", LazyTensor.one_hot),
-    "WeightedSqNorm": ("ff", lambda s, x: x.weightedsqnorm(s)),
     "WeightedSqDist": ("fff", lambda s, x, y: x.weightedsqdist(y, s)),
-    **dict.fromkeys(("SqNormIso", "SqNormDiag", "SymSqNorm"), ("ff", lambda s, x: x.weightedsqnorm(s))),
+    **dict.fromkeys(
+        ("WeightedSqNorm", "SqNormIso", "SqNormDiag", "SymSqNorm"), ("ff", lambda s, x: x.weightedsqnorm(s))
+    ),
     "DiffClampInt": ("fnn", lambda x, low, high: (x >= low) * (x <= high)),
     "BSpline": ("ffn", LazyTensor.bspline),
     "GradMatrix": ("ff", LazyTensor.grad_matrix),
@@ -95,10 +95,7 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "Conj": ("f", lambda x: _pairs(_complex(x).conj())),
     "ComplexExp": ("f", lambda x: _pairs(_complex(x).exp())),
     "ComplexSum": ("f", lambda x: _pairs(_complex(x).sum(-1))),
-    "ComplexSumT": (
-        "fn",
-        lambda x, width: _pairs(_complex(x)._each_part(lambda y: spread(y, width // 2))),
-    ),
+    "ComplexSumT": ("fn", lambda x, width: _pairs(_complex(x)._each_part(lambda y: spread(y, width // 2)))),
     "ComplexExp1j": ("f", lambda x: _pairs(x.exp1j())),
     "Real2Complex": ("f", lambda x: _pairs(x.real2complex())),
     "Imag2Complex": ("f", lambda x: _pairs(x.imag2complex())),
@@ -141,11 +138,13 @@ class _Parser:
     def __init__(self, text: str, names: Mapping[str, LazyTensor], variable: Callable[[Any], LazyTensor]) -> None:
         if len(text) > MOST_CHARACTERS:
             raise ValueError(f"the formula has {len(text)} characters, but at most {MOST_CHARACTERS} are expected")
-        self._text, self._names, self._variable, self._next = text, names, variable, 0
-        matches = _TOKEN.finditer(text.rstrip())
-        self._tokens = [(x.lastindex or 0, x[x.lastindex or 0], x.start(x.lastindex or 0)) for x in matches] + [
-            (0, "", len(text))
-        ]
+        self._text, self._names, self._next = text, names, 0
+        found = [(x, x.lastindex or 0) for x in _TOKEN.finditer(text.rstrip())]
+        self._tokens = [*((kind, x[kind], x.start(kind)) for x, kind in found), (0, "", len(text))]
+        self._functions = FUNCTIONS | {
+            "Var": ("nnn", lambda *numbers: variable(numbers)),
+            **{name: ("nn", lambda *numbers, kind=n: variable((*numbers, kind))) for n, name in enumerate(_KINDS)},
+        }
 
     def formula(self) -> LazyTensor:
         value = self._expression(0, 0)
@@ -157,12 +156,13 @@ class _Parser:
         raise ValueError(f"at position {position} of the formula, near {near!r}: {problem}") from None
 
     def _expect(self, wanted: str, described: str = "") -> None:
-        _, text, position = self._tokens[self._next]
-        if text != wanted:
-            self._fail(
-                position, f"there is {repr(text) if text else 'nothing'}, but {described or repr(wanted)} is expected"
-            )
+        if self._tokens[self._next][1] != wanted:
+            self._unexpected(self._next, described or repr(wanted))
         self._next += 1
+
+    def _unexpected(self, token: int, expected: str) -> NoReturn:
+        _, text, position = self._tokens[token]
+        self._fail(position, f"there is {repr(text) if text else 'nothing'}, but {expected} is expected")
 
     def _applied(self, position: int, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -197,13 +197,11 @@ class _Parser:
         if text == "[":
             return self._arguments("]", depth)
         if kind != 2:
-            self._fail(
-                position, f"there is {repr(text) if text else 'nothing'}, but a name, a number or '(' is expected"
-            )
+            self._unexpected(self._next - 1, "a name, a number or '('")
         if self._tokens[self._next][1] != "(":
             return self._names[text] if text in self._names else self._fail(position, f"{text} has no alias")
         self._next += 1
-        if text not in (*FUNCTIONS, *_KINDS, "Var", "Ind"):
+        if text not in self._functions and text != "Ind":
             self._fail(position, f"{text} is not a known function")
         return self._applied(position, self._call, text, self._arguments(")", depth))
 
@@ -217,22 +215,12 @@ class _Parser:
         return arguments
 
     def _call(self, name: str, arguments: Sequence[Any]) -> Any:
-        signature = {"Ind": "n" * len(arguments), "Var": "nnn"}.get(name) if name not in _KINDS else "nn"
-        signature = FUNCTIONS[name][0] if signature is None else signature
-        if not len(signature.rstrip("?")) <= len(arguments) <= len(signature):
-            raise TypeError(
-                f"{name} is given {len(arguments)} arguments, but {len(signature.rstrip('?'))} are expected"
-            )
+        signature, function = ("n" * len(arguments), lambda *x: list(x)) if name == "Ind" else self._functions[name]
+        required = len(signature.rstrip("?"))
+        if not required <= len(arguments) <= len(signature):
+            raise TypeError(f"{name} is given {len(arguments)} arguments, but {required} are expected")
         for number, (kind, x) in enumerate(zip(signature, arguments, strict=False)):
             integers = [x] if kind == "n" else x if isinstance(x, list) else [None]
             if kind != "f" and not all(isinstance(n, int) for n in integers):
                 raise TypeError(f"argument {number + 1} of {name} is expected to be {_EXPECTED[kind == 'n']}")
-        if name not in FUNCTIONS:
-            return (
-                list(arguments)
-                if name == "Ind"
-                else self._variable((*arguments, *([_KINDS.index(name)] if name in _KINDS else [])))
-            )
-        return FUNCTIONS[name][1](
-            *(LazyTensor(x) if kind == "f" else x for kind, x in zip(signature, arguments, strict=False))
-        )
+        return function(*(LazyTensor(x) if kind == "f" else x for kind, x in zip(signature, arguments, strict=False)))

@@ -9,8 +9,8 @@ import functools
 import hashlib
 import itertools
 import linecache
-from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from anystride.expr.functions import FUNCTIONS
@@ -29,6 +29,10 @@ class Scope:
         self.lines += [head, *(f"    {line}" for line in body.lines)]
 
 
+def _operator(symbol: str) -> Callable[["Index", object], "Index"]:
+    return lambda index, other: replace(index, text=f"({index} {symbol} {other})")
+
+
 @dataclass(frozen=True)
 class Index:
     """An entry that is known only at run time. It has the arithmetic that `Places.at` needs."""
@@ -40,22 +44,9 @@ class Index:
     """Its size along a tile's first axis."""
     across: str = "1"
 
-    def _with(self, operator: str, other: object) -> "Index":
-        return Index(f"({self} {operator} {other})", self.loop, self.down, self.across)
-
-    def __add__(self, other: object) -> "Index":
-        return self._with("+", other)
-
-    def __mul__(self, other: object) -> "Index":
-        return self._with("*", other)
-
-    def __mod__(self, other: object) -> "Index":
-        return self._with("%", other)
-
-    def __floordiv__(self, other: object) -> "Index":
-        return self._with("//", other)
-
-    __radd__, __rmul__ = __add__, __mul__
+    __add__ = __radd__ = _operator("+")
+    __mul__ = __rmul__ = _operator("*")
+    __mod__, __floordiv__ = _operator("%"), _operator("//")
 
     def __str__(self) -> str:
         return self.text
@@ -142,7 +133,7 @@ class Writer:
     def named(self, index: Entry) -> Entry:
         if isinstance(index, int):
             return index
-        return Index(self.assign(index.loop or self.body, index.text), index.loop, index.down, index.across)
+        return replace(index, text=self.assign(index.loop or self.body, index.text))
 
     def _steps(self, node: Node, entry: Entry) -> Steps:
         scope = (entry.loop if isinstance(entry, Index) else None) or self.scope_of(node)
@@ -197,10 +188,9 @@ class Writer:
                 continue
             like = entry if isinstance(entry, Index) else Index("")
             loop = other.loop if isinstance(other, Index) else like.loop
-            rest = self.assign(loop or self.body, f"{entry} - {offsets.at(other)}")
-            hit = self.assign(
-                loop or self.body, f"({rest} >= 0) & ({rest} % {stride} == 0) & ({rest} < {size * stride})"
-            )
+            changing = loop or self.body
+            rest = self.assign(changing, f"{entry} - {offsets.at(other)}")
+            hit = self.assign(changing, f"({rest} >= 0) & ({rest} % {stride} == 0) & ({rest} < {size * stride})")
             number = f"{numbers.at(other)} + tl.where({hit}, {rest} // {stride}, 0) * {weights[solved]}"
             term = yield x, self.named(Index(number, loop, like.down, like.across))
             body.lines.append(f"{total} += tl.where({hit}, {term}, 0)")
