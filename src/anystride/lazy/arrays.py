@@ -33,7 +33,6 @@ def _viewable(x: NDArray[Any]) -> bool:
 
 class NumpyLazyTensor(LazyTensor):
     _converted = staticmethod(to_tensors)
-    _returned = staticmethod(to_arrays)
 
     @staticmethod
     def _destination(out: Any) -> Any:
@@ -49,11 +48,11 @@ class NumpyLazyTensor(LazyTensor):
         return to_tensors(out)
 
     @staticmethod
-    def _delivered(out: Any, destination: Tensor) -> Any:
+    def _returned(x: Any, out: Any = None) -> Any:
         if not isinstance(out, numpy.ndarray):
-            return to_arrays(out)
+            return to_arrays(x)
         if not _viewable(out):
-            out[...] = to_arrays(destination)
+            out[...] = to_arrays(x)
         return out
 
     @property

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core import tracing
+from anystride.core import operators, tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order_of
 from anystride.core.operands import cast_bytes
-from anystride.core.operators import Call, Operator, Results, Rules, Tensors, are_plain, one_by_one, settings_from
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from
 from anystride.expr import derivatives
 from anystride.expr.algebra import concat, embed, extract
 from anystride.expr.functions import select
@@ -30,26 +30,24 @@ def reduce(leaves: Sequence[Tensor], ranges: Tensors, settings: Settings) -> Res
     """There is at least one leaf, to give the device. `ranges` is empty, or six arrays."""
     if len(leaves) > SLOTS:
         raise ValueError(f"this derivative has {len(leaves)} variables, but at most {SLOTS} are supported")
-    if not ranges and are_plain(leaves, 0) and not _is_recorded(leaves):
+    if not ranges and operators.are_plain(leaves, 0) and not operators.is_recorded(leaves):
         return _evaluate(leaves, (), settings)
     return _OPERATORS[settings.kind]((*(ranges or [None] * RANGES), *leaves, *[None] * (SLOTS - len(leaves))), settings)
 
 
-def _is_recorded(leaves: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and True in [x.requires_grad for x in leaves]
-
-
-def _split(tensors: Tensors) -> tuple[Tensors, list[Tensor]]:
-    return () if tensors[0] is None else tensors[:RANGES], [x for x in tensors[RANGES:] if x is not None]
+def _parsed(tensors: Tensors, given: Sequence[Any]) -> tuple[list[Tensor], Tensors, Settings]:
+    """The arguments of `reduce`, from the operator's."""
+    ranges = () if tensors[0] is None else tensors[:RANGES]
+    return [x for x in tensors[RANGES:] if x is not None], ranges, settings_from(Settings, given)
 
 
 def _fake(tensors: Tensors, given: Sequence[Any]) -> Results:
-    return tuple(allocate(layout, _split(tensors)[1][0].device) for layout in settings_from(Settings, given).layouts)
+    leaves, _, settings = _parsed(tensors, given)
+    return tuple(allocate(layout, leaves[0].device) for layout in settings.layouts)
 
 
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
-    ranges, leaves = _split(tensors)
-    return _evaluate(leaves, ranges, settings_from(Settings, given))
+    return _evaluate(*_parsed(tensors, given))
 
 
 def _evaluate(leaves: Sequence[Tensor], ranges: Tensors, settings: Settings) -> Results:
@@ -127,7 +125,7 @@ def _named(leaves: Sequence[Tensor], call: Call) -> dict[Any, Tensor]:
 
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
-    (ranges, leaves), settings = _split(call.tensors), settings_from(Settings, call.settings)
+    leaves, ranges, settings = _parsed(call.tensors, call.settings)
     if gradients[0] is None:
         return [None] * len(call.tensors)
     named = _named(leaves, call) | {_GRAD_OUTPUT: gradients[0]}
@@ -150,7 +148,7 @@ def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors
 
 
 def _tangents(call: Call, tangents: Tensors) -> Tensors:
-    (ranges, leaves), settings = _split(call.tensors), settings_from(Settings, call.settings)
+    leaves, ranges, settings = _parsed(call.tensors, call.settings)
     dots = {n: x for n, x in enumerate(tangents[RANGES:]) if x is not None}
     named = _named(leaves, call) | {("tangent", n): x for n, x in dots.items()}
     if (found := _tangent(settings.formula, settings.kind, tuple(dots))) is None:
@@ -162,9 +160,9 @@ def _tangents(call: Call, tangents: Tensors) -> Tensors:
 
 def _batch(size: int, axes: Sequence[int | None], tensors: Tensors, given: Sequence[Any]) -> Results:
     """The batch is one more axis of the space."""
+    leaves, ranges, settings = _parsed(tensors, given)
     if any(axis is not None for axis in axes[:RANGES]):
-        return one_by_one(_OPERATORS[settings_from(Settings, given).kind], size, axes, tensors, given)
-    (ranges, leaves), settings = _split(tensors), settings_from(Settings, given)
+        return one_by_one(_OPERATORS[settings.kind], size, axes, tensors, given)
     leaves = [x[None] if axis is None else x.movedim(axis, 0) for x, axis in zip(leaves, axes[RANGES:], strict=False)]
     reduced, order = (tuple([n + 1 for n in x]) for x in (settings.reduced, settings.order))
     batched = settings._replace(sizes=(size, *settings.sizes), reduced=reduced, order=order and (0, *order))

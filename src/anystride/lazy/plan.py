@@ -13,6 +13,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from anystride.core.axes import typical_sizes
 from anystride.core.layouts import Layout, Shape, moving_strides
@@ -23,12 +24,18 @@ from anystride.lazy.problem import SELECTING, Settings
 MOST_LANES, MOST_ROWS = 256, 48
 """Entries of those axes in one task."""
 _FEWEST_ROWS = 5  # of a GEMM
+_Side = TypeVar("_Side")
 
 
 class Varies(enum.IntFlag):
     NOWHERE, LANES, INNER, ROWS = 0, 1, 2, 4
     PAIRS = LANES | INNER
     ROWS_AND_INNER = ROWS | INNER
+
+    def sides(self, lanes: _Side, inner: _Side, rows: _Side, neither: _Side) -> list[_Side]:
+        """From something for each role, those for the rows and the columns of a tile that varies so."""
+        along = [x for role, x in ((Varies.ROWS, rows), (Varies.INNER, inner), (Varies.LANES, lanes)) if role in self]
+        return [neither, neither, *along][-2:]
 
 
 @dataclass(frozen=True)

@@ -67,18 +67,13 @@ class LazyTensor(Expression):
     """
 
     @staticmethod
-    def _returned(x: Any) -> Any:
-        """How a front end makes its own kind of array of a tensor."""
+    def _returned(x: Any, out: Any = None) -> Any:
+        """How a front end makes its own kind of array of a result. With `out`, `x` is its destination, now written."""
         return x
 
     @staticmethod
     def _destination(out: Any) -> Any:
         """The tensor into which a front end has a result written, when it is given `out`."""
-        return out
-
-    @staticmethod
-    def _delivered(out: Any, destination: Tensor) -> Any:
-        """`out`, once it holds what was written."""
         return out
 
     sum, min, max, argmin, argmax = map(_reduction, ("sum", "min", "max", "argmin", "argmax"))
@@ -328,17 +323,12 @@ class Deferred:
             check_out(out, bound, name, self._side, self._keep, self._last)
 
         if is_sharded(*bound.leaves):
-            result = sharded_reduction(
-                lambda x: self._reduce(x, options), bound, self._side, name, bool(options.ranges)
-            )
+            result = sharded_reduction(self._reduce, bound, options, self._side, name)
         else:
             result = self._reduce(bound, options)
-        if self._last is not None and not self._last:
+        if self._last == ():
             result = result[..., 0]
-        if out is not None:
-            return type(formula)._delivered(options.out, out.copy_(result))
-        returned = type(formula)._returned
-        return returned(result) if isinstance(result, Tensor) else tuple(map(returned, result))
+        return type(formula)._returned(result if out is None else out.copy_(result), options.out)
 
     def _reduce(self, bound: Bound, options: Options) -> Any:
         call, name = Call(bound, self._side, options), self._name

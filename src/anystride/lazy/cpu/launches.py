@@ -14,7 +14,7 @@ from anystride.jit import Grid, Scratch
 from anystride.jit.kernel import slice_work
 from anystride.jit.target import selected
 from anystride.lazy.cpu.kernel import kernel_for
-from anystride.lazy.plan import MOST_LANES, Varies, plan_reduction
+from anystride.lazy.plan import MOST_LANES, plan_reduction
 from anystride.lazy.problem import SELECTING, Settings
 from anystride.lazy.ranges import Blocks
 
@@ -65,16 +65,9 @@ def reduce(
         row, column = (0 if axis is None else moving[axis] for axis in axes)
         return x.strided((moving[-1], row, column), sum(index * moving[n] for n, index in point.items()))
 
-    block_axes = {
-        Varies.NOWHERE: (None, None),
-        Varies.LANES: (None, roles.lanes),
-        Varies.INNER: (None, roles.inner),
-        Varies.ROWS_AND_INNER: (roles.rows, roles.inner),
-        Varies.PAIRS: (roles.inner, roles.lanes),
-    }
     used = [leaves[n] for n in roles.leaves]
     arguments = {
-        "leaves": [placed(x, *block_axes[varies]) for x, varies in zip(used, roles.schedule.leaves, strict=True)],
+        "leaves": [placed(x, *y.sides(*roles.axes, None)) for x, y in zip(used, roles.schedule.leaves, strict=True)],
         "result": placed(results[0], roles.rows, roles.lanes),
         "row_max": placed(results[1], None, roles.lanes) if settings.kind == "softmax" else None,
         "indices": placed(results[1], None, roles.lanes) if settings.kind in SELECTING else None,

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from anystride.core.division import ceil_div
+from anystride.core.layouts import Shape
 from anystride.expr.cpu import NARROW, spills
 from anystride.expr.functions import FUNCTIONS
 from anystride.expr.graph import Node, from_text, ordered
@@ -64,11 +65,8 @@ class Tiles:
 
     def _is_tiled(self, terms: Node) -> bool:
         cone = ordered([terms], set(self.stored))
-        return (
-            terms.width > NARROW
-            and all(x.width == terms.width or not x.arguments for x in cone)
-            and all(x.op in FUNCTIONS or x.op == "constant" for x in cone)
-        )
+        elementwise = all(x.op == "constant" or (x.op in FUNCTIONS and x.width == terms.width) for x in cone)
+        return terms.width > NARROW and elementwise
 
     def _shrink(self) -> bool:
         """Halve the side that saves most."""
@@ -85,14 +83,9 @@ class Tiles:
         return saved > self.size // 8
 
     def _lay_out(self) -> int:
-        shapes = {
-            Varies.NOWHERE: (1, 1),
-            Varies.LANES: (1, self.block),
-            Varies.INNER: (1, self.inner),
-            Varies.ROWS_AND_INNER: (self.rows, self.inner),
-            Varies.PAIRS: (self.inner, self.block),
+        wanted: dict[Hashable, Shape] = {
+            x: (x.width, *self.varies[x].sides(self.block, self.inner, self.rows, 1)) for x in self.stored
         }
-        wanted: dict[Hashable, tuple[int, int, int]] = {x: (x.width, *shapes[self.varies[x]]) for x in self.stored}
         wanted |= dict.fromkeys((*self.tiled, *self.early), (1, self.inner, self.panel))
         for node in self.varies:
             if (spilled := spills(node)) is not None:
