@@ -90,6 +90,18 @@ def test_a_selection_copies_no_variable_for_its_gradient(dtype, select):
     assert_close(gradient, torch.autograd.grad(expected.sum(), exact)[0], 2e-2)
 
 
+@pytest.mark.parametrize("N", [2, 9])
+def test_derivatives_of_picks_that_repeat(N):
+    def least(x, y):
+        return Vi(x).sqdist(Vj(y)).min(1).sin().sum()
+
+    x, y = (0.01 * torch.randn(3, 2, dtype=torch.float64)).requires_grad_(), randn(N, 2, dtype=torch.float64)
+    assert gradcheck(least, (x, y), check_forward_ad=True) and gradgradcheck(least, (x, y))
+    batch = torch.stack([x, x + 1]).detach()
+    each = [torch.autograd.grad(least(sample, y), y)[0] for sample in batch]
+    torch.testing.assert_close(vmap(grad(least, 1), (0, None))(batch, y), torch.stack(each))
+
+
 @pytest.mark.parametrize("N", [2, 20_000])
 def test_many_picks_of_one_row_lose_no_digits(N):
     y = torch.arange(N, dtype=torch.float32)[:, None].requires_grad_()

@@ -23,7 +23,8 @@ def pick(x: Tensor, indices: Tensor) -> Tensor:
 def _gather(tensors: Sequence[Any], _: Sequence[Any]) -> Results:
     x, indices = tensors
     if x.is_neg():  # PyTorch would first negate a copy of the whole.
-        stored = x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+        stored = torch.empty(0, dtype=x.dtype, device=x.device)
+        stored.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
         return (pick(stored, indices).neg_(),)
     return (x.expand(*indices.shape[:-1], -1, -1).gather(-2, indices[..., None].expand(*indices.shape, x.shape[-1])),)
 
@@ -55,7 +56,9 @@ def _backward(call: Call, gradients: Tensors, _: Sequence[bool]) -> Tensors:
 
 
 def _summed(terms: Tensor, rows: Tensor, count: int) -> Tensor:
-    return terms.new_zeros(()).expand(count, terms.shape[1]).scatter_add(0, rows[:, None].expand_as(terms), terms)
+    """`scatter_add` would keep a float32 copy of a result that has a half dtype."""
+    like = terms[:0] + rows[:0, None]  # Under `vmap`, the zeros must be batched if either of these is.
+    return like.new_zeros(count, terms.shape[1]).index_put_((rows,), terms, accumulate=True)
 
 
 def _tangents(call: Call, tangents: Tensors) -> Tensors:
