@@ -57,10 +57,6 @@ def spaced(x: Tensor, kind: int) -> Tensor:
     return x.unsqueeze(-2 - kind) if kind != PARAMETER else (x if x.ndim else x[None])[..., None, None, :]
 
 
-def sources_of(roots: Sequence[Node]) -> list[Source]:
-    return list(dict.fromkeys(node.detail.source for node in ordered(roots) if node.op == "leaf"))
-
-
 def given(placeholders: Sequence[Source], arguments: Sequence[object]) -> dict[Source, Tensor]:
     """Each placeholder's tensor among a call's arguments."""
     count = 1 + max([-1, *[source.position or 0 for source in placeholders]])
@@ -74,7 +70,7 @@ def given(placeholders: Sequence[Source], arguments: Sequence[object]) -> dict[S
         check_operands({name: x})
         assert isinstance(x, Tensor)
         if x.is_complex():
-            raise TypeError(f"{name} has type {x.dtype}, but a real one is expected")
+            raise TypeError(f"{name} has dtype {x.dtype}, but a real one is expected")
         if (x.shape[-1] if x.ndim else 1) != source.width or (source.kind != PARAMETER and x.ndim < 2):
             expected = ("(..., M, {})", "(..., N, {})", "(..., {})")[source.kind].format(source.width)
             raise ValueError(f"{name} has shape {tuple(x.shape)}, but {expected} is expected")
@@ -91,6 +87,7 @@ class Formulas:
         self.roots, self.nodes = roots, ordered(roots)
         self.text, keys = to_text(roots, nodes=self.nodes)
         self.variables: list[Variable] = keys
+        self.sources = [x.source for x in self.variables]
 
 
 class Bound(NamedTuple):
@@ -108,18 +105,23 @@ class Bound(NamedTuple):
     compute_dtype: torch.dtype
 
 
+def spanned(sizes: Shape, tensors: Mapping[Source, Tensor]) -> Shape:
+    """A formula's sizes, once its placeholders have these tensors."""
+    for source, x in tensors.items():
+        own = tuple(x.shape[:-1])
+        if (wider := broadcast(sizes, own)) is None:
+            raise ValueError(f"argument {source.position} spans {own}, which does not fit the others' {sizes}")
+        sizes = wider
+    return sizes
+
+
 def bind(formulas: Formulas, sizes: Shape, tensors: Mapping[Source, Tensor], double: bool) -> Bound:
     """`tensors` has the placeholders'. Numbers become a tensor, so that new values compile nothing."""
     refuse_jit_tracing("lazy reductions")
     nodes, text = formulas.nodes, formulas.text
     if len(nodes) > MOST_NODES:
         raise ValueError(f"the formula has {len(nodes)} operations, but at most {MOST_NODES} are expected")
-    for source, x in tensors.items():
-        if (wider := broadcast(sizes, tuple(x.shape[:-1]))) is None:
-            raise ValueError(
-                f"argument {source.position} spans {tuple(x.shape[:-1])}, which does not fit the others' {sizes}"
-            )
-        sizes = wider
+    sizes = spanned(sizes, tensors)
 
     views: dict[Variable, Tensor] = {}
     plain: list[float] = []
@@ -175,12 +177,12 @@ def _common(tensors: Sequence[Tensor]) -> tuple[torch.dtype, torch.device]:
     for x in tensors:
         if x.dtype not in REAL:
             raise TypeError(
-                f"a variable has type {x.dtype}, but a floating, complex, integer or boolean one is expected"
+                f"a variable has dtype {x.dtype}, but a floating, complex, integer or boolean one is expected"
             )
     deciding = [x for x in tensors if x.numel() != 1] or tensors
     device = check_operands({f"variable {n}": x for n, x in enumerate(deciding)}) if tensors else CPU
     dtypes = {x.dtype for x in deciding if x.dtype in FLOATING} or {x.dtype for x in tensors if x.dtype in FLOATING}
     if len(dtypes) > 1 and deciding is not tensors and not autocast_type(device.type):
-        raise TypeError(f"the variables have the types {sorted(map(str, dtypes))}, but one floating type is expected")
+        raise TypeError(f"the variables have the dtypes {sorted(map(str, dtypes))}, but one floating dtype is expected")
     widest = torch.float64 if torch.float64 in dtypes else torch.float32
     return dtypes.pop() if len(dtypes) == 1 else widest if dtypes else torch.get_default_dtype(), device
