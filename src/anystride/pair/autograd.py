@@ -1,27 +1,22 @@
 """The fused operators."""
 
-from anystride.pair import reference, steps
-from anystride.pair.problem import (
-    PAIR_BIAS,
-    PROJECTION,
-    UPDATE,
-    Settings,
-    pair_bias_layouts,
-    projection_layouts,
-    update_layouts,
-)
+from functools import partial
+
+from anystride.pair import problem, reference, steps
 from anystride.runtime.fused import Definition, register
 
-_SCHEMA = "float eps, ScalarType dtype, str backend, bool incoming, bool centred, str precision"
+_definition = partial(
+    Definition,
+    saved=(),
+    settings=problem.Settings,
+    schema="float eps, ScalarType dtype, str backend, bool incoming, bool centred, str precision",
+)
 
 pair_bias = register(
-    Definition(
+    _definition(
         name="pair_bias",
-        operands=PAIR_BIAS,
-        saved=(),
-        settings=Settings,
-        schema=_SCHEMA,
-        layouts=pair_bias_layouts,
+        operands=problem.PAIR_BIAS,
+        layouts=problem.pair_bias_layouts,
         formula=reference.pair_bias,
         gradient_formula=reference.pair_bias_gradients,
         plan=steps.pair_bias,
@@ -29,13 +24,11 @@ pair_bias = register(
     )
 )
 triangle_update = register(
-    Definition(
+    _definition(
         name="triangle_update",
-        operands=UPDATE,
+        operands=problem.UPDATE,
         saved=("ab", "t"),
-        settings=Settings,
-        schema=_SCHEMA,
-        layouts=update_layouts,
+        layouts=problem.update_layouts,
         formula=reference.update,
         gradient_formula=reference.update_gradients,
         plan=steps.update,
@@ -43,13 +36,10 @@ triangle_update = register(
     )
 )
 projection = register(
-    Definition(
+    _definition(
         name="gated_projection",
-        operands=PROJECTION,
-        saved=(),
-        settings=Settings,
-        schema=_SCHEMA,
-        layouts=projection_layouts,
+        operands=problem.PROJECTION,
+        layouts=problem.projection_layouts,
         formula=reference.projection,
         gradient_formula=reference.projection_gradients,
         plan=steps.projection,

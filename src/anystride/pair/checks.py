@@ -1,7 +1,6 @@
-"""Checks of shapes and types that the pair operators share."""
+"""Checks of shapes and dtypes that the pair operators share."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,19 +9,13 @@ from anystride.core import backends
 from anystride.core.operands import HALF, REAL, autocast_type, check_operands, real_number, result_type
 
 
-class Checked(NamedTuple):
-    dtype: torch.dtype
-    """The result's."""
-    backend: str
-
-
 def check_tensors(
-    leading: Mapping[str, Tensor],
-    others: Mapping[str, Tensor | None],
-    required: tuple[str, ...],
-    backend: str | None,
-) -> Checked:
-    """The `leading` tensors give the result's type. The others may be float32 instead, and a mask of any real type."""
+    leading: Mapping[str, Tensor], others: Mapping[str, Tensor | None], required: tuple[str, ...], backend: str | None
+) -> tuple[torch.dtype, str]:
+    """Return the result's dtype and the back end.
+
+    The `leading` tensors give that dtype. The others may be float32 instead, and a mask of any real dtype.
+    """
     for name in required:
         if others[name] is None:
             raise TypeError(f"{name} is None, but a tensor is expected")
@@ -33,11 +26,11 @@ def check_tensors(
     for name, x in given.items():
         if name == "mask":
             if x.dtype not in REAL:
-                raise TypeError(f"mask has type {x.dtype}, but a boolean, integer or floating one is expected")
+                raise TypeError(f"mask has dtype {x.dtype}, but a boolean, integer or floating one is expected")
         elif x.dtype not in (torch.float32, dtype) and not (dtype == autocast and x.dtype in HALF):
             first, like = next(iter(leading.items()))
-            raise TypeError(f"{name} has type {x.dtype}, but float32 or {first}'s type, {like.dtype}, is expected")
-    return Checked(dtype, backends.choose(backend, device))
+            raise TypeError(f"{name} has dtype {x.dtype}, but float32 or {first}'s dtype, {like.dtype}, is expected")
+    return dtype, backends.choose(backend, device)
 
 
 def check_rank(name: str, tensor: Tensor, axes: str) -> None:
@@ -55,10 +48,3 @@ def checked_eps(eps: float) -> float:
     if eps < 0:
         raise ValueError(f"eps is {eps}, but a number that is not negative is expected")
     return eps
-
-
-def checked_inf(inf: float) -> float:
-    inf = real_number("inf", inf)
-    if abs(inf) > torch.finfo(torch.float32).max:
-        raise ValueError(f"inf is {inf}, but a number that is finite in float32 is expected")
-    return inf

@@ -13,7 +13,7 @@ from anystride.core.layouts import Shape
 from anystride.core.operands import compute_type, flag, integer, real_number
 from anystride.core.sharding import is_sharded
 from anystride.pair.autograd import pair_bias
-from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps, checked_inf
+from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps
 from anystride.pair.problem import Settings, product_type
 from anystride.pair.sharded import sharded_pair_bias
 
@@ -94,10 +94,8 @@ def attention_pair_bias(
         raise ValueError(
             f"multiplicity is {multiplicity}, but s has {s.shape[0]} samples for z's batch of {structures}"
         )
-    inf, eps, returns = checked_inf(inf), checked_eps(eps), flag("return_z_proj", return_z_proj)
-    scale = None if attn_scale is None else real_number("attn_scale", attn_scale)
-
-    settings = problem.Settings(scale, None, None, None, 0.0, product_type(dtype, backend), backend, inf)
+    settings = attention_settings(attn_scale, inf, dtype, backend)
+    eps, returns = checked_eps(eps), flag("return_z_proj", return_z_proj)
 
     def compute(x: Mapping[str, Any]) -> Sequence[Tensor]:
         z, structures = x["z"], x["z"].shape[0]
@@ -108,12 +106,9 @@ def attention_pair_bias(
             projection = z if cached else z.movedim(-1, 1)
         mask = mask_by_sample(x["mask"], structures, copies)
         samples = [x[name].unflatten(0, (structures, copies)) for name in "qkv"]
-        attended = attention((*samples, mask, projection[:, None], None), settings)[0]
-        result = Output(*[x[name] for name in Output._fields]).apply(x["s"], attended.flatten(0, 1), dtype, backend)
-        return [
-            result,
-            *([returned_projection(projection, projects, mask, copies, inf, upcast, backend)] if returns else []),
-        ]
+        weights = Output(*[x[name] for name in Output._fields])
+        result = gated_attention(x["s"], samples, mask, projection, weights, settings).to(dtype)
+        return [result, returned_projection(projection, projects, mask, copies, settings)] if returns else [result]
 
     operands = {"s": s, "q": q, "k": k, "v": v, **others}
     if is_sharded(*operands.values()):
@@ -138,14 +133,28 @@ class Output(NamedTuple):
         check_shape("w_proj_o", self.w_proj_o, "(Dout, H·DH)", self.w_proj_o.shape[0], inner)
         check_shape("b_proj_o", self.b_proj_o, "(Dout,)", self.w_proj_o.shape[0])
 
-    def apply(self, s: Tensor, attended: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
-        split = attended.shape[1], attended.shape[3]
-        gate = contract("rud,hed->ruhe", s, self.w_proj_g.unflatten(0, split), attended.dtype, backend)
-        if self.b_proj_g is not None:
-            gate = gate + self.b_proj_g.unflatten(0, split)
-        gated = gate.sigmoid() * attended.transpose(1, 2)
-        result = contract("ruhe,ohe->ruo", gated, self.w_proj_o.unflatten(1, split), attended.dtype, backend)
-        return (result if self.b_proj_o is None else result + self.b_proj_o).to(dtype)
+
+def attention_settings(attn_scale: float | None, inf: float, dtype: torch.dtype, backend: str) -> problem.Settings:
+    """Check the two options. `dtype` is the output's."""
+    inf = real_number("inf", inf)
+    if abs(inf) > torch.finfo(torch.float32).max:
+        raise ValueError(f"inf is {inf}, but a number that is finite in float32 is expected")
+    scale = None if attn_scale is None else real_number("attn_scale", attn_scale)
+    return problem.Settings(scale, None, None, None, 0.0, product_type(dtype, backend), backend, inf)
+
+
+def gated_attention(
+    s: Tensor, qkv: Sequence[Tensor], mask: Tensor | None, bias: Tensor, weights: Output, settings: problem.Settings
+) -> Tensor:
+    """The output, not yet cast. q, k and v are (B, M, H, tokens, DH), and the bias is (B, H, U, V)."""
+    attended = attention((*qkv, mask, bias[:, None], None), settings)[0].flatten(0, 1)
+    split = attended.shape[1], attended.shape[3]
+    gate = contract("rud,hed->ruhe", s, weights.w_proj_g.unflatten(0, split), settings.dtype, settings.backend)
+    if weights.b_proj_g is not None:
+        gate = gate + weights.b_proj_g.unflatten(0, split)
+    gated = gate.sigmoid() * attended.transpose(1, 2)
+    result = contract("ruhe,ohe->ruo", gated, weights.w_proj_o.unflatten(1, split), settings.dtype, settings.backend)
+    return result if weights.b_proj_o is None else result + weights.b_proj_o
 
 
 def mask_by_sample(mask: Tensor | None, structures: int, copies: int) -> Tensor | None:
@@ -156,16 +165,18 @@ def mask_by_sample(mask: Tensor | None, structures: int, copies: int) -> Tensor 
 
 
 def returned_projection(
-    projection: Tensor, fresh: bool, mask: Tensor | None, copies: int, inf: float, dtype: torch.dtype, backend: str
+    projection: Tensor, fresh: bool, mask: Tensor | None, copies: int, settings: problem.Settings
 ) -> Tensor:
     """The second result: the projection for each sample, with its mask's penalty, contiguous."""
+    dtype = compute_type(settings.dtype)
     if not (fresh and projection.is_contiguous()) or (copies != 1 and mask is None):
         shared = projection[:, None].expand(-1, copies if mask is None else 1, -1, -1, -1)
-        projection = contract("bmhuv->bmhuv", shared, None, dtype, backend).flatten(0, 1)
+        projection = contract("bmhuv->bmhuv", shared, None, dtype, settings.backend).flatten(0, 1)
     if mask is None:
         return projection
+    assert settings.penalty is not None
     kept = mask.expand(-1, copies, -1, -1, -1).to(dtype, copy=True, memory_format=torch.contiguous_format)
-    return (projection[:, None] + (kept - 1) * inf).flatten(0, 1)
+    return (projection[:, None] + (kept - 1) * settings.penalty).flatten(0, 1)
 
 
 def _check_single(s: Tensor, q: Tensor, k: Tensor, v: Tensor, heads: int) -> None:

@@ -8,11 +8,11 @@ The gate and the mask may be absent. Pair bias takes this step once, and the tri
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from anystride.core.axes import Axis, merged
 from anystride.core.layouts import Layout, Shape, dense, dense_strides, memory_order
 from anystride.core.operands import compute_type
 
@@ -24,18 +24,10 @@ SIDES = ("value", "gate")
 PROJECTION = (*(f"{side}_{name}" for side in SIDES for name in BRANCH), "mask")
 """The operands of a projection. A gate with no source of its own reads the value's."""
 
-FORWARD = (*PROJECTION, "result")
-BACKWARD = (*FORWARD, "grad_result", *(f"grad_{name}" for name in PROJECTION))
-MOVING = (
-    "value_source",
-    "gate_source",
-    "mask",
-    "result",
-    "grad_result",
-    "grad_value_source",
-    "grad_gate_source",
-    "grad_mask",
-)
+BACKWARD = (*PROJECTION, "result", "grad_result", *(f"grad_{name}" for name in PROJECTION))
+"""The tensors of its backward. Those of forward end with the result."""
+SOURCES = ("value_source", "gate_source")
+MOVING = (*SOURCES, "mask", "result", "grad_result", *(f"grad_{name}" for name in SOURCES), "grad_mask")
 """The tensors that are (positions..., features). A mask has one feature."""
 
 PAIR_BIAS = ("z", "w_ln_z", "b_ln_z", "w_proj_z", "b_proj_z")
@@ -61,19 +53,28 @@ class Settings(NamedTuple):
     """How a GPU multiplies float32, if not as PyTorch's setting says: "ieee", "tf32", "tf32x3" or "bfloat16"."""
 
 
-@dataclass(frozen=True)
-class Steps(Generic[_Part]):
-    """The operands of the triangle update's two projections."""
-
-    entering: Sequence[_Part | None]
-    leaving: Sequence[_Part | None]
-
-
-def update_steps(operands: Sequence[_Part | None], t: _Part | None) -> Steps[_Part]:
-    """Deal out the update's operands, or their gradients."""
+def update_steps(operands: Sequence[_Part], t: _Part) -> tuple[Sequence[_Part | None], Sequence[_Part | None]]:
+    """Deal out the update's operands, or their gradients, to the projection before the product and the one after."""
     x, mask, *parameters = operands
     norm_in, p_in, g_in, norm_out, p_out, g_out = (parameters[n : n + 2] for n in range(0, len(parameters), 2))
-    return Steps((x, *norm_in, *p_in, None, *norm_in, *g_in, mask), (t, *norm_out, *p_out, x, *norm_in, *g_out, None))
+    return (x, *norm_in, *p_in, None, *norm_in, *g_in, mask), (t, *norm_out, *p_out, x, *norm_in, *g_out, None)
+
+
+def result_shape(layouts: Mapping[str, Layout]) -> Shape:
+    return layouts["grad_result" if "grad_result" in layouts else "result"].shape
+
+
+def source_features(layouts: Mapping[str, Layout]) -> dict[str, int]:
+    """Of each side that is present."""
+    return {side: layouts[f"{side}_weight"].shape[1] for side in SIDES if f"{side}_weight" in layouts}
+
+
+def position_axes(layouts: Mapping[str, Layout]) -> list[Axis]:
+    """The iteration space, with a stride for each of the MOVING tensors."""
+    return merged(
+        Axis(size, tuple([layouts[name].strides[n] if name in layouts else 0 for name in MOVING]))
+        for n, size in enumerate(layouts["value_source"].shape[:-1])
+    )
 
 
 def check_projection(layouts: Mapping[str, Layout], result: Shape) -> None:
@@ -82,7 +83,7 @@ def check_projection(layouts: Mapping[str, Layout], result: Shape) -> None:
     for side in SIDES:
         width = layouts.get(f"{side}_source", layouts["value_source"]).shape[-1]
         shapes = (*result[:-1], width), (width,), (width,), (result[-1], width), result[-1:]
-        expected |= {f"{side}_{name}": shape for name, shape in zip(("source", *PARAMETERS), shapes, strict=True)}
+        expected |= {f"{side}_{name}": shape for name, shape in zip(BRANCH, shapes, strict=True)}
     for name, layout in layouts.items():
         if layout.shape != expected[name.removeprefix("grad_")]:
             raise ValueError(f"{name} has shape {layout.shape}, but {expected[name.removeprefix('grad_')]} is expected")

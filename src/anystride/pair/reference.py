@@ -1,5 +1,5 @@
 """The fused steps in plain PyTorch: the specification, the `reference` back end, and every back end's forward mode
-and higher derivatives. All is differentiable, and is computed in the accumulation type."""
+and higher derivatives. All is differentiable, and is computed in the accumulation dtype."""
 
 import math
 
@@ -48,11 +48,11 @@ def update_gradients(operands: Tensors, grad_output: Tensor, settings: Settings)
 
 def _update(operands: Tensors, settings: Settings) -> tuple["_Gated", Tensor, "_Gated"]:
     operands = _widened(operands, settings)
-    entering = _Gated(update_steps(operands, None).entering, settings)
+    entering = _Gated(update_steps(operands, None)[0], settings)
     a, b = entering.result.tensor_split(2, -1)
     of_a, of_b, of_t = triangle_labels(a.ndim, settings.incoming)
     t = torch.einsum(a, of_a, b, of_b, of_t)
-    return entering, t, _Gated(update_steps(operands, t).leaving, settings)
+    return entering, t, _Gated(update_steps(operands, t)[1], settings)
 
 
 def _widened(operands: Tensors, settings: Settings) -> Tensors:

@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
-from anystride.attention import problem
-from anystride.attention.autograd import attention
 from anystride.contraction.autograd import contract
-from anystride.core.operands import compute_type, flag, integer, real_number, without_autocast
+from anystride.core.operands import compute_type, flag, integer, without_autocast
+from anystride.pair import pair_bias as shared
 from anystride.pair.autograd import pair_bias
-from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps, checked_inf
-from anystride.pair.pair_bias import Output, check_pair, mask_by_sample, returned_projection
-from anystride.pair.problem import Settings, product_type
+from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps
+from anystride.pair.problem import Settings
 
 
 def self_attention_pair_bias(
@@ -58,7 +56,7 @@ def self_attention_pair_bias(
     matrices = {"w_proj_q": w_proj_q, "w_proj_k": w_proj_k, "w_proj_v": w_proj_v}
     vectors = {"b_proj_q": b_proj_q, "b_proj_k": b_proj_k, "b_proj_v": b_proj_v}
     vectors |= {"w_ln_q": w_ln_q, "b_ln_q": b_ln_q, "w_ln_k": w_ln_k, "b_ln_k": b_ln_k}
-    of_s, output = {"w_ln_a": w_ln_a, "b_ln_a": b_ln_a}, Output(w_proj_g, b_proj_g, w_proj_o, b_proj_o)
+    of_s, output = {"w_ln_a": w_ln_a, "b_ln_a": b_ln_a}, shared.Output(w_proj_g, b_proj_g, w_proj_o, b_proj_o)
     others = {"pair_repr": pair_repr, "mask": mask, **of_z, **of_s, **matrices, **vectors, **output._asdict()}
     required = ("pair_repr", *matrices, "w_proj_g", "w_proj_o", *["w_proj_z"] * (not cached))
     dtype, backend = check_tensors({"single_repr": single_repr}, others, required, backend)
@@ -71,17 +69,16 @@ def self_attention_pair_bias(
     (samples, tokens, width), heads, inner = single_repr.shape, integer("num_heads", num_heads), w_proj_q.shape[0]
     if heads < 1 or inner % heads:
         raise ValueError(f"num_heads is {heads}, but a divisor of w_proj_q's first size, {inner}, is expected")
-    for group, axes, sizes in (
-        (of_s, "(D,)", [width]),
-        (matrices, "(H·DH, D)", [inner, width]),
-        (vectors, "(H·DH,)", [inner]),
-    ):
-        for name, x in group.items():
-            check_shape(name, x, axes, *sizes)
+    for name, x in of_s.items():
+        check_shape(name, x, "(D,)", width)
+    for name, x in matrices.items():
+        check_shape(name, x, "(H·DH, D)", inner, width)
+    for name, x in vectors.items():
+        check_shape(name, x, "(H·DH,)", inner)
     output.check(inner, width)
-    copies = check_pair(("pair_repr", pair_repr), of_z, mask, (samples, heads, tokens, tokens), cached)
-    inf, eps, returns = checked_inf(inf), checked_eps(eps), flag("return_z_proj", return_z_proj)
-    scale, upcast = None if attn_scale is None else real_number("attn_scale", attn_scale), compute_type(dtype)
+    copies = shared.check_pair(("pair_repr", pair_repr), of_z, mask, (samples, heads, tokens, tokens), cached)
+    settings, upcast = shared.attention_settings(attn_scale, inf, dtype, backend), compute_type(dtype)
+    eps, returns = checked_eps(eps), flag("return_z_proj", return_z_proj)
 
     def normed(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         with without_autocast(x.device.type):
@@ -100,9 +97,7 @@ def self_attention_pair_bias(
     projection = pair_repr
     if not cached:
         projection = pair_bias((pair_repr, *of_z.values()), Settings(eps, upcast, backend, centred=centred))[0]
-    operands = *map(projected, "qkv"), mask_by_sample(mask, pair_repr.shape[0], copies), projection[:, None], None
-    attended = attention(
-        operands, problem.Settings(scale, None, None, None, 0.0, product_type(dtype, backend), backend, inf)
-    )[0]
-    result = output.apply(s, attended.flatten(0, 1), dtype, backend)
-    return result, returned_projection(projection, not cached, None, 1, inf, upcast, backend) if returns else None
+    mask = shared.mask_by_sample(mask, pair_repr.shape[0], copies)
+    qkv = [projected(name) for name in "qkv"]
+    result = shared.gated_attention(s, qkv, mask, projection, output, settings).to(dtype)
+    return result, shared.returned_projection(projection, not cached, None, 1, settings) if returns else None

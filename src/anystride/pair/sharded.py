@@ -11,7 +11,7 @@ from anystride.contraction.autograd import step
 from anystride.core.operators import Tensors
 from anystride.core.sharding import Labels, Shard, on_shards, spelled
 from anystride.pair.autograd import projection, triangle_update
-from anystride.pair.problem import PROJECTION, Settings, product_type, triangle_labels, update_steps
+from anystride.pair.problem import PROJECTION, SOURCES, Settings, product_type, triangle_labels, update_steps
 
 _PAIR_BIAS = {"s": "bu.", "q": "bhu.", "k": "bh..", "v": "bh..", "mask": "b.", "w_proj_o": ".h"}
 _PAIR_BIAS |= {"w_proj_z": "h.", "b_proj_z": "h", "w_proj_g": "h.", "b_proj_g": "h"}
@@ -47,22 +47,18 @@ def sharded_update(operands: Tensors, settings: Settings) -> Tensor:
         return on_shards(lambda shard: triangle_update(shard.tensors, settings)[:1], labelled, [(*batch, None)])[0]
 
     hidden = settings._replace(dtype=product_type(settings.dtype, settings.backend))
-    a, b = _projected(update_steps(operands, None).entering, hidden, 2)
+    a, b = _projected(update_steps(operands, None)[0], hidden, 2)
     shape, order = tuple(a.shape), tuple(range(a.ndim))
     labels = triangle_labels(a.ndim, settings.incoming)
     t = step((a, b), problem.Settings(*labels, shape, order, 1, hidden.dtype, settings.backend))
-    return _projected(update_steps(operands, t).leaving, settings, 1)[0]
+    return _projected(update_steps(operands, t)[1], settings, 1)[0]
 
 
 def _projected(operands: Tensors, settings: Settings, parts: int) -> Sequence[Tensor]:
     """With its features cut into so many parts."""
     assert operands[0] is not None
     positions = tuple(range(operands[0].ndim - 1))
-    labels: dict[str, Labels] = {
-        "value_source": (*positions, None),
-        "gate_source": (*positions, None),
-        "mask": positions,
-    }
+    labels: dict[str, Labels] = {"mask": positions} | dict.fromkeys(SOURCES, (*positions, None))
 
     def local(shard: Shard) -> Sequence[Tensor]:
         return projection(shard.tensors, settings)[0].tensor_split(parts, -1)

@@ -5,17 +5,9 @@ from anystride.contraction.problem import OPERANDS
 from anystride.contraction.programs import plan_contraction
 from anystride.core.layouts import Shape
 from anystride.core.plan import Buffer, Buffers, Plan, by_name
+from anystride.pair import problem
 from anystride.pair.backend import backend_named
-from anystride.pair.problem import (
-    BACKWARD,
-    BRANCH,
-    MOVING,
-    PROJECTION,
-    Settings,
-    check_projection,
-    triangle_labels,
-    update_steps,
-)
+from anystride.pair.problem import BACKWARD, BRANCH, MOVING, PROJECTION, Settings, triangle_labels, update_steps
 
 _UNGATED = (None,) * (len(PROJECTION) - len(BRANCH))
 
@@ -44,10 +36,10 @@ def projection_backward(
 
 def update(plan: Plan, operands: Buffers, results: Buffers, settings: Settings) -> None:
     result, ab, t = filter(None, results)
-    steps = update_steps(operands, t)
-    _project(plan, (*steps.entering, ab), settings)
+    entering, leaving = update_steps(operands, t)
+    _project(plan, (*entering, ab), settings)
     _contract(plan, (*_halves(ab), t), triangle_labels(len(t.shape), settings.incoming), settings)
-    _project(plan, (*steps.leaving, result), settings)
+    _project(plan, (*leaving, result), settings)
 
 
 def update_backward(
@@ -56,27 +48,24 @@ def update_backward(
     """x feeds both projections. The second to be differentiated adds to its gradient, so that only one exists."""
     ab, t = filter(None, saved)
     _clear(plan, gradients[2:])
-    steps, d_t = update_steps(operands, t), plan.empty(t)
-    wanted = update_steps(gradients, d_t)
-    _project(plan, (*steps.leaving, None, grad_output, *wanted.leaving), settings)
-    if not any(wanted.entering):
+    d_t = plan.empty(t)
+    (entering, leaving), (d_entering, d_leaving) = update_steps(operands, t), update_steps(gradients, d_t)
+    _project(plan, (*leaving, None, grad_output, *d_leaving), settings)
+    if not any(d_entering):
         return
     d_ab = plan.empty(ab)
-    (a, b), (d_a, d_b), (of_a, of_b, of_t) = (
-        _halves(ab),
-        _halves(d_ab),
-        triangle_labels(len(t.shape), settings.incoming),
-    )
+    (a, b), (d_a, d_b) = _halves(ab), _halves(d_ab)
+    of_a, of_b, of_t = triangle_labels(len(t.shape), settings.incoming)
     _contract(plan, (d_t, b, d_a), (of_t, of_b, of_a), settings)
     _contract(plan, (d_t, a, d_b), (of_t, of_a, of_b), settings)
-    _project(plan, (*steps.entering, ab, d_ab, *wanted.entering), settings, adds=True)
+    _project(plan, (*entering, ab, d_ab, *d_entering), settings, adds=True)
 
 
 def _project(plan: Plan, tensors: Buffers, settings: Settings, adds: bool = False) -> None:
-    """The tensors are those named in FORWARD, or in BACKWARD."""
+    """The tensors are those named in BACKWARD, or in forward only the first of them."""
     named = by_name(BACKWARD[: len(tensors)], tensors)
-    shape = named["grad_result" if "grad_result" in named else "result"].shape
-    check_projection(named, shape)
+    shape = problem.result_shape(named)
+    problem.check_projection(named, shape)
     if 0 not in shape:
         backend_named(settings.backend).project(plan, named, settings, adds)
     else:

@@ -87,7 +87,7 @@ def triangle_attention(
         if mask is not None:
             raise ValueError("mask and kv_lengths are both given, but at most one is expected")
         if kv_lengths.dtype not in INTEGERS:
-            raise TypeError(f"kv_lengths has type {kv_lengths.dtype}, but an integer one is expected")
+            raise TypeError(f"kv_lengths has dtype {kv_lengths.dtype}, but an integer one is expected")
     q, k, v, bias = (x[None] if x.ndim == 4 else x for x in (q, k, v, bias))
     check_rank("q", q, "(B, N, H, Q, D)")
     check_rank("k", k, "(B, N, H, K, D)")

@@ -43,7 +43,7 @@ _GAMMA, _BETA, _D_GAMMA, _D_BETA = range(4)  # the rows of a branch's "norm" scr
 _BIAS, _D_BIAS = range(2)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Side:
     source: MaybeInput
     norm_weight: MaybeInput
@@ -60,7 +60,7 @@ class Side:
     by_result: Tile
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Projection:
     """The arguments of both kernels."""
 
@@ -75,7 +75,7 @@ class Projection:
     centred: Flag
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Gradients:
     source: MaybeOutput
     norm_weight: MaybeOutput

@@ -25,7 +25,7 @@ from anystride.jit import (
 )
 from anystride.pair.cpu.branch import Branch, DifferentiatedBranch, Gradients, Projection
 from anystride.pair.cpu.tiles import Positions, Walk, tiles
-from anystride.pair.problem import MOVING, SIDES
+from anystride.pair.problem import SIDES
 
 
 @Kernel
@@ -39,9 +39,7 @@ def project(x: Projection, walk: Walk, result: Output) -> None:
     mask = x.mask_tile.part(0)
     for side in sides:
         side.pack()
-    for tile, following in tiles(
-        walk, dict(zip(MOVING, (x.value.source, x.gate.source, x.mask, result), strict=False))
-    ):
+    for tile, following in tiles(walk, x.value.source, x.gate.source, x.mask, result):
         _start(x, tile, sides, mask)
         for first, count in _blocks(x):
             value.project(tile, first, count, value.source_lines(following, first == 0))
@@ -77,7 +75,7 @@ def project_backward(
     moving = x.value.source, x.gate.source, x.mask, result, grad_result, of_value.source, of_gate.source, grad_mask
     for side in sides:
         side.pack()
-    for tile, following in tiles(walk, dict(zip(MOVING, moving, strict=True))):
+    for tile, following in tiles(walk, *moving):
         _start(x, tile, sides, mask)
         with when(mask_wanted):
             fill(d_mask, tile.count, 1, constant(0, mask.dtype))

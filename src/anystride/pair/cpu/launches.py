@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from anystride.core.division import ceil_div
 from anystride.core.layouts import dense_strides
 from anystride.core.operands import compute_type
 from anystride.core.plan import Buffer, Plan
@@ -12,7 +13,7 @@ from anystride.jit import Added, Grid, Scratch, at_most
 from anystride.pair.cpu import kernels
 from anystride.pair.cpu.branch import ROWS_TOGETHER
 from anystride.pair.cpu.plan import Tiling, plan_projection
-from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, Settings
+from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, Settings, result_shape, source_features
 
 
 def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: bool) -> None:
@@ -22,8 +23,7 @@ def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: b
     for name in ("mask", "grad_mask"):
         if x := tensors.get(name):
             tensors[name] = x.strided((*x.strides, 1), 0, (*x.shape, 1))
-    width = tensors["grad_result" if backward else "result"].shape[-1]
-    features = {side: tensors[f"{side}_weight"].shape[1] for side in SIDES if f"{side}_weight" in tensors}
+    width, features = result_shape(tensors)[-1], source_features(tensors)
     work = sum((count + 16) * (width + 8) for count in features.values()) * (3 if backward else 1)
     summed = [name for side in SIDES for x in PARAMETERS if (name := f"grad_{side}_{x}") in tensors]
     count = sum(math.prod(tensors[name].shape) for name in summed)
@@ -49,12 +49,21 @@ def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: b
         x = moving[name].strided((planes, rows, moving[name].strides[-1]))
         return Added(x) if adds and name.startswith("grad_") and name.endswith("source") else x
 
-    def branch(side: str) -> dict[str, Any]:
-        own_source = f"{side}_source" in tensors
-        scratch = _scratch(tiling, side in features, own_source, features.get(side, 0), width, backward)
-        return {**{name: block(f"{side}_{name}") for name in BRANCH}, **scratch, "features": features.get(side, 0)}
+    positions = math.prod(tiling.tile) + ROWS_TOGETHER
 
-    positions = tiling.positions + ROWS_TOGETHER
+    def branch(side: str) -> dict[str, Any]:
+        present, own_source, depth = side in features, f"{side}_source" in tensors, features.get(side, 0)
+        return {name: block(f"{side}_{name}") for name in BRANCH} | {
+            "features": depth,
+            "centred": _scratch(own_source * (1 + backward), positions, depth),
+            "scales": _scratch(own_source, 1, positions),
+            "tile": _scratch(present, positions, tiling.block),
+            "norm": _scratch(present, 4, depth),
+            "biases": _scratch(present, 2, width),
+            "by_feature": _scratch(present, depth, width),
+            "by_result": _scratch(2 * present * backward, width, depth),
+        }
+
     arguments: dict[str, Any] = {
         "x": {
             **{side: branch(side) for side in SIDES},
@@ -85,25 +94,13 @@ def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: b
 
 def _axes(tiling: Tiling, moving: Mapping[str, Buffer]) -> list[list[int]]:
     itemsizes = [moving[name].dtype.itemsize if name in moving else 0 for name in MOVING]
-    return [
-        [
-            x.size,
-            x.block,
-            x.programs,
-            *(stride * size * x.block for stride, size in zip(x.strides, itemsizes, strict=True)),
-        ]
-        for x in tiling.axes
-    ]
+    rows = []
+    for axis, length in zip(tiling.axes, tiling.tile, strict=True):
+        steps = [size and stride * size * length for stride, size in zip(axis.strides, itemsizes, strict=True)]
+        rows.append([axis.size, length, ceil_div(axis.size, length), *steps])
+    return rows
 
 
-def _scratch(tiling: Tiling, present: bool, own: bool, features: int, width: int, backward: bool) -> dict[str, Scratch]:
-    positions = tiling.positions + ROWS_TOGETHER
-    return {
-        "centred": Scratch(own * (1 + backward), positions, features),
-        "scales": Scratch(own, 1, positions),
-        "tile": Scratch(present, positions, tiling.block),
-        "norm": Scratch(present, 4, features),
-        "biases": Scratch(present, 2, width),
-        "by_feature": Scratch(present, features, width),
-        "by_result": Scratch(2 * present * backward, width, features),
-    }
+def _scratch(planes: int, rows: int, columns: int) -> Scratch:
+    """A tile that is not used gets no symbolic sizes, whose arithmetic would lengthen the trace."""
+    return Scratch(planes, rows, columns) if planes else Scratch(0, 0, 0)

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
-from anystride.core import axes
+from anystride.core.axes import Axis
 from anystride.core.division import ceil_div, piece_size, threads_for
-from anystride.core.layouts import Layout
+from anystride.core.layouts import Layout, Shape
 from anystride.core.symbolic import sym_max, sym_min
-from anystride.pair.problem import MOVING
+from anystride.pair.problem import MOVING, position_axes, result_shape
 
 _TILE_BYTES, _MOST_POSITIONS, _FEWEST_POSITIONS = 96 * 512, 192, 12
 _POSITION_MULTIPLE = 48  # whole register tiles and whole cache lines
@@ -21,22 +21,13 @@ _FEWEST_TILES, _MOST_TILES = 4, 256  # in a program: to repay packing the weight
 _PARTIAL_BYTES = 6_000_000  # for each thread
 
 
-@dataclass(frozen=True)
-class Axis(axes.Axis):
-    """Its strides are in each of the MOVING tensors."""
-
-    block: int = 1
-
-    @property
-    def programs(self) -> int:
-        return ceil_div(self.size, self.block)
-
-
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """A tile is a block of the first two axes, its rows and its planes. A program takes consecutive tiles."""
 
     axes: tuple[Axis, ...]
+    tile: Shape
+    """Its length along each axis."""
+    tiles: int
     block: int
     tiles_per_program: int
     num_splits: int
@@ -47,23 +38,15 @@ class Tiling:
     partial_type: torch.dtype
     """Of the splits' copies: float64 if many programs add to one."""
 
-    @property
-    def positions(self) -> int:
-        return self.axes[0].block * self.axes[1].block
-
-    @property
-    def tiles(self) -> int:
-        return math.prod(axis.programs for axis in self.axes)
-
 
 def plan_projection(moving: Mapping[str, Layout], work: int, summed: int, dtype: torch.dtype, threads: int) -> Tiling:
     """`work` is the multiply-adds for one position, and `summed` the elements of the parameters' gradients."""
     widest = sym_max(1, *[x.shape[-1] for name, x in moving.items() if name.endswith("source")])
     positions = sym_max(_FEWEST_POSITIONS, sym_min(_TILE_BYTES // (widest * dtype.itemsize), _MOST_POSITIONS))
-    tiled = _tiled(
-        moving, sym_max(positions // _POSITION_MULTIPLE * _POSITION_MULTIPLE, sym_min(positions, _POSITION_MULTIPLE))
-    )
-    tiles, tile_work = math.prod(axis.programs for axis in tiled), tiled[0].block * tiled[1].block * work
+    positions = sym_max(positions // _POSITION_MULTIPLE * _POSITION_MULTIPLE, sym_min(positions, _POSITION_MULTIPLE))
+    axes, tile = _tiled(moving, positions)
+    tiles = math.prod(ceil_div(axis.size, length) for axis, length in zip(axes, tile, strict=True))
+    tile_work = math.prod(tile) * work
 
     threads = sym_min(threads_for(tiles * tile_work // 2, threads), tiles)
     per_program = sym_max(_FEWEST_TILES, sym_min(_PROGRAM_WORK // tile_work, tiles // (16 * threads), _MOST_TILES))
@@ -76,17 +59,16 @@ def plan_projection(moving: Mapping[str, Layout], work: int, summed: int, dtype:
         )
     steps = programs // num_splits
     per_program = ceil_div(tiles, num_splits * steps)
-    width = moving["grad_result" if "grad_result" in moving else "result"].shape[-1]
+    width = result_shape(moving)[-1]
     block = piece_size(width, ceil_div(width, _BLOCK), 16)
-    return Tiling(tiled, block, per_program, num_splits, steps, threads, per_program * tile_work, partial_type)
+    program_work = per_program * tile_work
+    return Tiling(axes, tile, tiles, block, per_program, num_splits, steps, threads, program_work, partial_type)
 
 
-def _tiled(moving: Mapping[str, Layout], positions: int) -> tuple[Axis, ...]:
+def _tiled(moving: Mapping[str, Layout], positions: int) -> tuple[tuple[Axis, ...], Shape]:
     """A tensor that is denser along its positions than along its features needs a tile to reach along that axis."""
-    sizes, absent = moving["value_source"].shape[:-1], Axis(1, (0,) * len(MOVING))
-    strides = [tuple([moving[name].strides[n] if name in moving else 0 for name in MOVING]) for n in range(len(sizes))]
-    found = axes.merged(map(Axis, sizes, strides))
-    found += [absent] * (2 - len(found))
+    found = position_axes(moving)
+    found += [Axis(1, (0,) * len(MOVING))] * (2 - len(found))
     needs: dict[int, int] = {}
     for name, layout in moving.items():
         stride, axis = min((x.strides[MOVING.index(name)] or math.inf, n) for n, x in enumerate(found))
@@ -98,4 +80,4 @@ def _tiled(moving: Mapping[str, Layout], positions: int) -> tuple[Axis, ...]:
     else:
         length = piece_size(rows.size, ceil_div(rows.size, positions), 16)
         depth = sym_max(1, positions // length)
-    return replace(rows, block=length), replace(planes, block=sym_min(planes.size, depth)), *others
+    return (rows, planes, *others), (length, sym_min(planes.size, depth), *[1] * len(others))

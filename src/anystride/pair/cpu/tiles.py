@@ -29,7 +29,7 @@ _SIZE, _BLOCK, _PROGRAMS, _STEPS = range(4)
 """A row of the table of axes. From `_STEPS` on are the bytes from one block to the next in each moving tensor."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Walk:
     axes: Table
     rank: Int
@@ -75,7 +75,8 @@ class Positions:
         return replace(matrix, strides=(self._rows * matrix.strides[0], *matrix.strides))
 
 
-def tiles(walk: Walk, operands: dict[str, Operand]) -> Iterator[tuple[Positions, Positions]]:
-    """Each of the program's tiles of these moving tensors, and the one after it."""
+def tiles(walk: Walk, *moving: Operand) -> Iterator[tuple[Positions, Positions]]:
+    """Each of the program's tiles, and the one after it. The operands are the first of the MOVING tensors."""
+    operands = dict(zip(MOVING, moving, strict=False))
     for number in loop(walk.first_tile, walk.first_tile + walk.tiles):
         yield Positions(walk, operands, number), Positions(walk, operands, number + 1)

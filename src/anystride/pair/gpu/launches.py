@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core.axes import Axis, merged
 from anystride.core.division import ceil_div
 from anystride.core.layouts import dense
 from anystride.core.operands import compute_type
@@ -16,10 +15,11 @@ from anystride.core.symbolic import sym_max, sym_min
 from anystride.gpu.launch import launch
 from anystride.gpu.machine import machine_for, types_for
 from anystride.gpu.tiling import Tiling, side
-from anystride.gpu.views import View, sizes_of, strides_of, view_of
+from anystride.gpu.views import Slot, sizes_of, strides_of, view_of
+from anystride.pair import problem
 from anystride.pair.gpu import kernels
 from anystride.pair.gpu.branch import Branch, Slices, Strides
-from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, Settings
+from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, SOURCES, Settings
 
 _PARTIAL_BYTES = 16_000_000
 
@@ -33,26 +33,19 @@ def project(plan: Plan, tensors: Mapping[str, Buffer], settings: Settings, adds:
 
 class _Binding:
     def __init__(self, plan: Plan, tensors: Mapping[str, Buffer], settings: Settings) -> None:
-        machine, shape = (
-            machine_for(plan.device),
-            tensors["grad_result" if "grad_result" in tensors else "result"].shape,
-        )
+        machine, shape = machine_for(plan.device), problem.result_shape(tensors)
         self._plan, self._tensors, self._settings, self._machine = plan, tensors, settings, machine
         self._positions, self._width = math.prod(shape[:-1]), shape[-1]
-        self._widths = {side: int(tensors[f"{side}_weight"].shape[1]) for side in SIDES if f"{side}_weight" in tensors}
-        self._moving = [name for name in MOVING if name in tensors]
-        self._axes = merged(
-            Axis(size, tuple([tensors[name].strides[n] for name in self._moving])) for n, size in enumerate(shape[:-1])
-        )
-        sources = [x.dtype for name, x in tensors.items() if name in ("value_source", "gate_source")]
+        self._widths = {side: int(count) for side, count in problem.source_features(tensors).items()}
+        self._axes, self._eps = problem.position_axes(tensors), float(settings.eps)
+        sources = [tensors[name].dtype for name in SOURCES if name in tensors]
         self._types = types_for(machine, settings.dtype, sources, tensors.values(), (), settings.precision or None)
-        gate = self._branch("gate") if "gate" in self._widths else None
         self._projection = kernels.Projection(
             self._branch("value"),
-            gate,
-            self._view("gate_source" if "gate_source" in tensors else "value_source"),
-            self._optional("mask"),
-            self._view("grad_result" if "grad_result" in tensors else "result"),
+            self._branch("gate") if "gate" in self._widths else None,
+            self._view("gate_source") or self._view("value_source"),
+            self._view("mask"),
+            self._view("grad_result") or self._view("result"),
             sizes_of(self._axes),
             self._width,
         )
@@ -60,25 +53,25 @@ class _Binding:
     def forward(self) -> None:
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
             programs = ceil_div(self._positions, tiling.rows) * ceil_div(self._width, tiling.columns)
-            return programs, (self._projection, float(self._settings.eps), self._mode(tiling))
+            return programs, (self._projection, self._eps, self._mode(tiling))
 
         launch(self._plan, kernels.project, self._tiling(64, 128), bind)
 
     def backward(self, adds: bool) -> None:
         shares = "gate" in self._widths and "gate_source" not in self._tensors
         if "grad_value_source" in self._tensors or "grad_mask" in self._tensors:
-            self._of_source("value", self._optional("grad_mask"), shares, adds)
+            self._of_source("value", self._view("grad_mask"), shares, adds)
         if "grad_gate_source" in self._tensors:
             self._of_source("gate", None, True, adds)
         for name in SIDES:
             if any(f"grad_{name}_{parameter}" in self._tensors for parameter in PARAMETERS):
                 self._of_parameters(name)
 
-    def _of_source(self, side: str, grad_mask: View | None, of_gate: bool, adds: bool) -> None:
+    def _of_source(self, side: str, grad_mask: Slot, of_gate: bool, adds: bool) -> None:
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
             mode = self._mode(tiling)._replace(of_value=side == "value", of_gate=of_gate, adds=adds)
-            outputs = self._optional(f"grad_{side}_source"), grad_mask
-            return ceil_div(self._positions, tiling.rows), (self._projection, *outputs, float(self._settings.eps), mode)
+            outputs = self._view(f"grad_{side}_source"), grad_mask
+            return ceil_div(self._positions, tiling.rows), (self._projection, *outputs, self._eps, mode)
 
         launch(self._plan, kernels.source_gradient, self._tiling(64, 32), bind)
 
@@ -97,13 +90,7 @@ class _Binding:
             mode = mode._replace(types=self._types.summing(self._positions // num_splits))
             slices = _slices(width, tiling)
             programs = num_splits * ceil_div(self._width, tiling.columns) * slices.padded // slices.depth
-            return programs, (
-                self._projection,
-                *[view_of(x, ()) for x in sums],
-                num_splits,
-                float(self._settings.eps),
-                mode,
-            )
+            return programs, (self._projection, *[view_of(x, ()) for x in sums], num_splits, self._eps, mode)
 
         launch(self._plan, kernels.parameter_sums, start, bind)
         parameters, gradients = ([self._tensors.get(f"{x}{side}_{name}") for name in PARAMETERS] for x in ("", "grad_"))
@@ -123,17 +110,15 @@ class _Binding:
         return kernels.Mode(self._types, tiling, value, gate, self._settings.centred)
 
     def _branch(self, side: str) -> Branch:
-        source, norm_weight, norm_bias, _, bias = (self._optional(f"{side}_{name}") for name in BRANCH)
-        return Branch(source, norm_weight, norm_bias, self._view(f"{side}_weight"), bias, self._widths[side])
+        source, norm_weight, norm_bias, weight, bias = (self._view(f"{side}_{name}") for name in BRANCH)
+        return Branch(source, norm_weight, norm_bias, weight, bias, self._widths[side])
 
-    def _optional(self, name: str) -> View | None:
-        return self._view(name) if name in self._tensors else None
-
-    def _view(self, name: str) -> View:
-        layout = self._tensors[name]
-        if name in self._moving:
+    def _view(self, name: str) -> Slot:
+        if (layout := self._tensors.get(name)) is None:
+            return None
+        if name in MOVING:
             feature = 0 if name.endswith("mask") else layout.strides[-1]
-            return view_of(layout, Strides(strides_of(self._axes, self._moving.index(name)), 0, feature))
+            return view_of(layout, Strides(strides_of(self._axes, MOVING.index(name)), 0, feature))
         return view_of(layout, Strides((), layout.strides[0], layout.strides[-1]))
 
 
