@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layout", action="append", help="try only this layout; may be repeated")
     add("--skip", action="append", metavar="LAYOUT", help="leave this layout out; may be repeated")
     add("--in-place", action="append", type=_operand, metavar="OPERAND", help="an argument that is meant to be written")
-    add("--tolerance", type=float, help="the relative error to allow, in place of each type's own")
+    add("--tolerance", type=float, help="the relative error to allow, in place of each dtype's own")
     add("--seed", type=int, default=0, help="for the target, the gradients and the operator's draws (default: 0)")
     add("--timeout", type=_seconds, default=60.0, metavar="SECONDS", help="after which a call has hung (default: 60)")
 

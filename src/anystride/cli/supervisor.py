@@ -56,7 +56,7 @@ def supervise(target: Target, options: Options, timeout: float, show: Show) -> R
                     case _Death():
                         if pending is None or loaded is None:
                             raise WrongCall(f"{target} stopped outside a call of its operator: {message.detail}")
-                        done.append(_fatal(pending, message))
+                        done.append(_amended(pending, problem=message.problem, detail=message.detail))
                         if not planned:
                             note = "The contiguous call did not return, so the check could not go on."
                             return _report(loaded, plan or Planned([], [], [], []), done, note)
@@ -66,10 +66,9 @@ def supervise(target: Target, options: Options, timeout: float, show: Show) -> R
     return _report(loaded, plan, done)
 
 
-def _fatal(verdict: Verdict, death: _Death) -> Verdict:
-    if verdict.failure is None:
-        return verdict
-    return replace(verdict, failure=replace(verdict.failure, problem=death.problem, detail=death.detail))
+def _amended(verdict: Verdict, **changes: Any) -> Verdict:
+    """With these changes to its failure, if it has one."""
+    return replace(verdict, failure=verdict.failure and replace(verdict.failure, **changes))
 
 
 def _report(loaded: Loaded, plan: Planned, done: list[Verdict], *notes: str) -> Report:
@@ -78,7 +77,7 @@ def _report(loaded: Loaded, plan: Planned, done: list[Verdict], *notes: str) -> 
             return verdict
         (ours, body), (theirs, setup) = verdict.failure.reproducer.split("\n\n", 1), loaded.prelude.split("\n\n", 1)
         imports = "\n".join(dict.fromkeys([*theirs.splitlines(), *ours.splitlines()]))
-        return replace(verdict, failure=replace(verdict.failure, reproducer=f"{imports}\n\n{setup}\n\n{body}"))
+        return _amended(verdict, reproducer=f"{imports}\n\n{setup}\n\n{body}")
 
     return Report(loaded.title, plan.names, map(standing_alone, [*plan.opening, *done]), [*plan.notes, *notes])
 

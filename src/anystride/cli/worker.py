@@ -53,10 +53,8 @@ def work(pipe: Connection, log: str, target: Target, options: Options, done: Seq
     except WrongCall as error:
         pipe.send(error)
         return
-    verdicts = [*examination.opening, *done]
-    for case in examination.cases[len(done) :]:
-        verdicts.append(examination.judge(case, verdicts))
-        pipe.send(verdicts[-1])
+    for verdict in examination.verdicts(done):
+        pipe.send(verdict)
 
 
 def _begin(pipe: Connection, target: Target, options: Options) -> Examination:

@@ -87,13 +87,11 @@ class Case:
     def contiguous_preparation(self, nudge: int | None = None) -> Prepare:
         """For one run on contiguous copies of the same values, or on values nudged from this seed."""
         in_layout, changed = self.preparation(), self.changes_values
-        count = 0
+        seeds = itertools.count((nudge or 0) * 10_007 + 1)
 
         def prepare(slot: Slot, x: Tensor) -> Tensor:
-            nonlocal count
-            count += 1
             x = in_layout(slot, x) if changed else x
-            return plain(x if nudge is None else nudged(x, nudge * 10_007 + count))
+            return plain(x if nudge is None else nudged(x, next(seeds)))
 
         return prepare
 

@@ -23,7 +23,7 @@ class Checker(Options):
         layouts: Try only the layouts of these names.
         skip: Leave out the layouts of these names, such as those that `fn` refuses on purpose.
         in_place: Arguments that `fn` means to write, where the checker cannot tell.
-        tolerance: The relative error to allow, in place of each floating type's own.
+        tolerance: The relative error to allow, in place of each floating dtype's own.
         seed: For the incoming gradients, and for `fn`'s own random draws.
         measure: Also measure each layout's time and memory against contiguous.
     """
@@ -32,9 +32,7 @@ class Checker(Options):
         """See `anystride.testing.check_layouts`."""
         call = Call(fn, args, kwargs)
         examination = Examination(call, self)
-        verdicts = list(examination.opening)
-        for case in examination.cases:
-            verdicts.append(examination.judge(case, verdicts))
+        verdicts = [*examination.opening, *examination.verdicts()]
         return Report(call.name, examination.names, verdicts, examination.notes)
 
     def assert_layouts(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:

@@ -46,7 +46,7 @@ def compare(
 ) -> Mismatch | None:
     """The first value that is wrong, if any is.
 
-    `noise` gives other runs that are as good as the expected one. It is called only past the type's tolerance.
+    `noise` gives other runs that are as good as the expected one. It is called only past the dtype's tolerance.
     With `only_finite`, nothing is asked of an element that is expected to be infinite, NaN or unwritten.
     Without `retry`, an error passes if rounding would explain it in the tensor's larger elements.
     """
@@ -73,7 +73,7 @@ def _pair(name: str, found: Values, expected: Values) -> tuple[Tensor | None, Te
 
 @dataclass
 class _Difference:
-    """Two tensors of one shape and type that are not equal, and the two tests of whether one is wrong."""
+    """Two tensors of one shape and dtype that are not equal, and the two tests of whether one is wrong."""
 
     name: str
     found: Tensor
@@ -101,7 +101,7 @@ class _Difference:
         if excess.max() <= greatest and excess.mean() <= usual:
             return None
         wrong = excess > (greatest if excess.max() > greatest else 0)
-        worst = _index(int(excess.argmax()), excess.shape)
+        worst = _greatest(excess)
         return self._mismatch(wrong, worst, allowed[worst].item() + usual)
 
     def steady_in_small_elements(self, retry: Retry) -> Mismatch | None:
@@ -127,7 +127,7 @@ class _Difference:
             if not suspects.any():
                 return None
             moved = moved or bool(distance(y, self.expected).any())
-        worst = _index(int(self._error.masked_fill(~suspects, 0).argmax()), first.shape)
+        worst = _greatest(self._error.masked_fill(~suspects, 0))
         return self._mismatch(suspects, worst, None) if moved else None
 
     @cached_property
@@ -164,8 +164,9 @@ def distance(x: Tensor, y: Tensor) -> Tensor:
     return apart.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
 
 
-def _index(position: int, shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(position // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
+def _greatest(x: Tensor) -> tuple[int, ...]:
+    position = int(x.argmax())
+    return tuple(position // math.prod(x.shape[axis + 1 :]) % size for axis, size in enumerate(x.shape))
 
 
 def _kind(x: Tensor | None) -> str:

@@ -84,8 +84,11 @@ def looks_fresh(x: Tensor) -> Tensor:
     return torch.zeros_like(x) if x.dtype == torch.bool else x == torch.iinfo(x.dtype).max
 
 
-def wash_free_memory(like: Iterable[Tensor], device: torch.device) -> None:
-    """Leave zeros in the free blocks that the allocator is likely to give next for tensors of these sizes."""
+@contextmanager
+def washed_memory(like: Iterable[Tensor], device: torch.device) -> Iterator[None]:
+    """Fill nothing, and leave zeros in the free blocks that the allocator is likely to give next for these sizes."""
     sizes = [size for x in like for size in [x.nbytes] * max(2, min(64, 2**24 // max(x.nbytes, 1)))]
-    blocks = [torch.zeros(size, dtype=torch.uint8, device=device) for size in sizes]
-    blocks.clear()
+    with fresh_memory_is_nan(fill=False):
+        blocks = [torch.zeros(size, dtype=torch.uint8, device=device) for size in sizes]
+        blocks.clear()
+        yield

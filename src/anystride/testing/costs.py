@@ -8,7 +8,7 @@ import torch
 
 from anystride.testing.cases import Case
 from anystride.testing.conditions import synchronize
-from anystride.testing.findings import Cost, Phase
+from anystride.testing.findings import Cost
 from anystride.testing.memory import MEASURABLE, Allocations, allocations
 from anystride.testing.running import Around, Prepare
 
@@ -23,9 +23,8 @@ def cost_of(case: Case, runner: Runner, device: torch.device) -> Cost:
     pairs: list[tuple[float, float]] = []
     deadline = time.perf_counter() + _SECONDS
     while len(pairs) < _FEWEST_RUNS or (len(pairs) < _MOST_RUNS and time.perf_counter() < deadline):
-        pairs.append(
-            (_seconds(runner, case.preparation(), device), _seconds(runner, case.contiguous_preparation(), device))
-        )
+        in_layout = _seconds(runner, case.preparation(), device)
+        pairs.append((in_layout, _seconds(runner, case.contiguous_preparation(), device)))
     seconds, contiguous = map(min, zip(*pairs, strict=True))
     extra = None
     if device.type in MEASURABLE:
@@ -54,7 +53,7 @@ def _seconds(runner: Runner, prepare: Prepare, device: torch.device) -> float:
     spans = []
 
     @contextmanager
-    def timed(_: Phase) -> Iterator[None]:
+    def timed() -> Iterator[None]:
         synchronize([device] * (device.type != "cpu"))
         start = time.perf_counter()
         yield
@@ -68,7 +67,7 @@ def _bytes(runner: Runner, prepare: Prepare, device: torch.device) -> int:
     phases: list[Allocations] = []
 
     @contextmanager
-    def counted(_: Phase) -> Iterator[None]:
+    def counted() -> Iterator[None]:
         with allocations(device) as allocated:
             phases.append(allocated)
             yield

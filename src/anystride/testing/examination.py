@@ -2,28 +2,33 @@
 
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cache, lru_cache, partial
+from typing import Any
 
 import torch
 
 from anystride.testing import reproducers
 from anystride.testing.calls import ALL, Call, Slot
 from anystride.testing.cases import BASELINE, Case, Member, on_varied_values, plan
-from anystride.testing.comparison import Mismatch, Retry, Values, compare
-from anystride.testing.conditions import fresh_memory_is_nan, looks_fresh, wash_free_memory
+from anystride.testing.comparison import Mismatch, Values, compare
+from anystride.testing.conditions import fresh_memory_is_nan, looks_fresh, washed_memory
 from anystride.testing.costs import allocates_the_gaps, cost_of
 from anystride.testing.findings import PHASES, Failure, Phase, Problem, Verdict
 from anystride.testing.layouts import CONTIGUOUS, FAR_APART
 from anystride.testing.memory import is_profiling
-from anystride.testing.options import Options, chosen_layouts
+from anystride.testing.options import LAYOUT_NAMES, Options
 from anystride.testing.running import Around, Prepare, Run, Write, run
 from anystride.testing.tensors import describe, keeps_axis_order, plain, pooled, widened
 
 Watch = Callable[[Verdict], None]
 """Told, before the function is entered, what the verdict is if it never returns."""
+Noise = Callable[[], Sequence[Run]]
+"""Gives other runs that are as good as the expected one."""
+Retry = Callable[[int], tuple[Run, Run]]
+"""The found and the expected run once more, on the nth of a series of slightly different inputs."""
 
-_NOISE_RUNS = 4
+_NOISE_SEEDS = range(1, 5)
 _UNFILLED_RUNS = 4
 
 
@@ -55,7 +60,14 @@ class Examination:
         """Failures that need no unusual layout."""
         self.notes = list(self._notes(first))
 
-    def judge(self, case: Case, earlier: Sequence[Verdict]) -> Verdict:
+    def verdicts(self, done: Sequence[Verdict] = ()) -> Iterator[Verdict]:
+        """Judge each case after those that are `done`."""
+        earlier = [*self.opening, *done]
+        for case in self.cases[len(done) :]:
+            earlier.append(self._judge(case, earlier))
+            yield earlier[-1]
+
+    def _judge(self, case: Case, earlier: Sequence[Verdict]) -> Verdict:
         """Run one case. Operands that are known to fail are left out where they would only hide or harm."""
         name = case.name
         if case.layout == FAR_APART and (danger := self._danger_far_apart(case, earlier)):
@@ -68,14 +80,14 @@ class Examination:
 
         expected, noise = self._baseline, lambda: self._noise
         if case.changes_values:
-            expected = self._run(case, case.contiguous_preparation(), False)
+            expected = self._run(case, case.contiguous_preparation(), on_trial=False)
             noise = cache(partial(self._noisy_runs, case))
             if expected.error:
                 reason = f"a contiguous copy of these values is rejected too: {_summary(expected.error[1])}"
                 return Verdict(case.name, case.layout, skipped=reason)
         verdict = self._compare(case, self._run(case, case.preparation()), expected, noise)
         if self._options.measure and case.members and not verdict.failure and not verdict.skipped:
-            return Verdict(case.name, case.layout, cost=cost_of(case, partial(self._measured_run, case), self._device))
+            return Verdict(case.name, case.layout, cost=cost_of(case, partial(self._run, case), self._device))
         return verdict
 
     def _danger_far_apart(self, case: Case, earlier: Sequence[Verdict]) -> str | None:
@@ -86,38 +98,27 @@ class Examination:
                 return "a step of 2 already fails, so a vast one could only crash"
         if is_profiling():
             return "a profiler is running, so what vast strides would allocate cannot be measured"
-        if allocates_the_gaps(case, partial(self._measured_run, case)):
+        if allocates_the_gaps(case, partial(self._run, case)):
             return "the function allocates the gaps between elements, which vast strides would make gigabytes"
         return None
 
     # Running
 
-    def _run(self, case: Case, prepare: Prepare, on_trial: bool = True, fill: bool = True, seed: int = 0) -> Run:
-        @contextmanager
-        def around(phase: Phase) -> Iterator[None]:
-            self._announce(case, phase, on_trial)
+    def _run(
+        self, case: Case, prepare: Prepare, around: Around | None = None, on_trial: bool = True, seed: int = 0
+    ) -> Run:
+        """By default fresh memory is filled with NaN. A crash is a failure only if the run is `on_trial`."""
+
+        def enter(phase: Phase) -> AbstractContextManager[object]:
+            if self._watch and on_trial:
+                self._watch(self._failed(case, phase, "crash", ""))
+            elif self._watch:
+                reason = "a contiguous copy of these values never returns either"
+                self._watch(Verdict(case.name, case.layout, skipped=reason))
             # A buffer with the strides of a far-apart operand is harmless only while nothing fills it.
-            with fresh_memory_is_nan(fill and not (on_trial and case.layout == FAR_APART)):
-                yield
+            return around() if around else fresh_memory_is_nan(fill=not (on_trial and case.layout == FAR_APART))
 
-        return run(self._call, prepare, around, self._options.seed + seed, self._outputs)
-
-    def _measured_run(self, case: Case, prepare: Prepare, around: Around) -> None:
-        @contextmanager
-        def announced(phase: Phase) -> Iterator[None]:
-            self._announce(case, phase, on_trial=True)
-            with around(phase):
-                yield
-
-        run(self._call, prepare, announced, self._options.seed, self._outputs)
-
-    def _announce(self, case: Case, phase: Phase, on_trial: bool) -> None:
-        if self._watch and on_trial:
-            self._watch(self._failed(case, phase, "crash", ""))
-        elif self._watch:
-            self._watch(
-                Verdict(case.name, case.layout, skipped="a contiguous copy of these values never returns either")
-            )
+        return run(self._call, prepare, enter, self._options.seed + seed, self._outputs)
 
     def _contiguous_run(self) -> Run:
         record = self._run(BASELINE, BASELINE.preparation())
@@ -130,8 +131,7 @@ class Examination:
 
     def _noisy_runs(self, case: Case) -> list[Run]:
         """Contiguous runs on values that are off by rounding, which show how much rounding can change the results."""
-        seeds = range(1, _NOISE_RUNS + 1)
-        return [self._run(case, case.contiguous_preparation(nudge=n), on_trial=case is BASELINE) for n in seeds]
+        return [self._run(case, case.contiguous_preparation(nudge=n), on_trial=case is BASELINE) for n in _NOISE_SEEDS]
 
     def _varied_runs(self, case: Case, seed: int) -> tuple[Run, Run]:
         """The case and its contiguous run, on other values. The second is also nudged, which breaks ties at random."""
@@ -168,8 +168,8 @@ class Examination:
             before = self._run(BASELINE, on_varied_values(BASELINE.preparation(), seed))
             return after(before, on_varied_values(BASELINE.preparation(), seed)), before
 
-        again = after(first, BASELINE.preparation()).values.get("forward")
-        return again is not None and not compare(again, first.values["forward"], retry=_retry_in("forward", retry))
+        again = after(first, BASELINE.preparation())
+        return "forward" in again.values and not _compare_runs("forward", again, first, retry=retry)
 
     def _select(self, option: str, wanted: Collection[int | str], slots: Collection[Slot], *more: str) -> set[Slot]:
         for key in wanted:
@@ -181,8 +181,8 @@ class Examination:
     def _plan(self) -> list[Case]:
         gradients = {slot: x for slot, x in self._baseline.given.items() if slot.role == "gradient"}
         tensors = self._call.tensors | gradients
-        operands = self._options.operands
-        layouts = chosen_layouts(self._options)
+        operands, chosen = self._options.operands, self._options.layouts or LAYOUT_NAMES
+        layouts = [x for x in LAYOUT_NAMES if x in chosen and x not in self._options.skip]
         written = self._outputs | {x.slot for x in self._baseline.writes if not x.in_gaps}
         cases = plan(tensors, written, self._baseline.declared, layouts)
         if operands is not None:
@@ -220,14 +220,14 @@ class Examination:
                 yield f"Two equal calls differ, so faults of that size go unseen: {mismatch.text}."
                 break
         for phase, values in self._baseline.values.items():
-            noise = partial(_values_in, phase, lambda: self._noise)
+            noise = partial(list, [x.values.get(phase, {}) for x in self._noise])
             for name, x in values.items():
                 if widened(x).any() and not compare({name: torch.zeros_like(x)}, {name: x}, noise):
                     yield f"Rounding changes the {name} so much that even zeros would pass for it."
 
     # Judging a case
 
-    def _compare(self, case: Case, found: Run, expected: Run, noise: Callable[[], Sequence[Run]]) -> Verdict:
+    def _compare(self, case: Case, found: Run, expected: Run, noise: Noise) -> Verdict:
         damage = [x for x in self._damage(found) if x not in self._baseline.writes and x not in expected.writes]
         only_gradients = bool(case.members) and all(x.slot.role == "gradient" for x in case.members)
         retry = lru_cache(maxsize=1)(partial(self._varied_runs, case))
@@ -237,7 +237,7 @@ class Examination:
                     return self._failed(case, phase, "damaged input", _describe_write(write, found))
             if found.error and found.error[0] == phase:
                 return self._failed(case, phase, "error", _summary(found.error[1]))
-            mismatch = self._mismatch(case, found, expected, phase, noise, _retry_in(phase, retry))
+            mismatch = self._mismatch(case, found, expected, phase, noise, retry)
             if not mismatch:
                 continue
             if phase == "forward" and only_gradients:
@@ -250,33 +250,15 @@ class Examination:
         return Verdict(case.name, case.layout)
 
     def _mismatch(
-        self,
-        case: Case,
-        found: Run,
-        expected: Run,
-        phase: Phase,
-        noise: Callable[[], Sequence[Run]],
-        retry: Retry | None = None,
+        self, case: Case, found: Run, expected: Run, phase: Phase, noise: Noise, retry: Retry | None = None
     ) -> Mismatch | None:
         # Changed values may be outside the function's domain, and far-apart runs don't fill fresh memory.
-        only_finite = case.changes_values or case.layout == FAR_APART
-        values = found.values.get(phase, {}), expected.values.get(phase, {})
-        judge = partial(compare, tolerance=self._options.tolerance, only_finite=only_finite)
-        mismatch = judge(*values, partial(_values_in, phase, noise), retry=retry)
+        options = {"only_finite": case.changes_values or case.layout == FAR_APART, "tolerance": self._options.tolerance}
+        mismatch = _compare_runs(phase, found, expected, noise, retry, None, **options)
         if mismatch and phase == "backward" and case.changes_values:
             # Only the sum of the gradients of elements that share memory flows on, and `as_strided` evens them out.
             views = {f"gradient of {slot.name}": x for slot, x in found.given.items()}
-
-            def pool(gradients: Values) -> Values:
-                return {name: pooled(x, views[name]) for name, x in gradients.items()}
-
-            def pool_both(pair: tuple[Values, Values]) -> tuple[Values, Values]:
-                return pool(pair[0]), pool(pair[1])
-
-            def pooled_noise() -> list[Values]:
-                return [pool(x) for x in _values_in(phase, noise)]
-
-            if not judge(*pool_both(values), pooled_noise, retry=retry and (lambda seed: pool_both(retry(seed)))):
+            if not _compare_runs(phase, found, expected, noise, retry, views, **options):
                 return None
         return mismatch
 
@@ -285,8 +267,7 @@ class Examination:
         slots = [x.slot for x in case.members if x.slot.role != "gradient"]
         if not expected.random or all(keeps_axis_order(found.given[x]) and x not in self._outputs for x in slots):
             return False
-        seeds = range(1, _NOISE_RUNS + 1)
-        others = [self._run(case, case.contiguous_preparation(), on_trial=False, seed=n) for n in seeds]
+        others = [self._run(case, case.contiguous_preparation(), on_trial=False, seed=n) for n in _NOISE_SEEDS]
         return not self._mismatch(case, found, expected, "forward", lambda: others)
 
     def _damage(self, record: Run) -> list[Write]:
@@ -296,24 +277,15 @@ class Examination:
         """A NaN comes from fresh memory if it goes away when fresh memory is not filled."""
         values = record.values[phase]
         suspects = {name: fresh for name, x in values.items() if (fresh := looks_fresh(x)).any()}
+        washed = partial(washed_memory, [values[name] for name in suspects], self._device)
         kept = []  # so that no run is given the memory of an earlier one
         for _ in range(_UNFILLED_RUNS if suspects else 0):
-            kept.append(again := self._unfilled_run(case, [values[name] for name in suspects]))
+            kept.append(again := self._run(case, case.preparation(), washed))
             for name, fresh in suspects.items():
                 x = again.values.get(phase, {}).get(name)
                 if x is not None and x.shape == fresh.shape and (fresh & ~looks_fresh(x)).any():
                     return f"{int(fresh.sum())} of {fresh.numel()} elements of {name} come from unwritten memory"
         return None
-
-    def _unfilled_run(self, case: Case, like: Sequence[torch.Tensor]) -> Run:
-        @contextmanager
-        def around(phase: Phase) -> Iterator[None]:
-            self._announce(case, phase, on_trial=True)
-            with fresh_memory_is_nan(fill=False):
-                wash_free_memory(like, self._device)
-                yield
-
-        return run(self._call, case.preparation(), around, self._options.seed, self._outputs)
 
     def _failed(self, case: Case, phase: Phase, problem: Problem, detail: str, bound: float | None = 0) -> Verdict:
         visible = problem not in ("damaged input", "unwritten result")
@@ -336,16 +308,26 @@ class Examination:
         return Verdict(case.name, case.layout, failure)
 
 
-def _values_in(phase: Phase, runs: Callable[[], Sequence[Run]]) -> list[Values]:
-    return [x.values.get(phase, {}) for x in runs()]
+def _compare_runs(
+    phase: Phase,
+    found: Run,
+    expected: Run,
+    noise: Noise = tuple,
+    retry: Retry | None = None,
+    views: Values | None = None,
+    **options: Any,
+) -> Mismatch | None:
+    """`compare`, on the values of one phase. If `views` are given, each gradient is first pooled over its own."""
 
+    def values(record: Run) -> Values:
+        return {name: pooled(x, views[name]) if views else x for name, x in record.values.get(phase, {}).items()}
 
-def _retry_in(phase: Phase, runs: Callable[[int], tuple[Run, Run]]) -> Retry:
-    def retry(seed: int) -> tuple[Values, Values]:
-        found, expected = (x.values.get(phase) for x in runs(seed))
-        return ({}, {}) if found is None or expected is None else (found, expected)
+    def retried(seed: int) -> tuple[Values, Values]:
+        assert retry
+        x, y = retry(seed)
+        return (values(x), values(y)) if phase in x.values and phase in y.values else ({}, {})
 
-    return retry
+    return compare(values(found), values(expected), lambda: [*map(values, noise())], retry=retry and retried, **options)
 
 
 def _describe_write(write: Write, record: Run) -> str:

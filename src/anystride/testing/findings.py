@@ -24,7 +24,7 @@ class Failure:
     detail: str
     """The wrong value, the exception or the signal."""
     view: str
-    """The type, shape and strides that were passed."""
+    """The dtype, shape and strides that were passed."""
     origin: str
     """Ordinary PyTorch code that produces the layout."""
     reproducer: str

@@ -67,7 +67,7 @@ def places_of(view: Tensor) -> Tensor:
 
 
 def _as_bytes(x: Tensor) -> Tensor:
-    """A row for each element, since not every type can be indexed."""
+    """A row for each element, since not every dtype can be indexed."""
     return x.view(-1, 1).view(torch.uint8)
 
 
@@ -106,23 +106,19 @@ def recipe_of(x: Tensor) -> Recipe:
     return Recipe("the arguments of this check", lambda _: strides, offset, "conjugate" if x.is_conj() else None)
 
 
-def _exchanged(a: int, b: int) -> Strides:
-    def strides(shape: Shape) -> Shape | None:
+def _moved(source: int, destination: int, least_rank: int) -> Strides:
+    """Dense, with one axis in another place in memory."""
+
+    def strides(shape: Shape) -> Shape:
         order = list(range(len(shape)))
-        if len(shape) < -a:
-            return None
-        order[a], order[b] = order[b], order[a]
+        order.insert(destination % len(shape), order.pop(source))
         return dense_strides(shape, order)
 
-    return strides
+    return _from_rank(least_rank, strides)
 
 
 def _reversed(shape: Shape) -> Shape:
     return dense_strides(shape, range(len(shape))[::-1])
-
-
-def _innermost(axis: int) -> Strides:
-    return lambda shape: dense_strides(shape, sorted(range(len(shape)), key=lambda other: other == axis % len(shape)))
 
 
 def _from_rank(least: int, strides: Strides) -> Strides:
@@ -172,12 +168,12 @@ def reaching(distance: int) -> Strides:
 
 RECIPES: dict[str, Recipe] = {
     CONTIGUOUS: Recipe("x.contiguous()", dense_strides),
-    "outer axes exchanged": Recipe("x.transpose(-3, -2), as in splitting heads", _exchanged(-3, -2)),
-    "transposed": Recipe("x.mT, or the gradient of a transpose", _exchanged(-2, -1)),
+    "outer axes exchanged": Recipe("x.transpose(-3, -2), as in splitting heads", _moved(-3, -2, least_rank=3)),
+    "transposed": Recipe("x.mT, or the gradient of a transpose", _moved(-2, -1, least_rank=2)),
     "axes reversed": Recipe("x.permute(2, 1, 0), or an array in Fortran order", _from_rank(3, _reversed)),
-    "first axis innermost": Recipe("x.movedim(-1, 0)", _from_rank(3, _innermost(0))),
-    "channels last": Recipe("x.movedim(-1, -3), or torch.channels_last", _from_rank(3, _innermost(-3))),
-    "channels last 3d": Recipe("x.movedim(-1, -4), or torch.channels_last_3d", _from_rank(5, _innermost(-4))),
+    "first axis innermost": Recipe("x.movedim(-1, 0)", _moved(0, -1, least_rank=3)),
+    "channels last": Recipe("x.movedim(-1, -3), or torch.channels_last", _moved(-3, -1, least_rank=3)),
+    "channels last 3d": Recipe("x.movedim(-1, -4), or torch.channels_last_3d", _moved(-4, -1, least_rank=5)),
     "padded rows": Recipe("wide[..., :n], qkv.chunk(3, -1), or the gradient of cat", _from_rank(2, _padded_rows)),
     "stepped": Recipe("wide[..., ::2], or the gradient of stack", _stepped(dense_strides)),
     "stepped and reversed": Recipe("wide[..., ::2].mT", _from_rank(2, _stepped(_reversed))),

@@ -49,7 +49,3 @@ class Options:
             raise ValueError(f"seed is {self.seed}, but must be from 0 to 2**32 - 1")
         if not isinstance(self.measure, bool):
             raise TypeError(f"measure is {self.measure!r}, but must be True or False")
-
-
-def chosen_layouts(options: Options) -> list[str]:
-    return [x for x in LAYOUT_NAMES if (options.layouts is None or x in options.layouts) and x not in options.skip]

@@ -15,10 +15,8 @@ def by_checker(case: Case, options: Options) -> str:
     if case.layout != AGAIN:  # That one needs all the calls before it.
         operands = [case.name] if case.members else None
         options = dataclasses.replace(options, operands=operands, layouts=[case.layout], skip=())
-    given = {
-        x.name: getattr(options, x.name) for x in dataclasses.fields(Options) if getattr(options, x.name) != x.default
-    }
-    given.pop("measure", None)
+    fields = [x for x in dataclasses.fields(Options) if x.name != "measure"]
+    given = {x.name: getattr(options, x.name) for x in fields if getattr(options, x.name) != x.default}
     settings = ", ".join(f"{name}={list(x) if isinstance(x, tuple) else x!r}" for name, x in given.items())
     return f"from anystride.testing import Checker\n\nChecker({settings}).assert_layouts(fn, *args, **kwargs)\n"
 
@@ -52,7 +50,7 @@ def spelt_out(call: Call, case: Case, phase: Phase, bound: float, seed: int | No
         body += [f"return torch.autograd.grad(result, [{wanted}], grad, materialize_grads=True)"]
     source = f"torch.randn_like({invocation})" if of_gradient else slot.path
     closeness = f", rtol=0, atol={bound:.1e}" if bound else ""
-    return _lines(
+    lines = [
         "import torch",
         "from anystride.testing import with_layout",
         "",
@@ -62,7 +60,8 @@ def spelt_out(call: Call, case: Case, phase: Phase, bound: float, seed: int | No
         f'view = with_layout({source}, "{case.layout}")',
         "expected = run(view.clone(memory_format=torch.contiguous_format))",
         f"torch.testing.assert_close(run(view), expected{closeness}, equal_nan=True)",
-    )
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _root(operand: int | str) -> str:
@@ -76,7 +75,3 @@ def _arguments(call: Call, slot: Slot | None) -> str:
         positional = [*[f"*args[:{operand}]"] * (operand > 0), "x", *[f"*args[{operand + 1}:]"] * (operand + 1 < count)]
     keywords = [f"**kwargs | {{{operand!r}: x}}"] if isinstance(operand, str) else ["**kwargs"] * bool(call.kwargs)
     return ", ".join([*positional, *keywords])
-
-
-def _lines(*lines: str) -> str:
-    return "".join(f"{line}\n" for line in lines)

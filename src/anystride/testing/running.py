@@ -17,8 +17,11 @@ from anystride.testing.tensors import has_strides, memory_of, random_like, value
 Prepare = Callable[[Slot, Tensor], Tensor]
 """Makes the tensor to pass, in new memory, from the values for a slot."""
 
-Around = Callable[[Phase], AbstractContextManager[object]]
+Around = Callable[[], AbstractContextManager[object]]
 """Encloses the function's own work in a phase, and none of ours."""
+
+Enter = Callable[[Phase], AbstractContextManager[object]]
+"""The same, but told the phase."""
 
 
 class Write(NamedTuple):
@@ -75,7 +78,7 @@ class _Loss(torch.autograd.Function):
         return None, *ctx.incoming
 
 
-def run(call: Call, prepare: Prepare, around: Around, seed: int, outputs: Collection[Slot] = ()) -> Run:
+def run(call: Call, prepare: Prepare, enter: Enter, seed: int, outputs: Collection[Slot] = ()) -> Run:
     """Arguments in `outputs` are results too. An exception from the function is recorded, not raised."""
     record = Run()
     leaves = {slot: prepare(slot, x).requires_grad_(x.requires_grad) for slot, x in call.tensors.items()}
@@ -85,7 +88,7 @@ def run(call: Call, prepare: Prepare, around: Around, seed: int, outputs: Collec
 
     with same_draws(call.accelerators, seed, call.generators) as drew:
         versions = {slot: _version(x) for slot, x in record.given.items()}
-        results = _attempt(record, call, "forward", around, lambda: call(record.given))
+        results = _attempt(record, call, "forward", enter, lambda: call(record.given))
         if results is None:
             return record
         record.random, record.returned = drew(), list(results)
@@ -103,7 +106,7 @@ def run(call: Call, prepare: Prepare, around: Around, seed: int, outputs: Collec
             for n, slot in enumerate(slots):
                 record.given[slot] = prepare(slot, random_like(roots[slot.path], seed + 1_000_003 + n))
             incoming = [record.given[slot] for slot in slots]
-            gradients = _attempt(record, call, "backward", around, lambda: _differentiate(roots, wanted, incoming))
+            gradients = _attempt(record, call, "backward", enter, lambda: _differentiate(roots, wanted, incoming))
             if gradients is not None:
                 record.values["backward"] = {name: values_of(x) for name, x in gradients.items()}
     return record
@@ -122,11 +125,11 @@ def _differentiate(
 
 
 def _attempt(
-    record: Run, call: Call, phase: Phase, around: Around, work: Callable[[], dict[str, Tensor]]
+    record: Run, call: Call, phase: Phase, enter: Enter, work: Callable[[], dict[str, Tensor]]
 ) -> dict[str, Tensor] | None:
     before = {slot: (Snapshot(memory_of(x)), memory_of(x).numel()) for slot, x in record.given.items()}
     found = None
-    with around(phase):
+    with enter(phase):
         try:
             found = work()
         except Exception as error:

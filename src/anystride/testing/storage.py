@@ -4,7 +4,6 @@ import contextlib
 import math
 import mmap
 import sys
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,13 +50,6 @@ def reserve(extent: int, dtype: torch.dtype) -> Tensor | None:
     return torch.frombuffer(pages, dtype=dtype, offset=lead)
 
 
-class Writes(NamedTuple):
-    """How many elements of a storage have changed."""
-
-    values: int
-    gaps: int
-
-
 class Snapshot:
     """The bytes of a tensor's whole storage, gaps included; or only of its values, if the storage is vast."""
 
@@ -66,17 +58,17 @@ class Snapshot:
         self._whole = not is_vast(x.untyped_storage().nbytes() // x.itemsize, x)
         self._before = self._bytes().clone()
 
-    def writes(self) -> Writes:
-        """What has changed since the snapshot was taken. Bits are compared, so NaN equals NaN."""
+    def writes(self) -> tuple[int, int]:
+        """How many values, and how many elements in the gaps, have changed. Bits are compared, so NaN equals NaN."""
         x, now = self._view, self._bytes()[: len(self._before)]
         if torch.equal(now, self._before):
-            return Writes(0, 0)
+            return 0, 0
         changed = (now != self._before).view(-1, x.itemsize).any(1)
         if not self._whole:
-            return Writes(int(changed.sum()), 0)
+            return int(changed.sum()), 0
         inside = torch.zeros_like(changed)
         inside.as_strided(x.shape, x.stride(), x.storage_offset()).fill_(True)
-        return Writes(int((changed & inside).sum()), int((changed & ~inside).sum()))
+        return int((changed & inside).sum()), int((changed & ~inside).sum())
 
     def _bytes(self) -> Tensor:
         x = self._view if self._whole else self._view.clone(memory_format=torch.contiguous_format)

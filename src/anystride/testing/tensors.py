@@ -119,7 +119,7 @@ def keeps_axis_order(x: Tensor) -> bool:
 
 
 def describe(x: Tensor) -> str:
-    """The type, shape and layout."""
+    """The dtype, shape and layout."""
     if x.is_nested and not _is_jagged(x):
         return "nested, starting with " + "".join(describe(part) for part in x.detach().unbind()[:1])
     view = memory_of(x)
@@ -141,7 +141,7 @@ def is_whole(x: Tensor) -> bool:
 
 
 def nudged(x: Tensor, seed: int) -> Tensor:
-    """The values moved at random by about one rounding error, or a few for the types that are summed in themselves."""
+    """The values moved at random by about one rounding error, or a few for the dtypes that are summed in themselves."""
     if is_whole(x):
         return x
     generator, step = torch.Generator().manual_seed(seed), torch.finfo(x.dtype).eps * (8 if x.itemsize > 2 else 1)
@@ -174,7 +174,7 @@ def _scaled(x: Tensor, factors: Tensor) -> Tensor:
 
 
 def widened(x: Tensor) -> Tensor:
-    """In double precision, on the CPU, since not every device has that type."""
+    """In double precision, on the CPU, since not every device has that dtype."""
     return x.cpu().to(torch.complex128 if x.is_complex() else torch.float64)
 
 
