@@ -18,9 +18,8 @@ from typing import Any
 import torch
 
 import anystride
-from anystride.testing.cancellation import magnitude
 from anystride.testing.memory import allocations
-from anystride.testing.verify import assert_close
+from anystride.testing.verify import assert_close, magnitude
 from benchmarks import ceilings
 from benchmarks.rows import GOOD_EFFICIENCY, Operands, Operator, Row
 

@@ -6,7 +6,7 @@ import math
 import torch
 
 from anystride import scaled_dot_product_attention as attention
-from anystride.testing.verify import Subject
+from tests.testing.subjects import Subject
 
 
 def randn(*shape, dtype=torch.float32, grad=True):

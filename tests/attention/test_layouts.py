@@ -7,8 +7,8 @@ import torch
 
 from anystride import scaled_dot_product_attention as attention
 from anystride.core.operands import FLOATING
-from anystride.testing.layouts import layouts, permuted
 from tests.attention.cases import check, qkv, randn, subject
+from tests.testing.layouts import layouts, permuted
 
 
 def verify_layouts(operands, backend="cpu", **options):

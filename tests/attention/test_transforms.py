@@ -12,9 +12,9 @@ from torch.nn.attention.bias import causal_lower_right
 
 import anystride
 from anystride import scaled_dot_product_attention as attention
-from anystride.testing.layouts import LAYOUTS
 from anystride.testing.verify import assert_close
 from tests.attention.cases import formula, qkv, randn
+from tests.testing.layouts import LAYOUTS
 
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])
 OPTIONS = {"softcap": 1.5, "window": (2, 1), "enable_gqa": True}

@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import layer_norm, linear, rms_norm
 
 import anystride
-from anystride.testing.verify import Subject
 from tests.pair.cases import drawn, pair_bias, pair_bias_formula, pair_bias_operands, some_kept
+from tests.testing.subjects import Subject
 
 
 @pytest.fixture

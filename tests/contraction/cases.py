@@ -3,7 +3,7 @@
 import torch
 
 import anystride
-from anystride.testing.verify import Subject
+from tests.testing.subjects import Subject
 
 
 def randn(*shape, dtype=torch.float32):

@@ -12,10 +12,10 @@ from anystride.core import allocation
 from anystride.core.operands import FLOATING
 from anystride.jit import scratch
 from anystride.runtime.program import forget
-from anystride.testing.layouts import layouts
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
 from tests.contraction.cases import formula, operands_for, randn, subject
+from tests.testing.layouts import layouts
 
 DTYPES = [*FLOATING, torch.complex64, torch.complex128]
 SIZES = {"a": 37, "b": 5, "c": 24, "d": 19, "e": 9, "i": 67, "j": 33, "k": 130, "x": 2, "y": 3, "u": 1}

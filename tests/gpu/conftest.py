@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from anystride.testing.layouts import LAYOUTS
-from anystride.testing.verify import Subject
+from tests.testing.layouts import LAYOUTS
+from tests.testing.subjects import Subject
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")

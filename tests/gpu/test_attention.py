@@ -6,10 +6,11 @@ import torch
 import anystride
 from anystride import ragged
 from anystride.gpu import launch
-from anystride.testing.layouts import LAYOUTS
-from anystride.testing.verify import Subject, assert_close
+from anystride.testing.verify import assert_close
 from tests.attention.cases import formula, qkv, randn, subject
 from tests.ragged.cases import offsets_of, spans
+from tests.testing.layouts import LAYOUTS
+from tests.testing.subjects import Subject
 
 
 def check(operands, **options):

@@ -5,9 +5,9 @@ import anystride
 from anystride.contraction import library
 from anystride.contraction.gpu import launches
 from anystride.gpu.machine import machine_for, types_for
-from anystride.testing.layouts import layouts
 from anystride.testing.verify import assert_close
 from tests.contraction.cases import operands_for, randn, subject
+from tests.testing.layouts import layouts
 
 SIZES = {"a": 5, "b": 7, "c": 19, "d": 20, "e": 2, "i": 70, "j": 33, "k": 1, "l": 3000, "z": 0}
 

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 import anystride
-from anystride.testing.layouts import LAYOUTS
-from anystride.testing.verify import Subject, assert_close, assert_matches
+from anystride.testing.verify import assert_close
 from tests.pair import cases
+from tests.testing.layouts import LAYOUTS
+from tests.testing.subjects import Subject, assert_matches
 
 
 def roomy(subject):

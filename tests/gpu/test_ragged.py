@@ -5,8 +5,8 @@ import torch
 
 import anystride
 from anystride import ragged
-from anystride.testing.verify import Subject
 from tests.ragged.cases import check_by_component, jagged, offsets_of, randn, spans, strided_nested
+from tests.testing.subjects import Subject
 
 LENGTHS, OTHERS = [3, 0, 70, 1], [5, 2, 17, 4]
 FORMS = {

@@ -10,8 +10,9 @@ import anystride
 from anystride.core.operands import FLOATING, compute_type
 from anystride.jit import Input, Int, Kernel, Output, Tile, parameters
 from anystride.jit.scratch import Scratch
-from anystride.testing.layouts import layouts, permuted, strided
+from anystride.testing.layouts import strided
 from tests.jit.running import run
+from tests.testing.layouts import layouts, permuted
 
 SHAPES = [(1, 1, 1), (3, 5, 7), (1, 16, 32), (17, 2, 33), (2, 35, 1), (19, 18, 21)]
 

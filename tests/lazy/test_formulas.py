@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from anystride import LazyTensor, Pm, Vi, Vj
-from anystride.testing.layouts import layouts
 from anystride.testing.verify import assert_close
 from tests.lazy.cases import check, randn
+from tests.testing.layouts import layouts
 
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import linear
 
 import anystride
-from anystride.testing.verify import Subject
+from tests.testing.subjects import Subject
 
 OUTPUT = ("w_proj_g", "w_proj_o", "b_proj_g", "b_proj_o")
 

@@ -6,10 +6,10 @@ import torch
 import anystride
 from anystride.core.operands import FLOATING
 from anystride.jit import scratch
-from anystride.testing.layouts import LAYOUTS
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
 from tests.pair.cases import pair_bias, pair_bias_formula, pair_bias_operands, pair_bias_subject
+from tests.testing.layouts import LAYOUTS
 
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])
 

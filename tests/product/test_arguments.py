@@ -10,8 +10,8 @@ from torch.testing import assert_close
 import anystride
 from anystride import einsum, ncon, ragged, tensordot
 from anystride import scaled_dot_product_attention as attention
-from anystride.testing.layouts import layouts
 from tests.product.operators import JAGGED, OPERATORS, differentiated
+from tests.testing.layouts import layouts
 
 BACKENDS = ["cpu", "reference", "triton"]
 

@@ -7,7 +7,7 @@ import torch
 
 import anystride
 from anystride.testing.layouts import strided
-from anystride.testing.verify import assert_matches
+from tests.testing.subjects import assert_matches
 
 
 def randn(*shape, dtype=torch.float32):

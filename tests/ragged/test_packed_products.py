@@ -14,9 +14,9 @@ from anystride.core.operands import FLOATING
 from anystride.jit import Kernel, Var
 from anystride.ragged.cpu import product_kernel
 from anystride.runtime import program
-from anystride.testing.layouts import LAYOUTS, permuted
-from anystride.testing.verify import Subject
 from tests.ragged.cases import offsets_of, randn, spans
+from tests.testing.layouts import LAYOUTS, permuted
+from tests.testing.subjects import Subject
 
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])
 

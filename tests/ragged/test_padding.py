@@ -6,8 +6,8 @@ import torch
 import anystride
 from anystride import ragged
 from anystride.core.operands import FLOATING
-from anystride.testing.verify import Subject
 from tests.ragged.cases import check_by_component, jagged, randn, strided_nested
+from tests.testing.subjects import Subject
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])

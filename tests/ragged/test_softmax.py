@@ -7,8 +7,8 @@ from torch.autograd import gradcheck, gradgradcheck
 from anystride import ragged
 from anystride.core.nested import Jagged, open_jagged
 from anystride.core.operands import FLOATING
-from anystride.testing.verify import Subject
 from tests.ragged.cases import check_by_component, jagged, offsets_of, randn, spans, strided_nested
+from tests.testing.subjects import Subject
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])

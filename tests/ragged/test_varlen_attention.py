@@ -9,9 +9,10 @@ import anystride
 from anystride import ragged
 from anystride.core.operands import FLOATING
 from anystride.testing.memory import allocations
-from anystride.testing.verify import Subject, assert_close
+from anystride.testing.verify import assert_close
 from tests.attention.cases import formula
 from tests.ragged.cases import check_by_component, jagged, offsets_of, randn, spans
+from tests.testing.subjects import Subject
 
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])
 QUERIES, KEYS = [3, 0, 50, 7, 1], [5, 4, 61, 0, 1]

@@ -8,7 +8,7 @@ import torch
 from anystride import ragged
 from anystride.core.operands import FLOATING
 from anystride.testing.comparison import TOLERANCES
-from anystride.testing.verify import Subject, assert_close, assert_matches, differentiate
+from anystride.testing.verify import assert_close
 from tests.attention import cases as attention
 from tests.contraction import cases as contraction
 from tests.lazy import cases as lazy
@@ -16,6 +16,7 @@ from tests.pair import cases as pair
 from tests.ragged import cases as nested
 from tests.ragged import test_packed_products as packed
 from tests.ragged import test_varlen_attention as varlen
+from tests.testing.subjects import Subject, assert_matches, differentiate
 
 FAULTS = {"zero": 0, "5% more": 1.05, "5% less": 0.95}
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from anystride.core import tracing
-from anystride.testing.layouts import LAYOUTS, layouts
-from anystride.testing.verify import Subject
+from tests.testing.layouts import LAYOUTS, layouts
+from tests.testing.subjects import Subject
 
 
 def as_if_dense(x):

@@ -1,7 +1,7 @@
 """The layout generator: one tensor's shape, laid out in every way that real programs produce."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,9 +10,6 @@ from torch import Tensor
 
 from anystride.core.layouts import Shape, dense_strides, may_overlap
 from anystride.testing.storage import is_vast, poison, reserve
-
-Arrange = Callable[[Tensor], Tensor | None]
-"""Makes a new tensor of the same shape and type, or None where the layout doesn't apply."""
 
 Strides = Callable[[Shape], Sequence[int] | None]
 
@@ -32,11 +29,6 @@ def strided(
     room = max(_extent(x, strides), x.numel(), min(4 * x.numel(), 2**22))
     memory = x.new_full((lead + offset + room + MARGIN,), poison(x) if fill is None else fill)
     return _store(x, memory, strides, lead + offset)
-
-
-def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
-    """Dense, with the axes in this order in memory, outermost first."""
-    return strided(x, dense_strides(tuple(x.shape), order))
 
 
 def _extent(x: Tensor, strides: Sequence[int]) -> int:
@@ -188,13 +180,3 @@ RECIPES: dict[str, Recipe] = {
     "negative bit": Recipe("z.conj().imag, as in a complex backward", dense_strides, bit="negative"),
     "conjugate bit": Recipe("z.conj() or z.mH, as in a complex backward", dense_strides, bit="conjugate"),
 }
-
-LAYOUTS: dict[str, Arrange] = {name: recipe.arrange for name, recipe in RECIPES.items()}
-"""Expanded and overlapping layouts change the values. All others keep them."""
-
-
-def layouts(x: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Each layout that applies to `x`, by name."""
-    for name, arrange in LAYOUTS.items():
-        if (arranged := arrange(x)) is not None:
-            yield name, arranged

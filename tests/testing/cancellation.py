@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 
 from anystride.testing.tensors import is_whole, normal
+from anystride.testing.verify import magnitude
 
 _STEP = 2.0**-30
 """Far above float64's rounding, and so small that the response to it is linear."""
 _RUNS = 4
-
-
-def magnitude(x: Tensor) -> float:
-    """The largest finite absolute value, or 0."""
-    return float(x.detach().abs().nan_to_num(0, 0, 0).max()) if x.numel() else 0
 
 
 def sensitivities(
