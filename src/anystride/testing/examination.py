@@ -220,7 +220,7 @@ class Examination:
                 yield f"Two equal calls differ, so faults of that size go unseen: {mismatch.text}."
                 break
         for phase, values in self._baseline.values.items():
-            noise = partial(list, [x.values.get(phase, {}) for x in self._noise])
+            noise: Callable[[], list[Values]] = partial(list, [x.values.get(phase, {}) for x in self._noise])
             for name, x in values.items():
                 if widened(x).any() and not compare({name: torch.zeros_like(x)}, {name: x}, noise):
                     yield f"Rounding changes the {name} so much that even zeros would pass for it."
