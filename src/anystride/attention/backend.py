@@ -6,17 +6,15 @@ from typing import Protocol
 from anystride.attention.problem import Settings
 from anystride.attention.space import Space
 from anystride.core.backends import imported_once
-from anystride.core.operators import Tensors
-from anystride.core.plan import Buffer, Plan
-from anystride.core.segments import Integers
+from anystride.core.plan import Buffer, Buffers, Plan
 
 
 class Backend(Protocol):
     def attend(self, plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Settings) -> None:
         """Plan forward, or backward if there is a "grad_result", over a space that isn't empty."""
 
-    def attend_packed(self, tensors: Tensors, sequences: Integers, settings: Settings) -> None:
-        """Run either on packed sequences. The outputs' rows that lie outside every sequence are left as they are."""
+    def attend_packed(self, plan: Plan, operands: Buffers, tensors: Buffers, settings: Settings) -> None:
+        """The same for packed sequences, whose offsets it checks. `tensors` are in the order of BACKWARD_TENSORS."""
 
 
 @imported_once

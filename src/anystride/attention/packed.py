@@ -15,19 +15,19 @@ from anystride.attention.problem import (
     RUN_TIME,
     SCHEMA,
     Settings,
+    count_sequences,
     outputs_among,
     read_sequences,
 )
 from anystride.attention.reference import Formulas
 from anystride.attention.sharded import own_seed
-from anystride.attention.space import ALONG_KEYS
 from anystride.core import backends
 from anystride.core.layouts import Layout, dense
 from anystride.core.nested import open_jagged
 from anystride.core.operands import autocast_type, check_operands, compute_type, flag, result_type
-from anystride.core.operators import Tensors, on_host
-from anystride.core.plan import Buffer, Buffers, Plan
-from anystride.core.segments import check_agree, check_indices, segments_of
+from anystride.core.operators import Tensors
+from anystride.core.plan import Buffer, Buffers, Plan, by_name
+from anystride.core.segments import check_agree, check_vector, own_offsets, starts_and_lengths
 from anystride.core.sharding import Shard, is_sharded, on_shards
 from anystride.runtime.fused import Definition, register
 
@@ -76,13 +76,15 @@ def varlen_attention(
     Returns:
         (Tq, Hq, Ev), contiguous. Rows outside every sequence, and those of a sequence with no keys, are zeros.
     """
-    check_operands({"q": q, "k": k, "v": v})
-    check_indices("q_offsets", q_offsets, ("q", q))
+    operands = {"q": q, "k": k, "v": v}
+    check_operands(operands | {"q_offsets": q_offsets, "k_offsets": k_offsets})
+    check_vector("q_offsets", q_offsets, None)
     if q_offsets.shape[0] == 0:
         raise ValueError("q_offsets is empty, but B + 1 offsets are expected")
-    check_indices("k_offsets", k_offsets, ("q", q), q_offsets.shape[0])
+    check_vector("k_offsets", k_offsets, q_offsets.shape[0])
     options = Options(is_causal, dropout_p, scale, enable_gqa, window, softcap, backend)
-    return _attend({"q": q, "k": k, "v": v}, segments_of(q_offsets), segments_of(k_offsets), options)
+    queries = own_offsets(q_offsets)
+    return _attend(operands, queries, queries if k_offsets is q_offsets else own_offsets(k_offsets), options)
 
 
 def jagged_attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
@@ -100,11 +102,10 @@ def jagged_attention(query: Tensor, key: Tensor, value: Tensor, options: Options
     check_operands(packed)
     queries, keys, values_form = forms
     if keys.offsets is not values_form.offsets or keys.lengths is not values_form.lengths:
-        for what, *sizes in zip(
-            ("start", "length"), on_host(values_form.segments).T, on_host(keys.segments).T, strict=True
-        ):
-            check_agree(sizes[0], sizes[1], what, ("value", "key"))
-    result = _attend(packed, queries.segments, keys.segments, options)
+        segments = starts_and_lengths(values_form.table), starts_and_lengths(keys.table)
+        for what, of_values, of_keys in zip(("start", "length"), *segments, strict=True):
+            check_agree(of_values.tolist(), of_keys.tolist(), what, ("value", "key"))
+    result = _attend(packed, queries.table, keys.table, options)
     return queries.wrap(result.transpose(0, 1) if query.ndim == 4 else result[:, 0])
 
 
@@ -187,20 +188,19 @@ def _gradient_formula(operands: Tensors, grad_output: Tensor, settings: Settings
 def _plan_backward(
     plan: Plan, operands: Buffers, saved: Buffers, grad_result: Buffer, gradients: Buffers, settings: Settings
 ) -> None:
-    plan.then(_run, operands, (*saved, grad_result, *gradients[:3], None, None), settings)
+    _plan(plan, operands, (*saved, grad_result, *gradients[:3], None, None), settings)
 
 
-def _run(operands: Tensors, others: Tensors, settings: Settings) -> None:
+def _plan(plan: Plan, operands: Buffers, others: Buffers, settings: Settings) -> None:
     """`others` follow the operands, as in dense attention."""
-    sequences, tensors = read_sequences(operands), (*operands[:3], None, None, operands[3], *others)
-    named = {name: x for name, x in zip(BACKWARD_TENSORS, tensors, strict=False) if x is not None}
-    empty = not (named["result"].numel() and named["value"].numel() and len(sequences))
-    _, queries, _, keys = sequences.sum(0).tolist()
+    tensors = *operands[:3], None, None, operands[3], *others
+    named = by_name(BACKWARD_TENSORS[: len(tensors)], tensors)
+    if count_sequences(operands) and 0 not in (*named["result"].shape, *named["value"].shape):
+        backend_named(settings.backend).attend_packed(plan, operands, tensors, settings)
+        return
+    plan.then(read_sequences, operands)  # which checks them
     for name in outputs_among(named):
-        if empty or (keys if name in ALONG_KEYS else queries) < len(named[name]):
-            named[name].zero_()
-    if not empty:
-        backend_named(settings.backend).attend_packed(tensors, sequences, settings)
+        plan.zero(named[name])
 
 
 _operator = register(
@@ -213,7 +213,7 @@ _operator = register(
         layouts=_layouts,
         formula=_formula,
         gradient_formula=_gradient_formula,
-        plan=lambda plan, operands, results, settings: plan.then(_run, operands, results, settings),
+        plan=_plan,
         plan_backward=_plan_backward,
         run_time=RUN_TIME,
         keeps_result=True,

@@ -1,23 +1,14 @@
 """What every back end agrees on: the operands and settings of a call, and the shapes and layouts of its results."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 
-from anystride.core.layouts import (
-    Layout,
-    Shape,
-    broadcast,
-    dense,
-    may_overlap,
-    memory_order,
-    padded,
-)
+from anystride.core.layouts import Layout, Shape, broadcast, dense, may_overlap, memory_order, padded
 from anystride.core.operands import compute_type
-from anystride.core.operators import Tensors
-from anystride.core.segments import Integers, read_segments
+from anystride.core.segments import Integers, count_segments, read_segments
 from anystride.core.symbolic import sym_min
 
 DIFFERENTIABLE = ("query", "key", "value", "mask", "bias")
@@ -67,18 +58,32 @@ SCHEMA = (
 )
 
 
-def read_sequences(operands: Tensors) -> Integers:
+def count_sequences(operands: Sequence[Any]) -> int:
+    """Of PACKED_OPERANDS, as tensors or as a plan's buffers, after checking all but the offsets' values."""
+    shapes = query, key, value = [tuple(x.shape) for x in operands[:3]]
+    counts = count_segments("the queries", operands[4]), count_segments("the keys", operands[5])
+    heads_fit = query[1] == 0 or (key[1] > 0 and query[1] % key[1] == 0)
+    if query[2] != key[2] or key[:2] != value[:2] or not heads_fit or counts[0] != counts[1]:
+        raise ValueError(f"query, key and value have shapes {shapes}, which don't fit")
+    return counts[0]
+
+
+def read_sequences(operands: Sequence[Any]) -> Integers:
     """For each packed sequence, its first query, number of queries, first key and number of keys."""
-    query, key, value, _, queries, keys = operands
-    assert query is not None and key is not None and value is not None and queries is not None and keys is not None
-    heads_fit = query.shape[1] == 0 or (key.shape[1] > 0 and query.shape[1] % key.shape[1] == 0)
-    if query.shape[2] != key.shape[2] or key.shape[:2] != value.shape[:2] or not heads_fit or len(queries) != len(keys):
-        raise ValueError(
-            f"query, key and value have shapes {[tuple(x.shape) for x in (query, key, value)]}, which don't fit"
-        )
+    count_sequences(operands)
+    query, key, _, _, queries, keys = operands
     return numpy.stack(
         [*read_segments("the queries", queries, len(query)), *read_segments("the keys", keys, len(key))], 1
     )
+
+
+def clear_uncovered(tensors: Sequence[Any], queries: int, keys: int) -> None:
+    """Zero each packed output that has more rows than the sequences cover. They have so many queries and keys."""
+    if queries < tensors[0].shape[0] or keys < tensors[1].shape[0]:
+        named = {name: x for name, x in zip(BACKWARD_TENSORS, tensors, strict=False) if x is not None}
+        for name in outputs_among(named):
+            if (keys if name in ("grad_key", "grad_value") else queries) < len(named[name]):
+                named[name].zero_()
 
 
 def scores_shape(query: Shape, key: Shape, value: Shape, grouped: bool = True) -> Shape:

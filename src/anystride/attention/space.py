@@ -134,7 +134,7 @@ def _check(layouts: Mapping[str, Layout], scores: Shape) -> None:
     for name, layout in layouts.items():
         allowed = [torch.int64] if name in ("seed", "row") else REAL if name == "mask" else FLOATING
         if layout.dtype not in allowed:
-            raise TypeError(f"{name} has type {layout.dtype}, but one of {list(allowed)} is expected")
+            raise TypeError(f"{name} has dtype {layout.dtype}, but one of {list(allowed)} is expected")
         if name in ("mask", "bias", "seed"):
             check_broadcasts("attn_mask" if name == "mask" else name, layout.shape, scores)
         elif layout.shape != expected.get(name, layout.shape):

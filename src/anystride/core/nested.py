@@ -1,13 +1,18 @@
 """Taking PyTorch's nested tensors apart and putting them together. No other file uses their private interface."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from anystride.core.segments import Integers, own_offsets, segments_of
+from anystride.core.operators import read_once
+from anystride.core.segments import Sizes, own_offsets
+
+_contiguous_strides_and_starts = torch._nested_compute_contiguous_strides_offsets
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,16 +28,11 @@ class Jagged:
     """Of the lengths, where they are known. Without the second, PyTorch pads to a wrong size."""
 
     @property
-    def segments(self) -> Tensor:
-        return segments_of(self.offsets, self.lengths)
-
-    @property
     def table(self) -> Tensor:
         """In the form from `core.segments` that is cheapest to make."""
-        return own_offsets(self.offsets) if self.lengths is None else self.segments
-
-    def along(self, axis: int) -> "Jagged":
-        return replace(self, axis=axis)
+        if self.lengths is None:
+            return own_offsets(self.offsets)
+        return read_once(torch.stack([self.offsets[:-1].long(), self.lengths], 1))
 
     def wrap(self, values: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
@@ -82,43 +82,61 @@ class _Unwrap(torch.autograd.Function):
         return ctx.jagged.wrap(gradient), None
 
 
-def _table_of(nested: Any) -> Integers:
-    starts, sizes = nested._nested_tensor_storage_offsets().numpy(), nested._nested_tensor_size().numpy()
-    return numpy.concatenate([starts[:, None], sizes, nested._nested_tensor_strides().numpy()], 1)
+def _table_of(nested: Any, sizes: Tensor) -> Tensor:
+    return torch.column_stack((nested._nested_tensor_storage_offsets(), sizes, nested._nested_tensor_strides()))
 
 
-def open_strided(nested: Tensor) -> tuple[Tensor, Integers]:
-    """The whole buffer, differentiably, and a row for each component: its start, its sizes and its strides."""
-    buffer = nested.values()
-    if buffer.grad_fn is not None:
-        buffer.grad_fn.register_prehook(_refuse_second_derivatives)
-    return buffer, _table_of(nested)
+def open_strided(nested: Any) -> tuple[Tensor, Tensor, list[Sizes]]:
+    """The whole buffer, differentiably; a row for each component with its start, sizes and strides; and their shape."""
+    sizes = nested._nested_tensor_size()
+    shape = [x[0] if x.count(x[0]) == len(x) else x for x in sizes.numpy().T.tolist()]
+    return nested.values(), _table_of(nested, sizes), shape
 
 
-def wrap_strided(buffer: Tensor, table: Tensor, grad_table: Tensor) -> Tensor:
-    """A strided nested tensor that fills its buffer. Backward writes the gradient's table into `grad_table`.
+class Strided:
+    """What makes a strided nested tensor of a buffer that holds contiguous components, one after another.
 
-    PyTorch passes on only a gradient's buffer, without the strides that give it meaning.
+    PyTorch passes on only a gradient's buffer, without the strides that give it meaning. So backward writes the
+    gradient's table into `grad_table`.
     """
-    rows, rank = table.numpy(), table.shape[1] // 2
-    parts = rows[:, 1 : 1 + rank], rows[:, 1 + rank :], rows[:, 0]
-    nested: Tensor = torch._nested_view_from_buffer(buffer, *[torch.from_numpy(x.copy()) for x in parts])
-    elements = buffer.numel()
 
-    def note_layout(gradients: tuple[Tensor | None]) -> None:
+    def __init__(self, shape: Sequence[Sizes], count: int) -> None:
+        by_axis = [x if isinstance(x, list) else [x] * count for x in shape]
+        self.shape = (sum(map(math.prod, zip(*by_axis, strict=True))),)
+        """The buffer's."""
+        self._sizes = sizes = torch.from_numpy(numpy.array(by_axis, numpy.int64).T.copy())
+        # With no components, PyTorch's function would crash.
+        self._strides, self._starts = _contiguous_strides_and_starts(sizes) if count else (sizes, sizes[:, 0])
+        self.table = torch.column_stack((self._starts, sizes, self._strides))
+        self.grad_table = self.table.clone()
+
+    def wrap(self, buffer: Tensor) -> Tensor:
+        nested: Tensor = torch._nested_view_from_buffer(buffer, self._sizes, self._strides, self._starts)
+        if (node := nested.grad_fn) is not None:
+            node.register_prehook(self._note_layout)
+        return nested
+
+    def _note_layout(self, gradients: Any) -> None:
         _refuse_second_derivatives(gradients)
         if (gradient := gradients[0]) is None:
             return
-        if (held := gradient.values().numel()) != elements:  # Autograd would refuse it, and a hook cannot replace it.
+        strides, starts = gradient._nested_tensor_strides(), gradient._nested_tensor_storage_offsets()
+        if strides is self._strides and starts is self._starts:  # which `grad_table` holds already
+            return
+        if (held := gradient.values().numel()) != self.shape[0]:  # Autograd would refuse it. A hook cannot replace it.
             raise RuntimeError(
-                f"the gradient is part of a buffer of {held} elements, but PyTorch expects one of {elements}: "
+                f"the gradient is part of a buffer of {held} elements, but PyTorch expects one of {self.shape[0]}: "
                 "rebuild it with torch.nested.as_nested_tensor(list(gradient.unbind()))"
             )
-        grad_table.numpy()[:] = _table_of(gradient)  # unseen by autograd, which has saved it
+        # Through NumPy, so that autograd, which has saved the table, sees no change.
+        self.grad_table.numpy()[:] = _table_of(gradient, gradient._nested_tensor_size()).numpy()
+        self._strides, self._starts = strides, starts
 
-    if nested.grad_fn is not None:
-        nested.grad_fn.register_prehook(note_layout)
-    return nested
+
+def first_derivatives_only(buffer: Tensor) -> None:
+    """Refuse to record the way from a buffer's gradient to its nested tensor's, which would lose the strides."""
+    if buffer.grad_fn is not None:
+        buffer.grad_fn.register_prehook(_refuse_second_derivatives)
 
 
 def _refuse_second_derivatives(_: object) -> None:

@@ -10,31 +10,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anystride.core.operands import check_operands
 from anystride.core.operators import on_host, read_once
 
 Integers = NDArray[numpy.int64]
-
-
-def check_indices(name: str, indices: Tensor, beside: tuple[str, Tensor], count: int | None = None) -> None:
-    """Require a vector of int32 or int64, with `count` entries if that is given."""
-    check_operands(dict([beside, (name, indices)]))
-    check_vector(name, indices, count)
+Sizes = int | list[int]
+"""Along one axis: the size that all components have, or a size for each."""
 
 
 def check_vector(name: str, indices: Any, count: int | None) -> None:
-    """The same for a tensor whose device has been checked, or for a plan's buffer."""
+    """Require a tensor or a plan's buffer to be a vector of int32 or int64, with `count` entries if that is given."""
     if indices.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} has type {indices.dtype}, but int32 or int64 is expected")
+        raise TypeError(f"{name} has dtype {indices.dtype}, but int32 or int64 is expected")
     if len(indices.shape) != 1 or (count is not None and indices.shape[0] != count):
         expected = "one axis" if count is None else f"({count},)"
         raise ValueError(f"{name} has shape {tuple(indices.shape)}, but {expected} is expected")
-
-
-def segments_of(offsets: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """From B + 1 offsets, and from the lengths if there are holes."""
-    offsets = offsets.long()
-    return read_once(torch.stack([offsets[:-1], offsets.diff() if lengths is None else lengths], 1))
 
 
 def own_offsets(offsets: Tensor) -> Tensor:
@@ -46,7 +35,7 @@ def count_segments(name: str, table: Any) -> int:
     """For a tensor, or a plan's buffer."""
     shape: tuple[int, ...] = tuple(table.shape)
     if table.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"the offsets of {name} have type {table.dtype}, but int32 or int64 is expected")
+        raise TypeError(f"the offsets of {name} have dtype {table.dtype}, but int32 or int64 is expected")
     if shape[1:] not in ((1,), (2,)) and (len(shape) != 1 or shape[0] < 1):
         raise ValueError(f"the segments of {name} have shape {shape}, but (B + 1,), (B, 1) or (B, 2) is expected")
     return shape[0] - (len(shape) == 1)
@@ -81,10 +70,10 @@ def read_segments(name: str, table: Tensor, size: int) -> tuple[Integers, Intege
     return starts, lengths
 
 
-def check_agree(sizes: Integers | int, others: Integers | int, what: str, names: tuple[str, str]) -> None:
+def check_agree(sizes: Sizes, others: Sizes, what: str, names: tuple[str, str]) -> None:
     """Require two tensors to have the same size in every component."""
-    if not isinstance(sizes, numpy.ndarray) and not isinstance(others, numpy.ndarray) and sizes == others:
-        return  # without NumPy, which the compiler would trace
+    if sizes == others:
+        return
     differ = numpy.not_equal(sizes, others)
     if differ.any():
         n = int(differ.argmax())

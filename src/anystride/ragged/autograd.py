@@ -10,16 +10,19 @@ from torch import Tensor
 from anystride.contraction.problem import label_sizes
 from anystride.core import tracing
 from anystride.core.allocation import allocate
-from anystride.core.layouts import Shape, gradient_order, gradient_order_of
+from anystride.core.layouts import Shape, dense, gradient_order, gradient_order_of
+from anystride.core.nested import first_derivatives_only
 from anystride.core.operators import Call, Operator, Results, Rules, Tensors, one_by_one, settings_from, unwatched
-from anystride.core.plan import Plan
+from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.core.sharding import Shard, is_sharded, on_shards
-from anystride.ragged import programs, reference
+from anystride.ragged import reference
+from anystride.ragged.backend import backend_named
 from anystride.ragged.geometry import COMPONENT, UNPACKED, Term
-from anystride.ragged.problem import ABSENT, OPERANDS, TABLES, Settings
+from anystride.ragged.problem import ABSENT, OPERANDS, TABLES, Settings, present
 from anystride.runtime import Program
 
 _COUNT = len(OPERANDS)
+_RUN_TIME = ("shape", "padding")
 
 
 def product(
@@ -36,6 +39,30 @@ def product(
     tensors, order = (*operands[:_COUNT], *tables, grad_table), order or tuple(range(len(shape)))
     settings = Settings(*labels, packed, shape, order, padding, dtype, backend, ",".join(names))  # type: ignore[call-arg]
     return _sharded(tensors, settings) if is_sharded(*tensors) else _operator(tensors, settings)[0]
+
+
+def plan_product(
+    plan: Plan,
+    terms: Sequence[Term],
+    shape: Shape,
+    dtype: torch.dtype,
+    backend: str,
+    order: Shape | None = None,
+    padding: float | None = None,
+) -> Buffer:
+    """`product`, within a plan."""
+    result = plan.empty(dense(shape, dtype, order))
+    backend_named(backend).product(plan, present(terms, result), padding)
+    plan.record("ragged_product", backend, OPERANDS, tuple([term.tensor for term in terms[:_COUNT]]))
+    return result
+
+
+def _plan(plan: Plan, tensors: Buffers, settings: Settings) -> Buffer:
+    terms = settings.terms(tensors)
+    return plan_product(plan, terms, settings.shape, settings.dtype, settings.backend, settings.order, settings.padding)
+
+
+_forward = Program(_plan, _RUN_TIME, OPERANDS)
 
 
 def _sharded(tensors: Tensors, settings: Settings) -> Tensor:
@@ -66,7 +93,7 @@ def _fake(tensors: Tensors, settings: Sequence[Any]) -> Results:
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     settings = settings_from(Settings, given)
     if settings.backend != "reference":
-        return (programs.forward(tensors[:-1], settings),)
+        return (_forward(tensors[:-1], settings),)
     result, copied = reference.product(tensors, settings, _device(tensors))
     if tracing.active:
         tracing.record("ragged_product", settings.backend, OPERANDS, tensors[:_COUNT], copied)
@@ -77,7 +104,7 @@ def _gradients(tensors: Sequence[Any], settings: Settings, needed: Sequence[bool
     """Each is a product. The tensors end with the result's gradient. They are buffers if there is a plan."""
     *operands, result = settings.terms(tensors)
     grad_output = result._replace(name="grad_output", tensor=tensors[-1])
-    run: Callable[..., Any] = functools.partial(programs.plan_product, plan) if plan else product
+    run: Callable[..., Any] = functools.partial(plan_product, plan) if plan else product
 
     def gradient(position: int) -> Any:
         operand, padding = operands[position], None if settings.padding is None else 0.0
@@ -99,7 +126,7 @@ def _gradients(tensors: Sequence[Any], settings: Settings, needed: Sequence[bool
 @functools.cache
 def _gradients_program(needed: Sequence[bool]) -> Program[Settings]:
     """All the gradients in one call, for a backward pass that nothing is recording."""
-    return Program(lambda plan, tensors, settings: _gradients(tensors, settings, needed, plan), programs.RUN_TIME)
+    return Program(lambda plan, tensors, settings: _gradients(tensors, settings, needed, plan), _RUN_TIME)
 
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Any:
@@ -109,6 +136,9 @@ def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Any:
     tensors = *others, table if grad_table is None else grad_table, gradients[0]
     if settings.backend != "reference" and unwatched(tensors):
         return _gradients_program(tuple(needed))(tensors, settings)
+    for operand in settings.terms(tensors)[:_COUNT]:
+        if operand.is_flat and operand.tensor is not None and torch.is_grad_enabled():
+            first_derivatives_only(operand.tensor)
     return _gradients(tensors, settings, needed)
 
 

@@ -74,6 +74,12 @@ class Geometry:
     def count(self) -> int:
         return int(self.sizes.shape[1])
 
+    def volumes(self) -> Integers:
+        """How many of a product's results each component has. With nothing to sum, it still has its addend."""
+        kept = (self.tensors["result"].strides != 0) | ("first" not in self.tensors)
+        volumes: Integers = numpy.where(kept, self.sizes, 1).prod(0)
+        return volumes
+
     def view(self, name: str, tensor: Tensor, component: int, own: bool = False) -> Tensor:
         """A component with an axis for each label. If `own`, those along which it doesn't move have size 1."""
         starts, strides = self.tensors[name]
@@ -126,7 +132,7 @@ def _broadcast(holders: Sequence[tuple[Term, Integers]], label: int) -> Integers
         if (own != sizes).any():
             sizes = sizes if packed else numpy.where(sizes == 1, own, sizes)
             spread = own if term.is_packed(label) else numpy.where(own == 1, sizes, own)
-            check_agree(sizes, spread, "a size of", (leader.name, term.name))
+            check_agree(sizes.tolist(), spread.tolist(), "a size of", (leader.name, term.name))
     return sizes
 
 

@@ -1,16 +1,17 @@
 """Matrix products of nested tensors."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy
 from torch import Tensor
 
 from anystride.core import backends
-from anystride.core.nested import Jagged
+from anystride.core.layouts import Shape
+from anystride.core.nested import Jagged, Strided
 from anystride.core.operands import autocast_type, check_operands, result_type
-from anystride.core.segments import Integers, check_agree, starts_and_lengths
+from anystride.core.segments import Sizes, check_agree, starts_and_lengths
 from anystride.ragged.autograd import product
-from anystride.ragged.batches import Batch, Flat, packed_first
+from anystride.ragged.batches import Batch, packed_first
 from anystride.ragged.geometry import COMPONENT, Term
 from anystride.ragged.problem import ABSENT
 
@@ -52,29 +53,34 @@ def matmul(a: Tensor, b: Tensor, *, backend: str | None = None) -> Tensor:
     A dense operand with as many axes as the nested one has an entry for each component, or one for all. One with fewer
     axes, such as a 2-D weight, is shared.
     """
-    rank = max([x.ndim - 1 for x in (a, b) if isinstance(x, Tensor) and x.is_nested], default=None)
-    if rank is None:
+    ranks = [x.ndim - 1 for x in (a, b) if isinstance(x, Tensor) and x.is_nested]
+    if not ranks:
         check_operands({"a": a, "b": b})
         raise TypeError("a and b are ordinary tensors, but at least one nested tensor is expected")
-    left, right = _side("a", a, (_M, _K), rank), _side("b", b, (_K, _N), rank)
+    rank = max(ranks)
+    heads = tuple(range(_HEADS + rank - 3, _HEADS - 1, -1))
+    left, right = _side("a", a, rank, heads, (_M, _K)), _side("b", b, rank, heads, (_K, _N))
     device = check_operands({"a": left.term.tensor, "b": right.term.tensor})
     dtype = result_type({"a": a.dtype, "b": b.dtype}, autocast_type(device.type))
     backend, count = backends.choose(backend, device), _count(left, right)
     _check_agree(left, right, _K, "an inner size of")
 
-    labels = (*reversed(range(_HEADS, _HEADS + rank - 2)), _M, _N)
-    owners = {label: _owner(left, right, label) for label in labels}
-    ragged = [label for label in labels if owners[label].is_ragged(label)]
-    operands, shape = (left.term, right.term, ABSENT), tuple([owners[label].shape.get(label, 1) for label in labels])
-    if len(ragged) == 1 and (jagged := owners[ragged[0]].jagged):
-        axis = labels.index(ragged[0])
-        result = Term("the result", None, labels, axis, owners[ragged[0]].term.table)
-        return jagged.along(axis).wrap(product((*operands, result), shape, dtype, backend, packed_first(rank, axis)))
-    if ragged or not (left.jagged or right.jagged):
-        flat = Flat([owners[label].sizes(label) for label in labels], count)
-        result = Term("the result", None, labels, table=flat.table)
-        return flat.wrap(product((*operands, result), flat.shape, dtype, backend, grad_table=flat.grad_table))
-    return product((*operands, Term("the result", None, (COMPONENT, *labels))), (count, *shape), dtype, backend)
+    operands, labels = (left.term, right.term, ABSENT), (*heads, _M, _N)
+    owners = {label: _owner(left, right, label) for label in heads} | {_M: left, _N: right}
+    if left.jagged or right.jagged:
+        shape = tuple([owner.shape.get(label, 1) for label, owner in owners.items()])
+        ragged = [label for label, owner in owners.items() if owner.is_ragged(label)]
+        if not ragged:
+            result = Term("the result", None, (COMPONENT, *labels))
+            return product((*operands, result), (count, *shape), dtype, backend)
+        if len(ragged) == 1 and (jagged := owners[ragged[0]].jagged):
+            axis = labels.index(ragged[0])
+            result = Term("the result", None, labels, axis, owners[ragged[0]].term.table)
+            values = product((*operands, result), shape, dtype, backend, packed_first(rank, axis))
+            return replace(jagged, axis=axis).wrap(values)
+    flat = Strided([owner.sizes(label) for label, owner in owners.items()], count)
+    result = Term("the result", None, labels, table=flat.table)
+    return flat.wrap(product((*operands, result), flat.shape, dtype, backend, grad_table=flat.grad_table))
 
 
 class _Side(NamedTuple):
@@ -84,23 +90,24 @@ class _Side(NamedTuple):
     """By label, as `Batch.shape`."""
 
     def is_ragged(self, label: int) -> bool:
-        return self.term.is_packed(label) or isinstance(self.shape.get(label), numpy.ndarray)
+        return self.term.is_packed(label) or isinstance(self.shape.get(label), list)
 
-    def sizes(self, label: int) -> Integers | int:
-        return starts_and_lengths(self.term.table)[1] if self.term.is_packed(label) else self.shape.get(label, 1)
+    def sizes(self, label: int) -> Sizes:
+        packed = self.jagged and self.term.is_packed(label)
+        sizes: Sizes = starts_and_lengths(self.term.table)[1].tolist() if packed else self.shape.get(label, 1)
+        return sizes
 
     def broadcasts(self, label: int) -> bool:
         return not self.is_ragged(label) and self.sizes(label) == 1
 
 
-def _side(name: str, x: Tensor, matrix: tuple[int, int], rank: int) -> _Side:
+def _side(name: str, x: Tensor, rank: int, heads: Shape, matrix: Shape) -> _Side:
     """`rank` is that of the nested operands' components."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is of type {type(x).__name__}, but a tensor is expected")
     if rank < 2 or (x.ndim != rank + 1 if x.is_nested else not 2 <= x.ndim <= rank + 1):
         expected = "at least 3" if rank < 2 else str(rank + 1) if x.is_nested else f"2 to {rank + 1}"
         raise ValueError(f"{name} has {x.ndim} axes, but {expected} are expected")
-    heads = tuple(reversed(range(_HEADS, _HEADS + rank - 2)))
     labels = (COMPONENT, *heads, *matrix)[-x.ndim :]
     if not x.is_nested:
         return _Side(Term(name, x, labels), None, dict(zip(labels, x.shape, strict=True)))
@@ -113,12 +120,11 @@ def _side(name: str, x: Tensor, matrix: tuple[int, int], rank: int) -> _Side:
 
 
 def _count(left: _Side, right: _Side) -> int:
-    counts: list[int] = [side.shape.get(COMPONENT, 1) for side in (left, right)]
-    count = counts[1] if left.term.table is None else counts[0]
-    for side, own in zip((left, right), counts, strict=True):
-        if own != count and (side.term.table is not None or own != 1):
-            raise ValueError(f"a and b have {counts[0]} and {counts[1]} components, but equal numbers are expected")
-    return count
+    counts: list[int] = [left.shape.get(COMPONENT, 1), right.shape.get(COMPONENT, 1)]
+    for side, own, other in zip((left, right), counts, counts[::-1], strict=True):
+        if own == other or (own == 1 and side.term.table is None):
+            return other
+    raise ValueError(f"a and b have {counts[0]} and {counts[1]} components, but equal numbers are expected")
 
 
 def _check_agree(left: _Side, right: _Side, label: int, what: str) -> None:
@@ -128,9 +134,7 @@ def _check_agree(left: _Side, right: _Side, label: int, what: str) -> None:
 
 
 def _owner(left: _Side, right: _Side, label: int) -> _Side:
-    """The operand that gives the result its size along a label."""
-    if label < _HEADS:
-        return left if label == _M else right
+    """The operand that gives the result its size along a head axis."""
     if left.broadcasts(label) or right.broadcasts(label):
         return left if right.broadcasts(label) else right
     _check_agree(left, right, label, "a head axis of")

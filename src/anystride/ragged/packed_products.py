@@ -13,10 +13,9 @@ from anystride.core.operands import FLOATING, autocast_type, check_operands, ref
 from anystride.core.operators import Tensors, are_plain
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.core.segments import check_vector, own_offsets
-from anystride.ragged.autograd import product
+from anystride.ragged.autograd import plan_product, product
 from anystride.ragged.geometry import COMPONENT, Term
 from anystride.ragged.problem import ABSENT
-from anystride.ragged.programs import plan_product
 from anystride.runtime import Program
 
 _M, _K, _N = 1, 2, 3
@@ -56,7 +55,7 @@ def grouped_mm(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.grouped_mm`, with no limits on alignment, layout or floating type.
+    """`torch.nn.functional.grouped_mm`, with no limits on alignment, layout or floating dtype.
 
     >>> import anystride, torch
     >>> rows, experts = torch.randn(10, 5), torch.randn(3, 7, 5)
@@ -77,7 +76,7 @@ def grouped_mm(
     Args:
         bias: It broadcasts to (G, M, N), with size 1 along an axis that `offs` cuts. Beside rows that are cut, a 2-D
             one is (G, N).
-        out_dtype: The result's type, if it is not the operands'.
+        out_dtype: The result's dtype, if it is not the operands'.
         backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
     """
     if out_dtype is not None and out_dtype not in FLOATING:
@@ -179,7 +178,7 @@ class _Function:
         first, second, _, bias = tensors
         dtype = result_type({self._names[0]: first.dtype, self._names[1]: second.dtype}, options.autocast)
         if bias is not None and bias.dtype not in FLOATING:
-            raise TypeError(f"bias has type {bias.dtype}, but a floating one is expected")
+            raise TypeError(f"bias has dtype {bias.dtype}, but a floating one is expected")
         return options.out_dtype or dtype
 
 

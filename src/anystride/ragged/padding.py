@@ -13,7 +13,7 @@ from anystride.core.allocation import check_fits
 from anystride.core.nested import Jagged
 from anystride.core.operands import FLOATING, REAL, check_operands, integer, refuse_jit_tracing
 from anystride.core.operators import on_host
-from anystride.core.segments import check_indices, read_segments
+from anystride.core.segments import check_vector, read_segments
 from anystride.ragged.autograd import product
 from anystride.ragged.batches import Batch
 from anystride.ragged.geometry import COMPONENT, Term
@@ -38,18 +38,14 @@ def to_padded_tensor(
     padding = _representable(padding, batch.tensor.dtype)
     labels = tuple(range(1, batch.rank + 1))
     ragged = batch.jagged.axis if batch.jagged else None
-    if ragged is not None and not torch.compiler.is_compiling() and not batch.tensor.is_meta:
-        read_segments("nested", batch.table, batch.tensor.shape[ragged])
-
-    def needed(axis: int) -> int:
-        sizes = batch.sizes(axis)
-        return int(sizes.max(initial=0)) if isinstance(sizes, numpy.ndarray) else sizes
-
+    longest = [max(x) if isinstance(x, list) else x for x in batch.shape]
+    if ragged is not None and (output_size is None or not (torch.compiler.is_compiling() or batch.tensor.is_meta)):
+        longest[ragged] = int(read_segments("nested", batch.table, longest[ragged])[1].max(initial=0))
     if output_size is None:
-        shape = (batch.components, *map(needed, range(batch.rank)))
+        shape = (batch.components, *longest)
     else:
         shape = tuple([integer("an entry of output_size", size) for size in output_size])
-        least = (batch.components, *[0 if axis == ragged else needed(axis) for axis in range(batch.rank)])
+        least = (batch.components, *[0 if axis == ragged else size for axis, size in enumerate(longest)])
         if len(shape) != len(least) or any(size < bound for size, bound in zip(shape, least, strict=True)):
             raise ValueError(f"output_size is {shape}, but sizes of at least {least} are expected")
     if batch.tensor.is_cpu:
@@ -73,7 +69,8 @@ def from_padded(padded: Tensor, lengths: Tensor | Sequence[int], *, backend: str
     if not isinstance(lengths, Tensor):
         listed = [integer("an entry of lengths", length) for length in lengths]
         lengths = torch.tensor(listed, dtype=torch.int64, device=padded.device)
-    check_indices("lengths", lengths, ("padded", padded), padded.shape[0])
+    check_operands({"padded": padded, "lengths": lengths})
+    check_vector("lengths", lengths, padded.shape[0])
     known = on_host(lengths)
     for n in numpy.flatnonzero((known < 0) | (known > padded.shape[1]))[:1]:
         raise ValueError(f"component {n} has length {known[n]}, but one from 0 to {padded.shape[1]} is expected")
@@ -87,7 +84,7 @@ def from_padded(padded: Tensor, lengths: Tensor | Sequence[int], *, backend: str
 
 
 def _representable(padding: float, dtype: torch.dtype) -> float:
-    """A floating type takes a number beyond its range as infinite, and another type only numbers that it holds."""
+    """A floating dtype takes a number beyond its range as infinite, and another dtype only numbers that it holds."""
     if not isinstance(padding, numbers.Real):
         raise TypeError(f"padding is {padding!r}, but a number is expected")
     if dtype.is_floating_point:
@@ -100,9 +97,9 @@ def _representable(padding: float, dtype: torch.dtype) -> float:
 
 def _backend_for(name: str, tensor: Tensor, backend: str | None) -> str:
     if tensor.dtype not in REAL:
-        raise TypeError(f"{name} has type {tensor.dtype}, but a floating, integer or boolean one is expected")
+        raise TypeError(f"{name} has dtype {tensor.dtype}, but a floating, integer or boolean one is expected")
     if tensor.dtype in FLOATING:
         return backends.choose(backend, tensor.device)
     if backends.choose(backend or "reference", tensor.device) != "reference":
-        raise RuntimeError(f"backend is {backend!r}, which cannot run this call: {name} has type {tensor.dtype}")
+        raise RuntimeError(f"backend is {backend!r}, which cannot run this call: {name} has dtype {tensor.dtype}")
     return "reference"

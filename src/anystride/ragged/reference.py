@@ -23,9 +23,7 @@ def product(tensors: Tensors, settings: Settings, device: torch.device) -> tuple
     geometry = geometry_of(present(terms, total), settings.padding is not None)
     total.fill_(0 if settings.padding is None else settings.padding)
     operands = tensors[: len(OPERANDS)]
-    # With nothing to sum, a component of a product still has its addend.
-    needed = (geometry.tensors["result"].strides != 0) | ("first" not in geometry.tensors)
-    components = [n for n in range(geometry.count) if geometry.sizes[needed[:, n], n].all()]
+    components = geometry.volumes().nonzero()[0].tolist()
     parts = {n: geometry.view("result", total, n, own=True).zero_() for n in components if total.numel()}
     labels = list(range(len(geometry.sizes)))
     for n, part in parts.items():

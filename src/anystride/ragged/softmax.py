@@ -8,11 +8,12 @@ from torch import Tensor
 
 from anystride.core import backends
 from anystride.core.layouts import Layout, Shape, dense
+from anystride.core.nested import Strided
 from anystride.core.operands import compute_type, integer, result_type
 from anystride.core.operators import Tensors
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.ragged.backend import backend_named
-from anystride.ragged.batches import Batch, Flat, packed_first
+from anystride.ragged.batches import Batch, packed_first
 from anystride.ragged.geometry import UNPACKED, Term, Terms, geometry_of
 from anystride.runtime.fused import Definition, register
 
@@ -46,7 +47,7 @@ def softmax(nested: Tensor, dim: int, *, backend: str | None = None) -> Tensor:
     if batch.jagged:
         settings = _Settings(batch.rank, axis, batch.jagged.axis, tuple(batch.tensor.shape), dtype, backend)
         return batch.jagged.wrap(_operator((batch.tensor, *[batch.table] * 3), settings)[0])
-    buffer = Flat([batch.sizes(n) for n in range(batch.rank)], batch.components)
+    buffer = Strided(batch.shape, batch.components)
     settings = _Settings(batch.rank, axis, UNPACKED, buffer.shape, dtype, backend)
     return buffer.wrap(_operator((batch.tensor, batch.table, buffer.table, buffer.grad_table), settings)[0])
 

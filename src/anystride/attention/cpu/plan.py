@@ -44,7 +44,7 @@ _SPLIT_WORK = 3_000_000  # multiply-adds that repay waking a thread and combinin
 _MOST_MEMBERS, _PAGE = 16, 4096
 _STREAMED = 4  # elements moved for each score, from which memory bounds the speed
 _LONGEST_CHAIN = 1024  # additions to one number in memory that float32 can take
-_PACKING_ROWS = 8  # packing a key costs about as much as using it for this many queries
+PACKING_ROWS = 8  # packing a key costs about as much as using it for this many queries
 
 _QUERY, _KEY, _VALUE, _MASK, _BIAS = GRADIENTS
 _DIVISIONS: list[list[tuple[str, ...]]] = [
@@ -335,7 +335,7 @@ def _cut_for_threads(sweep: Sweep, axis: int, num_splits: int = 0) -> Sweep:
     pieces = max(programs, many, enough)
     pieces = pieces_to_fill(others, takers, least=pieces)
     multiple = ROW_MULTIPLE if axis == QUERIES else KEY_MULTIPLE
-    span = piece_size(size, max(1, min(pieces, size // (2 * _PACKING_ROWS))), multiple)
+    span = piece_size(size, max(1, min(pieces, size // (2 * PACKING_ROWS))), multiple)
     return _with_span(sweep, axis, min(span, sweep.block[axis]))
 
 
@@ -347,12 +347,17 @@ def _with_span(sweep: Sweep, axis: int, span: int) -> Sweep:
 
 
 def _work(space: Space, sizes: Shape) -> int:
-    """About how many multiply-adds a box of these sizes takes. A softmax counts as 16 of them."""
+    """About how many multiply-adds a box of these sizes takes."""
     *batch, queries, keys = sizes
     keys = sym_min(keys, queries + space.high - space.low)
-    per_score = space.operands["query"].width + space.operands["value"].width + 16
-    passes = 3 if "grad_result" in space.operands else 1
-    return math.prod(batch) * (queries + _PACKING_ROWS) * (keys + _PACKING_ROWS) * per_score * passes
+    widths = space.operands["query"].width, space.operands["value"].width
+    per_score = work_per_score(*widths, "grad_result" in space.operands)
+    return math.prod(batch) * (queries + PACKING_ROWS) * (keys + PACKING_ROWS) * per_score
+
+
+def work_per_score(width: int, value_width: int, backward: bool) -> int:
+    """In multiply-adds. A softmax counts as 16 of them."""
+    return (width + value_width + 16) * (3 if backward else 1)
 
 
 def _duration(sweep: Sweep) -> float:

@@ -2,90 +2,216 @@
 
 A program takes a whole sequence, for one head or one group of heads, from a table. So each gradient has one owner. The
 few sequences that are too long for that, in scratch or beside the rest of the work, are planned as dense calls.
+A small kernel checks the offsets, and writes that table with the longest sequences first.
 """
 
+import collections
+import enum
 import functools
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy
 import torch
 
 from anystride.attention import dropout
 from anystride.attention.autograd import plan_attention
 from anystride.attention.cpu.launches import launch
-from anystride.attention.cpu.plan import Box, Output, Sweep
+from anystride.attention.cpu.plan import PACKING_ROWS, Box, Output, Sweep, work_per_score
+from anystride.attention.cpu.scores import Listed
 from anystride.attention.cpu.tiling import MEMBERS, Tiling, largest_tiling
-from anystride.attention.problem import BACKWARD_TENSORS, RUN_TIME, Settings, outputs_among
+from anystride.attention.problem import (
+    BACKWARD_TENSORS,
+    RUN_TIME,
+    Settings,
+    clear_uncovered,
+    count_sequences,
+    outputs_among,
+    read_sequences,
+)
+from anystride.attention.segments import as_matrix, form_of, next_segment
 from anystride.attention.space import ALONG_KEYS, Space, Strides, packed_space
 from anystride.core.division import threads_for
 from anystride.core.operands import compute_type
 from anystride.core.plan import Buffers, Plan, by_name
-from anystride.core.segments import Integers
 from anystride.core.symbolic import bucket, sym_max
+from anystride.jit import (
+    Direct,
+    Grid,
+    Int,
+    Kernel,
+    Table,
+    Value,
+    Var,
+    View,
+    clamp,
+    local,
+    loop,
+    maximum,
+    minimum,
+    repeat,
+    when,
+    where,
+)
 from anystride.jit.kernel import slice_work
 from anystride.runtime import Program
 
 _SPLIT_WORK = 20_000_000  # multiply-adds that repay a dense call
-_CLASS = 32  # Sequences within this factor of one another's work share a launch, so that it can be sliced evenly.
 _SHORT = 96  # queries, up to which a program takes several heads
 _LONGEST = 1 << 14
+_LEVELS = 64  # A sequence's level is 0 if it is long. Otherwise it grows by one each time that the work halves.
+_CLASS = 5  # Sequences of so many levels share a launch, so that it can be sliced evenly.
+
+# The kernel writes rows of five words: a report, then a summary of each class, and then the table of sequences.
+_Report = enum.IntEnum("_Report", "VALID QUERIES KEYS LONG CLASSES", start=0)
+_Summary = enum.IntEnum("_Summary", "FIRST COUNT QUERIES KEYS SCORES", start=0)
+_WORDS, _TABLE_START = len(Listed), 2 + _LEVELS // _CLASS
+
+_Class = collections.namedtuple("_Class", (*Settings._fields, "summary"))  # type: ignore[misc]
 
 
-class _Class(NamedTuple):
-    """Attention's settings, and what a launch needs to know of its sequences."""
+def attend_packed(plan: Plan, operands: Any, tensors: Buffers, settings: Settings) -> None:
+    (query, key, value, _, *segments), count = operands, count_sequences(operands)
+    heads, shared, dtype = query.shape[1], key.shape[1], compute_type(settings.dtype)
+    group, backward = int(heads // shared), len(tensors) == len(BACKWARD_TENSORS)
+    tiling = _tiling_of(int(query.shape[2]), int(value.shape[2]), group, dtype, backward, _LONGEST, _LONGEST)
+    per_score = work_per_score(tiling.width, tiling.value_width, backward) * group
+    most = slice_work(dtype) // per_score
+    rows = plan.workspace(((_TABLE_START + 2 * count) * _WORDS,), torch.int64)
+    list_sequences.launch(
+        plan,
+        Grid(),
+        torch.float32,
+        1,
+        queries=as_matrix(segments[0]),
+        keys=as_matrix(segments[1]),
+        forms=[
+            [form_of(table), table.dtype.itemsize, x.shape[0]] for table, x in zip(segments, operands, strict=False)
+        ],
+        count=count,
+        heads=heads,
+        limits={
+            "queries": tiling.query_span if tiling.group == group else -1,
+            "least_scores": min(_SPLIT_WORK // per_score, most) if plan.threads > 1 else most,
+            "most_scores": most,
+            "programs": shared,
+            "shares": 2 * plan.threads,
+        },
+        out=rows.strided((_WORDS, 1)),
+    )
+    plan.then(_run, operands, (replace(rows, whole=True), *tensors), settings)
 
-    scale: float | None
-    softcap: float | None
-    left: int | None
-    right: int | None
-    dropout_p: float
-    dtype: torch.dtype
-    backend: str
-    penalty: float | None
-    grouped: bool
-    longest: tuple[int, int]
-    """Queries and keys."""
-    work: int
+
+@dataclass(frozen=True, eq=False)
+class _Limits:
+    """A sequence is long if it has more queries than these, or if one of its programs exceeds a share of all scores."""
+
+    queries: Int
+    least_scores: Int
+    most_scores: Int
+    programs: Int
+    shares: Int
 
 
-def attend_packed(tensors: Any, sequences: Integers, settings: Settings) -> None:
-    sequences, heads = sequences[(sequences[:, 1] > 0) | (sequences[:, 3] > 0)], tensors[0].shape[1]
-    long, classes = _divided(tensors, sequences, settings)
-    for first_query, queries, first_key, keys in long.tolist():
+@Kernel
+def list_sequences(
+    queries: Direct, keys: Direct, forms: Table, count: Int, heads: Int, limits: _Limits, out: Direct
+) -> None:
+    """Check the sequences, and list those that aren't empty by their level: a counting sort, on one thread.
+
+    `forms` has, for the queries' table and the keys', its form, its itemsize and the length of the packed axis.
+    """
+    rows = out.as_view(torch.int64).part(0).dense()
+    report, table, unsorted = rows.part(0), rows.at(_TABLE_START), rows.at(_TABLE_START + count)
+    valid, reached, covered, scores = Var(True), (Var(0), Var(0)), (Var(0), Var(0)), Var(0)
+    listed = Var(0)
+    for number in loop(0, count):
+        row = unsorted.part(listed.value)
+        for side, segments in enumerate((queries, keys)):
+            form, itemsize, limit = map(forms.part(side).get, range(3))
+            given = segments.as_view(torch.int32).part(0)
+            start, length = next_segment(given, form, itemsize, limit, number, reached[side], valid)
+            row.set((Listed.FIRST_QUERY, Listed.FIRST_KEY)[side], start)
+            row.set((Listed.QUERIES, Listed.KEYS)[side], length)
+            covered[side].value += length
+        row.set(Listed.FIRST_ROW, row.get(Listed.FIRST_QUERY) * heads)
+        scores.value += _scores(row)
+        listed.value += ((row.get(Listed.QUERIES) | row.get(Listed.KEYS)) != 0).to(torch.int64)
+    report.set(_Report.VALID, valid.value.to(torch.int64))
+    report.set(_Report.QUERIES, covered[0].value)
+    report.set(_Report.KEYS, covered[1].value)
+    most = clamp(scores.value * limits.programs // limits.shares, limits.least_scores, limits.most_scores)
+
+    def level_of(row: View) -> Value:
+        exponent = (_scores(row).to(torch.float64).bits_as(torch.int64) >> 52) - 1023
+        return where((_scores(row) > most) | (row.get(Listed.QUERIES) > limits.queries), 0, _LEVELS - 1 - exponent)
+
+    with when(valid.value):
+        ends = _sort(unsorted, table, listed.value, level_of)
+        report.set(_Report.LONG, ends.get(0))
+        report.set(_Report.CLASSES, _summarise(table, ends, rows))
+
+
+def _scores(row: View) -> Value:
+    return (row.get(Listed.QUERIES) + PACKING_ROWS) * (row.get(Listed.KEYS) + PACKING_ROWS)
+
+
+def _sort(unsorted: View, table: View, count: Value, level_of: Callable[[View], Value]) -> View:
+    """Copy the rows in the order of their levels, and return where each level ends."""
+    places = local(torch.int64, _LEVELS + 1)
+    for level in loop(0, _LEVELS + 1):
+        places.set(level, 0)
+    for number in loop(0, count):
+        following = level_of(unsorted.part(number)) + 1
+        places.set(following, places.get(following) + 1)
+    for level in loop(1, _LEVELS):
+        places.set(level, places.get(level - 1) + places.get(level))
+    for number in loop(0, count):
+        level = level_of(unsorted.part(number))
+        for word in Listed:
+            table.set((places.get(level), word), unsorted.get(number, word))
+        places.set(level, places.get(level) + 1)
+    return places
+
+
+def _summarise(table: View, ends: View, rows: View) -> Value:
+    """Fill a row for each class, from the second on, and return their number. Its queries and keys are the most."""
+    classes, level = Var(0), Var(1)
+    with repeat(lambda: level.value < _LEVELS):
+        first = ends.get(level.value - 1)
+        with when(first < ends.get(level.value)):
+            level.value = minimum(level.value + _CLASS, _LEVELS) - 1
+            stop, queries, keys, scores = ends.get(level.value), Var(0), Var(0), Var(0)
+            for number in loop(first, stop):
+                queries.value = maximum(table.get(number, Listed.QUERIES), queries.value)
+                keys.value = maximum(table.get(number, Listed.KEYS), keys.value)
+                scores.value += _scores(table.part(number))
+            classes.value += 1
+            for word, number in zip(
+                _Summary, (first, stop - first, queries.value, keys.value, scores.value), strict=True
+            ):
+                rows.set((classes.value, word), number)
+        level.value += 1
+    return classes.value
+
+
+def _run(operands: Any, with_rows: Any, settings: Settings) -> None:
+    rows, tensors = with_rows[0].numpy().reshape(-1, _WORDS), with_rows[1:]
+    valid, covered_queries, covered_keys, long, classes = rows[0].tolist()
+    if not valid:
+        read_sequences(operands)  # which raises, and names the sequence
+        raise ValueError("the sequences overlap, but are expected to lie in order and apart")
+    clear_uncovered(tensors, covered_queries, covered_keys)
+    for summary in rows[1 : 1 + classes].tolist():
+        _listed(with_rows, _Class._make((*settings, tuple(summary))))
+    # These come last, since a dense call may use the table's memory.
+    for first_query, queries, first_key, keys, first_row in rows[_TABLE_START : _TABLE_START + long].tolist():
         spans = dict.fromkeys(BACKWARD_TENSORS, (first_query, queries)) | dict.fromkeys(ALONG_KEYS, (first_key, keys))
         views = [
-            dropout.skipping(x, first_query * heads)
-            if name == "seed" or x is None
-            else x.narrow(0, *spans[name]).transpose(0, 1)
+            dropout.skipping(x, first_row) if name == "seed" or x is None else x.narrow(0, *spans[name]).transpose(0, 1)
             for name, x in zip(BACKWARD_TENSORS, tensors, strict=False)
         ]
         _dense(views, settings)
-    for listed, work in classes:
-        table = torch.from_numpy(numpy.concatenate([listed, listed[:, :1] * heads], 1))
-        _listed((table, *tensors), _Class(*settings, tuple(listed[:, 1::2].max(0).tolist()), work))
-
-
-def _divided(tensors: Any, sequences: Integers, settings: Settings) -> tuple[Integers, list[tuple[Integers, int]]]:
-    """The long sequences; and the others in classes, longest first, each with its multiply-adds."""
-    (_, heads, width), (_, shared, value_width) = tensors[0].shape, tensors[2].shape
-    dtype, group, threads = compute_type(settings.dtype), heads // shared, torch.get_num_threads()
-    backward = len(tensors) == len(BACKWARD_TENSORS)
-    per_score = (width + value_width + 16) * (3 if backward else 1) * group
-    work = (sequences[:, 1] + 8.0) * (sequences[:, 3] + 8.0) * per_score
-    most = min(slice_work(dtype), max(work.sum() * shared / (2 * threads), _SPLIT_WORK if threads > 1 else numpy.inf))
-    tiling = _tiling_of(width, value_width, group, dtype, backward, _LONGEST, _LONGEST)
-    long = (work > most) | (sequences[:, 1] > (tiling.query_span if tiling.group == group else -1))
-    order = numpy.flatnonzero(~long)[numpy.argsort(-work[~long], kind="stable")]
-    return sequences[long], [(sequences[x], int(work[x].sum()) * shared) for x in _classes(order, work)]
-
-
-def _classes(order: Any, work: Any) -> Iterator[Integers]:
-    while len(order):
-        count = int((work[order] * _CLASS >= work[order[0]]).sum())
-        yield order[:count]
-        order = order[count:]
 
 
 @functools.lru_cache(maxsize=256)
@@ -95,11 +221,13 @@ def _tiling_of(width: int, value_width: int, group: int, dtype: torch.dtype, bac
     return largest_tiling(Space(lengths, operands, 0, 0), group, dtype)
 
 
-def _plan_listed(plan: Plan, tensors: Buffers, given: _Class) -> None:
-    (table, *others), settings = tensors, Settings(*given[:-2])
-    assert table is not None
-    named, count, threads = by_name(BACKWARD_TENSORS[: len(others)], others), table.shape[0], plan.threads
-    queries, keys = (sym_max(length, 1) for length in given.longest)
+def _plan_listed(plan: Plan, tensors: Buffers, given: Any) -> None:
+    (rows, *others), settings = tensors, Settings(*given[:-1])
+    assert rows is not None
+    named, threads = by_name(BACKWARD_TENSORS[: len(others)], others), plan.threads
+    first, count, *longest, scores = given.summary
+    queries, keys = (sym_max(length, 1) for length in longest)
+    table = rows.strided((1,), (_TABLE_START + first) * _WORDS)
     space = packed_space(named, (count, queries, keys), settings)
     widths = int(named["query"].shape[2]), int(named["value"].shape[2])
 
@@ -113,8 +241,9 @@ def _plan_listed(plan: Plan, tensors: Buffers, given: _Class) -> None:
         group = min(int(space.sizes[MEMBERS]), 8) if queries <= _SHORT and count >= 4 * threads else 1
         group = tiling_of(group).group if tiling_of(group).query_span >= queries else 1
     tiling = replace(tiling_of(group), group=group, query_span=queries, key_span=keys)
-    sweep = Sweep(space, tiling, threads_for(given.work, threads), dict.fromkeys(outputs_among(named), Output()))
+    work = scores * work_per_score(*widths, "grad_result" in named) * named["query"].shape[1]
+    sweep = Sweep(space, tiling, threads_for(work, threads), dict.fromkeys(outputs_among(named), Output()))
     launch(plan, sweep, Box((0,) * len(space.sizes), space.sizes), named | {"sequence": table}, settings)
 
 
-_dense, _listed = Program(plan_attention, RUN_TIME), Program(_plan_listed, (*RUN_TIME, "longest", "work"))
+_dense, _listed = Program(plan_attention, RUN_TIME), Program(_plan_listed, (*RUN_TIME, "summary"))

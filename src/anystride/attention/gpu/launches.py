@@ -11,7 +11,7 @@ import torch
 from anystride.attention import dropout
 from anystride.attention.gpu import arguments, backward_kernels, forward_kernels
 from anystride.attention.gpu.plan import Step, Sweep, plan_backward, plan_forward, tiling_for, with_rows
-from anystride.attention.problem import BACKWARD_TENSORS, Settings
+from anystride.attention.problem import BACKWARD_TENSORS, Settings, clear_uncovered, read_sequences
 from anystride.attention.space import BIASES, KEYS, QUERIES, Space, packed_space
 from anystride.core.axes import Axis, merged
 from anystride.core.division import ceil_div
@@ -51,7 +51,14 @@ def attend(plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Se
     _Binding(plan, tensors, space, settings, None).launch()
 
 
-def attend_packed(tensors: Tensors, sequences: Integers, settings: Settings) -> None:
+def attend_packed(plan: Plan, operands: Buffers, tensors: Buffers, settings: Settings) -> None:
+    plan.then(_run_packed, operands, tensors, settings)
+
+
+def _run_packed(operands: Tensors, tensors: Tensors, settings: Settings) -> None:
+    sequences = read_sequences(operands)
+    clear_uncovered(tensors, *sequences[:, 1::2].sum(0))
+
     def plan_packed(plan: Plan, buffers: Buffers) -> None:
         named = by_name(BACKWARD_TENSORS[: len(buffers)], buffers)
         space = packed_space(named, (1, named["query"].shape[0], named["key"].shape[0]), settings)

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from anystride.attention.segments import Form, entry, next_segment
 from anystride.jit import (
     Direct,
     Flag,
@@ -43,7 +44,8 @@ from anystride.jit import (
 
 Word = enum.IntEnum("Word", "BEFORE ONE INDEX FREE SUMMED SIZES", start=0)
 M, N, K, HEADS = range(4)
-Form = enum.IntEnum("Form", "OFFSETS ENDS SEGMENTS FLAT", start=0)
+FLAT = len(Form)
+"""One more form of table."""
 Status = enum.IntEnum("Status", "INVALID COVERED COUNTERS", start=0)
 """What `measure` reports. COVERED counts the result's elements that belong to a component."""
 TILE_COST = 2000
@@ -194,35 +196,24 @@ def measure(
 def _copy_table(components: Components, table: View, description: View, valid: Var) -> None:
     """Segments must lie in order and apart, and every component within its tensor."""
     form, itemsize, place, rank, limit = map(description.get, range(5))
-
-    def entry(*index: Index) -> Value:
-        number = Var(table.get(*index).to(torch.int64) << 32)
-        number.value //= 1 << 32  # which keeps the sign
-        with when(itemsize == 8):
-            number.value = replace(table, dtype=torch.int64).get(*index)
-        return number.value
-
     reached = Var(0)
     for component in loop(0, components.count):
-        words, start = components.row(component).at(place), where(form == Form.ENDS, reached.value, entry(component, 0))
-        words.set(0, start)
+        words = components.row(component).at(place)
         with cases() as case:
-            with case(form == Form.FLAT):
-                last, empty = Var(start.to(torch.float64)), Var(False)  # A float cannot wrap round.
+            with case(form == FLAT):
+                for word in loop(0, 1 + 2 * rank):
+                    words.set(word, entry(table, itemsize, component, word))
+                    valid.value &= words.get(word) >= 0
+                last, empty = Var(words.get(0).to(torch.float64)), Var(False)  # A float cannot wrap round.
                 for axis in loop(1, 1 + rank):
-                    size, stride = entry(component, axis), entry(component, rank + axis)
-                    words.set(axis, size)
-                    words.set(rank + axis, stride)
-                    valid.value &= (start | size | stride) >= 0
+                    size, stride = words.get(axis), words.get(rank + axis)
                     last.value += (size - 1).to(torch.float64) * stride.to(torch.float64)
                     empty.value |= size == 0
                 valid.value &= empty.value | (last.value < limit.to(torch.float64))
             with case():
-                below, beside = ((form == kind).to(torch.int64) for kind in (Form.OFFSETS, Form.SEGMENTS))
-                length = entry(component + below, beside) - start * (1 - beside)
+                start, length = next_segment(table, form, itemsize, limit, component, reached, valid)
+                words.set(0, start)
                 words.set(1, length)
-                valid.value &= (start >= reached.value) & (length >= 0) & (length <= limit - start)
-                reached.value = start + length
 
 
 def _find_sizes(components: Components, row: View, sizes: View, count: Value, pads: Value, valid: Var) -> None:

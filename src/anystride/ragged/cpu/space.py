@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from anystride.attention.segments import as_matrix, form_of
 from anystride.core import allocation
 from anystride.core.division import THREAD_WORK, ceil_div, threads_for
 from anystride.core.layouts import Layout
 from anystride.core.plan import Buffer, Frame, Plan
 from anystride.core.symbolic import bucket, sym_max, sym_min
 from anystride.jit import Grid
-from anystride.ragged.cpu.components import HEADS, TILE_COST, Form, Status, Word, measure
+from anystride.ragged.cpu.components import FLAT, HEADS, TILE_COST, Status, Word, measure
 from anystride.ragged.geometry import COMPONENT, Term, Terms, count_components, geometry_of
 
 Field = tuple[int, int]
@@ -94,7 +95,15 @@ class Space:
         width, starts, forms = Word.SIZES + len(axes), {}, []
         for slot, term in tables.items():
             limit = sym_min(*[_limit(x) for x in self.terms.values() if x.table and x.table.slot == slot])
-            forms.append([_form(term), term.table.dtype.itemsize, width, len(term.labels), limit])
+            forms.append(
+                [
+                    FLAT if term.is_flat else form_of(term.table),
+                    term.table.dtype.itemsize,
+                    width,
+                    len(term.labels),
+                    limit,
+                ]
+            )
             starts[slot], width = width, width + (1 + 2 * len(term.labels) if term.is_flat else 2)
         sizes: list[tuple[int, int, int]] = [(n, Word.ONE, 1) for n, x in enumerate(axes) if x not in self.labels]
         places = []
@@ -115,7 +124,7 @@ class Space:
             "head_axes": len(axes) - HEADS,
             "places": places,
         }
-        matrices = [term.table.strided((*term.table.strides, 0)[:2]) for term in tables.values()]
+        matrices = [as_matrix(term.table) for term in tables.values()]
         measure.launch(
             plan,
             Grid(),
@@ -171,12 +180,6 @@ def divide(work: int, threads: int) -> tuple[int, int]:
     threads = threads_for(work, threads)
     for_balance = sym_min(work // THREAD_WORK, TASKS_PER_THREAD * threads) if threads > 1 else 1
     return threads, sym_max(for_balance, work // _TASK_WORK)
-
-
-def _form(term: Term) -> Form:
-    if term.is_flat:
-        return Form.FLAT
-    return Form.OFFSETS if len(term.table.shape) == 1 else Form.ENDS if term.table.shape[1] == 1 else Form.SEGMENTS
 
 
 def _limit(term: Term) -> int:

@@ -39,9 +39,7 @@ def softmax(plan: Plan, terms: Terms, label: int) -> None:
 def _run_product(terms: Sequence[tuple[str, Term]], padding: float | None) -> None:
     geometry, named = geometry_of(dict(terms), padding is not None), {key: term.tensor for key, term in terms}
     result = named["result"]
-    # With nothing to sum, a component of a product still has its addend.
-    kept = (geometry.tensors["result"].strides != 0) | ("first" not in named)
-    volumes = numpy.where(kept, geometry.sizes, 1).prod(0) * bool(result.numel())
+    volumes = geometry.volumes() * bool(result.numel())
     present = numpy.flatnonzero(volumes)
     shared = len(present) > 1 and numpy.ptp(geometry.tensors["result"].starts[present]) == 0
     if (volumes.max() if shared else volumes.sum()) < result.numel():
