@@ -78,9 +78,9 @@ def test_the_registered_operator_checks_its_own_arguments():
     settings = None, None, None, None, 0.0, torch.float32, "cpu", None, True
     with pytest.raises(ValueError, match="mask has shape"):
         torch.ops.anystride.attention(query, key, value, ones(22, 43), None, None, *settings)
-    with pytest.raises(TypeError, match=r"seed has type torch\.int8"):
+    with pytest.raises(TypeError, match=r"seed has dtype torch\.int8"):
         torch.ops.anystride.attention(query, key, value, None, None, torch.tensor(1, dtype=torch.int8), *settings)
-    with pytest.raises(TypeError, match=r"key has type torch\.int64"):
+    with pytest.raises(TypeError, match=r"key has dtype torch\.int64"):
         torch.ops.anystride.attention(query, key.long(), value, None, None, None, *settings)
     result, statistics = torch.ops.anystride.attention(query, key, value, None, None, None, *settings)
     with pytest.raises(ValueError, match="statistics has shape"):

@@ -35,7 +35,7 @@ CASES = [
     (lambda: segments(-1, 3), ValueError, "component 0 of values runs from -1 to 3, but offsets that are not negative"),
     (lambda: segments(0, 2, 6), ValueError, "component 1 of values runs from 2 to 6, but an end no later than .* 5"),
     (lambda: segments(0, 2**63 - 1, -(2**63), 1), ValueError, "component 0"),
-    (lambda: segments(0.0, 5.0), TypeError, "offsets has type torch.float32"),
+    (lambda: segments(0.0, 5.0), TypeError, "offsets has dtype torch.float32"),
     (
         lambda: ragged.segment_matmul(ones(5, 3), tensor([0, 5]), ones(2, 3, 2)),
         ValueError,

@@ -191,3 +191,18 @@ def test_a_jagged_tensor_changed_in_place_before_backward_is_noticed(use):
         hidden.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_second_derivatives_through_padding_alone_are_refused():
+    a = batch("strided", FIRST, 6).requires_grad_()
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        torch.autograd.grad(ragged.to_padded_tensor(a, 0.0).sin().sum(), a, create_graph=True)
+
+
+def test_each_backward_pass_reads_its_own_gradients_layout():
+    a, b = [randn(2, 3), randn(4, 5)], [randn(3, 2), randn(5, 3)]
+    result, parts = ragged.bmm(strided_nested(a), strided_nested(b)), [torch.randn(2, 2), torch.randn(4, 3)]
+    loss = (result.values() * torch.cat([x.flatten() for x in parts])).sum()
+    expected = tuple(x @ y.T for x, y in zip(parts, b, strict=True))
+    for output, gradient in ((loss, None), (result, strided_nested(parts, transposed=True)), (loss, None)):
+        torch.testing.assert_close(torch.autograd.grad(output, a, gradient, retain_graph=True), expected)

@@ -149,3 +149,17 @@ def test_derivatives_and_transforms(backend, fresh_compiler):
     batched = torch.stack([tensors[0], -tensors[0]])
     found = vmap(grad(ours), (0, None, None))(batched, *tensors[1:])
     torch.testing.assert_close(found, torch.stack([grad(plain)(x, *tensors[1:]) for x in batched]))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_sequences_of_every_magnitude(threads):
+    torch.set_num_threads(threads)
+    lengths = [0, 1, 400, 2, 0, 30, 90, 1, 200, 9]
+    check(*case(lengths, lengths[::-1], (2, 2), spare=1))
+
+
+@pytest.mark.parametrize("offsets", [[-1, 2, 5], [0, 3, 2], [0, 2, 6], [0, 2**63 - 1, -(2**63)]])
+def test_bad_offsets_are_named(offsets):
+    q = torch.ones(5, 2, 4)
+    with pytest.raises(ValueError, match=r"component \d of the queries runs"):
+        ragged.varlen_attention(q, q, q, torch.tensor(offsets), torch.tensor([0, 2, 5]))

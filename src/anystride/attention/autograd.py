@@ -11,7 +11,6 @@ from anystride.attention.problem import (
     BACKWARD_TENSORS,
     FORWARD_OPERANDS,
     FORWARD_RESULTS,
-    FORWARD_TENSORS,
     RUN_TIME,
     SCHEMA,
     Settings,
@@ -27,8 +26,8 @@ _SEED = FORWARD_OPERANDS.index("seed")
 
 
 def plan_attention(plan: Plan, tensors: Buffers, settings: Settings) -> None:
-    """Fill the outputs among FORWARD_TENSORS, or among BACKWARD_TENSORS."""
-    named = by_name(FORWARD_TENSORS if len(tensors) == len(FORWARD_TENSORS) else BACKWARD_TENSORS, tensors)
+    """Fill the outputs among forward's tensors, or among backward's."""
+    named = by_name(BACKWARD_TENSORS[: len(tensors)], tensors)
     space = space_of(named, settings)
     if space.empty:
         for name in outputs_among(named):

@@ -17,10 +17,9 @@ FORWARD_OPERANDS = (*DIFFERENTIABLE, "seed")
 FORWARD_RESULTS = ("result", "statistics")
 """`statistics` holds each row's greatest score and its sum of exponentials. Their log-sum-exp alone would not do:
 beside a score of -1e9 it rounds the sum away."""
-BACKWARD_OPERANDS = (*FORWARD_OPERANDS, *FORWARD_RESULTS, "grad_result")
 GRADIENTS = tuple(f"grad_{name}" for name in DIFFERENTIABLE)
-FORWARD_TENSORS = (*FORWARD_OPERANDS, *FORWARD_RESULTS)
-BACKWARD_TENSORS = (*BACKWARD_OPERANDS, *GRADIENTS)
+BACKWARD_TENSORS = (*FORWARD_OPERANDS, *FORWARD_RESULTS, "grad_result", *GRADIENTS)
+"""Forward's are the first of these, up to the results."""
 PACKED_OPERANDS = ("query", "key", "value", "seed", "query_segments", "key_segments")
 """Of attention over packed sequences. Its three tensors are (tokens, heads, width)."""
 
@@ -44,6 +43,14 @@ class Settings(NamedTuple):
 
     def scale_for(self, width: int) -> float:
         return float(max(int(width), 1) ** -0.5) if self.scale is None else self.scale
+
+    def mask_rule(self, mask: Layout | None) -> str:
+        """What the mask's numbers mean: "additive", "boolean", "penalty" or "lengths"."""
+        if mask is not None and self.penalty is not None:
+            return "penalty"
+        if mask is None or mask.dtype.is_floating_point:
+            return "additive"
+        return "boolean" if mask.dtype == torch.bool else "lengths"
 
     def diagonals(self, queries: int, keys: int) -> tuple[int, int]:
         """The least and greatest j - i that are seen."""

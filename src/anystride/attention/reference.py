@@ -74,37 +74,27 @@ class Formulas:
                 scores = scores + self._cast(bias_like)
         scores = scores.masked_fill(self._hidden, -math.inf)
 
-        self._peak = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1, keepdim=True)
-        exponentials = torch.exp(scores - self._peak.masked_fill(self._peak == -math.inf, 0))
-        self._mass = exponentials.sum(-1, keepdim=True)
-        self._p = exponentials / self._mass.masked_fill(self._mass == 0, 1)
+        self._row_max = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1, keepdim=True)
+        exponentials = torch.exp(scores - self._row_max.masked_fill(self._row_max == -math.inf, 0))
+        self._row_sum = exponentials.sum(-1, keepdim=True)
+        self._p = exponentials / self._row_sum.masked_fill(self._row_sum == 0, 1)
 
     def result(self) -> Tensor:
-        return (self._drop(self._p) @ self._v).masked_fill(self._mass == 0, 0)
+        return (self._drop(self._p) @ self._v).masked_fill(self._row_sum == 0, 0)
 
     def statistics(self) -> Tensor:
-        return torch.cat([self._peak, self._mass], -1)
+        return torch.cat([self._row_max, self._row_sum], -1)
 
     def gradients(self, grad_result: Tensor) -> Tensors:
         """Of query, key, value, mask and bias."""
-        g = self._grad_output(grad_result)
-        d_scores = self._p * self._centred(self._drop(g @ self._v.mT))
-        d_products = self._scale * self._through_cap(d_scores)
-        d_value = self._drop(self._p).mT @ g
-        return self._reduce([d_products @ self._k, d_products.mT @ self._q, d_value, d_scores])
-
-    def _grad_output(self, gradient: Tensor) -> Tensor:
-        """An empty row takes no gradient, not even the NaN that a norm sends back to its zeros."""
-        return torch.where(self._mass == 0, 0, self._cast(gradient))
-
-    def _centred(self, x: Tensor) -> Tensor:
-        return x - (self._p * x).sum(-1, keepdim=True)
-
-    def _through_cap(self, x: Tensor) -> Tensor:
-        return x if self._tanh is None else torch.where(self._hidden, 0, x * (1 - self._tanh**2))
-
-    def _through_penalty(self, x: Tensor) -> Tensor:
-        return x if self._settings.penalty is None else x * self._settings.penalty
+        # An empty row takes no gradient, not even the NaN that a norm sends back to its zeros.
+        g = torch.where(self._row_sum == 0, 0, self._cast(grad_result))
+        d_weights = self._drop(g @ self._v.mT)
+        d_scores = self._p * (d_weights - (self._p * d_weights).sum(-1, keepdim=True))
+        d_capped = d_scores if self._tanh is None else torch.where(self._hidden, 0, d_scores * (1 - self._tanh**2))
+        d_products, d_value = self._scale * d_capped, self._drop(self._p).mT @ g
+        d_mask = d_scores if self._settings.penalty is None else d_scores * self._settings.penalty
+        return self._reduce([d_products @ self._k, d_products.mT @ self._q, d_value, d_mask, d_scores])
 
     def _drop(self, x: Tensor) -> Tensor:
         return x if self._seed is None else x * self._dropout_factors
@@ -134,8 +124,7 @@ class Formulas:
         return x if group == 1 else x.repeat_interleave(group, -3)
 
     def _reduce(self, gradients: Sequence[Tensor]) -> Tensors:
-        """From those of Q, K, V and S, each operand's gradient, summed over the axes along which it is shared."""
-        gradients = [*gradients[:3], self._through_penalty(gradients[3]), gradients[3]]
+        """Each operand's gradient, summed over the axes along which it is shared."""
 
         def reduce(gradient: Tensor, operand: Tensor, grouped: bool) -> Tensor:
             if grouped and (group := _group_size(self._heads, operand)) != 1:

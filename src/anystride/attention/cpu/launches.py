@@ -154,17 +154,10 @@ def _position(sweep: Sweep, corner: Sequence[int]) -> dict[str, int]:
 
 
 def _options(settings: Settings, tensors: Mapping[str, Buffer]) -> dict[str, float]:
-    mask = tensors.get("mask")
-    if settings.penalty is not None:
-        rule = Rule.PENALTY
-    elif mask is None or mask.dtype.is_floating_point:
-        rule = Rule.ADDITIVE
-    else:
-        rule = Rule.BOOLEAN if mask.dtype == torch.bool else Rule.LENGTHS
     return {
         "scale": settings.scale_for(tensors["query"].shape[-1]),
         "softcap": float(settings.softcap or 0),
-        "mask_rule": rule,
+        "mask_rule": Rule[settings.mask_rule(tensors.get("mask")).upper()],
         "penalty": float(settings.penalty or 0),
         "dropout_threshold": dropout.threshold(settings.dropout_p),
         "dropout_gain": dropout.gain(settings.dropout_p),

@@ -70,7 +70,7 @@ class Mode(NamedTuple):
     slices: int
     """If the features don't fit one tile: into how many it cuts them. A program writes one slice."""
     mask: str
-    """"boolean", "lengths", "added", "penalty" or ""."""
+    """As `Settings.mask_rule` gives it."""
     capped: bool
     banded: bool
     padded: bool

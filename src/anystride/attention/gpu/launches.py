@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
-import torch
 
 from anystride.attention import dropout
 from anystride.attention.gpu import arguments, backward_kernels, forward_kernels
@@ -16,7 +15,7 @@ from anystride.attention.space import BIASES, KEYS, QUERIES, Space, packed_space
 from anystride.core.axes import Axis, merged
 from anystride.core.division import ceil_div
 from anystride.core.layouts import Layout
-from anystride.core.operands import INTEGERS, compute_type
+from anystride.core.operands import compute_type
 from anystride.core.operators import Tensors
 from anystride.core.plan import Buffer, Buffers, Plan, by_name
 from anystride.core.segments import Integers, numbered
@@ -88,11 +87,7 @@ class _Binding:
         factors = [tensors[name].dtype for name in ("query", "key", "value")]
         counts = steps if sequences is None else 0, sum(space.sizes[QUERIES:])
         self._types = types_for(machine, settings.dtype, factors, self._tensors.values(), counts)
-        mask = tensors.get("mask")
-        hiding = (
-            "boolean" if mask and mask.dtype == torch.bool else "lengths" if mask and mask.dtype in INTEGERS else ""
-        )
-        self._mask = "" if mask is None else "penalty" if settings.penalty is not None else hiding or "added"
+        self._mask = settings.mask_rule(tensors.get("mask"))
 
     def launch(self) -> None:
         for sweep in self._sweeps:

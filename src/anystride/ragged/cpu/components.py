@@ -64,11 +64,16 @@ def cost_per_term(rows: Value, columns: Value) -> Value:
 @dataclass(frozen=True, eq=False)
 class Components:
     table: Direct
+    report_offset: Int
+    """In bytes from the table."""
     count: Int
     free_axes: Int
     head_axes: Int
     places: Table
     """For each tensor, the fields of its start and of its stride along each axis, in bytes."""
+
+    def report(self) -> View:
+        return self.table.moved(self.report_offset).as_view(torch.int64).part(0).part(0).dense()
 
     def row(self, component: Value) -> View:
         return self.table.as_view(torch.int64).part(0).part(component).dense()
@@ -90,7 +95,7 @@ class Components:
 
         start = Var(field(0))
         if head is not None:
-            for axis, index in unravel(head, self.head_axes, lambda n: maximum(self.size(component, HEADS + n), 1)):
+            for axis, index in unravel(head, self.head_axes, lambda n: maximum(row.get(Word.SIZES + HEADS + n), 1)):
                 start.value += index * field(1 + HEADS + axis)
         return replace(operand.moved(start.value), strides=(lift(0), field(1 + axes[0]), field(1 + axes[1])))
 
@@ -113,12 +118,14 @@ class Stretch:
     def aligned(self, components: Components, multiple: int, reach: Value) -> "Stretch":
         """Each end moves back to a component whose number is such a multiple, if that is within reach."""
 
-        def moved(position: Value) -> Value:
+        start, stop = Var(self.start), Var(self.stop)
+        for _ in loop(0, where(reach > 0, 2, 0)):  # Each round moves the start, and then exchanges the ends.
+            position = start.value
             component = _component_at(components, position, 0, components.count + 1)
-            start = components.before(component - component % multiple)
-            return where((component < components.count) & (position - start < reach), start, position)
-
-        return Stretch(moved(self.start), moved(self.stop))
+            earlier = components.before(component - component % multiple)
+            is_near = (component < components.count) & (position - earlier < reach)
+            start.value, stop.value = stop.value, where(is_near, earlier, position)
+        return Stretch(start.value, stop.value)
 
     def components(self, components: Components, first: Index, stop: Value) -> Iterator[Value]:
         """Those from `first` to `stop` that overlap this stretch."""
@@ -159,7 +166,6 @@ def measure(
     sizes: Table,
     size_count: Int,
     pads: Flag,
-    report: Direct,
     counters: Int,
 ) -> None:
     """Fill the table from up to four tensors' own tables, and clear split-K's counters. One thread does it all.
@@ -167,7 +173,7 @@ def measure(
     `forms` has, for each of those, its form, itemsize and place in a row, its tensor's rank, and the length of the
     packed axis or buffer. `sizes` lists each axis with the field of its size in each tensor that has it.
     """
-    status, valid = report.as_view(torch.int64).part(0).part(0), Var(True)
+    status, valid = components.report(), Var(True)
     tables = [x.as_view(torch.int32).part(0) for x in (first, second, third, fourth)]
     for tensor in loop(0, form_count):
         table = tables[0]

@@ -51,7 +51,7 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
     partial = sym_min(rows, SPLIT_ROWS) * partial_row
 
     keys, axes = (left, right, "addend", "result"), (m, n, k, *free, *summed)
-    components, counters, partials = space.measure(plan, keys, axes, len(free), slots, slots * partial)
+    components, partials = space.measure(plan, keys, axes, len(free), slots, slots * partial)
     grid = Grid()
     stretch, row_window, column_window = map(grid.axis, (stretches, row_windows, column_windows))
     tensors = [terms[key].tensor.strided(()) if key in terms else None for key in keys]
@@ -75,7 +75,6 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
         split={
             "num_splits": num_splits,
             "first_slot": (row_window * column_windows + column_window) * num_splits,
-            "counters": counters,
             "partials": replace(partials, strides=(partial, partial_row, dtype.itemsize)),
         },
         panels={

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
 from anystride.core.division import THREAD_WORK
 from anystride.jit import (
     Coordinate,
@@ -34,7 +32,7 @@ from anystride.jit import (
 )
 from anystride.jit.gemm import DEPTH
 from anystride.jit.views import fence
-from anystride.ragged.cpu.components import Components, K, M, N, Stretch, Word, blocks_in, cost_per_term
+from anystride.ragged.cpu.components import Components, K, M, N, Status, Stretch, Word, blocks_in, cost_per_term
 
 MOST_ROWS, MOST_COLUMNS = 768, 256
 STRIP = 48
@@ -78,7 +76,6 @@ class _SplitK:
 
     num_splits: Int
     first_slot: Coordinate
-    counters: Direct
     partials: Direct
 
 
@@ -132,6 +129,7 @@ def grouped_gemm(
     own = own.aligned(components, BUNDLE, where(has_bundles, line.cost // task.stretches, 0))
     split_id = maximum(blocks_in(line.cost, split.num_splits), THREAD_WORK)
     partials = split.partials.as_view(sums.dtype).dense().at(split.first_slot)
+    counters = components.report().at(Status.COUNTERS + split.first_slot)
     held = Var(0)  # finished tiles that wait in `sums` for the rest of their bundle
     for part in _parts(components, tensors, task, own, split_id, result_bundle != 0):
         result = components.matrix(tensors.result, _RESULT, part.component, (M, N), part.head).at(
@@ -150,7 +148,7 @@ def grouped_gemm(
 
         finished = Var(~in_place)
         with when(is_split):
-            finished.value = _gather(split, partials, part, split_id, sums.part(0), total.part(0))
+            finished.value = _gather(counters, partials, part, split_id, sums.part(0), total.part(0))
         with when(finished.value):
             following = minimum(part.stop, components.count - 1)
             start, stop = components.before(following), components.before(following + 1)
@@ -242,9 +240,9 @@ def _accumulate(
             out[r, c] = 0
 
 
-def _gather(split: _SplitK, partials: View, part: _Part, split_id: Value, sums: View, total: View) -> Value:
+def _gather(counters: View, partials: View, part: _Part, split_id: Value, sums: View, total: View) -> Value:
     """Count a part as done. If it was the tile's last, add them all into `sums` and return true."""
-    counter = split.counters.as_view(torch.int64).at(0, 0, split.first_slot + part.position // split_id)
+    counter = counters.at(part.position // split_id)
     fence()
     is_last = counter.fetch_add(lift(1)) == part.parts - 1
     fence()

@@ -57,7 +57,7 @@ def softmax(plan: Plan, terms: Terms, label: int) -> None:
     lines = space.longest(others)
     heads = [other for other in others if other != lines]
     keys = first, second[0] if second else "", target
-    components, *_ = space.measure(plan, keys, (lines, label, COMPONENT, *heads), len(heads))
+    components, _ = space.measure(plan, keys, (lines, label, COMPONENT, *heads), len(heads))
     work, grid = space.work(_ELEMENT_WORK), Grid()
     threads, tasks = divide(work, plan.threads)
     tensors = [terms[key].tensor.strided(()) if key else None for key in keys]

@@ -85,11 +85,11 @@ class Space:
 
     def measure(
         self, plan: Plan, keys: Sequence[str], axes: Sequence[int], free_axes: int, counters: int = 0, spare: int = 0
-    ) -> tuple[dict[str, Any], Buffer, Buffer]:
+    ) -> tuple[dict[str, Any], Buffer]:
         """Plan the check of the offsets, and the filling of what no component covers.
 
         The kernel knows the tensors by their places in `keys`, and the labels by theirs in `axes`. Returns its
-        `Components`, so many counters at zero, and so many spare bytes.
+        `Components`, whose report has so many counters at zero, and so many spare bytes.
         """
         tables = {term.table.slot: term for term in self.terms.values() if term.table}
         width, starts, forms = Word.SIZES + len(axes), {}, []
@@ -119,6 +119,7 @@ class Space:
         workspace = _workspace(plan, table_start + (self.count + 1) * width)
         components = {
             "table": workspace.strided((width, 1), table_start),
+            "report_offset": -8 * table_start,
             "count": self.count,
             "free_axes": free_axes,
             "head_axes": len(axes) - HEADS,
@@ -137,12 +138,11 @@ class Space:
             sizes=sorted(sizes, key=lambda size: size[0]),
             size_count=len(sizes),
             pads=self._padding is not None,
-            report=workspace,
             counters=counters,
         )
         self._act_on_report(plan, workspace.address)
         memory = replace(workspace, dtype=torch.uint8).strided((1,), 8 * spare_start)
-        return components, workspace.strided((1,), Status.COUNTERS), memory
+        return components, memory
 
     def _fields(self, key: str, places: dict[int, int]) -> tuple[Field, dict[int, tuple[Field, Field]]]:
         """A tensor's start, and its size and stride along each label. `places` locate the tables in a row."""
