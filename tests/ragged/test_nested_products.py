@@ -206,3 +206,12 @@ def test_each_backward_pass_reads_its_own_gradients_layout():
     expected = tuple(x @ y.T for x, y in zip(parts, b, strict=True))
     for output, gradient in ((loss, None), (result, strided_nested(parts, transposed=True)), (loss, None)):
         torch.testing.assert_close(torch.autograd.grad(output, a, gradient, retain_graph=True), expected)
+
+
+def test_compiling_around_a_product_with_two_ragged_axes(fresh_compiler):
+    def function(x):
+        return ragged.to_padded_tensor(ragged.bmm(x, x.mT), 0.0)
+
+    x = batch("jagged", FIRST, 6)
+    expected = function(x)
+    torch.testing.assert_close(torch.compile(function, backend="eager")(x), expected)

@@ -104,7 +104,7 @@ class Strided:
         by_axis = [x if isinstance(x, list) else [x] * count for x in shape]
         self.shape = (sum(map(math.prod, zip(*by_axis, strict=True))),)
         """The buffer's."""
-        self._sizes = sizes = torch.from_numpy(numpy.array(by_axis, numpy.int64).T.copy())
+        self._sizes = sizes = torch.from_numpy(numpy.array(by_axis, numpy.int64).T).contiguous()
         # With no components, PyTorch's function would crash.
         self._strides, self._starts = _contiguous_strides_and_starts(sizes) if count else (sizes, sizes[:, 0])
         self.table = torch.column_stack((self._starts, sizes, self._strides))
