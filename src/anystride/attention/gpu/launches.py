@@ -6,17 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
-import torch
 
 from anystride.attention import dropout
 from anystride.attention.gpu import arguments, backward_kernels, forward_kernels
 from anystride.attention.gpu.plan import Step, Sweep, plan_backward, plan_forward, tiling_for, with_rows
-from anystride.attention.problem import BACKWARD_TENSORS, Settings
+from anystride.attention.problem import BACKWARD_TENSORS, Settings, clear_uncovered, read_sequences
 from anystride.attention.space import BIASES, KEYS, QUERIES, Space, packed_space
 from anystride.core.axes import Axis, merged
 from anystride.core.division import ceil_div
 from anystride.core.layouts import Layout
-from anystride.core.operands import INTEGERS, compute_type
+from anystride.core.operands import compute_type
 from anystride.core.operators import Tensors
 from anystride.core.plan import Buffer, Buffers, Plan, by_name
 from anystride.core.segments import Integers, numbered
@@ -51,7 +50,14 @@ def attend(plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Se
     _Binding(plan, tensors, space, settings, None).launch()
 
 
-def attend_packed(tensors: Tensors, sequences: Integers, settings: Settings) -> None:
+def attend_packed(plan: Plan, operands: Buffers, tensors: Buffers, settings: Settings) -> None:
+    plan.then(_run_packed, operands, tensors, settings)
+
+
+def _run_packed(operands: Tensors, tensors: Tensors, settings: Settings) -> None:
+    sequences = read_sequences(operands)
+    clear_uncovered(tensors, *sequences[:, 1::2].sum(0))
+
     def plan_packed(plan: Plan, buffers: Buffers) -> None:
         named = by_name(BACKWARD_TENSORS[: len(buffers)], buffers)
         space = packed_space(named, (1, named["query"].shape[0], named["key"].shape[0]), settings)
@@ -81,11 +87,7 @@ class _Binding:
         factors = [tensors[name].dtype for name in ("query", "key", "value")]
         counts = steps if sequences is None else 0, sum(space.sizes[QUERIES:])
         self._types = types_for(machine, settings.dtype, factors, self._tensors.values(), counts)
-        mask = tensors.get("mask")
-        hiding = (
-            "boolean" if mask and mask.dtype == torch.bool else "lengths" if mask and mask.dtype in INTEGERS else ""
-        )
-        self._mask = "" if mask is None else "penalty" if settings.penalty is not None else hiding or "added"
+        self._mask = settings.mask_rule(tensors.get("mask"))
 
     def launch(self) -> None:
         for sweep in self._sweeps:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from anystride.attention.segments import Form, entry, next_segment
 from anystride.jit import (
     Direct,
     Flag,
@@ -43,7 +44,8 @@ from anystride.jit import (
 
 Word = enum.IntEnum("Word", "BEFORE ONE INDEX FREE SUMMED SIZES", start=0)
 M, N, K, HEADS = range(4)
-Form = enum.IntEnum("Form", "OFFSETS ENDS SEGMENTS FLAT", start=0)
+FLAT = len(Form)
+"""One more form of table."""
 Status = enum.IntEnum("Status", "INVALID COVERED COUNTERS", start=0)
 """What `measure` reports. COVERED counts the result's elements that belong to a component."""
 TILE_COST = 2000
@@ -62,11 +64,16 @@ def cost_per_term(rows: Value, columns: Value) -> Value:
 @dataclass(frozen=True, eq=False)
 class Components:
     table: Direct
+    report_offset: Int
+    """In bytes from the table."""
     count: Int
     free_axes: Int
     head_axes: Int
     places: Table
     """For each tensor, the fields of its start and of its stride along each axis, in bytes."""
+
+    def report(self) -> View:
+        return self.table.moved(self.report_offset).as_view(torch.int64).part(0).part(0).dense()
 
     def row(self, component: Value) -> View:
         return self.table.as_view(torch.int64).part(0).part(component).dense()
@@ -88,7 +95,7 @@ class Components:
 
         start = Var(field(0))
         if head is not None:
-            for axis, index in unravel(head, self.head_axes, lambda n: maximum(self.size(component, HEADS + n), 1)):
+            for axis, index in unravel(head, self.head_axes, lambda n: maximum(row.get(Word.SIZES + HEADS + n), 1)):
                 start.value += index * field(1 + HEADS + axis)
         return replace(operand.moved(start.value), strides=(lift(0), field(1 + axes[0]), field(1 + axes[1])))
 
@@ -111,12 +118,14 @@ class Stretch:
     def aligned(self, components: Components, multiple: int, reach: Value) -> "Stretch":
         """Each end moves back to a component whose number is such a multiple, if that is within reach."""
 
-        def moved(position: Value) -> Value:
+        start, stop = Var(self.start), Var(self.stop)
+        for _ in loop(0, where(reach > 0, 2, 0)):  # Each round moves the start, and then exchanges the ends.
+            position = start.value
             component = _component_at(components, position, 0, components.count + 1)
-            start = components.before(component - component % multiple)
-            return where((component < components.count) & (position - start < reach), start, position)
-
-        return Stretch(moved(self.start), moved(self.stop))
+            earlier = components.before(component - component % multiple)
+            is_near = (component < components.count) & (position - earlier < reach)
+            start.value, stop.value = stop.value, where(is_near, earlier, position)
+        return Stretch(start.value, stop.value)
 
     def components(self, components: Components, first: Index, stop: Value) -> Iterator[Value]:
         """Those from `first` to `stop` that overlap this stretch."""
@@ -157,7 +166,6 @@ def measure(
     sizes: Table,
     size_count: Int,
     pads: Flag,
-    report: Direct,
     counters: Int,
 ) -> None:
     """Fill the table from up to four tensors' own tables, and clear split-K's counters. One thread does it all.
@@ -165,7 +173,7 @@ def measure(
     `forms` has, for each of those, its form, itemsize and place in a row, its tensor's rank, and the length of the
     packed axis or buffer. `sizes` lists each axis with the field of its size in each tensor that has it.
     """
-    status, valid = report.as_view(torch.int64).part(0).part(0), Var(True)
+    status, valid = components.report(), Var(True)
     tables = [x.as_view(torch.int32).part(0) for x in (first, second, third, fourth)]
     for tensor in loop(0, form_count):
         table = tables[0]
@@ -194,35 +202,24 @@ def measure(
 def _copy_table(components: Components, table: View, description: View, valid: Var) -> None:
     """Segments must lie in order and apart, and every component within its tensor."""
     form, itemsize, place, rank, limit = map(description.get, range(5))
-
-    def entry(*index: Index) -> Value:
-        number = Var(table.get(*index).to(torch.int64) << 32)
-        number.value //= 1 << 32  # which keeps the sign
-        with when(itemsize == 8):
-            number.value = replace(table, dtype=torch.int64).get(*index)
-        return number.value
-
     reached = Var(0)
     for component in loop(0, components.count):
-        words, start = components.row(component).at(place), where(form == Form.ENDS, reached.value, entry(component, 0))
-        words.set(0, start)
+        words = components.row(component).at(place)
         with cases() as case:
-            with case(form == Form.FLAT):
-                last, empty = Var(start.to(torch.float64)), Var(False)  # A float cannot wrap round.
+            with case(form == FLAT):
+                for word in loop(0, 1 + 2 * rank):
+                    words.set(word, entry(table, itemsize, component, word))
+                    valid.value &= words.get(word) >= 0
+                last, empty = Var(words.get(0).to(torch.float64)), Var(False)  # A float cannot wrap round.
                 for axis in loop(1, 1 + rank):
-                    size, stride = entry(component, axis), entry(component, rank + axis)
-                    words.set(axis, size)
-                    words.set(rank + axis, stride)
-                    valid.value &= (start | size | stride) >= 0
+                    size, stride = words.get(axis), words.get(rank + axis)
                     last.value += (size - 1).to(torch.float64) * stride.to(torch.float64)
                     empty.value |= size == 0
                 valid.value &= empty.value | (last.value < limit.to(torch.float64))
             with case():
-                below, beside = ((form == kind).to(torch.int64) for kind in (Form.OFFSETS, Form.SEGMENTS))
-                length = entry(component + below, beside) - start * (1 - beside)
+                start, length = next_segment(table, form, itemsize, limit, component, reached, valid)
+                words.set(0, start)
                 words.set(1, length)
-                valid.value &= (start >= reached.value) & (length >= 0) & (length <= limit - start)
-                reached.value = start + length
 
 
 def _find_sizes(components: Components, row: View, sizes: View, count: Value, pads: Value, valid: Var) -> None:
