@@ -4,7 +4,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocess
 QUICK := src tests/test_signatures.py tests/core tests/runtime tests/expr tests/jit/test_launch.py \
 	tests/product/test_arguments.py $(wildcard tests/*/test_errors.py) tests/attention/test_values.py \
 	tests/contraction/test_networks.py tests/pair/test_triangle_update.py tests/ragged/test_padding.py \
-	tests/lazy/test_solve.py
+	tests/lazy/test_solve.py tests/compat/test_patch.py
 
 .PHONY: demo lint quick test benchmark gpu
 
@@ -39,6 +39,6 @@ gpu:
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
-# Boltz's own requirements would replace the pinned versions, and its layers need none of them.
-	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python boltz==2.2.1
+# The requirements of Boltz and timm would replace the pinned versions, and their layers need none of them.
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python boltz==2.2.1 timm==1.0.32
 	touch $@

@@ -22,12 +22,16 @@ SIZES = {"a": 37, "b": 5, "c": 24, "d": 19, "e": 9, "i": 67, "j": 33, "k": 130, 
 ROUTES = {
     "adb,cd->cba": "tile product",
     "dac,bcd->ba": "tile product",
-    "bij,bjd->bid": "tile product",
+    "bij,bjd->bid": "matrix product",
+    "ijb,jdb->idb": "tile product",
     "aec,dec->adc": "tile product",
     "xyk,ydx->dk": "tile product",
-    "kxy,kyb->kxb": "streaming",
-    "ij,j->i": "streaming",
-    "ij,i->j": "streaming",
+    "kxy,kyu->kxu": "streaming",
+    "kxy,kyb->kxb": "matrix product",
+    "ij,j->i": "matrix product",
+    "ij,ij->i": "streaming",
+    "ij,i->j": "matrix product",
+    "ij,ij->j": "streaming",
     "aud,aud->": "streaming",
     "i,j->ji": "streaming",
     "abd,d->bda": "streaming",
@@ -82,7 +86,7 @@ def test_every_target_in_many_tiles(target, dtype, budget):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
-@pytest.mark.parametrize("equation", ["adb,cd->cba", "dac,bcd->ba", "ij,i->j", "i,j->ij", "abd->dab"])
+@pytest.mark.parametrize("equation", ["adb,cd->cba", "dac,bcd->ba", "ij,kj->ik", "ij,i->j", "i,j->ij", "abd->dab"])
 def test_every_layout_of_out(equation, dtype):
     operands = [x.detach() for x in operands_for(equation, SIZES, dtype).values()]
     exact = formula(equation, *operands)
@@ -99,8 +103,8 @@ def test_every_layout_of_out(equation, dtype):
                     assert_close(out, alpha * exact, 8 * torch.finfo(dtype).eps, name)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
-def test_a_plain_large_product_goes_to_pytorch_only_if_that_copies_nothing(dtype):
+def test_a_large_complex_product_goes_to_pytorch_only_if_that_copies_nothing():
+    dtype = torch.complex128
     operands = operands_for("ij,kj", {"i": 256, "j": 270, "k": 300}, dtype)
     assert route("ij,kj->ki", *operands.values()) == "torch.mm"
     subject("ij,kj->ki").verify(operands)

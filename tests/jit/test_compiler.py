@@ -15,9 +15,11 @@ from elftools.elf.elffile import ELFFile
 import anystride
 from anystride.attention.cpu.backward_kernel import attend_backward
 from anystride.attention.cpu.forward_kernel import attend_forward, merge_splits
+from anystride.contraction.cpu.gemm_kernel import Route, kernel_for
 from anystride.contraction.cpu.kernel import contract
 from anystride.core import process
 from anystride.core.operands import FLOATING
+from anystride.dense.cpu.norm import normalise
 from anystride.jit import Direct, Kernel, cache, compiler, transfer
 from anystride.jit.function import VOID, current
 from anystride.jit.target import TARGETS, runnable, selected
@@ -58,6 +60,9 @@ def test_everything_compiles_for_every_target_and_needs_no_library(name):
         merge_splits,
         attend_backward,
         contract,
+        kernel_for(Route.PLAIN, None),
+        kernel_for(Route.GEMV, torch.float16),
+        normalise,
         project,
         project_backward,
         measure,

@@ -40,7 +40,7 @@ CASES = [
     ("attention", {"mask": ones(5, 11)}, ValueError, "mask has shape"),
     ("attention", {"q": ones(3, 7, 4)}, ValueError, "q has shape"),
     ("attention", {"k": ones(2, 5, 3, 11, 5)}, ValueError, "k has shape"),
-    ("attention", {"k": ones(2, 5, 3, 11, 4).half()}, TypeError, "k has type"),
+    ("attention", {"k": ones(2, 5, 3, 11, 4).half()}, TypeError, "k has dtype"),
     ("attention", {"kv_lengths": ones(2, 5, 1, 1, 1).int()}, ValueError, "both given"),
     ("attention", {"mask": None, "kv_lengths": ones(2, 5, 1, 1, 1)}, TypeError, "kv_lengths has dtype"),
     ("attention", {"mask": None, "kv_lengths": ones(2, 5).int()}, ValueError, "kv_lengths has shape"),

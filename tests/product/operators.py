@@ -51,6 +51,12 @@ OPERATORS = {
     "einsum": Case(lambda *x: anystride.einsum("iaj,jk,ka->ai", *x), lambda n: [(n, 2, 3), (3, 4), (4, 2)]),
     "tensordot": Case(lambda a, b: anystride.tensordot(anystride.transpose(a), b, 1), lambda n: [(n, 2, 3), (n, 4)]),
     "ncon": Case(lambda *x: anystride.ncon(x, [[-2, 1], [1, -1]]), lambda n: [(3, n), (n, 4)]),
+    "matmul": Case(anystride.matmul, lambda n: [(2, 1, n, 3), (4, 3, 5)]),
+    "linear": Case(lambda *x: anystride.linear(*x, activation="gelu"), lambda n: [(2, n, 3), (5, 3), (5,)]),
+    "gated_mlp": Case(
+        lambda x, gate, up, down, scale: anystride.gated_mlp(x, gate, up, down, norm="layer", norm_weight=scale),
+        lambda n: [(n, 6), (4, 6), (4, 6), (2, 4), (6,)],
+    ),
     "attention_pair_bias": Case(_pair_bias, lambda n: [(1, n, 5), (1, 2, n, 3), (1, n, n, 4), (2, 4), (6, 5), (4, 6)]),
     "triangle_attention": Case(
         lambda q, bias: anystride.triangle_attention(q, q * 2, q + 1, bias),

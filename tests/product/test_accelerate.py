@@ -18,7 +18,7 @@ class Logged(torch.Tensor):
     pass
 
 
-def ops_of(function, *operands):
+def ops_of(function, *operands, dense=False):
     """What ran on anystride, after checking the result and the gradients against PyTorch's."""
 
     def run():
@@ -26,7 +26,7 @@ def ops_of(function, *operands):
         wanted = [x for x in operands if x.requires_grad]
         return result, *(torch.autograd.grad(result, wanted, result.detach().contiguous()) if wanted else ())
 
-    with anystride.trace() as launches, anystride.accelerate():
+    with anystride.trace() as launches, anystride.accelerate(dense=dense):
         found = run()
     assert_close(found, run(), rtol=1e-4, atol=1e-4)
     return {launch.op.removesuffix("_backward") for launch in launches}
@@ -183,3 +183,34 @@ def test_the_block_may_lie_inside_a_compiled_function(fresh_compiler, compiler):
         assert [launch.op for launch in launches] == ["attention", "contraction"]
         torch.testing.assert_close(found, attend(x))
         torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (found, attend(x))))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (F.linear, [(2, 3, 4), (5, 4), (5,)]),
+        (lambda a, b: a @ b, [(2, 3, 4), (4,)]),
+        (lambda a, b: torch.matmul(a, other=b), [(4,), (2, 4, 3)]),
+        (torch.Tensor.mm, [(3, 4), (4, 5)]),
+        (torch.bmm, [(2, 3, 4), (2, 4, 5)]),
+        (torch.addmm, [(3, 1), (3, 4), (4, 5)]),
+        (lambda *x: torch.addmm(*x, beta=0.5, alpha=-2), [(5,), (3, 4), (4, 5)]),
+        (lambda *x: torch.baddbmm(*x, alpha=3), [(3, 5), (2, 3, 4), (2, 4, 5)]),
+        (lambda a, b: torch.baddbmm(torch.tensor(torch.nan), a, b, beta=0), [(2, 3, 4), (2, 4, 5)]),
+        (lambda x: LAYER(x, x, x)[0], [(2, 5, 8)]),
+    ],
+)
+def test_dense_products_are_routed_only_when_asked(function, shapes):
+    operands = [randn(*shape) for shape in shapes]
+    assert ops_of(function, *operands, dense=True) and not ops_of(function, *operands)
+
+
+def test_calls_that_are_left_to_pytorch_are_traced_only_when_asked():
+    x, out = torch.ones(3, 3), torch.empty(3, 3)
+    with anystride.trace(skipped=True) as skipped, anystride.trace() as launches, anystride.accelerate(dense=True):
+        torch.mm(x, x, out=out)
+        assert torch.equal(x.long() @ x.long(), out.long())
+        with pytest.raises(RuntimeError):
+            torch.bmm(x[None], x.expand(2, 3, 3))
+    assert not launches and [(x.op, x.backend) for x in skipped] == [(op, "torch") for op in ("mm", "matmul", "bmm")]
+    assert "'out'" in skipped[0].reason

@@ -44,7 +44,7 @@ CASES = [
     (lambda: ragged.segment_matmul(ones(5, 3), [0, 5], ones(1, 3, 2)), TypeError, "offsets is of type list"),
     (lambda: ragged.segment_matmul(ones(5, 3), tensor([0, 5]), ones(1, 4, 2)), ValueError, "weights has shape"),
     (lambda: ragged.segment_matmul(ones(5, 3), tensor([0, 5]), ones(1, 3, 2), ones(2)), ValueError, "bias has shape"),
-    (lambda: ragged.segment_matmul(ones(5, 3), tensor([0, 5]), ones(1, 3, 2).half()), TypeError, "weights has type"),
+    (lambda: ragged.segment_matmul(ones(5, 3), tensor([0, 5]), ones(1, 3, 2).half()), TypeError, "weights has dtype"),
     (lambda: ragged.grouped_mm(ones(5, 3), ones(2, 3, 2)), ValueError, "offs is None"),
     (lambda: ragged.grouped_mm(ones(2, 5, 3), ones(2, 3, 2), offs=tensor([1, 2])), ValueError, "offs is given"),
     (lambda: ragged.grouped_mm(ones(5, 3), ones(2, 3, 2), offs=tensor([3, 2])), ValueError, "component 1 of a runs"),

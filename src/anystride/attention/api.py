@@ -149,7 +149,7 @@ def _result_type(dtypes: Sequence[Any], autocast: torch.dtype | None) -> torch.d
         additive = dtype in (None, torch.float32, result) or (result == autocast and dtype in HALF)
         if not additive and not (name == "attn_mask" and dtype == torch.bool):
             kinds = "bool, float32" if name == "attn_mask" else "float32"
-            raise TypeError(f"{name} has type {dtype}, but {kinds} or query's type, {dtypes[0]}, is expected")
+            raise TypeError(f"{name} has dtype {dtype}, but {kinds} or query's dtype, {dtypes[0]}, is expected")
     return result
 
 

@@ -64,6 +64,8 @@ class _Child:
 
 
 class _Parent:
+    asked: list[str]
+
     def __init__(self) -> None:
         self.__dict__["asked"] = []
 

@@ -11,6 +11,9 @@ from torch.nn import Module
 
 from anystride.core import internals
 
+_forwards: list[Callable[..., Any]] = []
+"""All of ours. `torch.compile` cannot tell a `Method` from any other partial function."""
+
 
 class Left(Exception):
     """Why a module is not patched."""
@@ -86,6 +89,7 @@ def replacing(
         vars(module).update({"forward": Method(forward, module), internals.REPLICATE: Method(_replicate, module)})
         return what
 
+    _forwards.append(forward)
     return Row(knows, apply, _restore)
 
 
@@ -102,4 +106,6 @@ def defines_forward(base: type[Module]) -> Callable[[Module], None]:
 def is_pristine(module: Module) -> bool:
     """Whether calling it runs nothing but its class's `forward`, or ours. A parent may then do its work for it."""
     own = module.__dict__.get("forward")
-    return (own is None or type(own) is Method) and not internals.has_hooks(module)
+    return (own is None or (isinstance(own, functools.partial) and own.func in _forwards)) and not internals.has_hooks(
+        module
+    )

@@ -25,7 +25,8 @@ def linear_of(module: Any, input: Tensor, activation: str | None, transposed: bo
     """What a linear layer gives, and then the activation. None if that is left to PyTorch."""
     parameters = internals.parameters_of(module)
     if "weight" not in parameters or "bias" not in parameters:
-        return tracing.skip("linear", "its weight or bias is computed, as a parametrised one is")
+        tracing.skip("linear", "its weight or bias is computed, as a parametrised one is")
+        return None
     weight = parameters["weight"].mT if transposed else parameters["weight"]
     return routing.linear(input, weight, parameters["bias"], activation)
 

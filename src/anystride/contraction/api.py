@@ -165,8 +165,8 @@ def contract_path(equation: Any, *operands_or_shapes: Any, optimize: Any = "auto
     >>> import anystride
     >>> path = anystride.contract_path("ij,jk,k->i", (100, 200), (200, 300), (300,))
     step  equation  multiply-adds  result  route
-    1     jk,k->j          60,000  (200,)  streaming
-    2     ij,j->i          20,000  (100,)  streaming
+    1     jk,k->j          60,000  (200,)  matrix product
+    2     ij,j->i          20,000  (100,)  matrix product
     all                    80,000
     >>> path
     [(1, 2), (0, 1)]

@@ -186,7 +186,7 @@ def _check_out(out: Tensor, settings: Settings, operands: Sequence[Tensor]) -> N
     if tuple(out.shape) != settings.shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result's, {settings.shape}, is expected")
     if out.dtype != settings.dtype:
-        raise TypeError(f"out has type {out.dtype}, but the result's, {settings.dtype}, is expected")
+        raise TypeError(f"out has dtype {out.dtype}, but the result's, {settings.dtype}, is expected")
     if math.prod(settings.shape):
         check_writable("out", out, {f"operand {position}": x for position, x in enumerate(operands)})
 

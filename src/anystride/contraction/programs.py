@@ -41,7 +41,7 @@ def plan_contraction(plan: Plan, tensors: Buffers, update: Update) -> None:
     result = tensors[RESULT]
     assert result is not None
     if not (result.dtype.is_floating_point or result.dtype.is_complex):
-        raise TypeError(f"the result has type {result.dtype}, but a floating or complex one is expected")
+        raise TypeError(f"the result has dtype {result.dtype}, but a floating or complex one is expected")
     axes = axes_of(tensors, update.labels)
     # Some of the result may lie outside the sum: off a diagonal, or everywhere if the sum is empty.
     if axes is None or extent(axis for axis in axes if not axis.summed) < math.prod(result.shape):

@@ -21,7 +21,7 @@ def promoted(operands: Sequence[tuple[Shape, torch.dtype]], scalars: Sequence[to
     for position, (_, dtype) in enumerate(operands):
         if dtype not in (*FLOATING, *_COMPLEX, *_INTEGERS):
             raise TypeError(
-                f"operand {position} has type {dtype}, but float32, float64, bfloat16, float16, complex64, "
+                f"operand {position} has dtype {dtype}, but float32, float64, bfloat16, float16, complex64, "
                 "complex128, bool, uint8 or a signed integer type is expected"
             )
     tiers = [dtype for shape, dtype in operands if shape], [dtype for shape, dtype in operands if not shape], scalars

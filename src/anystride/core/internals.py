@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-EMPTY_STRIDED_CPU: Any = torch._C._dynamo.guards._empty_strided_cpu
+EMPTY_STRIDED_CPU: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 GROUPED_MM = torch._grouped_mm
 """What `torch.nn.functional.grouped_mm` calls. A mode sees only this one."""

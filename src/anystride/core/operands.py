@@ -168,12 +168,12 @@ def result_type(dtypes: Mapping[str, torch.dtype], autocast: torch.dtype | None)
     result, first = None, ""
     for name, dtype in dtypes.items():
         if dtype not in FLOATING:
-            raise TypeError(f"{name} has type {dtype}, but float32, float64, bfloat16 or float16 is expected")
+            raise TypeError(f"{name} has dtype {dtype}, but float32, float64, bfloat16 or float16 is expected")
         effective = dtype if autocast is None or dtype == torch.float64 else autocast
         if result is None:
             result, first = effective, name
         elif effective != result:
-            raise TypeError(f"{name} has type {dtype}, but is expected to match {first}, which has {dtypes[first]}")
+            raise TypeError(f"{name} has dtype {dtype}, but is expected to match {first}, which has {dtypes[first]}")
     assert result is not None
     return result
 

@@ -22,6 +22,8 @@ import torch
 
 Op = enum.IntEnum("Op", "ADD SUBTRACT MULTIPLY DIVIDE MINIMUM MAXIMUM LESS EQUAL BUCKET END", start=0)
 
+_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE  # An enum is slow to look in.
+
 Operand: TypeAlias = tuple[int, int]
 """A register, and a constant that is added to it."""
 ZERO = -1
@@ -63,7 +65,8 @@ class Trace:
         if (register := self._registers.get((op, a, b))) is None or (guarded and register not in self._fixed):
             register = self._registers[op, a, b] = self.next_register
             self.instructions.append(Instruction(op, a, b, value if guarded else None))
-            self._fixed.update([register] * guarded)
+            if guarded:
+                self._fixed.add(register)
         return value if guarded else Symbol(self, register, 0, value)
 
     def fix(self, x: Symbol) -> int:
@@ -77,27 +80,31 @@ def _value(x: Any) -> Any:
 
 
 def _arithmetic(op: Op, a: Any, b: Any) -> Any:
-    """At least one is a symbol."""
-    if not isinstance(a, int | Symbol) or not isinstance(b, int | Symbol):
+    """At least one is a symbol. Planning spends most of its time here."""
+    if not isinstance(a, _INTEGERS) or not isinstance(b, _INTEGERS):
         return NotImplemented
-    trace = a.trace if type(a) is Symbol else b.trace  # type: ignore[union-attr]
-    if op is Op.DIVIDE and not b:
+    if op is _DIVIDE and not b:
         raise ZeroDivisionError("integer division by zero")
-    left, right, value = trace.operand(a), trace.operand(b), _IN_PYTHON[op](_value(a), _value(b))
-    if op in (Op.ADD, Op.MULTIPLY) and left[0] == ZERO:
-        a, left, right = b, right, left
-    if op in (Op.ADD, Op.SUBTRACT) and right[0] == ZERO != left[0]:
-        return Symbol(trace, left[0], left[1] + value - _value(a), value)
-    if op in (Op.MULTIPLY, Op.DIVIDE) and right == (ZERO, 1):
+    trace = a.trace if type(a) is Symbol else b.trace
+    left, right = trace.operand(a), trace.operand(b)
+    if left[0] == ZERO and (op is _ADD or op is _MULTIPLY):
+        a, b, left, right = b, a, right, left
+    known = a.value if type(a) is Symbol else a
+    value = _IN_PYTHON[op](known, b.value if type(b) is Symbol else b)
+    if left[0] == ZERO or right[0] != ZERO:
+        return trace.apply(op, left, right, value)
+    if op is _ADD or op is _SUBTRACT:
+        return Symbol(trace, left[0], left[1] + value - known, value)
+    if right[1] == 1 and (op is _MULTIPLY or op is _DIVIDE):
         return a
-    return 0 if op is Op.MULTIPLY and right == (ZERO, 0) else trace.apply(op, left, right, value)
+    return 0 if op is _MULTIPLY and right[1] == 0 else trace.apply(op, left, right, value)
 
 
 def _comparison(op: Op, a: Any, b: Any) -> bool:
-    if not isinstance(a, int | Symbol) or not isinstance(b, int | Symbol):
+    if not isinstance(a, _INTEGERS) or not isinstance(b, _INTEGERS):
         near = (x if type(x) is not Symbol else x.value if math.inf in (a, b) else int(x) for x in (a, b))
         return bool(_IN_PYTHON[op](*near))
-    trace = a.trace if type(a) is Symbol else b.trace  # type: ignore[union-attr]
+    trace = a.trace if type(a) is Symbol else b.trace
     left, right, value = trace.operand(a), trace.operand(b), int(_IN_PYTHON[op](_value(a), _value(b)))
     return bool(value if left[0] == right[0] else trace.apply(op, left, right, value, guarded=True))
 
@@ -111,22 +118,22 @@ class Symbol:
         self.trace, self.register, self.offset, self.value = trace, register, offset, value
 
     def __add__(self, other: Any) -> Any:
-        return _arithmetic(Op.ADD, self, other)
+        return _arithmetic(_ADD, self, other)
 
     def __sub__(self, other: Any) -> Any:
-        return _arithmetic(Op.SUBTRACT, self, other)
+        return _arithmetic(_SUBTRACT, self, other)
 
     def __rsub__(self, other: Any) -> Any:
-        return _arithmetic(Op.SUBTRACT, other, self)
+        return _arithmetic(_SUBTRACT, other, self)
 
     def __mul__(self, other: Any) -> Any:
-        return _arithmetic(Op.MULTIPLY, self, other)
+        return _arithmetic(_MULTIPLY, self, other)
 
     def __floordiv__(self, other: Any) -> Any:
-        return _arithmetic(Op.DIVIDE, self, other)
+        return _arithmetic(_DIVIDE, self, other)
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return _arithmetic(Op.DIVIDE, other, self)
+        return _arithmetic(_DIVIDE, other, self)
 
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
@@ -165,6 +172,9 @@ class Symbol:
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+
+_INTEGERS: tuple[Any, ...] = int, Symbol
 
 
 class Real(NamedTuple):

@@ -84,7 +84,7 @@ def linear(
         return result
     if isinstance(weight, Tensor) and weight.ndim == 1:
         bias = bias[..., None] if isinstance(bias, Tensor) else bias
-        return linear(input, weight[None], bias, activation=activation, backend=backend)[..., 0]
+        return linear(input, weight[None], bias, activation=activation, backend=backend).squeeze(-1)
     return _run(autograd.linear, operands, 2, backend, _linear_options, activation)
 
 
@@ -195,6 +195,8 @@ def _run(
     if dtype not in FLOATING and settings.activation:
         raise TypeError(f"input has dtype {dtype}, but a floating one is expected beside an activation")
     fused = backend == "cpu" and dtype in FLOATING
+    if layer is autograd.gated_mlp and torch.is_grad_enabled():
+        settings = settings._replace(saves=any([x is not None and x.requires_grad for x in operands]))  # noqa: C419
     if plain and fused:
         return layer.operator.direct(operands, settings)[0]  # Its plan checks the shapes.
     if layer is autograd.norm:

@@ -24,9 +24,11 @@ class Settings(NamedTuple):
     norm: str = ""
     eps: float = 0.0
     backend: str = "cpu"
+    saves: bool = False
+    """Whether an MLP keeps its pre-activations. If not, and backward runs after all, that computes them again."""
 
 
-SCHEMA = "ScalarType dtype, str activation, str norm, float eps, str backend"
+SCHEMA = "ScalarType dtype, str activation, str norm, float eps, str backend, bool saves"
 
 
 def common_type(names: Sequence[str], operands: Sequence[Any], autocast: torch.dtype | None) -> torch.dtype:
@@ -91,5 +93,5 @@ def norm_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple
 
 def mlp_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
     """The result and the two pre-activations."""
-    result, hidden = (dense(shape, settings.dtype) for shape in mlp_shapes(operands))
-    return result, hidden, hidden
+    result, hidden = mlp_shapes(operands)
+    return dense(result, settings.dtype), *[dense(hidden if settings.saves else (0,), settings.dtype)] * 2

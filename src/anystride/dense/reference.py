@@ -82,7 +82,8 @@ def gated_mlp(operands: Tensors, settings: Settings) -> Tensors:
     x, gate_weight, up_weight, down_weight, *of_norm = _cast(operands, settings)
     h = norm([x, *of_norm], settings)[0] if settings.norm else x
     gate, up = h @ gate_weight.mT, h @ up_weight.mT
-    return (_activated(settings.activation, gate) * up) @ down_weight.mT, gate, up
+    result = (_activated(settings.activation, gate) * up) @ down_weight.mT
+    return (result, gate, up) if settings.saves else (result, None, None)
 
 
 def gated_mlp_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:

@@ -40,7 +40,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def symbol_for(source: Callable[..., None], variant: object, target: Target) -> str:
+def symbol_for(source: Callable[..., object], variant: object, target: Target) -> str:
     """A name that changes with anything that could change the code."""
     versions = llvmlite.__version__, llvm.llvm_version_info
     identity = _PACKAGE, process.salt, _origin(source), variant, target, versions
@@ -48,7 +48,7 @@ def symbol_for(source: Callable[..., None], variant: object, target: Target) -> 
 
 
 @functools.cache
-def _origin(source: Callable[..., None]) -> str:
+def _origin(source: Callable[..., object]) -> str:
     """Only for one of the package's own top-level functions does the name say what it does.
 
     A closure also has its variables, and anyone else's function its helpers. Each of those gets an origin of its own.
@@ -124,7 +124,8 @@ def _compile(text: str, target: Target) -> bytes:
     machine = _machine(target.triple, target.cpu, target.features)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.data_layout = str(machine.target_data)
-    module.verify()
+    if target.checked:
+        module.verify()
     _tidy(module, machine)
     return bytes(machine.emit_object(module))
 

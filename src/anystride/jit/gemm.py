@@ -61,9 +61,10 @@ def gemm_block(
     paired: bool = False,
     streams: bool = False,
 ) -> None:
-    """One block of `gemm`, of any depth. If `paired`, both factors have that format, and `depth` counts words.
+    """One block of `gemm`. If `paired`, both factors have that format, and `depth` counts words.
 
-    `streams` is for a left factor that comes from memory: the next rows are fetched as these are read.
+    `streams` is for a left factor that comes from memory. The next rows are then fetched as these are read, and the
+    block may be deeper than DEPTH, so that rows are read in long runs.
     """
     lines = prefetch.memory, lift(prefetch.runs), lift(prefetch.length)
     _gemm(out, left, right, rows, columns, depth, add, *lines, paired=paired, streams=streams)
@@ -94,9 +95,12 @@ def _gemm(
                 for row in loop(top, bottom, height):
                     if height == TILE_ROWS and width > 1:
                         prefetcher.advance()
-                    _microkernel(
-                        out.at(row, column), left.at(row), right.at(0, column), height, width, depth, add, **variant
-                    )
+                    for front in loop(0, depth, DEPTH) if variant["streams"] else [0]:
+                        views = out.at(row, column), left.at(row, front), right.at(front, column)
+                        terms = (
+                            (minimum(depth - front, DEPTH), add | (front > 0)) if variant["streams"] else (depth, add)
+                        )
+                        _microkernel(*views, height, width, *terms, **variant)
             first = last
         top = bottom
 

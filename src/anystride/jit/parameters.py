@@ -37,7 +37,7 @@ from anystride.jit.grid import Affine, Grid
 from anystride.jit.operands import Operand
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import Target
-from anystride.jit.values import Value, minimum
+from anystride.jit.values import Index, Value, minimum
 from anystride.jit.views import View, bounds_of
 
 STREAMED_BYTES = 48 << 20
@@ -131,9 +131,10 @@ class _Tile(Kind):
     words, takes, expected = 4, (Scratch,), "a Scratch"
 
     def write(self, binding: Binding, argument: Scratch) -> Sequence[Any]:
-        offset, size = binding.scratch_bytes, argument.size(binding.dtype)
+        strides = argument.strides(binding.dtype)
+        offset, size = binding.scratch_bytes, argument.planes * strides[0]
         binding.scratch_bytes += size
-        return offset, size, *argument.strides(binding.dtype)
+        return offset, size, *strides
 
     def read(self, program: ProgramId, words: View) -> View:
         offset, size, plane, row = map(words.get, range(4))
@@ -196,7 +197,7 @@ class _Inputs(Kind):
     def write(self, binding: Binding, argument: Sequence[Buffer]) -> Sequence[Any]:
         return [binding.plan.place(*[word for x in argument for word in self._each.write(binding, x)])]
 
-    def read(self, program: ProgramId, words: View) -> Callable[[int], Operand]:
+    def read(self, program: ProgramId, words: View) -> Callable[[Index], Operand]:
         return lambda n: self._each.read(program, program.frame.at(words.get(0) + n * self._each.words))
 
 
@@ -252,4 +253,4 @@ Direct: TypeAlias = Annotated[Operand, _Operand("view")]
 MaybeInput: TypeAlias = Annotated[Operand, _Operand("load", optional=True)]
 MaybeOutput: TypeAlias = Annotated[Operand, _Operand("store", optional=True)]
 MaybeDirect: TypeAlias = Annotated[Operand, _Operand("view", optional=True)]
-Inputs: TypeAlias = Annotated[Callable[[int], Operand], _Inputs()]
+Inputs: TypeAlias = Annotated[Callable[[Index], Operand], _Inputs()]

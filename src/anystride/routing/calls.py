@@ -75,7 +75,8 @@ def gated_mlp(tensors: list[Any], activation: Any) -> Tensor | None:
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     """Libraries differ in the dtype that they give a mixture."""
     if getattr(x, "dtype", None) != weight.dtype:
-        return tracing.skip("norm", "its input and its weight differ in dtype")
+        tracing.skip("norm", "its input and its weight differ in dtype")
+        return None
     result: Tensor | None = dense.short_norm([x, weight, None], None, eps)
     return attempt("norm", [weight, x], dense.rms_norm, x, weight, eps) if result is None else result
 

@@ -123,14 +123,15 @@ def _add_product(rank: int, input: Tensor, a: Tensor, b: Tensor, beta: Any, alph
     return product if beta == 0 else torch.add(product, input, alpha=beta).to(product.dtype)
 
 
-_DENSE: dict[Callable[..., Any], Callable[..., Tensor]] = {
-    functional.linear: _linear,
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
-    **dict.fromkeys((torch.mm, Tensor.mm), functools.partial(_of_rank, 2)),
-    **dict.fromkeys((torch.bmm, Tensor.bmm), functools.partial(_of_rank, 3)),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), _addmm),
-    **dict.fromkeys((torch.baddbmm, Tensor.baddbmm), _baddbmm),
+_PRODUCTS: dict[str, Callable[..., Tensor]] = {
+    "matmul": _matmul,
+    "mm": functools.partial(_of_rank, 2),
+    "bmm": functools.partial(_of_rank, 3),
+    "addmm": _addmm,
+    "baddbmm": _baddbmm,
 }
+_DENSE = {getattr(owner, name): ours for name, ours in _PRODUCTS.items() for owner in (torch, Tensor)}
+_DENSE |= {functional.linear: _linear, Tensor.__matmul__: _matmul}
 
 
 def _routed(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any], dense: bool) -> Any:
@@ -186,7 +187,7 @@ def _multi_head_attention(dense: bool) -> Callable[..., Any]:
 
 class _Routing(TorchFunctionMode):
     def __init__(self, dense: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.dense = dense
 
     def __torch_function__(self, function: Any, _: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:

@@ -21,7 +21,7 @@ def attend(
 ) -> Any:
     """In a model that `patch` has switched, a call that we refuse or would be slower at goes to PyTorch's attention."""
     reason = None
-    if (routing.SLOWER or not query.is_cpu) and _is_switched(module):
+    if (routing.calls.SLOWER or not query.is_cpu) and _is_switched(module):
         reason = routing.reason_to_leave([query, key, value])
     if reason is None:
         try:

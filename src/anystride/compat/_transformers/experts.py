@@ -16,7 +16,7 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     name, implementation = "gate_up_proj" if module.has_gate else "up_proj", module.config._experts_implementation
     if isinstance(implementation, Switched) and (reason := routing.reason_to_leave([hidden_states, module.down_proj])):
         tracing.skip("experts", reason)
-        stock = ALL_EXPERTS_FUNCTIONS.get_interface(implementation.before, None) or type(module).forward.__wrapped__
+        stock = ALL_EXPERTS_FUNCTIONS.get_interface(implementation.before, type(module).forward.__wrapped__)
         left: Tensor = stock(module, hidden_states, top_k_index, top_k_weights)
         return left
 
@@ -36,4 +36,5 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     if getattr(module, "has_post_expert_norm", False):
         rows = module._apply_post_expert_norm(rows, experts.clamp(max=module.num_experts - 1))
     by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, top_k_index.shape)
-    return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    mixed: Tensor = (by_token * top_k_weights[..., None]).sum(1)
+    return mixed.to(hidden_states.dtype)

@@ -75,10 +75,9 @@ def rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
 
 
 @functools.cache
-def _is_rms_norm(kind: Any) -> bool:
+def _is_rms_norm(forward: Any) -> bool:
     """Whether it computes one from `weight` and `variance_epsilon` alone. Many classes do, and many that look alike
     do not."""
-    forward = kind.forward
     if library_of(forward) != "transformers" or forward.__code__.co_varnames[: forward.__code__.co_argcount] != (
         "self",
         "hidden_states",
@@ -100,6 +99,6 @@ ROWS = [
     Row(_has_experts, _switch_experts, functools.partial(_switch_back, _EXPERTS)),
     replacing(lambda x: isinstance(x, Conv1D), conv1d, "linear", defines_forward(Conv1D)),
     replacing(lambda x: type(x) is NewGELUActivation, gelu_tanh, "one operator"),
-    replacing(lambda x: hasattr(x, "variance_epsilon") and _is_rms_norm(type(x)), rms_norm, "norm"),
+    replacing(lambda x: hasattr(x, "variance_epsilon") and _is_rms_norm(type(x).forward), rms_norm, "norm"),
     *_mlps.rows_for("transformers"),
 ]

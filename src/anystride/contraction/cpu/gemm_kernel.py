@@ -36,7 +36,7 @@ from anystride.jit import (
 from anystride.jit.conversion import raw_type
 from anystride.jit.gemm import gemm_block
 from anystride.jit.gemv import gemv
-from anystride.jit.routine import ViewType, call_at
+from anystride.jit.routine import ArgumentType, ViewType, call_at
 from anystride.jit.target import Target
 
 NEAR = 256
@@ -199,9 +199,9 @@ def _finish(
             scalars = epilogue.first_scalar, epilogue.second_scalar
             call_at(epilogue.routine, sums.part(item), own, height, shape.columns, *scalars)
     result.at(0, top).store(sums, *block)
-    for n, output in enumerate((epilogue.second, epilogue.third)):
+    for place, output in enumerate((epilogue.second, epilogue.third)):
         with when(output.present):
-            output.at(0, top).store(extras.at(n * shape.items), *block)
+            output.at(0, top).store(extras.at(place * shape.items), *block)
 
 
 @Routine
@@ -217,5 +217,5 @@ def _apply(sums: View, extras: View, rows: Value, columns: Value, *scalars: Valu
 @functools.cache
 def epilogue_address(text: str, inputs: int, dtype: torch.dtype, target: Target) -> int:
     views = [ViewType(dtype, (*[None] * outer, dtype.itemsize), target.checked) for outer in (1, 2)]
-    types = *views, torch.int64, torch.int64, *[dtype] * SCALARS
+    types: tuple[ArgumentType, ...] = *views, torch.int64, torch.int64, *[dtype] * SCALARS
     return compiler.link(_apply.compile(types, target, text=text, inputs=inputs))

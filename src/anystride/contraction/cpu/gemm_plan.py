@@ -29,6 +29,13 @@ _GROUP_BYTES = 96 << 10  # of small items that are loaded and stored together
 _ELEMENT_WORK = 8  # multiply-adds that take as long as moving an element
 
 
+def sides_of(axes: Sequence[Axis]) -> tuple[list[Axis], list[Axis]]:
+    """The rows and the columns. An operand that is expanded along its side, as the gradient of a sum is, has it too."""
+    rows, columns = ([axis for axis in axes if axis.only_in(operand)] for operand in (FIRST, SECOND))
+    in_neither = [axis for axis in axes if not axis.summed and not any(axis.strides[:RESULT])]
+    return (rows, columns or in_neither) if rows else (in_neither if columns else [], columns)
+
+
 @dataclass(frozen=True)
 class Matrices:
     """result[batch, rows, columns] = Σ left[batch, rows, depth] · right[batch, depth, columns].
@@ -47,8 +54,7 @@ class Matrices:
     def of(tensors: Sequence[Buffer], axes: Sequence[Axis]) -> "Matrices":
         """From merged axes, of which at most one is summed. Of several rows or columns, the longest are taken."""
         unit = Axis(1, (0,) * len(tensors))
-        sides = [[axis for axis in axes if axis.only_in(operand)] for operand in (FIRST, SECOND)]
-        rows, columns = (max(side, key=lambda axis: axis.size, default=unit) for side in sides)
+        rows, columns = (max(side, key=lambda axis: axis.size, default=unit) for side in sides_of(axes))
         (depth,) = [axis for axis in axes if axis.summed] or [unit]
         batch = [x for x in axes if x is not rows and x is not columns and x is not depth]
         return Matrices(tensors, batch, rows, columns, depth)

@@ -10,7 +10,7 @@ import torch
 from anystride.contraction import library
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis, Problem
 from anystride.contraction.cpu import kernel
-from anystride.contraction.cpu.gemm_plan import Matrices, plan_product
+from anystride.contraction.cpu.gemm_plan import Matrices, plan_product, sides_of
 from anystride.contraction.cpu.packing import NO_AXIS, Loop, Packing
 from anystride.contraction.cpu.plan import Machine, Route, Tiling, plan_tiling
 from anystride.contraction.epilogue import SUM, Epilogue, given
@@ -55,9 +55,13 @@ def _is_matrix_product(problem: Problem, threads: int) -> bool:
     """Whether it is one, or a batch of them, with tiles enough to need no split-K and no batch axis innermost."""
     if problem.complex or problem.tensors[SECOND] is None or problem.result.negated:
         return False
-    rows, columns = ([axis for axis in problem.axes if axis.only_in(operand)] for operand in (FIRST, SECOND))
+    rows, columns = sides_of(problem.axes)
     depth = [axis for axis in problem.axes if axis.summed]
-    if len(depth) != 1 or not all(depth[0].strides[:RESULT]) or max(len(rows), len(columns)) != 1:
+    if (
+        len(depth) != 1
+        or max(len(rows), len(columns)) != 1
+        or not (all(depth[0].strides[:RESULT]) or (rows and columns))
+    ):
         return False
     sides, (k,) = (extent(rows), extent(columns)), depth
     batch = [axis for axis in problem.axes if not any(axis is x for x in (*rows, *columns, k))]

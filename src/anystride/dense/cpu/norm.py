@@ -78,7 +78,8 @@ def normalise(
     for r in loop(0, rows):
         row, g, centre = tiles.part(0).part(r), tiles.part(1).part(r), Var(constant(0, dtype))
         with when(centres):
-            centre.value = mean(row.__getitem__)
+            for _ in loop(0, 2):  # The second round makes it exact for a row of equal numbers.
+                centre.value += mean(lambda c: row[c] - centre.value)  # noqa: B023
         shift = centre.value
         factor = 1 / sqrt(mean(lambda c: (row[c] - shift) * (row[c] - shift)) + eps)  # noqa: B023
         with cases() as case:

@@ -72,7 +72,7 @@ def _weight_gradient(plan: Plan, gradient: Buffer, x: Buffer, result: Buffer | N
 def _sum(plan: Plan, terms: Buffer | None, result: Buffer | None, settings: Settings) -> None:
     """Over the axes along which the result is broadcast."""
     if result and terms:
-        _contract(plan, (terms, None, result), (_labels(terms), (), *_trailing(terms, [result])), settings)
+        _contract(plan, (terms, None, result), (_labels(terms), (), _trailing(terms, [result])[0]), settings)
 
 
 def linear(plan: Plan, operands: Any, results: Any, settings: Settings) -> None:
@@ -122,10 +122,10 @@ def _normed(plan: Plan, operands: Any, settings: Settings) -> Buffer:
 
 
 def gated_mlp(plan: Plan, operands: Any, results: Any, settings: Settings) -> None:
-    (x, gate_weight, *_), (result, gate, _) = operands, results
+    (x, gate_weight, *_), (result, gate, up) = operands, results if settings.saves else (results[0], None, None)
     widest = sym_max(gate_weight.shape[0], x.shape[-1] if settings.norm else 0)
     if gate or math.prod(x.shape[:-1]) <= rows_at_once(widest, settings.dtype):
-        _whole_mlp(plan, (*operands, *results), settings)
+        _whole_mlp(plan, (*operands, result, gate, up), settings)
     else:
         plan.then(_in_pieces, operands, result, rows_at_once(widest, settings.dtype), settings)
 
@@ -157,15 +157,19 @@ def gated_mlp_backward(
     """One product gives the hidden layer again, and the gradients of both pre-activations."""
     (x, gate_weight, up_weight, down_weight, *of_norm), gate, up = operands, given(0), given(1)
     d_x, d_gate_weight, d_up_weight, d_down_weight, *d_norm = gradients
-    d_gate, d_up, hidden = (plan.empty(dense(saved[0].shape, settings.dtype)) for _ in range(3))
+    layout = dense((*x.shape[:-1], gate_weight.shape[0]), settings.dtype)
+    h = _normed(plan, operands, settings) if d_gate_weight or d_up_weight or not settings.saves else x
+    if not settings.saves:
+        saved = plan.empty(layout), plan.empty(layout)
+        for weight, before in zip((gate_weight, up_weight), saved, strict=True):
+            _product(plan, h, weight, before, settings)
+    d_gate, d_up, hidden = (plan.empty(layout) for _ in range(3))
     activated = ACTIVATIONS[settings.activation](gate)
     formulas = pulled_back(settings.activation, gate, SUM * up), SUM * activated, activated * up
     _product(plan, grad_output, _transposed(down_weight), d_gate, settings, Epilogue(formulas, saved, (d_up, hidden)))
     _weight_gradient(plan, grad_output, hidden, d_down_weight, settings)
-    if d_gate_weight or d_up_weight:
-        h = _normed(plan, operands, settings)
-        _weight_gradient(plan, d_gate, h, d_gate_weight, settings)
-        _weight_gradient(plan, d_up, h, d_up_weight, settings)
+    _weight_gradient(plan, d_gate, h, d_gate_weight, settings)
+    _weight_gradient(plan, d_up, h, d_up_weight, settings)
     if d_x or any(d_norm):
         d_h = plan.empty(dense(x.shape, compute_type(settings.dtype)))
         _product(plan, d_gate, _transposed(gate_weight), d_h, settings)
