@@ -1,5 +1,6 @@
 """GEMM on tiles, and its register microkernel: the one matrix product of the CPU back end."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -80,7 +81,8 @@ def _gemm(
     depth: Index,
     add: Value,
     *lines: Any,
-    **variant: bool,
+    paired: bool,
+    streams: bool,
 ) -> None:
     shapes, vectors = Microkernel.of(current().target).tiles, (columns + out.lanes - 1) // out.lanes
     prefetcher = Prefetcher(Lines(*lines), rows // TILE_ROWS * (vectors // shapes[TILE_ROWS][0]))
@@ -95,14 +97,21 @@ def _gemm(
                 for row in loop(top, bottom, height):
                     if height == TILE_ROWS and width > 1:
                         prefetcher.advance()
-                    for front in loop(0, depth, DEPTH) if variant["streams"] else [0]:
-                        views = out.at(row, column), left.at(row, front), right.at(front, column)
-                        terms = (
-                            (minimum(depth - front, DEPTH), add | (front > 0)) if variant["streams"] else (depth, add)
-                        )
-                        _microkernel(*views, height, width, *terms, **variant)
+                    tile, rows_of_left, panel = out.at(row, column), left.at(row), right.at(0, column)
+                    for front, count, adds in _chains(depth, add, streams):
+                        factors = rows_of_left.at(0, front), panel.at(front)
+                        _microkernel(tile, *factors, height, width, count, adds, paired, streams)
             first = last
         top = bottom
+
+
+def _chains(depth: Index, add: Value, deep: bool) -> Iterator[tuple[Index, Index, Value]]:
+    """The start and the length of each run of terms that is summed in registers, and whether it adds to `out`."""
+    if not deep:
+        yield 0, depth, add
+        return
+    for front in loop(0, depth, DEPTH):
+        yield front, minimum(depth - front, DEPTH), add | (front > 0)
 
 
 def _microkernel(
