@@ -15,7 +15,7 @@ from elftools.elf.elffile import ELFFile
 import anystride
 from anystride.attention.cpu.backward_kernel import attend_backward
 from anystride.attention.cpu.forward_kernel import attend_forward, merge_splits
-from anystride.contraction.cpu.gemm_kernel import Route, kernel_for
+from anystride.contraction.cpu.gemm_kernel import KERNELS, Route
 from anystride.contraction.cpu.kernel import contract
 from anystride.core import process
 from anystride.core.operands import FLOATING
@@ -24,8 +24,8 @@ from anystride.jit import Direct, Kernel, cache, compiler, transfer
 from anystride.jit.function import VOID, current
 from anystride.jit.target import TARGETS, runnable, selected
 from anystride.pair.cpu.kernels import project, project_backward
+from anystride.ragged.cpu import product_kernel
 from anystride.ragged.cpu.components import measure
-from anystride.ragged.cpu.product_kernel import grouped_gemm
 from anystride.ragged.cpu.softmax import softmax_lines
 from tests.jit.running import run
 
@@ -60,13 +60,13 @@ def test_everything_compiles_for_every_target_and_needs_no_library(name):
         merge_splits,
         attend_backward,
         contract,
-        kernel_for(Route.PLAIN, None),
-        kernel_for(Route.GEMV, torch.float16),
+        KERNELS[Route.PLAIN],
+        KERNELS[Route.GEMV],
         normalise,
         project,
         project_backward,
         measure,
-        grouped_gemm,
+        product_kernel.KERNELS[False],
         softmax_lines,
     ):
         codes = [kernel.compile(dtype, target) for dtype in (torch.float32, torch.float64)]

@@ -62,13 +62,24 @@ def gemm_block(
     paired: bool = False,
     streams: bool = False,
 ) -> None:
-    """One block of `gemm`. If `paired`, both factors have that format, and `depth` counts words.
+    """One block of `gemm`. If `paired`, both factors have that format, with two terms in a word.
 
     `streams` is for a left factor that comes from memory. The next rows are then fetched as these are read, and the
     block may be deeper than DEPTH, so that rows are read in long runs.
     """
     lines = prefetch.memory, lift(prefetch.runs), lift(prefetch.length)
-    _gemm(out, left, right, rows, columns, depth, add, *lines, paired=paired, streams=streams)
+    _gemm(
+        out,
+        left,
+        right,
+        rows,
+        columns,
+        depth + 1 >> 1 if paired else depth,
+        add,
+        *lines,
+        paired=paired,
+        streams=streams,
+    )
 
 
 @Routine

@@ -1,60 +1,175 @@
-"""The product of a few rows and a matrix that is dense along K, at the speed of memory."""
+"""The product of a few rows and a large matrix, at the speed of memory. The matrix is read once, where it lies.
+
+Both routines give out[:rows, :columns] = left[:rows, :depth] @ right[:depth, :columns], plus what `out` held if `add`.
+`left` is packed, and `right` holds the bits of `stored`. If `paired`, that is bfloat16, and `left` is rounded to it in
+place.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
+from anystride.jit import compiler
 from anystride.jit.control import Var, loop, when
-from anystride.jit.conversion import decode
+from anystride.jit.conversion import decode, encode, raw_type
 from anystride.jit.function import current
-from anystride.jit.lanes import sum_lanes
+from anystride.jit.lanes import sum_each
 from anystride.jit.microkernel import Microkernel
-from anystride.jit.routine import Routine
-from anystride.jit.values import Index, Value, constant, lift, maximum, minimum, where
-from anystride.jit.views import View
+from anystride.jit.pairs import paired_words
+from anystride.jit.routine import ArgumentType, Routine, ViewType
+from anystride.jit.target import Target
+from anystride.jit.tiles import fill
+from anystride.jit.values import Index, Value, add_pair_products, constant, join, lift, maximum, minimum, where
+from anystride.jit.views import CACHE_LINE, View
 
 _HEIGHTS = 4, 2, 1
 _AHEAD_BYTES = 4096  # by which prefetching leads, at least
+_VECTORS = 2  # of each row of `right` that `_along_rows` holds at once
+
+
+def _rounded(left: View, rows: Value, depth: Value) -> View:
+    """As bfloat16, with zeros to the end of each row's last pair."""
+    halves = replace(left, strides=(left.strides[0], 2), dtype=torch.int16)
+    for r in loop(0, rows):
+        for p in loop(0, depth, left.lanes):
+            halves.at(r, p).write(encode(left[r, p], torch.bfloat16))
+    return halves
+
+
+def _add_product(total: Value, a: Value, b: Value, paired: bool) -> Value:
+    return add_pair_products(total, a, b) if paired else total + a * b
 
 
 @Routine
-def gemv(
-    out: View, left: View, lines: View, rows: Value, columns: Value, depth: Value, add: Value, *, stored: torch.dtype
+def _along_k(
+    out: View,
+    left: View,
+    right: View,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    add: Value,
+    *,
+    stored: torch.dtype,
+    paired: bool,
 ) -> None:
-    """out[r, c] = Σ left[r, :depth] · lines[c, :depth], plus what it held if `add`.
-
-    K lies across the lanes. `left` is packed, and `lines` holds the bits of `stored`, which are read once, in place.
-    """
-    width = Microkernel.of(current().target).dot_columns
+    """For a matrix that is dense along K, which then lies across the lanes."""
+    width, lines = Microkernel.of(current().target).gemv_lines // 2, right.T.dense()
     ahead = (lift(_AHEAD_BYTES) // maximum(depth * lines.dtype.itemsize * width, 1) + 1) * width
+    factors = _rounded(left, rows, depth) if paired else left
     for column in loop(0, columns, width):
-        picked = [minimum(column + n, columns - 1) for n in range(width)]  # Past the end, the last is repeated.
-        sources, top = [lines.part(c) for c in picked], lift(0)
+        sources = [lines.part(minimum(column + n, columns - 1)) for n in range(width)]  # The last may be repeated.
+        top, inside = lift(0), columns - column
         for height in _HEIGHTS:
             bottom = rows - (rows - top) % height
             for row in loop(top, bottom, height):
-                sums = _dots(left.at(row), sources, height, depth, ahead * lines.strides[0], stored)
-                totals = {(r, n): total + where(add, out.get(row + r, picked[n]), 0) for (r, n), total in sums.items()}
-                for (r, n), total in totals.items():
-                    out.set((row + r, picked[n]), total)
+                sums = _dots(
+                    factors.at(row), sources, height, depth, ahead * lines.strides[0], out.dtype, stored, paired
+                )
+                for r in range(height):
+                    place = out.at(row + r, column)
+                    place.write(
+                        join(sums[r * width : (r + 1) * width]) + place.read(width, where(add, inside, 0)), inside
+                    )
             top = bottom
 
 
 def _dots(
-    left: View, sources: list[View], height: int, depth: Value, lead: Value, stored: torch.dtype
-) -> dict[tuple[int, int], Value]:
-    lanes, dtype = left.lanes, left.dtype
-    sums = {(r, n): Var(constant(0, dtype, lanes)) for r in range(height) for n in range(len(sources))}
+    left: View,
+    sources: list[View],
+    height: int,
+    depth: Value,
+    lead: Value,
+    dtype: torch.dtype,
+    stored: torch.dtype,
+    paired: bool,
+) -> list[Value]:
+    """Of each row with each source."""
+    step, lanes = left.lanes, current().target.lanes(dtype)
+    sums = [[Var(constant(0, dtype, lanes)) for _ in sources] for _ in range(height)]
 
     def add_products(p: Value, count: Index | None = None) -> None:
-        factors = [left[r, p] for r in range(height)]
+        factors = [left.at(r, p).read(step, count if paired else None) for r in range(height)]
         for n, source in enumerate(sources):
             source.moved(lead).prefetch(p)
-            vector = decode(source.at(p).read(lanes, count), stored, dtype)
-            for r, factor in enumerate(factors):
-                sums[r, n].value += factor * vector
+            raw = source.at(p).read(step, count)
+            vector = raw if paired else decode(raw, stored, dtype)
+            for totals, factor in zip(sums, factors, strict=True):
+                totals[n].value = _add_product(totals[n].value, factor, vector, paired)
 
-    whole = depth & -lanes
-    for p in loop(0, whole, lanes):
+    whole = depth & -step
+    for p in loop(0, whole, step):
         add_products(p)
     with when(whole < depth):
         add_products(whole, depth - whole)
-    return {place: sum_lanes(total.value) for place, total in sums.items()}
+    return sum_each([total.value for totals in sums for total in totals])
+
+
+@Routine
+def _along_rows(
+    out: View,
+    left: View,
+    right: View,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    add: Value,
+    *,
+    stored: torch.dtype,
+    paired: bool,
+) -> None:
+    """For a matrix whose rows are dense. A few of them are read side by side, from end to end."""
+    per_word, lanes, right = 1 + paired, out.lanes, right.dense()
+    lines = Microkernel.of(current().target).gemv_lines * per_word
+    if paired:
+        _rounded(left, rows, depth)
+    with when(~add):
+        fill(out, rows, columns, constant(0, out.dtype))
+
+    def vector(k: Value, c: Value, count: Index | None) -> Value:
+        first = right.at(k, c).read(lanes, count)
+        if not paired:
+            return decode(first, stored, out.dtype)
+        return paired_words(first, right.at(minimum(k + 1, depth - 1), c).read(lanes, count), k + 1 < depth)
+
+    def add_products(front: Value, terms: int, c: Value, vectors: int, count: Index | None) -> None:
+        places = [c + n * lanes for n in range(vectors)]
+        for k in range(terms if terms == lines else 0):
+            for byte in range(0, vectors * lanes * right.dtype.itemsize, CACHE_LINE):
+                right.moved(byte).prefetch(front + lines + k, c)
+        held = [[vector(front + k, place, count) for place in places] for k in range(0, terms, per_word)]
+        for r in loop(0, rows):
+            sums = [constant(0, out.dtype, lanes)] * vectors
+            for word, row in enumerate(held):
+                factor = left.at(r, front >> paired).broadcast(0, word)
+                sums = [_add_product(total, factor, x, paired) for total, x in zip(sums, row, strict=True)]
+            for place, total in zip(places, sums, strict=True):
+                out[r, place] += total
+
+    whole = columns & -(_VECTORS * lanes)
+    for front, terms in _fronts(depth, lines, per_word):
+        for c in loop(0, whole, _VECTORS * lanes):
+            add_products(front, terms, c, _VECTORS, None)
+        for c in loop(whole, columns, lanes):
+            add_products(front, terms, c, 1, columns - c)
+
+
+def _fronts(depth: Value, lines: int, per_word: int) -> Iterator[tuple[Value, int]]:
+    """Whole groups of lines, and then the rest word by word."""
+    whole = depth & -lines
+    yield from ((front, lines) for front in loop(0, whole, lines))
+    yield from ((front, per_word) for front in loop(whole, depth, per_word))
+
+
+@functools.cache
+def address(along_k: bool, stored: torch.dtype, paired: bool, dtype: torch.dtype, target: Target) -> int:
+    """Of the routine for such a matrix, which `call_at` takes."""
+    tile, matrix = (
+        ViewType(dtype, (None, dtype.itemsize), target.checked),
+        ViewType(raw_type(stored), (None, None), target.checked),
+    )
+    types: tuple[ArgumentType, ...] = tile, tile, matrix, torch.int64, torch.int64, torch.int64, torch.bool
+    routine = _along_k if along_k else _along_rows
+    return compiler.link(routine.compile(types, target, stored=stored, paired=paired))

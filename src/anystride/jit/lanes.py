@@ -17,6 +17,15 @@ def sum_lanes(vector: Value) -> Value:
     return fold(Value.__add__, vector)
 
 
+def sum_each(vectors: Sequence[Value]) -> list[Value]:
+    """`sum_lanes` of a power of two of vectors, in a few instructions for each. Neighbouring lanes are added first."""
+    lanes, partial = vectors[0].lanes, list(vectors)
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(partial[::2], partial[1::2] or partial, strict=True)
+        partial = [shuffle(a, b, range(0, 2 * lanes, 2)) + shuffle(a, b, range(1, 2 * lanes, 2)) for a, b in pairs]
+    return [partial[n // lanes][n % lanes] for n in range(len(vectors))]
+
+
 def transpose(vectors: Sequence[Value]) -> list[Value]:
     """Transpose a square of as many vectors as they have lanes.
 

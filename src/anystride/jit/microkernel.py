@@ -30,8 +30,8 @@ class Microkernel:
     tiles: Mapping[int, tuple[int, ...]]
     """For each height of a register tile, its widths in vectors. Those after the first finish edges and serve thin
     products, with enough independent sums to hide the latency of a multiply-add."""
-    dot_columns: int
-    """Columns of the right factor that a product with very few rows reads side by side."""
+    gemv_lines: int
+    """Rows of the right factor that a product with very few rows holds at once, or twice the columns."""
     depth: int
     """Packed words along K in a block."""
 
@@ -41,8 +41,8 @@ class Microkernel:
 
 
 _BY_REGISTERS = {
-    16: Microkernel({TILE_ROWS: (2, 1), 4: (3, 2, 1), 2: (4, 1), 1: (8, 2, 1)}, dot_columns=2, depth=256),
-    32: Microkernel({TILE_ROWS: (4, 3, 2, 1), 4: (4, 2, 1), 2: (4, 1), 1: (8, 4, 1)}, dot_columns=4, depth=512),
+    16: Microkernel({TILE_ROWS: (2, 1), 4: (3, 2, 1), 2: (4, 1), 1: (8, 2, 1)}, gemv_lines=4, depth=256),
+    32: Microkernel({TILE_ROWS: (4, 3, 2, 1), 4: (4, 2, 1), 2: (4, 1), 1: (8, 4, 1)}, gemv_lines=8, depth=512),
 }
 
 

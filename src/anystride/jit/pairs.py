@@ -50,7 +50,7 @@ def _load_pairs(
                         _round(staged.part(0), tiles.part(plane).at(top >> 1, left), *shape)
 
 
-def _paired(first: Value, second: Value, has_second: Value) -> Value:
+def paired_words(first: Value, second: Value, has_second: Value) -> Value:
     return (first.to(torch.int32) | where(has_second, second.to(torch.int32) << 16, 0)).bits_as(torch.float32)
 
 
@@ -62,7 +62,7 @@ def _interleave(source: View, tile: View, rows: Value, columns: Value, cold: Val
 
         def pair(c: Value, count: Index | None = None, r: Value = r, both: tuple[Value, Value] = both) -> None:
             first, second = (source.at(row, c).read(lanes, count) for row in both)
-            tile[r >> 1, c] = _paired(first, second, r + 1 < rows)
+            tile[r >> 1, c] = paired_words(first, second, r + 1 < rows)
 
         for c in loop(0, whole, lanes):
             source.prefetch(r + lead + (c // lanes & 1), c)  # A line holds two vectors' worth of a row.
@@ -75,7 +75,7 @@ def _round(staged: View, tile: View, rows: Value, columns: Value) -> None:
     for r in loop(0, rows, 2):
         for c in loop(0, columns, tile.lanes):
             first, second = (encode(staged[row, c], torch.bfloat16) for row in (r, minimum(r + 1, rows - 1)))
-            tile[r >> 1, c] = _paired(first, second, r + 1 < rows)
+            tile[r >> 1, c] = paired_words(first, second, r + 1 < rows)
 
 
 @functools.cache

@@ -127,8 +127,8 @@ def multiply_add(a: Value, b: Value, c: Value) -> Value:
 
 
 def add_pair_products(total: Value, a: Value, b: Value) -> Value:
-    """total + a · b, where each lane of a and b holds two bfloat16. It takes subnormal numbers for 0."""
-    arguments = [total.ir, a.bits_as(torch.int32).ir, b.bits_as(torch.int32).ir]
+    """total + a · b, where a and b hold two bfloat16 for each lane of the total. It takes subnormal numbers for 0."""
+    arguments = [total.ir, *[builder().bitcast(x.ir, llvm_type(torch.int32, total.lanes)) for x in (a, b)]]
     return Value(current().call("llvm.x86.avx512bf16.dpbf16ps.512", total.ir.type, arguments))
 
 

@@ -106,7 +106,8 @@ def _traced(site: _Site, tensors: list[Any]) -> Tree:
     for length in lengths[: int(count)]:
         trace.fix(rest[0])
         given, rest = given + rest[1:length], rest[length:]
-    plan, returned = site.record(site.settings, tensors, iter(given), int(threads))
+    with process.without_collections():
+        plan, returned = site.record(site.settings, tensors, iter(given), int(threads))
     leaf: tuple[Sequence[Step], Sequence[Step], Step] = plan.steps, plan.records, plan.filler(returned)
     described = native.describe(plan, returned)
     with _lock:

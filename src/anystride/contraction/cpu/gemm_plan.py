@@ -9,21 +9,23 @@ from dataclasses import dataclass, replace
 import torch
 
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis
-from anystride.contraction.cpu.gemm_kernel import FEW_ROWS, NEAR, Route, epilogue_address, kernel_for
+from anystride.contraction.cpu.gemm_kernel import KERNELS, Route, epilogue_address
 from anystride.contraction.epilogue import SCALARS, Epilogue
 from anystride.core.axes import extent
 from anystride.core.division import ceil_div, piece_size, threads_for
 from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_max, sym_min
-from anystride.jit import Grid, Scratch
+from anystride.jit import Grid, Scratch, gemv
 from anystride.jit.kernel import slice_work
 from anystride.jit.microkernel import STRIP_ROWS, TILE_ROWS, Microkernel, block_bytes, panel_columns
+from anystride.jit.packing import NEAR, LeftTiles
 from anystride.jit.parameters import Paired
-from anystride.jit.summation import RUN
 from anystride.jit.target import selected
 
-_GEMV_ROWS, _GEMV_DEPTH = 4, 4096
-_STREAMED_DEPTH, _STREAMED_BYTES = 16, 8192  # rows of a right factor that are read side by side, and how much of each
+_GEMV_DEPTHS = {True: 4096, False: 256}  # of a block, by whether the matrix is dense along K
+_GEMV_RUN, _GEMV_SUMS = 16384, 128 << 10  # the most bytes of a matrix's row that a tile reads, and of the tile's sums
+_FEW_ROWS = 16
+_BLOCKS_PER_CARRY = 8  # Each may add to its sums many times.
 _SUMS_BYTES = 1 << 20
 _GROUP_BYTES = 96 << 10  # of small items that are loaded and stored together
 _ELEMENT_WORK = 8  # multiply-adds that take as long as moving an element
@@ -60,6 +62,11 @@ class Matrices:
         return Matrices(tensors, batch, rows, columns, depth)
 
     @property
+    def along_k(self) -> bool:
+        """Whether the right factor is dense along K."""
+        return self.depth.strides[SECOND] == 1
+
+    @property
     def T(self) -> "Matrices":
         """The transposed product, in which the factors have changed places."""
 
@@ -87,8 +94,13 @@ def plan_product(
     plan: Plan, problem: Matrices, dtype: torch.dtype, rounds: bool = False, epilogue: Epilogue | None = None
 ) -> None:
     """`dtype` is the one computed in. `rounds` allows the factors to be rounded to bfloat16."""
-    problem, route = choose_route(problem, dtype, rounds)
-    _launch(plan, problem, route, choose_tiling(problem, route, dtype, plan.threads), dtype, epilogue)
+    paired = can_pair(problem.tensors[:RESULT], dtype, rounds)
+    problem, route = choose_route(problem, dtype, paired)
+    routine = 0
+    if route is Route.GEMV:
+        stored = problem.tensors[SECOND].dtype
+        routine = gemv.address(problem.along_k, stored, paired and stored == torch.bfloat16, dtype, selected())
+    _launch(plan, problem, route, dtype, epilogue, routine)
 
 
 def plan_map(
@@ -98,19 +110,24 @@ def plan_map(
     unit = Axis(1, (0,) * len(tensors))
     columns, rows, *batch = (*axes, unit, unit)[: max(2, len(axes))]
     problem = Matrices(tensors, batch, rows, columns, unit)
-    _launch(plan, problem, Route.MAP, choose_tiling(problem, Route.MAP, dtype, plan.threads), dtype, epilogue)
+    _launch(plan, problem, Route.MAP, dtype, epilogue)
 
 
-def choose_route(problem: Matrices, dtype: torch.dtype, rounds: bool) -> tuple[Matrices, Route]:
-    if sym_min(problem.rows.size, problem.columns.size) <= _GEMV_ROWS:
-        thin = problem.T if problem.columns.size < problem.rows.size else problem
-        along_k = thin.depth.strides[SECOND] == 1 and thin.depth.size >= 2 * selected().lanes(dtype)
-        if along_k and not thin.tensors[SECOND].negated:
+def can_pair(factors: Sequence[Buffer], dtype: torch.dtype, rounds: bool) -> bool:
+    exact = all(x.dtype == torch.bfloat16 for x in factors)
+    return (rounds or exact) and dtype == torch.float32 and selected().pairs_bfloat16
+
+
+def choose_route(problem: Matrices, dtype: torch.dtype, paired: bool) -> tuple[Matrices, Route]:
+    if sym_min(problem.rows.size, problem.columns.size) <= _FEW_ROWS:
+        thin, lanes = problem.T if problem.columns.size < problem.rows.size else problem, selected().lanes(dtype)
+        if thin.along_k:  # Each sum ends across the lanes, which a short one does not repay.
+            fits = thin.rows.size <= max(lanes // 2, 4) and thin.depth.size >= lanes * (1 + thin.rows.size)
+        else:
+            fits = thin.columns.strides[SECOND] == 1 and thin.columns.size >= 4 * lanes * sym_min(thin.rows.size, 4)
+        if fits and not thin.tensors[SECOND].negated:
             return thin, Route.GEMV
-        if thin.columns.strides[SECOND] == 1:
-            return thin, Route.PLAIN
-    rounds = rounds or all(x.dtype == torch.bfloat16 for x in problem.tensors[:RESULT])
-    route = Route.PAIRED if rounds and dtype == torch.float32 and selected().pairs_bfloat16 else Route.PLAIN
+    route = Route.PAIRED if paired else Route.PLAIN
     transposed = problem.T
     return transposed if _cycles(transposed, route, dtype) < _cycles(problem, route, dtype) else problem, route
 
@@ -139,11 +156,9 @@ def choose_tiling(problem: Matrices, route: Route, dtype: torch.dtype, most_thre
     work = _work(rows, columns, depth)
     threads = threads_for(batch * work, most_threads)
 
-    streamed = route is Route.PLAIN and rows <= FEW_ROWS and problem.columns.strides[SECOND] == 1 and columns > NEAR
     if route is Route.GEMV:
-        block_depth, most_columns = sym_min(depth, _GEMV_DEPTH), _STREAMED_BYTES // itemsize
-    elif streamed:
-        block_depth, most_columns = sym_min(depth, _STREAMED_DEPTH), _STREAMED_BYTES // itemsize
+        block_depth = sym_min(depth, _GEMV_DEPTHS[problem.along_k])
+        most_columns = sym_min(_GEMV_RUN // problem.tensors[SECOND].dtype.itemsize, _GEMV_SUMS // (rows * itemsize))
     else:
         # With few columns a whole row of the left factor fits in one block, and is then read from end to end.
         most_words = sym_max(Microkernel.of(target).depth, sym_min(1024, block_bytes(target) // (columns * itemsize)))
@@ -158,7 +173,7 @@ def choose_tiling(problem: Matrices, route: Route, dtype: torch.dtype, most_thre
     # Threads finish together if the tiles divide evenly among them. Cutting rows repeats the right factor's packing.
     tiles = batch * row_tiles * column_tiles
     if tiles < 8 * threads and tiles % threads:
-        if (width >= 2 * panel and 3 * width >= ceil_div(rows, row_tiles)) or rows <= FEW_ROWS:
+        if (width >= 2 * panel and 3 * width >= ceil_div(rows, row_tiles)) or rows <= _FEW_ROWS:
             column_tiles = _filling(column_tiles, batch * row_tiles, threads)
         else:
             row_tiles = _filling(row_tiles, batch * column_tiles, threads)
@@ -180,8 +195,9 @@ def _work(rows: int, columns: int, depth: int) -> int:
 
 
 def _launch(
-    plan: Plan, problem: Matrices, route: Route, tiling: Tiling, dtype: torch.dtype, epilogue: Epilogue | None
+    plan: Plan, problem: Matrices, route: Route, dtype: torch.dtype, epilogue: Epilogue | None, gemv_routine: int = 0
 ) -> None:
+    tiling = choose_tiling(problem, route, dtype, plan.threads)
     grid, (inner, *outer) = Grid(), problem.batch or [Axis(1, (0,) * len(problem.tensors))]
     corner = [(axis, grid.axis(axis.size)) for axis in reversed(outer)]
     extents = []
@@ -203,7 +219,7 @@ def _launch(
     epilogue = epilogue or Epilogue(())
     inputs, outputs = others[: len(epilogue.inputs)], [*others[len(epilogue.inputs) :], None, None]
     scalars = *epilogue.scalars, *[0.0] * SCALARS
-    kernel_for(route, problem.tensors[SECOND].dtype if route is Route.GEMV else None).launch(
+    KERNELS[route].launch(
         plan,
         grid,
         dtype,
@@ -212,11 +228,12 @@ def _launch(
         left=left,
         right=right,
         result=result,
+        gemv=gemv_routine,
         shape={
             **dict(zip(("items", "columns", "rows"), extents, strict=True)),
             "depth": problem.depth.size,
             "block_depth": tiling.depth,
-            "strip_rows": STRIP_ROWS,
+            "blocks_per_carry": _BLOCKS_PER_CARRY,
         },
         scratch=_scratch(problem, route, tiling, max(len(inputs), len(epilogue.outputs))),
         epilogue={
@@ -231,7 +248,7 @@ def _launch(
     )
 
 
-def _scratch(problem: Matrices, route: Route, tiling: Tiling, extras: int) -> dict[str, Scratch]:
+def _scratch(problem: Matrices, route: Route, tiling: Tiling, extras: int) -> dict[str, object]:
     items, columns, strip = tiling.items, tiling.columns, sym_min(tiling.rows, STRIP_ROWS)
     words, further_blocks = (
         ceil_div(tiling.depth, 1 + (route is Route.PAIRED)),
@@ -239,10 +256,9 @@ def _scratch(problem: Matrices, route: Route, tiling: Tiling, extras: int) -> di
     )
     packs = items if route in (Route.PLAIN, Route.PAIRED) else 0
     return {
-        "left": Scratch(items if route in (Route.PLAIN, Route.GEMV) else 0, strip, words),
-        "left_transposed": Scratch(packs, words, strip),
+        "left": LeftTiles.shapes(items if route is not Route.MAP else 0, strip, words),
         "right": Scratch(packs, words, columns),
         "sums": Scratch(items, sym_max(strip, tiling.rows * sym_min(further_blocks, 1)), columns),
-        "total": Scratch(items * sym_min(further_blocks // (RUN - 1), 1), tiling.rows, columns),
+        "total": Scratch(items * sym_min(further_blocks // _BLOCKS_PER_CARRY, 1), tiling.rows, columns),
         "extras": Scratch(items * extras, strip, columns),
     }

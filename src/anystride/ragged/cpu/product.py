@@ -2,20 +2,36 @@
 
 from dataclasses import replace
 
+import torch
+
+from anystride.contraction.cpu.gemm_plan import can_pair
 from anystride.core.division import ceil_div
 from anystride.core.operands import compute_type
 from anystride.core.plan import Plan
 from anystride.core.symbolic import sym_max, sym_min
-from anystride.jit import Grid, Scratch
+from anystride.jit import Grid, Scratch, gemv
 from anystride.jit.gemm import DEPTH
-from anystride.ragged.cpu.product_kernel import BUNDLE, MOST_COLUMNS, MOST_ROWS, SPLIT_ROWS, STRIP, grouped_gemm
+from anystride.jit.microkernel import STRIP_ROWS
+from anystride.jit.packing import LeftTiles
+from anystride.jit.parameters import Paired
+from anystride.jit.target import selected
+from anystride.ragged.cpu.product_kernel import (
+    BUNDLE,
+    GEMV_DEPTH,
+    GEMV_ROWS,
+    KERNELS,
+    MOST_COLUMNS,
+    MOST_ROWS,
+    SPLIT_ROWS,
+)
 from anystride.ragged.cpu.space import TASKS_PER_THREAD, Space, divide
-from anystride.ragged.geometry import COMPONENT, Terms
+from anystride.ragged.geometry import COMPONENT, Term, Terms
 
 _BUNDLE_COLUMNS = 64
 _BUNDLE_BYTES = 5_000_000  # the most, in scratch
 _NEAR = 4  # elements between components that share cache lines
 _ELEMENT_WORK = 8
+_GEMV_SIDE, _STREAMED_ROWS = 64, 96
 
 
 def product(plan: Plan, terms: Terms, padding: float | None) -> None:
@@ -55,7 +71,21 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
     grid = Grid()
     stretch, row_window, column_window = map(grid.axis, (stretches, row_windows, column_windows))
     tensors = [terms[key].tensor.strided(()) if key in terms else None for key in keys]
-    grouped_gemm.launch(
+    factors = [terms[key].tensor for key in (left, right) if key in terms]
+    paired = bool(factors) and not right_bundle and can_pair(factors, dtype, result.tensor.dtype == torch.bfloat16)
+    routine = (
+        _gemv_routine(terms[right], n, k, paired, dtype)
+        if factors and not (right_bundle or result_bundle) and _is_thin(space, m)
+        else 0
+    )
+    thin = {
+        "routine": routine,
+        "left": tensors[0] if routine else None,
+        "tile": Scratch(bool(routine), GEMV_ROWS, sym_min(space.bound(k), GEMV_DEPTH)),
+    }
+    if paired:
+        tensors[:2] = map(Paired, tensors[:2])
+    KERNELS[paired].launch(
         plan,
         grid,
         dtype,
@@ -78,15 +108,33 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
             "partials": replace(partials, strides=(partial, partial_row, dtype.itemsize)),
         },
         panels={
-            "left": Scratch(1, STRIP, depth),
-            "left_transposed": Scratch(1, depth, STRIP),
+            "left": LeftTiles.shapes(1, STRIP_ROWS, depth),
             "right": Scratch(BUNDLE, space.bound(k), columns) if right_bundle else Scratch(1, depth, columns),
             "bundle": right_bundle,
         },
+        gemv=thin,
         result_bundle=result_bundle,
         sums=Scratch(BUNDLE if result_bundle else 1, rows, columns),
         total=Scratch(1, rows, columns),
     )
+
+
+def _is_thin(space: Space, m: int) -> bool:
+    """Whether many components may have very few rows."""
+    return space.average(m) <= 2 * GEMV_ROWS
+
+
+def _gemv_routine(right: Term, n: int, k: int, paired: bool, dtype: torch.dtype) -> int:
+    """0 unless the right factor is large enough, and dense one way or the other."""
+    x = right.tensor
+    if right.table or x.negated or n not in right.labels or k not in right.labels or COMPONENT in (n, k):
+        return 0
+    if sym_min(*[x.shape[right.labels.index(label)] for label in (n, k)]) < _GEMV_SIDE or 1 not in (
+        right.stride(k),
+        right.stride(n),
+    ):
+        return 0
+    return gemv.address(right.stride(k) == 1, x.dtype, paired and x.dtype == torch.bfloat16, dtype, selected())
 
 
 def _gemm(space: Space) -> tuple[str, str, int, int, int]:
@@ -104,11 +152,22 @@ def _gemm(space: Space) -> tuple[str, str, int, int, int]:
         swapped = bool(_bundle_step(space, "first"))
     elif COMPONENT in (m, n):
         swapped = False
+    elif _streams_weights(space, m, k):
+        swapped = True
     elif result.is_flat:  # Its components are most likely contiguous.
         swapped = result.labels.index(m) > result.labels.index(n)
     else:
         swapped = result.stride(m) < result.stride(n)
     return ("second", "first", n, m, k) if swapped else ("first", "second", m, n, k)
+
+
+def _streams_weights(space: Space, m: int, k: int) -> bool:
+    """Whether a few rows meet large weights that are dense along K. Those are better read in place, on the left."""
+    weights = space.terms["second"]
+    if weights.table or k not in space.moving["second"] or weights.stride(k) != 1:
+        return False
+    large = sym_min(*[space.bound(label) for label in space.moving["second"]]) >= 2 * _GEMV_SIDE
+    return large and GEMV_ROWS < space.average(m) <= _STREAMED_ROWS
 
 
 def _bundle_step(space: Space, key: str) -> int:

@@ -22,7 +22,6 @@ from anystride.jit import (
     cases,
     clamp,
     computed_in,
-    gemm,
     lift,
     loop,
     maximum,
@@ -30,22 +29,22 @@ from anystride.jit import (
     when,
     where,
 )
-from anystride.jit.gemm import DEPTH
+from anystride.jit.gemm import DEPTH, gemm_block
+from anystride.jit.microkernel import STRIP_ROWS, TILE_ROWS
+from anystride.jit.packing import LeftTiles, left_block, reads_right_in_place
+from anystride.jit.routine import call_at
 from anystride.jit.views import fence
 from anystride.ragged.cpu.components import Components, K, M, N, Status, Stretch, Word, blocks_in, cost_per_term
 
 MOST_ROWS, MOST_COLUMNS = 768, 256
-STRIP = 48
-"""Rows of the left factor that are packed together."""
 SPLIT_ROWS = 96
 """A costly tile is made no shorter than this. Its sum is split instead."""
+GEMV_ROWS, GEMV_DEPTH = 4, 4096
 BUNDLE = 16
 """Components that are loaded or stored together, where they share cache lines."""
 
 _LEFT, _RIGHT, _ADDEND, _RESULT = range(4)
-_NEAR = 256  # bytes between rows, up to which a panel of a matrix stays in the first-level cache where it lies
 _FIRST_ROWS = 64  # of the next right factor, which are prefetched
-_FEW_ROWS = 12  # that do not repay packing the right factor
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +80,20 @@ class _SplitK:
 
 @dataclass(frozen=True, eq=False)
 class _Panels:
-    left: Tile
-    left_transposed: Tile
+    left: LeftTiles
     right: Tile
     bundle: Int
     """The bytes between the right factor's components if they are bundled, and otherwise 0."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Gemv:
+    """The route of a tile with very few rows. It loads the left factor in the plain format."""
+
+    routine: Int
+    """Its address, or 0."""
+    left: MaybeInput
+    tile: Tile
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,16 +115,18 @@ class _Part:
     spacing: Value
 
 
-@Kernel
 def grouped_gemm(
     components: Components,
     tensors: _Tensors,
     task: _Task,
     split: _SplitK,
     panels: _Panels,
+    gemv: _Gemv,
     result_bundle: Int,
     sums: Tile,
     total: Tile,
+    *,
+    paired: bool,
 ) -> None:
     """result = addend + Σ left @ right, for each component.
 
@@ -124,7 +134,7 @@ def grouped_gemm(
     into parts, which several tasks may own. Whichever finishes last adds the parts in order, so the bits are the same.
     """
     line = Stretch(lift(0), components.before(components.count))
-    own, packer = line.part(task.stretch, task.stretches), _Packer(panels, components.count)
+    own, packer = line.part(task.stretch, task.stretches), _Packer(panels, components.count, paired)
     has_bundles = (result_bundle | panels.bundle) != 0
     own = own.aligned(components, BUNDLE, where(has_bundles, line.cost // task.stretches, 0))
     split_id = maximum(blocks_in(line.cost, split.num_splits), THREAD_WORK)
@@ -144,7 +154,7 @@ def grouped_gemm(
         with when(adds):
             addend = components.matrix(tensors.addend, _ADDEND, part.component, (M, N), part.head)
             addend.at(0, part.top, part.left).load(out, 1, part.rows, part.columns)
-        _accumulate(components, tensors, part, packer, out.part(0), total.part(0), adds)
+        _accumulate(components, tensors, part, packer, gemv, out.part(0), total.part(0), adds)
 
         finished = Var(~in_place)
         with when(is_split):
@@ -164,6 +174,9 @@ def grouped_gemm(
             held.value = where(waits, held.value + 1, 0)
 
 
+KERNELS = {paired: Kernel(grouped_gemm, paired=paired) for paired in (False, True)}
+
+
 def _parts(
     components: Components, tensors: _Tensors, task: _Task, own: Stretch, split_id: Value, bundled: Value
 ) -> Iterator[_Part]:
@@ -179,12 +192,12 @@ def _parts(
             tallest, parts, is_costly = Var(MOST_ROWS), Var(1), spread.cost > share
             with when(is_costly):
                 per_row = maximum(spread.cost // (heads * across * rows), 1)
-                tallest.value = clamp(share // per_row // STRIP * STRIP, SPLIT_ROWS, MOST_ROWS)
+                tallest.value = clamp(share // per_row // STRIP_ROWS * STRIP_ROWS, SPLIT_ROWS, MOST_ROWS)
             # With one block of K, a tile that passes through scratch is kept small enough for the first-level cache.
             result = components.matrix(tensors.result, _RESULT, component, (M, N))
             staged = tensors.addend.present | ~result.needs_no_loading(computed_in(), columns)
             one_block = ~task.shared & (row.get(Word.SUMMED) == 1) & (components.size(component, K) <= DEPTH)
-            down, height = _cut(rows, where(staged & one_block & ~bundled, STRIP, tallest.value), 6)
+            down, height = _cut(rows, where(staged & one_block & ~bundled, STRIP_ROWS, tallest.value), TILE_ROWS)
             tiles = heads * across * down
             with when(is_costly & (height <= SPLIT_ROWS)):
                 blocks = spread.cost // (heads * cost_per_term(m, n) * DEPTH)
@@ -209,29 +222,60 @@ def _cut(size: Value, most: Value | int, multiple: int) -> tuple[Value, Value]:
 
 
 def _accumulate(
-    components: Components, tensors: _Tensors, part: _Part, packer: "_Packer", out: View, total: View, adds: Value
+    components: Components,
+    tensors: _Tensors,
+    part: _Part,
+    packer: "_Packer",
+    gemv: _Gemv,
+    out: View,
+    total: View,
+    adds: Value,
 ) -> None:
     """Sum the part's blocks of K. A panel of the right factor stays in the cache while strips of the left pass it."""
     terms = Stretch(components.before(part.component), components.before(part.stop)).part(part.number, part.parts)
-    added = Var(0)
+    added, thin = Var(0), (gemv.routine != 0) & (part.rows <= GEMV_ROWS)
+    block = where(thin, GEMV_DEPTH, DEPTH * (1 + packer.paired))
     for component in terms.components(components, part.component, part.stop):
         row, k = components.row(component), components.size(component, K)
-        blocks = where(tensors.left.present, blocks_in(k, DEPTH), 0)
+        blocks = where(tensors.left.present, blocks_in(k, block), 0)
         spread = Stretch(components.before(component), components.before(component + 1))
         following = minimum(component + 1, components.count - 1)
         ahead = components.matrix(tensors.right, _RIGHT, following, (K, N)).at(0, 0, part.left)
         first_rows = minimum(components.size(following, K), _FIRST_ROWS)
         for step in terms.items(row.get(Word.SUMMED) * blocks, spread):
-            head, front = part.head + row.get(Word.FREE) * (step // blocks), step % blocks * DEPTH
+            head, front = part.head + row.get(Word.FREE) * (step // blocks), step % blocks * block
             left = components.matrix(tensors.left, _LEFT, component, (M, K), head).at(0, part.top, front)
             right = components.matrix(tensors.right, _RIGHT, component, (K, N), head).at(0, 0, part.left)
-            panel, depth = packer.right(right, component, front, k, part), minimum(DEPTH, k - front)
-            for top in loop(0, part.rows, STRIP):
-                height, below = minimum(STRIP, part.rows - top), components.size(component, M) - part.top - top
-                strip = packer.left(left.at(0, top), height, depth)
-                upcoming = _upcoming(left.at(0, top + height), below - height, depth, ahead, first_rows, part.columns)
-                started = adds | (added.value > 0)
-                gemm(out.at(top), strip, panel, height, part.columns, depth, add=started, prefetch=upcoming)
+            depth, started = minimum(block, k - front), adds | (added.value > 0)
+            with cases() as case:
+                with case(thin):
+                    replace(left, mover=gemv.left.mover).load(gemv.tile, 1, part.rows, depth)
+                    call_at(
+                        gemv.routine,
+                        out,
+                        gemv.tile.part(0),
+                        right.at(0, front).part(0),
+                        part.rows,
+                        part.columns,
+                        depth,
+                        started,
+                    )
+                with case():
+                    panel = packer.right(right, component, front, depth, k, part)
+                    for top in loop(0, part.rows, STRIP_ROWS):
+                        height, below = (
+                            minimum(STRIP_ROWS, part.rows - top),
+                            components.size(component, M) - part.top - top,
+                        )
+                        strip, streamed = packer.left(left.at(0, top), height, depth)
+                        rest = left.at(0, top + height), below - height, where(streamed, 0, depth)
+                        upcoming, sizes = (
+                            _upcoming(*rest, ahead, first_rows, part.columns),
+                            (height, part.columns, depth),
+                        )
+                        gemm_block(
+                            out.at(top), strip, panel, *sizes, started, upcoming, paired=packer.paired, streams=True
+                        )
             added.value += 1
             carry(out, total, part.rows, part.columns, added.value, False)
     carry(out, total, part.rows, part.columns, added.value + 1, True)
@@ -263,19 +307,19 @@ def _bundled(block: Operand, earlier: Value, step: Value) -> Operand:
 class _Packer:
     """Gives a block of each factor: where it lies if the microkernel can read it there, and otherwise in scratch."""
 
-    def __init__(self, panels: _Panels, count: Value) -> None:
-        self._panels, self._count, self._dtype = panels, count, panels.left.dtype
+    def __init__(self, panels: _Panels, count: Value, paired: bool) -> None:
+        self._panels, self._count, self._dtype, self.paired = panels, count, panels.right.dtype, paired
         self._packed = [Var(-1) for _ in range(5)]
 
-    def right(self, matrix: Operand, component: Value, front: Value, k: Value, part: _Part) -> View:
+    def right(self, matrix: Operand, component: Value, front: Value, depth: Value, k: Value, part: _Part) -> View:
         """A bundle is packed for all of K. Like a shared weight, it is packed once for all the tiles that use it."""
         alone, columns = self._panels.bundle == 0, part.columns
         member = where(alone, 0, component % BUNDLE)
         members = where(alone, 1, minimum(BUNDLE, self._count - component + member))
-        first, depth = where(alone, front, 0), where(alone, minimum(DEPTH, k - front), k)
+        first, depth = where(alone, front, 0), where(alone, depth, k)
         block = _bundled(matrix.at(0, first), member, self._panels.bundle)
         row_stride, column_stride = map(lift, block.strides[1:])
-        in_place = block.needs_no_loading(self._dtype, columns) & ((row_stride <= _NEAR) | (part.rows <= _FEW_ROWS))
+        in_place = reads_right_in_place(block, self._panels.right, part.rows, columns, self.paired)
         identity, stale = (block.address, depth, columns, row_stride, column_stride), lift(False)
         for noted, number in zip(self._packed, identity, strict=True):
             stale |= noted.value != number
@@ -285,21 +329,14 @@ class _Packer:
                 noted.value = number
         return self._panels.right.at(member, front - first).unless(in_place, block.as_view(self._dtype)).part(0)
 
-    def left(self, block: Operand, rows: Value, depth: Value) -> View:
-        row_stride, depth_stride = map(lift, block.strides[1:])
-        in_place, by_rows = block.native & (depth_stride <= _NEAR), (depth_stride < row_stride) | (row_stride == 0)
-        with when(~in_place), cases() as case:
-            with case(by_rows):
-                block.load(self._panels.left, 1, rows, depth)
-            with case():
-                block.T.load(self._panels.left_transposed, 1, depth, rows)
-        view = block.as_view(self._dtype).unless(~in_place, self._panels.left)
-        return view.unless(~in_place & ~by_rows, self._panels.left_transposed.T).part(0)
+    def left(self, block: Operand, rows: Value, depth: Value) -> tuple[View, Value]:
+        view, in_place = left_block(block, self._panels.left, 1, rows, depth, self.paired)
+        return view.part(0), in_place
 
 
 def _upcoming(strip: Operand, rows: Value, depth: Value, right: Operand, right_rows: Value, columns: Value) -> Lines:
     """The next strip of the left factor; or after the last, the start of the next component's right one."""
-    ahead = Lines.of(strip, lift(0), lift(1), minimum(rows, STRIP), depth)
+    ahead = Lines.of(strip, lift(0), lift(1), minimum(rows, STRIP_ROWS), depth)
     beyond, last = Lines.of(right, lift(0), lift(1), right_rows, columns), rows <= 0
     runs, length = where(last, beyond.runs, ahead.runs), where(last, beyond.length, ahead.length)
     return Lines(ahead.memory.unless(last, beyond.memory), runs, length)

@@ -56,14 +56,14 @@ class Space:
         """No component is longer than this along the label."""
         return 1 if label not in self.labels else self._sizes.get(label, _UNBOUNDED)
 
+    def average(self, label: int) -> int:
+        """Of the components' lengths along a label."""
+        size: int = self._sizes.get(label, _GUESSED_SIZE)
+        return size // sym_max(self.count, 1) if label in self._packed else size
+
     def longest(self, labels: Iterable[int]) -> int:
         """The label along which an average component is longest: the first of equals, or COMPONENT if there is none."""
-
-        def average(label: int) -> int:
-            size: int = self._sizes.get(label, _GUESSED_SIZE)
-            return size // sym_max(self.count, 1) if label in self._packed else size
-
-        return max(labels, key=average, default=COMPONENT)
+        return max(labels, key=self.average, default=COMPONENT)
 
     def component_stride(self, key: str) -> int:
         """In a dense tensor, the elements from one component to the next."""
