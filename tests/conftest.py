@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from anystride.jit import target as targets
+from anystride.routing import calls
 from anystride.runtime import program
 
 os.environ.setdefault("ANYSTRIDE_DEBUG", "1")  # every access of every kernel is checked against its bounds
@@ -71,6 +72,13 @@ def fresh_plans():
     program.forget()
     yield
     program.forget()
+
+
+@pytest.fixture
+def routed_whatever_the_speed(monkeypatch):
+    """`patch` and `accelerate` take every call that they can, however small, on any processor."""
+    monkeypatch.setattr(calls, "SLOWER", frozenset())
+    monkeypatch.setattr(calls, "_LEAST_WORK", (0, 0))
 
 
 @pytest.fixture

@@ -14,10 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import anystride
 from anystride import routing
 
-
-@pytest.fixture(autouse=True)
-def _on_any_processor(monkeypatch):
-    monkeypatch.setattr(routing.calls, "SLOWER", frozenset())
+pytestmark = pytest.mark.usefixtures("routed_whatever_the_speed")
 
 
 def model():
@@ -133,6 +130,58 @@ def test_a_dtype_that_pytorch_has_better_instructions_for_is_left(monkeypatch):
     monkeypatch.setattr(routing.calls, "SLOWER", frozenset([torch.bfloat16]))
     ours = patched(nn.Linear(4, 2).bfloat16())
     assert [ops_of(ours, torch.ones(rows, 4).bfloat16())[0][1] for rows in (1, 50)] == ["cpu", "torch"]
+
+
+def test_a_small_call_that_needs_a_gradient_is_left(monkeypatch):
+    monkeypatch.undo()
+    ours = patched(nn.Linear(256, 256))
+    assert [ops_of(ours, torch.ones(rows, 256))[0][1] for rows in (2, 2000)] == ["torch", "cpu"]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_backward_keeps_only_what_it_reads(transposed):
+    def residual(module):
+        torch.manual_seed(0)
+        x = torch.randn(4, 4, requires_grad=True)
+        h = (x.T if transposed else x) * 1
+        h += module(h)
+        with torch.no_grad():
+            module.bias += 1
+        return torch.autograd.grad(h.sin().sum(), (x, module.bias))
+
+    stock, saved = nn.Linear(4, 4), []
+    stock.weight.requires_grad_(False)
+    ours = patched(stock)
+    assert_close(residual(ours), residual(stock))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()), lambda _: None):
+        ours(torch.ones(100, 4, requires_grad=True))
+    assert sum(saved) == 16
+
+
+def test_a_sparse_gradient():
+    stock, x, picks = nn.Linear(4, 5, bias=False), torch.randn(3, 4), torch.tensor([[0], [4], [2]])
+    assert assert_agree(stock, lambda m: m(x).gather(1, picks, sparse_grad=True)) == {"linear"}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripting_unpatches():
+    stock, x = model(), torch.randn(6)
+    assert torch.equal(torch.jit.script(patched(stock))(x), stock(x))
+
+
+def test_later_changes_to_a_module_are_obeyed():
+    ours, x = patched(nn.TransformerEncoderLayer(4, 2, 8, 0.0)), torch.randn(3, 4)
+    ours._ff_block = torch.zeros_like
+    assert_close(ours(x), nn.TransformerEncoderLayer.forward(ours, x))
+    ours.linear1.__class__ = type("Negated", (nn.Linear,), {"forward": lambda _, y: -y})
+    assert torch.equal(ours.linear1(x), -x)
+
+
+def test_unpatch_reaches_a_forward_that_has_been_wrapped():
+    ours = patched(nn.Linear(4, 4))
+    ours._old_forward, ours.forward = ours.forward, lambda x: ours._old_forward(x)
+    anystride.unpatch(ours)
+    assert not ops_of(ours, torch.ones(4))
 
 
 def test_threads_checkpoints_autocast_and_functional_calls():

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import anystride
-from tests.compat.test_patch import _on_any_processor, assert_agree  # noqa: F401
+from tests.compat.test_patch import assert_agree
+
+pytestmark = pytest.mark.usefixtures("routed_whatever_the_speed")
 
 
 def test_sentence_transformers():
@@ -34,6 +36,8 @@ def test_timm(python):
         sys.modules["torchvision.ops.misc"].FrozenBatchNorm2d = type("FrozenBatchNorm2d", (torch.nn.Module,), {})
         import timm
         from tests.compat.test_patch import assert_agree
+        from anystride.routing import calls
+        calls._LEAST_WORK = 0, 0
         small, x = {"img_size": 32, "num_classes": 3}, torch.randn(2, 3, 32, 32)
         for name in ("vit_tiny_patch16_224", "eva02_tiny_patch14_224"):
             model = timm.create_model(name, depth=1, embed_dim=48, patch_size=8, **small)

@@ -8,7 +8,6 @@ import torch
 from torch.testing import assert_close
 
 import anystride
-from anystride import routing
 
 transformers = pytest.importorskip("transformers")
 
@@ -42,9 +41,7 @@ OWN = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _on_any_processor(monkeypatch):
-    monkeypatch.setattr(routing.calls, "SLOWER", frozenset())
+pytestmark = pytest.mark.usefixtures("routed_whatever_the_speed")
 
 
 def tiny(kind, **options):
@@ -93,7 +90,7 @@ def test_an_architecture(kind):
     ours, stock = pair(kind)
     ops = assert_agree(ours, stock)
     assert {"linear", "linear_backward"} <= ops and ("ragged_product" in ops) == (kind in WITH_EXPERTS)
-    assert ("attention" in ops) == (stock.config._attn_implementation == "sdpa")
+    assert ("attention" in ops) == (stock.config._attn_implementation == "sdpa" and kind != "falcon")
     anystride.unpatch(ours)
     assert not assert_agree(ours, stock)
 
@@ -128,6 +125,16 @@ def test_a_call_that_our_attention_refuses_goes_to_pytorch():
     with anystride.trace(skipped=True) as launches:
         assert_close(ours(**inputs).logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
     assert [x.backend for x in launches if x.op == "attention"] == ["torch"] * 2
+
+
+def test_a_model_that_depends_on_its_attention_s_name_keeps_it():
+    model = tiny("falcon")
+    assert "'sdpa'" in anystride.patch(model).left[""] and model.config._attn_implementation == "sdpa"
+
+
+def test_fx_traces_a_patched_norm():
+    (ours, stock), x = pair("llama"), torch.randn(2, 32)
+    assert_close(torch.fx.symbolic_trace(ours.model.norm)(x), stock.model.norm(x))
 
 
 def test_saving(tmp_path, python):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import anystride
-from anystride.contraction.cpu import plan
+from anystride.contraction.cpu import launches, plan
 from anystride.core import allocation
 from anystride.core.operands import FLOATING
 from anystride.jit import scratch
@@ -55,6 +55,13 @@ def small_tiles(size):
             forget()
 
 
+@pytest.fixture(autouse=True)
+def _nothing_is_brief(request, monkeypatch, fresh_plans):
+    """Or these small problems would all go to the kernel of matrix products."""
+    if "brief" not in request.node.name:
+        monkeypatch.setattr(launches, "_BRIEF_WORK", 0)
+
+
 def route(equation, *operands):
     return str(anystride.contract_path(equation, *operands)).splitlines()[1].rsplit("  ", 1)[1]
 
@@ -70,6 +77,14 @@ def test_every_layout(equation):
 @pytest.mark.parametrize("equation", ["adb,cd->cba", "abd,d->bda", "abd->dab"])
 def test_every_layout_in_every_type(equation, dtype):
     subject(equation).verify_layouts(operands_for(equation, SIZES, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("equation", ["adb,cd->cba", "dac,bcd->ba", "xyk,ydx->dk"])
+def test_a_brief_contraction_is_a_loop_of_matrix_products(equation, dtype):
+    operands = operands_for(equation, SIZES, dtype)
+    assert route(equation, *operands.values()) == "matrix product"
+    subject(equation).verify_layouts(operands)
 
 
 def test_every_layout_on_the_reference():

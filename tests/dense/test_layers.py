@@ -5,7 +5,7 @@ import torch
 
 import anystride
 from anystride.core.operands import FLOATING, HALF
-from anystride.dense.api import rms_norm
+from anystride.dense.api import RMS_NORM
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
 from tests.dense.cases import ACTIVATIONS, gated_mlp, linear, linear_operands, mlp_operands, randn
@@ -79,6 +79,18 @@ def test_vectors_and_empty_tensors(rows, n, k):
     gated_mlp().verify(mlp_operands(rows, k, n))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_in_short_runs_against_a_large_weight(dtype):
+    operands = linear_operands((3, 4, 5), 90, 40, dtype)
+    for x in (operands["input"].permute(2, 0, 1, 3), operands["input"][:, 1:]):
+        linear().verify(operands | {"input": x.detach().requires_grad_()})
+        linear().verify({"input": x.detach().requires_grad_(), "weight": operands["weight"]})
+
+
+def test_a_deep_product_with_few_results_is_split():
+    linear("silu", workspace=1000).verify(linear_operands((3,), 5, 40_000))
+
+
 def test_a_weight_may_be_a_vector():
     linear().verify({"input": randn(4, 5), "weight": randn(5), "bias": randn()})
 
@@ -94,7 +106,7 @@ def test_the_norm_alone():
     def formula(input, weight):
         return torch.nn.functional.rms_norm(input, weight.shape, weight, 1e-3)
 
-    subject = Subject(lambda input, weight: rms_norm(input, weight, 1e-3), formula, workspace=10**6)
+    subject = Subject(lambda input, weight: RMS_NORM.run([input, weight, None], None, 1e-3), formula, workspace=10**6)
     subject.verify_layouts({"input": randn(3, 5, 37), "weight": randn(37)})
     subject.verify({"input": randn(9, 5000), "weight": randn(5000)})
 

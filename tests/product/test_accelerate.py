@@ -200,12 +200,12 @@ def test_the_block_may_lie_inside_a_compiled_function(fresh_compiler, compiler):
         (lambda x: LAYER(x, x, x)[0], [(2, 5, 8)]),
     ],
 )
-def test_dense_products_are_routed_only_when_asked(function, shapes):
+def test_dense_products_are_routed_only_when_asked(function, shapes, routed_whatever_the_speed):
     operands = [randn(*shape) for shape in shapes]
     assert ops_of(function, *operands, dense=True) and not ops_of(function, *operands)
 
 
-def test_calls_that_are_left_to_pytorch_are_traced_only_when_asked():
+def test_calls_that_are_left_to_pytorch_are_traced_only_when_asked(routed_whatever_the_speed):
     x, out = torch.ones(3, 3), torch.empty(3, 3)
     with anystride.trace(skipped=True) as skipped, anystride.trace() as launches, anystride.accelerate(dense=True):
         torch.mm(x, x, out=out)
@@ -214,3 +214,9 @@ def test_calls_that_are_left_to_pytorch_are_traced_only_when_asked():
             torch.bmm(x[None], x.expand(2, 3, 3))
     assert not launches and [(x.op, x.backend) for x in skipped] == [(op, "torch") for op in ("mm", "matmul", "bmm")]
     assert "'out'" in skipped[0].reason
+
+
+def test_a_half_product_is_scaled_before_it_is_rounded(routed_whatever_the_speed):
+    a = torch.full((1, 8, 64), 40.0, dtype=torch.float16)
+    with anystride.accelerate(dense=True), anystride.trace() as launches:
+        assert (torch.baddbmm(a[0, 0, 0], a, a.mT, beta=0, alpha=0.125) == 12800).all() and launches

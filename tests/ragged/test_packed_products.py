@@ -138,9 +138,9 @@ def test_one_long_component_among_many_short_ones_is_shared_out(monkeypatch, req
         counts.set(1 + task.stretch, added.value)
 
     probe = Kernel(counting)
-    probe._parameters = copy.copy(product_kernel.grouped_gemm._parameters)
+    probe._parameters = copy.copy(product_kernel.KERNELS[False]._parameters)
     probe._parameters._make = counting
-    monkeypatch.setattr(product_kernel.grouped_gemm, "launch", probe.launch)
+    monkeypatch.setattr(product_kernel.KERNELS[False], "launch", probe.launch)
     program.forget()
     request.addfinalizer(program.forget)
     torch.set_num_threads(16)
@@ -286,3 +286,20 @@ def test_opcheck(backend):
     )
     arguments = values, weights, bias, table, None, None, table, None, *settings
     assert set(torch.library.opcheck(torch.ops.anystride.ragged_product.default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("lengths", [[1, 0, 3, 9, 4], [7, 20, 2], [130, 101]])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_experts_with_few_or_many_rows_against_large_weights(dtype, lengths, transposed):
+    torch.set_num_threads(3)
+    offsets = torch.tensor([0, *lengths]).cumsum(0)
+    weights = torch.randn(len(lengths), 150, 601).mT if transposed else torch.randn(len(lengths), 601, 150)
+    operands = {"x": torch.randn(sum(lengths), 601), "weights": weights / 25, "bias": torch.randn(len(lengths), 150)}
+    subject = Subject(
+        lambda x, weights, bias: ragged.segment_matmul(x, offsets, weights, bias),
+        lambda x, weights, bias: torch.cat(
+            [y @ w + b for y, w, b in zip(x.split(lengths), weights, bias, strict=True)]
+        ),
+    )
+    subject.verify({name: x.to(dtype).requires_grad_() for name, x in operands.items()}, measure=False)

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from anystride import routing
-from anystride.compat._rows import Row, is_pristine, library_of, replacing
+from anystride.compat._rows import Left, Row, is_pristine, library_of, replacing
 from anystride.compat._torch import is_linear, linear_of
 from anystride.core import internals, tracing
 from anystride.core.operators import evaluated_while_compiling
 
+_UNFUSED = "a child has a hook or a wrapper, or is of a kind that cannot be fused"
 _ACTIVATIONS = {
     "torch.ReLU": "relu",
     "torch.SiLU": "silu",
@@ -110,34 +111,50 @@ def _is_idle(module: Any) -> bool:
 
 def _weight(module: Any) -> Tensor | None:
     """Of a linear layer with no bias."""
-    parameters = internals.parameters_of(module)
-    return parameters.get("weight") if is_linear(module) and parameters.get("bias", True) is None else None
+    parameters = internals.parameters_of(module) if is_linear(module) else {}
+    return parameters.get("weight") if parameters.get("bias", True) is None else None
 
 
 def chain(module: Any, *arguments: Any, **keywords: Any) -> Any:
     """Each linear layer takes in the activation that follows it."""
-    if len(arguments) != 1 or keywords:
+    names, gate = _structure_of(type(module)) or ((), ())
+    if not names or gate or len(arguments) != 1 or keywords:
         return type(module).forward(module, *arguments, **keywords)
-    (x,), children = arguments, [getattr(module, name) for name in _structure_of(type(module))[0]]  # type: ignore[index]
+    (x,), children = arguments, [getattr(module, name) for name in names]
     while children:
         child, *children = children
-        name = _activation(children[0]) if children and isinstance(child, nn.Module) and is_linear(child) else None
+        name = _activation(children[0]) if children and is_linear(child) else None
         fused = linear_of(child, x, name) if name else None
         x, children = (child(x), children) if fused is None else (fused, children[1:])
     return x
 
 
-def gated(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    (*between, down), (gate, activation, up) = _structure_of(type(module))  # type: ignore[misc]
+def _gated_parts(module: Any) -> tuple[list[Tensor], str] | None:
+    """The three weights and the activation's name, if the children are just that at present."""
+    after, gated = _structure_of(type(module)) or ((), ())
     children = internals.children_of(module)
-    name, weights = _activation(children.get(activation)), [_weight(children[x]) for x in (gate, up, down)]
-    whole = name and weights[0] is not None and weights[1] is not None and weights[2] is not None
-    if whole and len(arguments) == 1 and not keywords and all([_is_idle(children.get(x)) for x in between]):  # noqa: C419
-        if (result := routing.gated_mlp([arguments[0], *weights], name)) is not None:
-            return result
-    else:
-        tracing.skip("gated_mlp", "a child has a bias, a hook or a wrapper, or is of a kind that cannot be fused")
+    if not gated:
+        return None
+    gate, activation, up = map(children.get, gated)
+    weights = [
+        _weight(x) for x in (gate, up, *[children.get(name) for name in after if not _is_idle(children.get(name))])
+    ]
+    present, name = [x for x in weights if x is not None], _activation(activation)
+    return (present, name) if name and len(weights) == len(present) == 3 else None
+
+
+def gated(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    if len(arguments) != 1 or keywords or (parts := _gated_parts(module)) is None:
+        tracing.skip("gated_mlp", _UNFUSED)
+    elif (result := routing.gated_mlp([*arguments, *parts[0]], parts[1])) is not None:
+        return result
     return type(module).forward(module, *arguments, **keywords)
+
+
+def _check_gated(module: Any) -> None:
+    """Hooks, wrappers and dropout come and go, but a bias stays."""
+    if any(isinstance(x, nn.Linear) and x.bias is not None for x in module.children()):
+        raise Left("its layers have biases, so they run one by one")
 
 
 def rows_for(library: str) -> list[Row]:
@@ -152,9 +169,9 @@ def rows_for(library: str) -> list[Row]:
 
     def is_gated(module: Any) -> bool:
         found = structure(module)
-        return (
-            bool(found and found[0] and found[1])
-            and {*found[0], found[1][0], found[1][2]} <= internals.children_of(module).keys()
-        )
+        return bool(found and found[0] and found[1])
 
-    return [replacing(is_chain, chain, "linear with its activation"), replacing(is_gated, gated, "gated_mlp")]
+    return [
+        replacing(is_chain, chain, "linear with its activation"),
+        replacing(is_gated, gated, "gated_mlp", _check_gated),
+    ]

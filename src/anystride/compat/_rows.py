@@ -3,6 +3,8 @@
 import copy
 import functools
 import pydoc
+import types
+import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +26,7 @@ class Row:
     knows: Callable[[Module], bool]
     apply: Callable[[Any], str]
     """Returns what the module now runs, or raises `Left`."""
-    undo: Callable[[Any], None]
+    undo: Callable[[Any], object]
 
 
 def library_of(x: Any) -> str:
@@ -56,7 +58,8 @@ class Method(functools.partial):  # type: ignore[type-arg]
 
     def __reduce__(self) -> Any:
         (module,) = self.args
-        stock = getattr(type(module), internals.REPLICATE if self.func is _replicate else "forward")
+        helpers = {_replicate: getattr(Module, internals.REPLICATE), _restore: functools.partial(typing.cast, Module)}
+        stock = helpers.get(self.func, type(module).forward)
         return ours_or(Method, functools.partial), (ours_or(self.func, stock), module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Method":
@@ -66,14 +69,21 @@ class Method(functools.partial):  # type: ignore[type-arg]
 def _replicate(module: Module) -> Module:
     """`DataParallel` copies a module's attributes, and ours would still be bound to the original."""
     replica: Module = getattr(type(module), internals.REPLICATE)(module)
-    _restore(replica)
-    return replica
+    return _restore(replica)
 
 
-def _restore(module: Module) -> None:
-    for name in ("forward", internals.REPLICATE):
-        if isinstance(vars(module).get(name), Method):
+def _restore(module: Module) -> Module:
+    """Another library may have wrapped our `forward` since, and keep it under a name of its own."""
+    for name in [name for name, x in vars(module).items() if isinstance(x, Method)]:
+        if name == "forward" or name in _HELPERS:
             delattr(module, name)
+        else:
+            setattr(module, name, types.MethodType(type(module).forward, module))
+    return module
+
+
+_HELPERS = {internals.REPLICATE: _replicate, "__prepare_scriptable__": _restore}
+"""The other methods that a patched module gets. TorchScript compiles only a class's own `forward`."""
 
 
 def replacing(
@@ -86,7 +96,7 @@ def replacing(
             raise Left("its forward has been replaced")
         if check:
             check(module)
-        vars(module).update({"forward": Method(forward, module), internals.REPLICATE: Method(_replicate, module)})
+        vars(module).update({name: Method(x, module) for name, x in {"forward": forward, **_HELPERS}.items()})
         return what
 
     _forwards.append(forward)

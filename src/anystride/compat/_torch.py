@@ -17,7 +17,7 @@ _LINEAR_FORWARD = nn.Linear.forward
 
 
 def linear(module: Any, input: Tensor) -> Tensor:
-    result = linear_of(module, input, None)
+    result = linear_of(module, input, None) if type(module).forward is _LINEAR_FORWARD else None
     return type(module).forward(module, input) if result is None else result
 
 
@@ -32,7 +32,7 @@ def linear_of(module: Any, input: Tensor, activation: str | None, transposed: bo
 
 
 def is_linear(module: Any) -> bool:
-    return type(module).forward is _LINEAR_FORWARD and is_pristine(module)
+    return isinstance(module, nn.Linear) and type(module).forward is _LINEAR_FORWARD and is_pristine(module)
 
 
 def _check_linear(module: nn.Linear) -> None:
@@ -56,7 +56,7 @@ def multihead_attention(
 ) -> tuple[Tensor, Tensor | None]:
     arguments = query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
     tensors = [query, key, value, key_padding_mask, attn_mask, *module.parameters()]
-    found = routing.attempt("multihead_attention", tensors, _attend, module, *arguments)
+    found = routing.attempt("multihead_attention", tensors, module.embed_dim, _attend, module, *arguments)
     result: tuple[Tensor, Tensor | None] = found or type(module).forward(module, *arguments)
     return result
 
@@ -94,7 +94,7 @@ def _attend(
         weights = dense.matmul(q * module.head_dim**-0.5, k.mT)
         for term in (x for x in (mask, padding) if x is not None):
             weights = weights + _additive(term, weights.dtype)
-        weights = functional.dropout(weights.softmax(-1), dropout_p)
+        weights = functional.dropout(weights.softmax(-1).to(q.dtype), dropout_p)
         mixed, weights = dense.matmul(weights, v), weights.mean(-3) if average else weights
     else:
         mask = ~mask if mask is not None and mask.dtype == torch.bool else mask
@@ -135,7 +135,8 @@ def encoder_layer(
     is_causal: bool = False,
 ) -> Tensor:
     """PyTorch's own would go round its children, to a fused operator, whenever no gradient is needed."""
-    if reason := routing.reason_to_leave([src, *module.parameters()]):
+    changed = "its blocks have been replaced" if internals.overrides_encoder_blocks(module) else None
+    if reason := changed or routing.reason_to_leave([src, *module.parameters()], module.linear1.out_features):
         tracing.skip("encoder_layer", reason)
         stock: Tensor = type(module).forward(module, src, src_mask, src_key_padding_mask, is_causal)
         return stock
@@ -161,7 +162,7 @@ def encoder_layer(
 def _check_encoder_layer(module: nn.TransformerEncoderLayer) -> None:
     defines_forward(nn.TransformerEncoderLayer)(module)
     if internals.overrides_encoder_blocks(module):
-        raise Left("its class has its own blocks")
+        raise Left("it has its own blocks")
 
 
 ROWS = [

@@ -11,8 +11,17 @@ from anystride.contraction.problem import OPERANDS, Settings, label_sizes
 from anystride.core import tracing
 from anystride.core.allocation import allocate
 from anystride.core.layouts import gradient_order_of
-from anystride.core.operands import HALF
-from anystride.core.operators import Call, Operator, Results, Rules, Tensors, composite, is_jit_tracing, settings_from
+from anystride.core.operators import (
+    Call,
+    Operator,
+    Results,
+    Rules,
+    Tensors,
+    composite,
+    is_jit_tracing,
+    settings_from,
+    unwatched,
+)
 from anystride.core.sharding import is_sharded, on_shards
 
 
@@ -77,21 +86,25 @@ def contract(
 
 def _backward(call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
     settings = settings_from(Settings, call.settings)
-    labels, alpha = (settings.first, settings.second), settings.alpha.conjugate()
-    precision = settings.dtype if settings.dtype in HALF else settings.precision
+    tensors = *call.tensors, gradients[0]
+    plain = settings.backend != "reference" and settings.alpha == 1 and not settings.dtype.is_complex
+    if gradients[0] is not None and plain and unwatched(tensors):
+        found: Tensors = programs.gradients(tuple(needed))(tensors, settings)
+        return found
 
     def gradient_of(position: int) -> Tensor | None:
         operand, other = call.tensors[position], call.tensors[1 - position]
         if not needed[position] or operand is None or gradients[0] is None:
             return None
-        roles, like = (settings.result, labels[1 - position], labels[position]), tuple(operand.shape)
-        exchanged = Settings(
-            *roles, like, gradient_order_of(operand), alpha, operand.dtype, settings.backend, precision
-        )
+        exchanged = settings.for_gradient(position, tuple(operand.shape), gradient_order_of(operand), operand.dtype)
         conjugate = other.conj() if other is not None and other.is_complex() else other
         return contraction((gradients[0], conjugate), exchanged)[0]
 
     return gradient_of(0), gradient_of(1)
+
+
+def _unread(needed: Sequence[bool], _: object) -> Sequence[int]:
+    return [1 - position for position in range(2) if not needed[position]]
 
 
 def _tangents(call: Call, tangents: Tensors) -> Tensors:
@@ -119,7 +132,11 @@ _SETTINGS = (
     "ScalarType dtype, str backend, ScalarType? precision"
 )
 contraction = Operator(
-    "contraction", _TENSORS, _SETTINGS, results=1, rules=Rules(_compute, _fake, _batch, _backward, _tangents)
+    "contraction",
+    _TENSORS,
+    _SETTINGS,
+    results=1,
+    rules=Rules(_compute, _fake, _batch, _backward, _tangents, unread=_unread),
 )
 _traceable = composite(
     "contraction_of_any_shape",

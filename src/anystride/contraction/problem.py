@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from anystride.core.layouts import Layout, Shape, dense
+from anystride.core.operands import HALF
 
 Labels: TypeAlias = tuple[int, ...]
 OPERANDS = ("first", "second")
@@ -36,6 +37,12 @@ class Settings(NamedTuple):
         if sorted(self.order) != list(range(len(self.shape))):
             raise ValueError(f"order is {self.order}, but a permutation of {len(self.shape)} axes is expected")
         return dense(self.shape, self.dtype, self.order)
+
+    def for_gradient(self, position: int, shape: Shape, order: Shape, dtype: torch.dtype) -> "Settings":
+        """For the contraction of the result's gradient with the other operand's conjugate."""
+        labels, precision = (self.first, self.second), self.dtype if self.dtype in HALF else self.precision
+        roles = self.result, labels[1 - position], labels[position]
+        return Settings(*roles, shape, order, self.alpha.conjugate(), dtype, self.backend, precision)
 
 
 def label_sizes(labelled: Sequence[tuple[Labels, Sequence[int]]]) -> dict[int, int]:

@@ -1,5 +1,6 @@
 """Planning a contraction on either back end."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from anystride.contraction.backend import backend_named
 from anystride.contraction.problem import OPERANDS, Settings
 from anystride.core.allocation import allocate
 from anystride.core.axes import extent
+from anystride.core.layouts import gradient_order
 from anystride.core.operators import Tensors
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.runtime import Program
@@ -58,6 +60,26 @@ def plan_fresh(plan: Plan, operands: Buffers, settings: Settings) -> Buffer:
     result = plan.empty(settings.layout)
     plan_contraction(plan, (*operands, result), Update.of(settings))
     return result
+
+
+@functools.cache
+def gradients(needed: Sequence[bool]) -> Program[Settings]:
+    """Both of a real contraction in one call, from the operands and the result's gradient."""
+
+    def plan_gradient(plan: Plan, tensors: Buffers, settings: Settings, position: int) -> Buffer | None:
+        operand, other = tensors[position], tensors[1 - position]
+        if not needed[position] or operand is None:
+            return None
+        factors = tensors[RESULT], other
+        plan.record("contraction", settings.backend, OPERANDS, factors)
+        return plan_fresh(
+            plan, factors, settings.for_gradient(position, operand.shape, gradient_order(operand), operand.dtype)
+        )
+
+    def plan_both(plan: Plan, tensors: Buffers, settings: Settings) -> Buffers:
+        return [plan_gradient(plan, tensors, settings, position) for position in range(2)]
+
+    return Program(plan_both, ("shape",), (*OPERANDS, "grad_output"))
 
 
 _fresh = Program(plan_fresh, ("shape",), OPERANDS)

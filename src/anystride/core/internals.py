@@ -39,8 +39,9 @@ def has_hooks(module: Any) -> bool:
 
 
 def overrides_encoder_blocks(layer: Any) -> bool:
-    stock = torch.nn.TransformerEncoderLayer
-    return any(getattr(layer, name).__func__ is not getattr(stock, name) for name in ("_sa_block", "_ff_block"))
+    kind, stock = type(layer), torch.nn.TransformerEncoderLayer
+    inherited = kind._sa_block is stock._sa_block and kind._ff_block is stock._ff_block
+    return not inherited or "_sa_block" in layer.__dict__ or "_ff_block" in layer.__dict__
 
 
 def function_modes() -> list[Any]:

@@ -8,7 +8,7 @@ autograd kernel, as those of built-in operators are. Nothing here imports the co
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy
 import torch
@@ -25,6 +25,7 @@ Results: TypeAlias = tuple[torch.Tensor, ...]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Settings = TypeVar("_Settings")
 _library = torch.library.Library("anystride", "DEF")
+_ELEMENT = bytearray(16)
 
 
 @dataclass(slots=True)
@@ -54,6 +55,9 @@ class Rules:
     """The positions of results that the derivatives need."""
     held: tuple[int, ...] = ()
     """The positions of small tensors that are filled in later. Hooks and checkpointing would replace a saved one."""
+    unread: Callable[[Sequence[bool], Any], Sequence[int]] | None = None
+    """From which gradients are needed and the settings, the positions of tensors whose values backward will not use.
+    Those are not saved, so they may be freed, or changed in place."""
     alone: Callable[[Tensors, Sequence[Any]], Results] | None = None
     """In place of `compute` where no derivative can follow. It may leave out the constant results, which come last."""
     constant_results: tuple[int, ...] = ()
@@ -126,19 +130,39 @@ class Operator:
             return self.as_returned(self._derivatives.apply(beneath_autograd, settings, *tensors))
 
 
+class _Unread(NamedTuple):
+    """What backward needs to know of a contiguous CPU tensor whose values it will not use."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(x: torch.Tensor) -> "_Unread | torch.Tensor":
+        """A gradient takes its operand's strides, so a tensor with others is held. So is a parameter, which is free."""
+        return _Unread(x.shape, x.dtype) if type(x) is torch.Tensor and x.is_cpu and x.is_contiguous() else x.detach()
+
+    def stand_in(self) -> torch.Tensor:
+        """One element, expanded."""
+        return torch.frombuffer(_ELEMENT, dtype=self.dtype).as_strided(self.shape, [0] * len(self.shape))
+
+
 def _derivatives(name: str, rules: Rules) -> Any:
     kept_results, constant_results = rules.kept_results, rules.constant_results
 
     def forward(ctx: Any, dispatch: Callable[..., Results] | None, settings: Sequence[Any], *tensors: Any) -> Results:
         """With no way to dispatch, the call is a direct one."""
         results = (dispatch or rules.compute)(tensors, settings)
-        ctx.call = settings, rules.held and {position: tensors[position] for position in rules.held}
-        kept = (*tensors, *[results[position] for position in kept_results])
-        ctx.save_for_backward(*kept)
-        ctx.set_materialize_grads(False)
+        kept = [*tensors, *[results[position] for position in kept_results]]
         if dispatch:
             ctx.save_for_forward(*kept)
-        elif rules.alone:
+        held: dict[int, Any] = {position: tensors[position] for position in rules.held}
+        for position in rules.unread(ctx.needs_input_grad[2:], settings) if rules.unread else ():
+            if (x := tensors[position]) is not None:
+                held[position], kept[position] = _Unread.of(x), None
+        ctx.call = settings, held
+        ctx.save_for_backward(*kept)
+        ctx.set_materialize_grads(False)
+        if rules.alone and not dispatch:
             return results[: -len(constant_results)]
         ctx.mark_non_differentiable(*[results[position] for position in constant_results])
         return results
@@ -147,7 +171,11 @@ def _derivatives(name: str, rules: Rules) -> Any:
         saved: Any = ctx.saved_tensors
         needed, (settings, held) = ctx.needs_input_grad[2:], ctx.call
         if held:
-            saved = [held.get(n, x) for n, x in enumerate(saved)]
+            saved = list(saved)
+            for position, x in held.items():
+                saved[position] = x.stand_in() if type(x) is _Unread else x
+        if (first := gradients[0]) is not None and first.is_sparse:
+            gradients = first.to_dense(), *gradients[1:]
         count = len(needed)
         return None, None, *rules.backward(Call(saved[:count], settings, saved[count:]), gradients, needed)
 

@@ -1,7 +1,6 @@
 """The public functions."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,16 +9,15 @@ from torch import Tensor
 from anystride.contraction import autograd as contractions
 from anystride.contraction import problem as contraction
 from anystride.contraction.programs import plan_fresh
-from anystride.core import backends
-from anystride.core.allocation import CPU, check_fits
-from anystride.core.layouts import Shape, broadcast
+from anystride.core.allocation import check_fits
+from anystride.core.layouts import Shape, broadcast, dense
 from anystride.core.operands import FLOATING, HALF, autocast_type, check_operands, real_number, remembered
-from anystride.core.operators import are_plain
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.core.sharding import is_sharded
-from anystride.dense import autograd, composed
+from anystride.dense import composed, problem, reference
 from anystride.dense.activations import ACTIVATIONS
-from anystride.dense.problem import Settings, check_norm, common_type, linear_shape, mlp_shapes
+from anystride.dense.autograd import Layer
+from anystride.dense.problem import Settings, backend_for, common_type
 from anystride.runtime.program import Program, cached_by_shape
 
 _FACTORS = ("input", "other")
@@ -49,7 +47,7 @@ def matmul(input: Tensor, other: Tensor, *, backend: str | None = None) -> Tenso
     device = check_operands({"input": input, "other": other})
     dtype = common_type(_FACTORS, (input, other), autocast_type(device.type))
     on_host = device.type == "cpu" and not is_sharded(input, other)
-    options = dtype, _backend_for(dtype, backend, device), on_host
+    options = dtype, backend_for(dtype, backend, device), on_host
     return contractions.step((input, other), cached_by_shape(_as_contraction, options, [input.shape, other.shape]))
 
 
@@ -79,13 +77,13 @@ def linear(
         (..., N), contiguous, of the input's dtype.
     """
     operands: list[Any] = [input, weight, bias]
-    result: Tensor | None = short_linear(operands, backend, activation)
+    result: Tensor | None = LINEAR.short(operands, backend, activation)
     if result is not None:
         return result
     if isinstance(weight, Tensor) and weight.ndim == 1:
         bias = bias[..., None] if isinstance(bias, Tensor) else bias
         return linear(input, weight[None], bias, activation=activation, backend=backend).squeeze(-1)
-    return _run(autograd.linear, operands, 2, backend, _linear_options, activation)
+    return LINEAR.run(operands, backend, activation)
 
 
 def gated_mlp(
@@ -129,34 +127,27 @@ def gated_mlp(
     if norm is None and (norm_weight is not None or norm_bias is not None):
         raise ValueError("norm_weight or norm_bias is given, but neither is expected while norm is None")
     operands = [input, gate_weight, up_weight, down_weight, norm_weight, norm_bias]
-    result: Tensor | None = short_mlp(operands, backend, activation, norm, eps)
+    result: Tensor | None = GATED_MLP.short(operands, backend, activation, norm, eps)
     if result is not None:
         return result
-    return _run(autograd.gated_mlp, operands, 4, backend, _mlp_options, activation, norm, eps)
-
-
-def rms_norm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """For `patch`. Autocast does not apply to it."""
-    operands = [input, weight, None]
-    result: Tensor | None = short_norm(operands, None, eps)
-    return _run(autograd.norm, operands, 2, None, _norm_options, eps) if result is None else result
+    return GATED_MLP.run(operands, backend, activation, norm, eps)
 
 
 @remembered
-def _linear_options(dtype: Any, activation: object) -> Settings:
+def _linear_options(dtype: Any, activation: object, _: bool = False) -> Settings:
     return Settings(dtype, "" if activation is None else _one_of("activation", activation, list(ACTIVATIONS)))
 
 
 @remembered
-def _mlp_options(dtype: Any, activation: object, norm: object, eps: object) -> Settings:
+def _mlp_options(dtype: Any, activation: object, norm: object, eps: object, recorded: bool = False) -> Settings:
     kind = "" if norm is None else _one_of("norm", norm, ["layer", "rms"])
     if (small := real_number("eps", eps)) < 0:
         raise ValueError(f"eps is {small}, but a number that is not negative is expected")
-    return Settings(dtype, _one_of("activation", activation, list(ACTIVATIONS)), kind, small)
+    return Settings(dtype, _one_of("activation", activation, list(ACTIVATIONS)), kind, small, saves=recorded)
 
 
 @remembered
-def _norm_options(dtype: Any, eps: object) -> Settings:
+def _norm_options(dtype: Any, eps: object, _: bool = False) -> Settings:
     return Settings(dtype, norm="rms", eps=real_number("eps", eps))
 
 
@@ -164,63 +155,6 @@ def _one_of(name: str, given: object, known: Sequence[str]) -> str:
     if not isinstance(given, str) or given.strip() not in known:
         raise ValueError(f"{name} is {given!r}, but one of {', '.join(map(repr, known))} is expected")
     return given.strip()
-
-
-def _backend_for(dtype: torch.dtype, backend: str | None, device: torch.device) -> str:
-    if dtype.is_floating_point or dtype.is_complex:
-        if dtype not in (*FLOATING, torch.complex64, torch.complex128):
-            raise TypeError(f"input has dtype {dtype}, but a 16-, 32- or 64-bit one is expected")
-        return backends.choose(backend, device)
-    if backends.choose(backends.named(backend) or "reference", device) != "reference":
-        raise RuntimeError(f"backend is {backends.named(backend)!r}, which cannot run this call on integers")
-    return "reference"
-
-
-def _run(
-    layer: autograd.Layer,
-    operands: list[Any],
-    required: int,
-    backend: str | None,
-    check: Callable[..., Any],
-    *options: Any,
-) -> Tensor:
-    """The long way, for any tensors."""
-    if plain := are_plain(operands, required):
-        device = CPU
-    else:
-        device = check_operands({layer.operands[n]: x for n, x in enumerate(operands) if n < required or x is not None})
-    autocast = None if layer is autograd.norm else autocast_type("cpu" if plain else device.type)
-    dtype = common_type(layer.operands, operands, autocast)
-    settings, backend = check(dtype, *options), _backend_for(dtype, backend, device)
-    if dtype not in FLOATING and settings.activation:
-        raise TypeError(f"input has dtype {dtype}, but a floating one is expected beside an activation")
-    fused = backend == "cpu" and dtype in FLOATING
-    if layer is autograd.gated_mlp and torch.is_grad_enabled():
-        settings = settings._replace(saves=any([x is not None and x.requires_grad for x in operands]))  # noqa: C419
-    if plain and fused:
-        return layer.operator.direct(operands, settings)[0]  # Its plan checks the shapes.
-    if layer is autograd.norm:
-        check_norm(tuple(operands[0].shape), {"weight": operands[1]})
-    else:
-        (linear_shape if layer is autograd.linear else mlp_shapes)(operands)
-    if fused and not is_sharded(*operands):
-        return layer.operator(operands, settings)[0]
-    result: Tensor = getattr(composed, layer.name)(operands, settings._replace(backend=backend))
-    return result
-
-
-def _plan_inference(
-    layer: autograd.Layer, required: int, plan: Plan, operands: Any, settings: Settings
-) -> Buffer | None:
-    """The settings have autocast's dtype, or None."""
-    if None in operands[:required] or (layer is autograd.linear and len(operands[1].shape) == 1):
-        return None
-    dtype = common_type(layer.operands, operands, None if layer is autograd.norm else settings.dtype)
-    return layer.plan_inference(plan, operands, settings._replace(dtype=dtype)) if dtype in FLOATING else None
-
-
-def _shortcut(layer: autograd.Layer, required: int, check: Callable[..., Settings]) -> Callable[..., Any]:
-    return Program(functools.partial(_plan_inference, layer, required), names=layer.operands).shortcut(check)
 
 
 def _as_contraction(options: tuple[torch.dtype, str, bool], shapes: Sequence[Shape]) -> contraction.Settings:
@@ -247,6 +181,42 @@ def _plan_matmul(plan: Plan, operands: Buffers, settings: Settings) -> Buffer | 
 
 
 _short_matmul = Program(_plan_matmul, names=_FACTORS).shortcut(Settings)
-short_linear = _shortcut(autograd.linear, 2, _linear_options)
-short_mlp = _shortcut(autograd.gated_mlp, 4, _mlp_options)
-short_norm = _shortcut(autograd.norm, 2, _norm_options)
+LINEAR = Layer(
+    name="linear",
+    operands=problem.LINEAR,
+    required=2,
+    saved=("before",),
+    options=_linear_options,
+    shapes=problem.linear_shape,
+    layouts=problem.linear_layouts,
+    formula=reference.linear,
+    gradient_formula=reference.linear_gradients,
+    composed=composed.linear,
+    unread=problem.unread_of_linear,
+)
+GATED_MLP = Layer(
+    name="gated_mlp",
+    operands=problem.GATED_MLP,
+    required=4,
+    saved=("gate", "up"),
+    options=_mlp_options,
+    shapes=problem.mlp_shapes,
+    layouts=problem.mlp_layouts,
+    formula=reference.gated_mlp,
+    gradient_formula=reference.gated_mlp_gradients,
+    composed=composed.gated_mlp,
+)
+RMS_NORM = Layer(
+    name="norm",
+    operands=problem.LINEAR,
+    required=2,
+    saved=(),
+    options=_norm_options,
+    shapes=problem.norm_shape,
+    layouts=lambda operands, settings: (dense(problem.norm_shape(operands), settings.dtype),),
+    formula=reference.norm,
+    gradient_formula=reference.norm_gradients,
+    composed=composed.norm,
+    follows_autocast=False,
+)
+"""For `patch`. Its one option is eps."""

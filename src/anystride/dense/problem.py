@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anystride.core import backends
 from anystride.core.layouts import Layout, Shape, broadcast, dense
 from anystride.core.operands import FLOATING, HALF, result_type
 
@@ -28,6 +29,7 @@ class Settings(NamedTuple):
     """Whether an MLP keeps its pre-activations. If not, and backward runs after all, that computes them again."""
 
 
+_ACTIVATION = Settings._fields.index("activation")
 SCHEMA = "ScalarType dtype, str activation, str norm, float eps, str backend, bool saves"
 
 
@@ -39,6 +41,16 @@ def common_type(names: Sequence[str], operands: Sequence[Any], autocast: torch.d
         return same
     narrow = HALF if first[1] == torch.float32 else ()
     return result_type({name: dtype for name, dtype in dtypes if dtype not in narrow}, autocast)
+
+
+def backend_for(dtype: torch.dtype, backend: str | None, device: torch.device) -> str:
+    if dtype.is_floating_point or dtype.is_complex:
+        if dtype not in (*FLOATING, torch.complex64, torch.complex128):
+            raise TypeError(f"input has dtype {dtype}, but a 16-, 32- or 64-bit one is expected")
+        return backends.choose(backend, device)
+    if backends.choose(backends.named(backend) or "reference", device) != "reference":
+        raise RuntimeError(f"backend is {backends.named(backend)!r}, which cannot run this call on integers")
+    return "reference"
 
 
 def _shape_of(x: Any) -> Shape | None:
@@ -65,6 +77,12 @@ def check_norm(x: Shape, parameters: dict[str, Any]) -> None:
             raise ValueError(f"{name} has shape {_shape_of(parameter)}, but {x[-1:]} is expected")
 
 
+def norm_shape(operands: Sequence[Any]) -> Shape:
+    x, weight, bias = operands
+    check_norm(tuple(x.shape), {"weight": weight, "bias": bias})
+    return tuple(x.shape)
+
+
 def mlp_shapes(operands: Sequence[Any]) -> tuple[Shape, Shape]:
     """The result's and the hidden layer's."""
     x, gate, up, down = (tuple(operand.shape) for operand in operands[:4])
@@ -84,11 +102,9 @@ def linear_layouts(operands: Sequence[Layout | None], settings: Settings) -> tup
     return dense(shape, settings.dtype), dense(shape if settings.activation else (0,), settings.dtype)
 
 
-def norm_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
-    x, weight, bias = operands
-    assert x is not None
-    check_norm(x.shape, {"weight": weight, "bias": bias})
-    return (dense(x.shape, settings.dtype),)
+def unread_of_linear(needed: Sequence[bool], settings: Sequence[Any]) -> Sequence[int]:
+    """Each factor is read only for the other's gradient. An activation's second derivative reads everything."""
+    return () if settings[_ACTIVATION] else [*[1 - n for n in range(2) if not needed[n]], LINEAR.index("bias")]
 
 
 def mlp_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:

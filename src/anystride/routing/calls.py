@@ -12,10 +12,12 @@ from anystride.attention.api import scaled_dot_product_attention
 from anystride.core import backends, internals, tracing
 from anystride.core.operands import FLOATING, autocast_type
 from anystride.core.operators import are_plain, is_jit_tracing
-from anystride.dense import api as dense
+from anystride.dense.api import GATED_MLP, LINEAR, RMS_NORM
 
 _Result = TypeVar("_Result")
 _FEW_ROWS = 4  # whose product is bound by memory, whatever the instructions
+_LEAST_WORK = 1 << 16, 1 << 22
+"""Multiply-adds from which we win through Python, in a half type and in a wider one."""
 
 
 def _slower_types() -> frozenset[torch.dtype]:
@@ -30,8 +32,11 @@ def _slower_types() -> frozenset[torch.dtype]:
 SLOWER = _slower_types()
 
 
-def reason_to_leave(tensors: Sequence[Any]) -> str | None:
-    """Why a product is PyTorch's, or None. The first tensor holds its rows, and any other may be None."""
+def reason_to_leave(tensors: Sequence[Any], width: int | None = None) -> str | None:
+    """Why a product is PyTorch's, or None. The first tensor holds its rows, and any other may be None.
+
+    `width` is the multiply-adds for each element of those rows, for a call that is not worth taking if it is small.
+    """
     x = tensors[0]
     if not are_plain(tensors, 1):
         if is_jit_tracing():
@@ -45,14 +50,20 @@ def reason_to_leave(tensors: Sequence[Any]) -> str | None:
         return "its operands are not real floating ones"
     if SLOWER and (autocast_type("cpu") or x.dtype) in SLOWER and x.ndim > 1 and x.numel() > _FEW_ROWS * x.shape[-1]:
         return "this processor has instructions for its dtype that only PyTorch uses"
-    return None if backends.HAS_CPU_KERNELS and backends.named(None) is None else backends.untuned(x.device)
+    if not backends.HAS_CPU_KERNELS or backends.named(None) is not None:
+        return backends.untuned(x.device)
+    if (
+        width is not None
+        and not torch.compiler.is_compiling()
+        and x.numel() * width < _LEAST_WORK[x.dtype.itemsize > 2]
+    ):
+        return "it is too small to repay our call from Python"
+    return None
 
 
-def attempt(
-    op: str, tensors: Sequence[Any], ours: Callable[..., _Result], /, *arguments: Any, **keywords: Any
-) -> _Result | None:
-    """Our result; or None, if the call is left to PyTorch."""
-    if (reason := reason_to_leave(tensors)) is None:
+def tried(op: str, reason: str | None, ours: Callable[..., _Result], arguments: Any, keywords: Any) -> _Result | None:
+    """Our result; or None, if there is a reason to leave the call to PyTorch, or if our checks refuse it."""
+    if reason is None:
         try:
             return ours(*arguments, **keywords)
         except (TypeError, ValueError) as error:  # Our checks come before any kernel, and before any random draw.
@@ -61,31 +72,37 @@ def attempt(
     return None
 
 
+def attempt(
+    op: str, tensors: Sequence[Any], width: int | None, ours: Callable[..., _Result], *arguments: Any
+) -> _Result | None:
+    return tried(op, reason_to_leave(tensors, width), ours, arguments, {})
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor | None:
     tensors = [x, weight, bias]
-    result: Tensor | None = None if SLOWER else dense.short_linear(tensors, None, activation)
-    return attempt("linear", tensors, dense.linear, *tensors, activation=activation) if result is None else result
+    result: Tensor | None = None if SLOWER else LINEAR.short(tensors, None, activation)
+    if result is not None:
+        return result
+    return attempt("linear", tensors, weight.shape[0], LINEAR.run, tensors, None, activation)
 
 
-def gated_mlp(tensors: list[Any], activation: Any) -> Tensor | None:
-    result: Tensor | None = None if SLOWER else dense.short_mlp([*tensors, None, None], None, activation, None, 0.0)
-    return attempt("gated_mlp", tensors, dense.gated_mlp, *tensors, activation=activation) if result is None else result
+def gated_mlp(tensors: list[Any], activation: str) -> Tensor | None:
+    call = [*tensors, None, None], None, activation, None, 0.0
+    result: Tensor | None = None if SLOWER else GATED_MLP.short(*call)
+    return attempt("gated_mlp", tensors, None, GATED_MLP.run, *call) if result is None else result
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
-    """Libraries differ in the dtype that they give a mixture."""
-    if getattr(x, "dtype", None) != weight.dtype:
-        tracing.skip("norm", "its input and its weight differ in dtype")
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and x.dtype == weight.dtype):
+        tracing.skip("norm", "its input and its weight differ in dtype")  # and libraries differ in what that gives
         return None
-    result: Tensor | None = dense.short_norm([x, weight, None], None, eps)
-    return attempt("norm", [weight, x], dense.rms_norm, x, weight, eps) if result is None else result
+    call = [x, weight, None], None, eps
+    result: Tensor | None = RMS_NORM.short(*call)
+    return attempt("norm", [weight, x], None, RMS_NORM.run, *call) if result is None else result
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *options: Any, **keywords: Any) -> Tensor:
     """Takes the place of PyTorch's function."""
-    result = attempt(
-        "attention", [query, key, value], scaled_dot_product_attention, query, key, value, *options, **keywords
-    )
-    return (
-        functional.scaled_dot_product_attention(query, key, value, *options, **keywords) if result is None else result
-    )
+    arguments: Any = query, key, value, *options
+    result = tried("attention", reason_to_leave(arguments[:3]), scaled_dot_product_attention, arguments, keywords)
+    return functional.scaled_dot_product_attention(*arguments, **keywords) if result is None else result

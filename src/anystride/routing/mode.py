@@ -15,13 +15,13 @@ from torch.overrides import TorchFunctionMode
 from anystride import ragged
 from anystride.attention.api import is_causal_bias, scaled_dot_product_attention
 from anystride.contraction.api import einsum, tensordot
-from anystride.core import backends, internals, tracing
+from anystride.core import backends, internals
 from anystride.core.layouts import broadcast
 from anystride.core.operands import autocast_type, flag, is_integer
 from anystride.core.operators import is_jit_tracing
 from anystride.core.sharding import is_sharded
 from anystride.dense import api as products
-from anystride.routing.calls import reason_to_leave
+from anystride.routing.calls import reason_to_leave, tried
 
 
 @contextlib.contextmanager
@@ -97,9 +97,13 @@ def _matmul(input: Tensor, other: Tensor) -> Tensor:
     return products.matmul(input, other)
 
 
+def _check_rank(rank: int, a: Tensor, b: Tensor) -> None:
+    if not a.ndim == b.ndim == rank or a.shape[:-2] != b.shape[:-2] or not a.shape[-1] == b.shape[-2] > 1:
+        raise ValueError("the operands' shapes do not fit, or there is nothing to sum")
+
+
 def _of_rank(rank: int, input: Tensor, mat2: Tensor) -> Tensor:
-    if not input.ndim == mat2.ndim == rank or input.shape[:-2] != mat2.shape[:-2]:
-        raise ValueError("the operands' shapes do not fit")
+    _check_rank(rank, input, mat2)
     return _matmul(input, mat2)
 
 
@@ -118,8 +122,8 @@ def _add_product(rank: int, input: Tensor, a: Tensor, b: Tensor, beta: Any, alph
     shape = (*a.shape[:-1], *b.shape[-1:])
     if broadcast(input.shape, shape) != shape or alpha == 0 or (beta == 0 and input.requires_grad):
         raise ValueError("input does not broadcast to the product, or a factor is 0")
-    product = _of_rank(rank, a, b)
-    product = product if alpha == 1 else product * alpha
+    _check_rank(rank, a, b)
+    product = einsum("...mk,...kn->...mn", a, b, alpha=alpha)  # A half type may overflow before it is scaled.
     return product if beta == 0 else torch.add(product, input, alpha=beta).to(product.dtype)
 
 
@@ -140,16 +144,20 @@ def _routed(function: Callable[..., Any], arguments: Sequence[Any], keywords: Ma
     if is_jit_tracing() or internals.within_a_custom_forward():
         # Reentrant checkpointing runs a custom forward again outside the block, where dropout would draw other bits.
         reason: str | None = "it is within torch.jit.trace, or the forward of an autograd.Function"
+    elif dense:
+        factors = tensors[1:] + tensors[:1] if _DENSE[function] in (_addmm, _baddbmm) else tensors
+        reason = reason_to_leave(factors, _width(factors, function is functional.linear))
     else:
-        reason = reason_to_leave(tensors) if dense else _unsuited(tensors)
-    if reason is None:
-        try:
-            return (_DENSE if dense else _ROUTES)[function](*arguments, **keywords)
-        except (TypeError, ValueError) as error:  # Our checks come before any kernel, and before any random draw.
-            reason = "" if torch.compiler.is_compiling() else str(error)
-    if not torch.compiler.is_compiling():
-        tracing.skip(function.__name__.strip("_"), reason)
-    return function(*arguments, **keywords)
+        reason = _unsuited(tensors)
+    name = "" if torch.compiler.is_compiling() else function.__name__.strip("_")
+    result = tried(name, reason, (_DENSE if dense else _ROUTES)[function], arguments, keywords)
+    return function(*arguments, **keywords) if result is None else result
+
+
+def _width(factors: Sequence[Tensor], transposed: bool) -> int:
+    """Of a product's result."""
+    ordinary = len(factors) > 1 and not factors[1].is_nested and factors[1].ndim > 1
+    return factors[1].shape[-2 if transposed else -1] if ordinary else 1
 
 
 def _tensors_in(arguments: Sequence[Any]) -> list[Tensor]:

@@ -64,6 +64,8 @@ class Definition(Generic[_Settings]):
     held: tuple[int, ...] = ()
     batch: Callable[[Operator, int, Sequence[int | None], Tensors, Sequence[Any]], Results] = one_by_one
     """The rule for `vmap`, of forward and of backward."""
+    unread: Callable[[Sequence[bool], Any], Sequence[int]] | None = None
+    """As in `Rules`."""
     copied: Callable[[Tensors, _Settings], int] | None = None
     """The bytes of operands that the formulas copy, beyond casting them."""
 
@@ -99,6 +101,7 @@ class _Fused(Generic[_Settings]):
                 self._tangents,
                 kept_results=tuple(range(1 - definition.keeps_result, 1 + len(saved))),
                 held=definition.held,
+                unread=definition.unread,
                 alone=self._compute_alone if definition.saves_on_demand else None,
                 constant_results=tuple(range(1, 1 + len(saved))),
             ),

@@ -27,7 +27,7 @@ def attend(
         try:
             return _attend(module, query, key, value, attention_mask, *options, **keywords)
         except (NotImplementedError, TypeError, ValueError) as error:
-            if not _is_switched(module):
+            if not _is_switched(module) or keywords.get("block_indices") is not None:  # which PyTorch's would ignore
                 raise
             reason = str(error)
     tracing.skip("attention", reason)

@@ -1,6 +1,9 @@
 """`patch`'s rows for transformers."""
 
 import functools
+import inspect
+import re
+import sys
 import types
 from typing import Any
 
@@ -36,10 +39,21 @@ def _switch_back(field: str, module: Any) -> None:
         setattr(module.config, field, now.before)
 
 
+@functools.cache
+def _asks_for_sdpa(module: str) -> bool:
+    return bool(re.search(r"""_attn_implementation\b[^:#]{0,80}["']sdpa["']""", inspect.getsource(sys.modules[module])))
+
+
 def _switch_attention(model: PreTrainedModel) -> str:
     """Eager attention is left, since it is chosen for its weights, or because the model supports no other."""
     if not model._can_set_attn_implementation():
         raise Left("its attention takes no registered function")
+    if any(
+        _asks_for_sdpa(x.__module__)
+        for x in type(model).__mro__
+        if x not in PreTrainedModel.__mro__ and issubclass(x, PreTrainedModel)
+    ):
+        raise Left("its code depends on whether its attention is 'sdpa'")
     _switch(model.config, _ATTENTION, ("sdpa",))
     return "attention"
 

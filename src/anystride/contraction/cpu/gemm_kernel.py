@@ -23,7 +23,6 @@ from anystride.jit import (
     Routine,
     Tile,
     Value,
-    Var,
     View,
     carry,
     compiler,
@@ -59,6 +58,11 @@ class _Shape:
     columns: Coordinate
     depth: Int
     block_depth: Int
+    blocks: Int
+    """Of the depth, in all its layers."""
+    left_step: Int
+    right_step: Int
+    """Bytes from one layer to the next."""
     blocks_per_carry: Int
 
 
@@ -100,38 +104,42 @@ def matrix_product(
     the right factor once, and then takes the left one in strips. A strip is finished as soon as its sums are whole.
     `gemv` is the address of that route's routine.
     """
-    dtype, number, paired = scratch.sums.dtype, Var(0), route is Route.PAIRED
+    dtype, paired = scratch.sums.dtype, route is Route.PAIRED
     in_place = (epilogue.routine == 0) & result.needs_no_loading(dtype, shape.columns)
-    for front in loop(0, shape.depth, shape.block_depth):
-        depth, last = minimum(shape.block_depth, shape.depth - front), front + shape.block_depth >= shape.depth
-        number.value += 1
+    in_layer = (shape.depth + shape.block_depth - 1) // shape.block_depth
+    for number in loop(0, shape.blocks):
+        layer, front = number // in_layer, number % in_layer * shape.block_depth
+        depth, last = minimum(shape.block_depth, shape.depth - front), number + 1 == shape.blocks
+        strips, block = (
+            left.moved(layer * shape.left_step).at(0, 0, front),
+            right.moved(layer * shape.right_step).at(0, front),
+        )
         if route in (Route.PLAIN, Route.PAIRED):
-            block = right.at(0, front)
             unpacked = reads_right_in_place(block, scratch.right, shape.rows, shape.columns, paired)
             panel = loaded(block, scratch.right, shape.items, depth, shape.columns, ~unpacked).unless(
                 unpacked, block.as_view(dtype)
             )
         for top in loop(0, shape.rows, STRIP_ROWS):
-            height, strip = minimum(STRIP_ROWS, shape.rows - top), left.at(0, top, front)
-            held = scratch.sums.at(0, where(shape.block_depth < shape.depth, top, 0))
+            height, strip = minimum(STRIP_ROWS, shape.rows - top), strips.at(0, top)
+            held = scratch.sums.at(0, where(shape.blocks > 1, top, 0))
             sums = held.unless(in_place, result.at(0, top).as_view(dtype))
             if route is Route.MAP:
                 strip.load(sums, shape.items, height, shape.columns)
             elif route is Route.GEMV:
                 strip.load(scratch.left.by_rows, shape.items, height, depth)
                 for n in loop(0, shape.items):
-                    views = sums.part(n), scratch.left.by_rows.part(n), right.at(0, front).part(n)
-                    call_at(gemv, *views, height, shape.columns, depth, front > 0)
+                    rows = scratch.left.by_rows.part(n)
+                    call_at(gemv, sums.part(n), rows, block.part(n), height, shape.columns, depth, number > 0)
             else:
                 factor, streamed = left_block(strip, scratch.left, shape.items, height, depth, paired)
                 below = where(streamed, 0, minimum(STRIP_ROWS, shape.rows - top - height))
                 for n in loop(0, shape.items):
                     upcoming = Lines.of(strip.at(n, height), lift(0), lift(1), below, depth)
                     views, sizes = (sums.part(n), factor.part(n), panel.part(n)), (height, shape.columns, depth)
-                    gemm_block(*views, *sizes, front > 0, upcoming, paired=paired, streams=True)
+                    gemm_block(*views, *sizes, number > 0, upcoming, paired=paired, streams=True)
             for n in loop(0, shape.items):
                 total = scratch.total.part(n).at(top)
-                carry(sums.part(n), total, height, shape.columns, number.value, last, shape.blocks_per_carry)
+                carry(sums.part(n), total, height, shape.columns, number + 1, last, shape.blocks_per_carry)
             with when(last & ~in_place):
                 _finish(sums, result, epilogue, scratch.extras, shape, top, height)
 

@@ -25,10 +25,19 @@ from anystride.jit.target import selected
 _GEMV_DEPTHS = {True: 4096, False: 256}  # of a block, by whether the matrix is dense along K
 _GEMV_RUN, _GEMV_SUMS = 16384, 128 << 10  # the most bytes of a matrix's row that a tile reads, and of the tile's sums
 _FEW_ROWS = 16
+LONGEST_UNSPLIT, _LONGEST, _TILE_RESULTS = 1 << 14, 1 << 22, 4096
 _BLOCKS_PER_CARRY = 8  # Each may add to its sums many times.
+_FEWEST_WORDS, _MOST_WORDS, _DEPTH_MULTIPLE = 96, 1024, 32  # along K, of a block
+_MANY_TILES = 8  # for each thread, from which an odd one out does not matter
+_TALL = 3  # times its width, from which a tile is better cut across
 _SUMS_BYTES = 1 << 20
 _GROUP_BYTES = 96 << 10  # of small items that are loaded and stored together
 _ELEMENT_WORK = 8  # multiply-adds that take as long as moving an element
+
+
+def needs_split(results: int, depth: int, threads: int) -> bool:
+    """Whether a sum is so long that threads would be idle, or Ctrl-C unanswered, without split-K."""
+    return depth > LONGEST_UNSPLIT and (results < _TILE_RESULTS * threads or depth > _LONGEST)
 
 
 def sides_of(axes: Sequence[Axis]) -> tuple[list[Axis], list[Axis]]:
@@ -51,15 +60,17 @@ class Matrices:
     rows: Axis
     columns: Axis
     depth: Axis
+    layers: Axis
+    """A second summed axis, outside the depth."""
 
     @staticmethod
     def of(tensors: Sequence[Buffer], axes: Sequence[Axis]) -> "Matrices":
-        """From merged axes, of which at most one is summed. Of several rows or columns, the longest are taken."""
+        """From merged axes, of which at most two are summed. The longest of each kind forms the matrices."""
         unit = Axis(1, (0,) * len(tensors))
         rows, columns = (max(side, key=lambda axis: axis.size, default=unit) for side in sides_of(axes))
-        (depth,) = [axis for axis in axes if axis.summed] or [unit]
-        batch = [x for x in axes if x is not rows and x is not columns and x is not depth]
-        return Matrices(tensors, batch, rows, columns, depth)
+        depth, layers, *_ = *sorted([axis for axis in axes if axis.summed], key=lambda axis: -axis.size), unit, unit
+        batch = [x for x in axes if x is not rows and x is not columns and not x.summed]
+        return Matrices(tensors, batch, rows, columns, depth, layers)
 
     @property
     def along_k(self) -> bool:
@@ -73,10 +84,11 @@ class Matrices:
         def exchanged(x: Sequence) -> tuple:  # type: ignore[type-arg]
             return x[SECOND], x[FIRST], *x[RESULT:]
 
-        *batch, rows, columns, depth = (
-            replace(x, strides=exchanged(x.strides)) for x in (*self.batch, self.columns, self.rows, self.depth)
+        *batch, rows, columns, depth, layers = (
+            replace(x, strides=exchanged(x.strides))
+            for x in (*self.batch, self.columns, self.rows, self.depth, self.layers)
         )
-        return Matrices(exchanged(self.tensors), batch, rows, columns, depth)
+        return Matrices(exchanged(self.tensors), batch, rows, columns, depth, layers)
 
 
 @dataclass(frozen=True)
@@ -109,7 +121,7 @@ def plan_map(
     """The epilogue alone, with the first tensor in place of the sums. The axes are merged, and none is summed."""
     unit = Axis(1, (0,) * len(tensors))
     columns, rows, *batch = (*axes, unit, unit)[: max(2, len(axes))]
-    problem = Matrices(tensors, batch, rows, columns, unit)
+    problem = Matrices(tensors, batch, rows, columns, unit, unit)
     _launch(plan, problem, Route.MAP, dtype, epilogue)
 
 
@@ -148,40 +160,45 @@ def _cycles(problem: Matrices, route: Route, dtype: torch.dtype) -> int:
     return rows.size * vectors * (words + of_result) + packing
 
 
-def choose_tiling(problem: Matrices, route: Route, dtype: torch.dtype, most_threads: int) -> Tiling:
-    target, itemsize = selected(), dtype.itemsize
-    lanes, panel, per_word = target.lanes(dtype), panel_columns(target, dtype), 1 + (route is Route.PAIRED)
-    rows, columns, depth = problem.rows.size, problem.columns.size, problem.depth.size
-    inner, batch = problem.batch[0].size if problem.batch else 1, extent(problem.batch)
-    work = _work(rows, columns, depth)
-    threads = threads_for(batch * work, most_threads)
-
+def _blocks(problem: Matrices, route: Route, dtype: torch.dtype) -> tuple[int, int]:
+    """The depth of a block, and the most columns that it may have."""
+    target, depth, itemsize, per_word = selected(), problem.depth.size, dtype.itemsize, 1 + (route is Route.PAIRED)
     if route is Route.GEMV:
-        block_depth = sym_min(depth, _GEMV_DEPTHS[problem.along_k])
-        most_columns = sym_min(_GEMV_RUN // problem.tensors[SECOND].dtype.itemsize, _GEMV_SUMS // (rows * itemsize))
-    else:
-        # With few columns a whole row of the left factor fits in one block, and is then read from end to end.
-        most_words = sym_max(Microkernel.of(target).depth, sym_min(1024, block_bytes(target) // (columns * itemsize)))
-        block_depth = piece_size(depth, ceil_div(depth, most_words * per_word), 32)
-        fitting = block_bytes(target) // (sym_max(ceil_div(block_depth, per_word), 96) * itemsize)
-        most_columns = sym_max(fitting // panel, 1) * panel
+        for_sums = _GEMV_SUMS // (problem.rows.size * itemsize)
+        most_columns = sym_min(_GEMV_RUN // problem.tensors[SECOND].dtype.itemsize, for_sums)
+        return sym_min(depth, _GEMV_DEPTHS[problem.along_k]), most_columns
+    # With few columns a block may be deeper, so that rows of the left factor are read from end to end.
+    deeper = sym_min(_MOST_WORDS, block_bytes(target) // (problem.columns.size * itemsize))
+    blocks = ceil_div(depth, sym_max(Microkernel.of(target).depth, deeper) * per_word)
+    block_depth, panel = piece_size(depth, blocks, _DEPTH_MULTIPLE), panel_columns(target, dtype)
+    column_bytes = sym_max(ceil_div(block_depth, per_word), _FEWEST_WORDS) * itemsize
+    return block_depth, sym_max(block_bytes(target) // column_bytes // panel, 1) * panel
+
+
+def choose_tiling(problem: Matrices, route: Route, dtype: torch.dtype, most_threads: int) -> Tiling:
+    rows, columns, terms = problem.rows.size, problem.columns.size, problem.depth.size * problem.layers.size
+    inner, batch = problem.batch[0].size if problem.batch else 1, extent(problem.batch)
+    threads = threads_for(batch * _work(rows, columns, terms), most_threads)
+    depth, most_columns = _blocks(problem, route, dtype)
     column_tiles = ceil_div(columns, most_columns)
     width = ceil_div(columns, column_tiles)
-    most_rows = sym_min(_SUMS_BYTES // (width * itemsize), slice_work(dtype) // (width * depth))
+    most_rows = sym_min(_SUMS_BYTES // (width * dtype.itemsize), slice_work(dtype) // (width * terms))
     row_tiles = ceil_div(rows, sym_max(most_rows, TILE_ROWS))
 
     # Threads finish together if the tiles divide evenly among them. Cutting rows repeats the right factor's packing.
     tiles = batch * row_tiles * column_tiles
-    if tiles < 8 * threads and tiles % threads:
-        if (width >= 2 * panel and 3 * width >= ceil_div(rows, row_tiles)) or rows <= _FEW_ROWS:
+    if tiles < _MANY_TILES * threads and tiles % threads:
+        wide = width >= 2 * panel_columns(selected(), dtype) and _TALL * width >= ceil_div(rows, row_tiles)
+        if wide or rows <= _FEW_ROWS:
             column_tiles = _filling(column_tiles, batch * row_tiles, threads)
         else:
             row_tiles = _filling(row_tiles, batch * column_tiles, threads)
-    width, height = piece_size(columns, column_tiles, lanes), piece_size(rows, row_tiles, TILE_ROWS)
+    width, height = piece_size(columns, column_tiles, selected().lanes(dtype)), piece_size(rows, row_tiles, TILE_ROWS)
 
-    item_bytes = (height * block_depth + block_depth * width + height * width) * itemsize
-    items = sym_max(1, sym_min(inner, _GROUP_BYTES // item_bytes, batch // (2 * threads)))
-    return Tiling(items, height, width, block_depth, threads)
+    # Small items go together. Those that share their right factor then share its packing too.
+    own_right = depth * width * sym_min(problem.batch[0].strides[SECOND], 1) if problem.batch else 0
+    fitting = _GROUP_BYTES // ((height * depth + own_right + height * width) * dtype.itemsize)
+    return Tiling(sym_max(1, sym_min(inner, fitting, batch // (2 * threads))), height, width, depth, threads)
 
 
 def _filling(pieces: int, others: int, threads: int) -> int:
@@ -223,7 +240,7 @@ def _launch(
         plan,
         grid,
         dtype,
-        tiling.items * _work(tiling.rows, tiling.columns, problem.depth.size),
+        tiling.items * _work(tiling.rows, tiling.columns, problem.depth.size * problem.layers.size),
         tiling.threads,
         left=left,
         right=right,
@@ -233,6 +250,9 @@ def _launch(
             **dict(zip(("items", "columns", "rows"), extents, strict=True)),
             "depth": problem.depth.size,
             "block_depth": tiling.depth,
+            "blocks": ceil_div(problem.depth.size, tiling.depth) * problem.layers.size,
+            "left_step": problem.layers.strides[FIRST] * problem.tensors[FIRST].dtype.itemsize,
+            "right_step": problem.layers.strides[SECOND] * problem.tensors[SECOND].dtype.itemsize,
             "blocks_per_carry": _BLOCKS_PER_CARRY,
         },
         scratch=_scratch(problem, route, tiling, max(len(inputs), len(epilogue.outputs))),
@@ -252,12 +272,13 @@ def _scratch(problem: Matrices, route: Route, tiling: Tiling, extras: int) -> di
     items, columns, strip = tiling.items, tiling.columns, sym_min(tiling.rows, STRIP_ROWS)
     words, further_blocks = (
         ceil_div(tiling.depth, 1 + (route is Route.PAIRED)),
-        (problem.depth.size - 1) // tiling.depth,
+        ceil_div(problem.depth.size, tiling.depth) * problem.layers.size - 1,
     )
+    own_planes = items if problem.batch and problem.batch[0].strides[SECOND] else 1
     packs = items if route in (Route.PLAIN, Route.PAIRED) else 0
     return {
         "left": LeftTiles.shapes(items if route is not Route.MAP else 0, strip, words),
-        "right": Scratch(packs, words, columns),
+        "right": Scratch(sym_min(packs, own_planes), words, columns),
         "sums": Scratch(items, sym_max(strip, tiling.rows * sym_min(further_blocks, 1)), columns),
         "total": Scratch(items * sym_min(further_blocks // _BLOCKS_PER_CARRY, 1), tiling.rows, columns),
         "extras": Scratch(items * extras, strip, columns),

@@ -10,7 +10,7 @@ import torch
 from anystride.contraction import library
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis, Problem
 from anystride.contraction.cpu import kernel
-from anystride.contraction.cpu.gemm_plan import Matrices, plan_product, sides_of
+from anystride.contraction.cpu.gemm_plan import LONGEST_UNSPLIT, Matrices, needs_split, plan_product, sides_of
 from anystride.contraction.cpu.packing import NO_AXIS, Loop, Packing
 from anystride.contraction.cpu.plan import Machine, Route, Tiling, plan_tiling
 from anystride.contraction.epilogue import SUM, Epilogue, given
@@ -23,7 +23,7 @@ from anystride.jit.summation import RUN
 from anystride.jit.target import selected
 
 _SHORTEST_SIDE = 5  # Smaller matrices are better taken a lane for each.
-_LONGEST_UNSPLIT, _TILE_RESULTS = 16_384, 4096
+_FEW_AXES, _BRIEF_WORK = 6, 1 << 22
 _PROGRAM_WORK = 30_000_000
 _SHORTEST_FOR_BLAS = 256  # below this, along any side, the tile product is at least as fast
 
@@ -52,25 +52,23 @@ def route(problem: Problem) -> str:
 
 
 def _is_matrix_product(problem: Problem, threads: int) -> bool:
-    """Whether it is one, or a batch of them, with tiles enough to need no split-K and no batch axis innermost."""
+    """Whether it is one, or a batch of them, that needs no split-K and has no batch axis innermost; or a brief one."""
     if problem.complex or problem.tensors[SECOND] is None or problem.result.negated:
         return False
-    rows, columns = sides_of(problem.axes)
-    depth = [axis for axis in problem.axes if axis.summed]
-    if (
-        len(depth) != 1
-        or max(len(rows), len(columns)) != 1
-        or not (all(depth[0].strides[:RESULT]) or (rows and columns))
-    ):
+    (rows, columns), depth = sides_of(problem.axes), [axis for axis in problem.axes if axis.summed]
+    if len(depth) not in (1, 2) or not ((rows and columns) or ((rows or columns) and all(depth[0].strides[:RESULT]))):
         return False
+    if max(len(rows), len(columns), len(depth)) > 1:  # Loops over its further axes cost less than planning tiles would.
+        brief = len(problem.axes) <= _FEW_AXES and extent(problem.axes) <= _BRIEF_WORK
+        expanded = not all(any(axis.strides[:RESULT]) for axis in (*rows, *columns))  # which no tile product takes
+        return bool(rows and columns) and (brief or (expanded and extent(depth) <= LONGEST_UNSPLIT))
     sides, (k,) = (extent(rows), extent(columns)), depth
     batch = [axis for axis in problem.axes if not any(axis is x for x in (*rows, *columns, k))]
     for tensor in range(3):
         own = [x.strides[tensor] for x in (*rows, *columns, k) if x.strides[tensor]]
         if own and any(0 < x.strides[tensor] < sym_min(*own) for x in batch):
             return False
-    results = extent(batch) * sides[0] * sides[1]
-    return sym_max(*sides) >= _SHORTEST_SIDE and (k.size <= _LONGEST_UNSPLIT or results >= _TILE_RESULTS * threads)
+    return sym_max(*sides) >= _SHORTEST_SIDE and not needs_split(extent(batch) * sides[0] * sides[1], k.size, threads)
 
 
 def _plan_matrix_product(plan: Plan, problem: Problem) -> None:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from anystride.contraction.axes import Update, axes_of
-from anystride.contraction.cpu.gemm_plan import Matrices, plan_map, plan_product
+from anystride.contraction.cpu.gemm_plan import Matrices, needs_split, plan_map, plan_product
 from anystride.contraction.epilogue import SUM, Epilogue, given
 from anystride.contraction.programs import plan_contraction
-from anystride.core.layouts import Shape, dense
+from anystride.core.layouts import Shape, dense, dense_strides, memory_order
 from anystride.core.operands import compute_type
 from anystride.core.plan import Buffer, Buffers, Plan
-from anystride.core.symbolic import sym_max
+from anystride.core.symbolic import sym_max, sym_min
 from anystride.dense.activations import ACTIVATIONS, pulled_back
 from anystride.dense.cpu.norm import plan_norm
 from anystride.dense.pieces import pieces, rows_at_once
@@ -23,6 +23,7 @@ from anystride.runtime import Program
 
 _N, _K = -1, -2
 """Labels. A leading axis has its own number."""
+_LONG_RUN, _GATHERED_BYTES = 96, 8_000_000
 
 
 def _labels(x: Buffer, last: int = _N) -> Shape:
@@ -37,15 +38,33 @@ def _product(
     plan: Plan, x: Buffer, weight: Buffer, result: Buffer, settings: Settings, epilogue: Epilogue | None = None
 ) -> None:
     """result = epilogue(x weightᵀ)."""
-    labels = _labels(x, _K), (_N, _K), _labels(result)
-    if epilogue is None:
+    labels, dtype = (_labels(x, _K), (_N, _K), _labels(result)), compute_type(settings.dtype)
+    if not x.shape[-1] or needs_split(math.prod(result.shape), x.shape[-1], plan.threads):
+        sums = plan.empty(dense(result.shape, dtype)) if epilogue else result
+        _contract(plan, (x, weight, sums), labels, settings)
+        return _map(plan, sums, result, settings, epilogue) if epilogue else None
+    gathered = _gathered(plan, x, weight, result, settings)
+    if epilogue is None and gathered is x:
         return _contract(plan, (x, weight, result), labels, settings)
-    if not x.shape[-1]:
-        return _map(plan, plan.constant(torch.zeros((), device=plan.device)), result, settings, epilogue)
-    tensors, others = [x, weight, result], [*epilogue.inputs, *epilogue.outputs]
-    if (axes := axes_of([*tensors, *others], [*labels, *_trailing(result, others)])) is not None:
-        problem = Matrices.of([*tensors, *others], axes)
-        plan_product(plan, problem, compute_type(settings.dtype), settings.dtype == torch.bfloat16, epilogue)
+    others = [*epilogue.inputs, *epilogue.outputs] if epilogue else []
+    tensors = [gathered, weight, result, *others]
+    if (axes := axes_of(tensors, [*labels, *_trailing(result, others)])) is not None:
+        plan_product(plan, Matrices.of(tensors, axes), dtype, settings.dtype == torch.bfloat16, epilogue)
+
+
+def _gathered(plan: Plan, x: Buffer, weight: Buffer, result: Buffer, settings: Settings) -> Buffer:
+    """If the rows lie in many short runs, each would pass over the weight. A few such are packed in scratch first."""
+    runs = axes_of([x.narrow(-1, 0, 1), result.narrow(-1, 0, 1)], [_labels(x)] * 2) or []
+    if len(runs) < 2 or sym_max(*[axis.size for axis in runs]) >= _LONG_RUN:
+        return x
+    if math.prod(x.shape) * x.dtype.itemsize > sym_min(
+        _GATHERED_BYTES, math.prod(weight.shape) * weight.dtype.itemsize
+    ):
+        return x
+    order = [*memory_order(result.shape[:-1], result.strides[:-1]), len(x.shape) - 1]
+    packed = plan.workspace(x.shape, x.dtype).strided(dense_strides(x.shape, order), 0, x.shape)
+    _contract(plan, (x, None, packed), (_labels(x), (), _labels(x)), settings)
+    return packed
 
 
 def _map(plan: Plan, x: Buffer, result: Buffer, settings: Settings, epilogue: Epilogue) -> None:

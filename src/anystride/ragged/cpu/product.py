@@ -1,6 +1,7 @@
 """Planning a ragged product: which labels form the GEMM, whether components are bundled, and the kernel's scratch."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -70,7 +71,7 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
     components, partials = space.measure(plan, keys, axes, len(free), slots, slots * partial)
     grid = Grid()
     stretch, row_window, column_window = map(grid.axis, (stretches, row_windows, column_windows))
-    tensors = [terms[key].tensor.strided(()) if key in terms else None for key in keys]
+    tensors: list[Any] = [terms[key].tensor.strided(()) if key in terms else None for key in keys]
     factors = [terms[key].tensor for key in (left, right) if key in terms]
     paired = bool(factors) and not right_bundle and can_pair(factors, dtype, result.tensor.dtype == torch.bfloat16)
     routine = (
@@ -163,8 +164,8 @@ def _gemm(space: Space) -> tuple[str, str, int, int, int]:
 
 def _streams_weights(space: Space, m: int, k: int) -> bool:
     """Whether a few rows meet large weights that are dense along K. Those are better read in place, on the left."""
-    weights = space.terms["second"]
-    if weights.table or k not in space.moving["second"] or weights.stride(k) != 1:
+    weights = space.terms.get("second")
+    if not weights or weights.table or k not in space.moving["second"] or weights.stride(k) != 1:
         return False
     large = sym_min(*[space.bound(label) for label in space.moving["second"]]) >= 2 * _GEMV_SIDE
     return large and GEMV_ROWS < space.average(m) <= _STREAMED_ROWS
