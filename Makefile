@@ -12,6 +12,8 @@ demo: .venv/installed
 	$(BIN)/python examples/founding_cases.py
 	@echo
 	$(BIN)/python examples/long_text.py
+	@echo
+	$(BIN)/python examples/chat.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -19,8 +19,8 @@ from benchmarks import ceilings, report
 from benchmarks.measure import measure_first_call, measure_row, measure_tenfold
 from benchmarks.rows import Row
 
-FAMILIES = ["attention", "contraction", "pair", "ragged", "lazy"]
-JOBS = "generation"  # which downloads two models
+FAMILIES = ["dense", "attention", "contraction", "pair", "ragged", "lazy"]
+JOBS = ["jobs", "generation"]  # which download models
 _QUICK_ROWS, _QUICK_ROUNDS, _ROUNDS = 2, 3, 11
 
 
@@ -52,7 +52,7 @@ def _quick(row: Row) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("family", nargs="?", choices=[*FAMILIES, JOBS], help="the default is all of them")
+    parser.add_argument("family", nargs="?", choices=[*FAMILIES, *JOBS], help="the default is all of them")
     parser.add_argument("--rows", default="", metavar="TEXT", help="only the rows whose names contain this")
     parser.add_argument("--rounds", type=int, help=f"how often the contestants alternate; the default is {_ROUNDS}")
     parser.add_argument(
@@ -69,7 +69,7 @@ def main() -> None:
         parser.error("ANYSTRIDE_DEBUG is set, which makes kernels slow")
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory is talkative
-    names = [arguments.family] if arguments.family else FAMILIES if arguments.quick else [*FAMILIES, JOBS]
+    names = [arguments.family] if arguments.family else FAMILIES if arguments.quick else [*FAMILIES, *JOBS]
     results = {name: _run(name, arguments.rows, arguments.rounds, arguments.quick) for name in names}
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_text(json.dumps(results, indent=1) + "\n")
@@ -77,6 +77,7 @@ def main() -> None:
     if arguments.record:
         recorded = report.DOCS / "benchmarks.json"
         results = (json.loads(recorded.read_text()) if recorded.exists() else {}) | results
+        results = {name: results[name] for name in (*JOBS, *FAMILIES) if name in results}
         recorded.write_text(json.dumps(results, indent=1) + "\n")
         report.record(results)
 

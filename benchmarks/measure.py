@@ -39,7 +39,8 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
     for cost, grad_output in zip(row.costs, (None, gradient), strict=False):
         ours = _runner(row.ours, operands, grad_output)
         peers = {how: _runner(peer, operands, grad_output) for how, peer in row.peers.items()}
-        peers = _checked(ours, peers, _runner(row.oracle, operands, grad_output) if row.oracle else None)
+        oracle = _runner(row.oracle, operands, grad_output) if row.oracle else None
+        peers = _checked(ours, peers, oracle, row.tolerance)
         trial = _alternate(peers, 3) if len(peers) > 1 else {how: [0.0] for how in peers}
         fastest = min(peers, key=lambda how: min(trial[how]))
 
@@ -122,7 +123,7 @@ def _with_backward(operator: Operator, operands: Operands, gradient: torch.Tenso
     return result, *torch.autograd.grad(result, [x for x in operands.values() if x.requires_grad], gradient)
 
 
-def _checked(ours: Run, peers: Mapping[str, Run], oracle: Run | None) -> dict[str, Run]:
+def _checked(ours: Run, peers: Mapping[str, Run], oracle: Run | None, tolerance: float | None) -> dict[str, Run]:
     """The peers that run here, after checking ours against them or the oracle. Some need a C++ compiler."""
 
     def seeded(run: Run) -> Sequence[torch.Tensor]:
@@ -140,7 +141,7 @@ def _checked(ours: Run, peers: Mapping[str, Run], oracle: Run | None) -> dict[st
         working[how] = run
         for a, b in zip(found, expected or theirs, strict=True):
             size = max(1.0, magnitude(b))  # The gradients of the pair bias's two shifts are sums that cancel.
-            assert_close(a, b, max(1e-4, 4 * torch.finfo(a.dtype).eps), size=size)
+            assert_close(a, b, tolerance or max(1e-4, 4 * torch.finfo(a.dtype).eps), size=size)
     return working
 
 

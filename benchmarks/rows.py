@@ -42,6 +42,8 @@ class Row:
     """Further targets, against named peers."""
     taxed: bool = True
     """Whether the layout tax is measured."""
+    tolerance: float | None = None
+    """Of the check against the peers, if the dtype's is too tight."""
 
 
 @dataclass(frozen=True)

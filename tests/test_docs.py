@@ -32,6 +32,19 @@ def test_the_demo_without_a_network(python, tmp_path):
     assert float(re.search(r"agree to (\S+)", printed)[1]) < 1e-3
 
 
+def test_the_chat_demo_without_a_network(python, tmp_path):
+    script = f"""
+        import runpy, sys, anystride
+        sys.argv[1:] = ["Hello", "--tokens", "3"]
+        with anystride.trace() as launches:
+            runpy.run_path({str(ROOT / "examples" / "chat.py")!r}, run_name="__main__")
+        print(*sorted({{f"{{launch.op}}:{{launch.backend}}" for launch in launches}}))
+    """
+    printed = python(script, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert "random weights" in printed and printed.count("tokens a second") == 3
+    assert printed.endswith("attention:cpu gated_mlp:cpu linear:cpu norm:cpu\n")
+
+
 def test_the_founding_cases_agree_with_stock_pytorch(python):
     script = f"import runpy; print(runpy.run_path({str(ROOT / 'examples' / 'founding_cases.py')!r})['main'](rounds=1))"
     printed = python(script, ANYSTRIDE_DEBUG="0")

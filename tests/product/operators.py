@@ -55,7 +55,7 @@ OPERATORS = {
     "linear": Case(lambda *x: anystride.linear(*x, activation="gelu"), lambda n: [(2, n, 3), (5, 3), (5,)]),
     "gated_mlp": Case(
         lambda x, gate, up, down, scale: anystride.gated_mlp(x, gate, up, down, norm="layer", norm_weight=scale),
-        lambda n: [(n, 6), (4, 6), (4, 6), (2, 4), (6,)],
+        lambda n: [(n, 12), (20, 12), (20, 12), (9, 20), (12,)],
     ),
     "attention_pair_bias": Case(_pair_bias, lambda n: [(1, n, 5), (1, 2, n, 3), (1, n, n, 4), (2, 4), (6, 5), (4, 6)]),
     "triangle_attention": Case(

@@ -199,14 +199,41 @@ def trained(wrap):
     return check
 
 
+def patched_and_trained(wrap):
+    def check(mesh):
+        alone = torch.nn.TransformerEncoderLayer(128, 4, 256, dropout=0, activation="gelu", batch_first=True)
+        model, data, weights = copy.deepcopy(alone), torch.randn(2, 4, 80, 128), torch.randn(128)
+        anystride.patch(model)
+        with anystride.trace() as launches:
+            (wrap(model, mesh)(data[dist.get_rank()]) @ weights).mean().backward()
+        assert {"linear_backward", "attention_backward"} <= {launch.op for launch in launches}
+        (alone(data.flatten(0, 1)) @ weights).mean().backward()
+        found = [x.grad.full_tensor() if isinstance(x, DTensor) else x.grad for x in model.parameters()]
+        assert_close(found, [x.grad for x in alone.parameters()], rtol=1e-4, atol=1e-5)
+
+    return check
+
+
+def ddp(model, _):
+    KEPT.append(torch.nn.parallel.DistributedDataParallel(model))
+    return KEPT[-1]
+
+
+def fsdp(model, mesh):
+    """A child that is a unit of its own has its weight only while it is being called."""
+    for part in [x for name, x in model.named_children() if name == "linear1"] + [model]:
+        fully_shard(part, mesh=mesh)
+    return model
+
+
 CHECKS = {
     **{name: lambda mesh, case=case: check_case(mesh, *case) for name, case in CASES.items()},
     **{x.__name__: x for x in (backward_gathers_nothing, dropout_differs_between_shards_and_not_between_replicas)},
     "compiled": compiled_whole,
     "out": out_is_of_the_operands_kind,
     "two axes of a mesh": two_axes_of_a_mesh,
-    "DDP": trained(lambda model, _: KEPT.append(torch.nn.parallel.DistributedDataParallel(model)) or KEPT[-1]),
-    "FSDP": trained(lambda model, mesh: fully_shard(model, mesh=mesh)),
+    **{wrap.__name__: trained(wrap) for wrap in (ddp, fsdp)},
+    **{f"patched, {wrap.__name__}": patched_and_trained(wrap) for wrap in (ddp, fsdp)},
 }
 KEPT = []  # DDP's hooks go when it does.
 

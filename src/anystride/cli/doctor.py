@@ -49,6 +49,11 @@ FAMILIES: dict[str, Pair] = {
         lambda a, b: torch.einsum("adb,cd->cba", a, b),
         [(5, 21, 7), (19, 21)],
     ),
+    "dense products": (
+        lambda x, w: anystride.linear(x, w, activation="silu"),
+        lambda x, w: torch.nn.functional.silu(x @ w.T),
+        [(37, 21), (19, 21)],
+    ),
     "pair operators": (_update, _update_formula, [(9, 9, 8), (8, 8)]),
     "ragged": (
         lambda x, w: anystride.ragged.segment_matmul(x, torch.tensor([0, 3, 40], device=x.device), w),

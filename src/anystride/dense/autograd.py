@@ -12,7 +12,7 @@ from anystride.core import backends
 from anystride.core.allocation import CPU
 from anystride.core.layouts import Layout
 from anystride.core.operands import FLOATING, autocast_type, check_operands
-from anystride.core.operators import Operator, Results, Tensors, are_plain, one_by_one
+from anystride.core.operators import Operator, Results, Tensors, are_plain, is_jit_tracing, one_by_one
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.core.sharding import is_sharded
 from anystride.dense.problem import SCHEMA, Settings, backend_for, common_type
@@ -90,7 +90,8 @@ class Layer:
         autocast = autocast_type("cpu" if plain else device.type) if self.follows_autocast else None
         dtype = common_type(self.operands, operands, autocast)
         recorded = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in operands])  # noqa: C419
-        settings, backend = self.options(dtype, *options, recorded), backend_for(dtype, backend, device)
+        settings = self.options(dtype, *options, recorded or (not plain and is_jit_tracing()))
+        backend = backend_for(dtype, backend, device)
         if dtype not in FLOATING and settings.activation:
             raise TypeError(f"input has dtype {dtype}, but a floating one is expected beside an activation")
         fused = backend == "cpu" and dtype in FLOATING
