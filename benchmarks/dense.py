@@ -58,7 +58,9 @@ def _gated_mlp(name: str, m: int, width: int, hidden: int) -> Row:
     inward, dtype = (hidden, width), torch.float32
     operands = _drawn(dtype, input=(m, width), gate_weight=inward, up_weight=inward, down_weight=inward[::-1])
     costs = _costs(3 * m * width * hidden, (2 * m + 3 * hidden) * width, dtype, True)
-    return Row(name, operands, anystride.gated_mlp, {"as passed": formula, "compiled": torch.compile(formula)}, costs, 1)
+    return Row(
+        name, operands, anystride.gated_mlp, {"as passed": formula, "compiled": torch.compile(formula)}, costs, 1
+    )
 
 
 FAMILY = Family(

@@ -21,15 +21,15 @@ def append_digit(numbers: Direct, digit: Coordinate):
 
 @pytest.mark.parametrize("pool", ["openmp", "plain"])
 @pytest.mark.parametrize("cells_in_a_slice", [0.5, 2, 13, 1e9])
-@pytest.mark.parametrize("count", [1, 4])
-def test_every_task_runs_once_and_its_steps_in_order(monkeypatch, pool, cells_in_a_slice, count):
+@pytest.mark.parametrize(("count", "even"), [(1, False), (4, False), (4, True)])
+def test_every_task_runs_once_and_its_steps_in_order(monkeypatch, pool, cells_in_a_slice, count, even):
     monkeypatch.setattr(kernel, "slice_work", lambda *_: int(cells_in_a_slice * 100))
     if pool == "plain":
         monkeypatch.setattr(threads, "openmp", lambda: None)
     numbers = torch.zeros(7, 1, 11, dtype=torch.int64)
 
     def plan_launch(plan, tensors, _):
-        (x,), grid = tensors, Grid()
+        (x,), grid = tensors, Grid(even)
         digit = 1 + 3 * grid.axis(2, serial=True)
         offset = sum(grid.axis(size) * stride for size, stride in zip(x.shape, x.strides, strict=True))
         digit += grid.axis(3, serial=True)

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as stock
 
 import anystride
 from anystride import scaled_dot_product_attention as attention
+from anystride.core.layouts import dense
 from anystride.jit import target as targets
 from anystride.runtime import Program, program
 
@@ -22,8 +24,8 @@ def _unchecked():
 @pytest.fixture
 def in_python(monkeypatch):
     """A list with an entry for each call whose steps Python took."""
-    calls, call = [], program._call
-    monkeypatch.setattr(program, "_call", lambda *given, **named: calls.append(1) or call(*given, **named))
+    calls, finder = [], program.finder
+    monkeypatch.setattr(program, "finder", lambda plain: calls.append(1) or finder(plain))
     return calls
 
 
@@ -39,6 +41,22 @@ def test_new_sizes_run_natively_with_the_same_bits(dtype, threads, in_python):
         in_python.clear()
         found = attention(*operands)
         assert not in_python and torch.equal(found, expected) and found.stride() == expected.stride()
+
+
+@pytest.mark.parametrize("wanted", [(True, True), (False, True)])
+@pytest.mark.parametrize("rows", [5, 1100])  # The larger result asks for huge pages.
+def test_gradients_run_natively_with_the_same_bits(wanted, rows, in_python):
+    operands = [torch.randn(shape).requires_grad_(w) for shape, w in zip([(rows, 9), (1000, 9)], wanted, strict=True)]
+    leaves, grad = [x for x in operands if x.requires_grad], torch.randn(rows, 1000)
+
+    def results():
+        out = anystride.linear(*operands)
+        return out, *torch.autograd.grad(out, leaves, grad)
+
+    with anystride.trace():
+        expected = results()
+    in_python.clear()
+    assert all(map(torch.equal, results(), expected)) and not in_python
 
 
 def test_one_function_serves_every_rank_dtype_and_lazy_bit():
@@ -93,6 +111,17 @@ def test_no_reference_is_leaked_or_lost():
     for _ in range(2000):
         attention(x, x, x)
     assert list(map(sys.getrefcount, watched)) == before and sys.getallocatedblocks() < blocks + 500
+
+
+def test_a_tuple_of_results_is_freed():
+    tensors = [torch.randn(3)]
+    pair = Program(lambda plan, given, _: (plan.empty(dense(given[0].shape, torch.float32)), None))
+    pair(tensors)
+    made, nothing = pair(tensors)
+    assert made.shape == (3,) and nothing is None
+    watched = weakref.ref(made)
+    del made
+    assert watched() is None
 
 
 def test_a_tensor_with_no_memory_is_refused():

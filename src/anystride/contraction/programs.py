@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from anystride.contraction import library
-from anystride.contraction.axes import RESULT, Problem, Update, axes_of
+from anystride.contraction.axes import FIRST, RESULT, SECOND, Problem, Update, axes_of
 from anystride.contraction.backend import backend_named
 from anystride.contraction.problem import OPERANDS, Settings
 from anystride.core.allocation import allocate
@@ -77,7 +77,7 @@ def gradients(needed: Sequence[bool]) -> Program[Settings]:
         )
 
     def plan_both(plan: Plan, tensors: Buffers, settings: Settings) -> Buffers:
-        return [plan_gradient(plan, tensors, settings, position) for position in range(2)]
+        return plan_gradient(plan, tensors, settings, FIRST), plan_gradient(plan, tensors, settings, SECOND)
 
     return Program(plan_both, ("shape",), (*OPERANDS, "grad_output"))
 

@@ -7,6 +7,7 @@ import mmap
 import os
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -16,9 +17,9 @@ from anystride.core.symbolic import Symbol
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
-_USE_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
+USE_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
 
-if _USE_HUGE_PAGES is not None:
+if USE_HUGE_PAGES is not None:
     _madvise = ctypes.CDLL(None).madvise
     _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -60,16 +61,20 @@ def allocator(dtype: torch.dtype, device: torch.device) -> Callable[[Shape, Shap
 
 def wants_huge_pages(layout: Layout, device: torch.device) -> bool:
     """Faulting a large tensor in 4 kB at a time can take longer than computing it."""
-    if device.type != "cpu" or _USE_HUGE_PAGES is None:
+    if device.type != "cpu" or USE_HUGE_PAGES is None:
         return False
     return math.prod(layout.shape) * layout.dtype.itemsize >= 2 * _HUGE_PAGE
 
 
 def with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    address = tensor.data_ptr()
-    start, stop = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
-    _madvise(start, stop - start, _USE_HUGE_PAGES)  # only advice, so a refusal doesn't matter
+    _madvise(*huge_page_advice(tensor.data_ptr(), tensor.nbytes))  # only advice, so a refusal doesn't matter
     return tensor
+
+
+def huge_page_advice(address: Any, size: Any) -> tuple[Any, Any, Any]:
+    """The arguments of `madvise`, from integers or from a kernel's values."""
+    start, stop = (address + _HUGE_PAGE - 1) & -_HUGE_PAGE, (address + size) & -_HUGE_PAGE
+    return start, stop - start, USE_HUGE_PAGES
 
 
 class Arena(threading.local):
@@ -84,7 +89,9 @@ class Arena(threading.local):
         if size > self.size:
             self._memory, self.size = None, -1
             with torch.inference_mode(False):
-                self._memory = allocate(Layout((size,), (1,), torch.uint8))
+                # Whole huge pages: a packed block then needs few entries of the TLB, and spreads evenly over the cache.
+                memory = allocate(Layout((size + 2 * _HUGE_PAGE,), (1,), torch.uint8))
+                self._memory = memory[-memory.data_ptr() % _HUGE_PAGE :]
             self.address, self.size = self._memory.data_ptr(), size
         return self.address
 

@@ -111,16 +111,14 @@ class Plan:
         buffer = self._next(Layout(layout.shape, layout.strides, dtype))
         first, address = self.place(*layout.shape, *layout.strides), buffer.address
         shape, strides = slice(first, first + rank), slice(first + rank, first + 2 * rank)
-        new = allocation.allocator(dtype, device)
+        new, huge = allocation.allocator(dtype, device), allocation.wants_huge_pages(layout, device)
 
         def allocate(frame: Frame, tensors: list[Any]) -> None:
             tensors.append(tensor := new(tuple(frame[shape]), tuple(frame[strides]), dtype))
-            frame[address] = tensor.data_ptr()
+            frame[address] = (allocation.with_huge_pages(tensor) if huge else tensor).data_ptr()
 
         self.steps.append(allocate)
-        self.natives.append(Native((first, rank, address, id(dtype)), buffer.slot))
-        if allocation.wants_huge_pages(layout, device):
-            self.then(allocation.with_huge_pages, buffer)
+        self.natives.append(Native((first, rank, address, id(dtype), buffer.nbytes if huge else 0), buffer.slot))
         return buffer
 
     def workspace(self, shape: Shape, dtype: torch.dtype) -> Buffer:

@@ -1,19 +1,32 @@
 """GEMM on tiles, and its register microkernel: the one matrix product of the CPU back end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from anystride.jit.control import Var, loop, when
 from anystride.jit.function import current
-from anystride.jit.microkernel import TILE_ROWS, Microkernel
+from anystride.jit.microkernel import NEAR, TILE_ROWS, Microkernel, block_tile
 from anystride.jit.prefetch import Lines, Prefetcher
 from anystride.jit.routine import Routine
-from anystride.jit.values import Index, Number, Value, add_pair_products, constant, lift, maximum, minimum, where
-from anystride.jit.views import View
+from anystride.jit.streams import Streams
+from anystride.jit.values import (
+    Index,
+    Number,
+    Value,
+    add_pair_products,
+    constant,
+    lift,
+    maximum,
+    minimum,
+    pinned,
+    where,
+)
+from anystride.jit.views import CACHE_LINE, View
 
 DEPTH = 256
 """Terms that are summed in registers before they are added to `out`. A longer chain would lose digits."""
+_SEGMENT = 32  # rounds between two bursts of prefetches
 
 
 def gemm(
@@ -46,7 +59,7 @@ def gemm(
     lines = prefetch or Lines.none()
     for front in loop(0, maximum(depth, 1), DEPTH):
         block = left.at(0, front), right.at(front), lift(rows), lift(columns), minimum(depth - front, DEPTH)
-        gemm_block(out, *block, lift(add) | (front > 0), replace(lines, runs=where(front > 0, 0, lines.runs)))
+        _gemm(out, *block, lift(add) | (front > 0), lines.memory, where(front > 0, 0, lines.runs), lift(lines.length))
 
 
 def gemm_block(
@@ -57,102 +70,161 @@ def gemm_block(
     columns: Value,
     depth: Value,
     add: Value,
-    prefetch: Lines,
+    streams: Streams,
     *,
-    paired: bool = False,
-    streams: bool = False,
+    paired: bool,
 ) -> None:
-    """One block of `gemm`. If `paired`, both factors have that format, with two terms in a word.
+    """`gemm` for blocks that fill the second-level cache. If `paired`, both factors have two terms in a word.
 
-    `streams` is for a left factor that comes from memory. The next rows are then fetched as these are read, and the
-    block may be deeper than DEPTH, so that rows are read in long runs.
+    A few rows of `left` stay in the first-level cache while all of `right` passes by them. On a target that `masks`,
+    the rows of `out` need no padding.
     """
-    lines = prefetch.memory, lift(prefetch.runs), lift(prefetch.length)
-    _gemm(
-        out,
-        left,
-        right,
-        rows,
-        columns,
-        depth + 1 >> 1 if paired else depth,
-        add,
-        *lines,
-        paired=paired,
-        streams=streams,
-    )
+    words = depth + 1 >> 1 if paired else depth
+    _gemm_block(out, left, right, rows, columns, words, add, streams.table, paired=paired)
+
+
+def _row_runs(rows: Value, heights: Sequence[int]) -> Iterator[tuple[int, Value, Value]]:
+    """Each height of a register tile, with the first and the end of the rows that such tiles cover.
+
+    A tile that lacks one row is quicker than two shorter tiles. It takes its last row twice.
+    """
+    top = lift(0)
+    for height in heights:
+        spare = int(height - 1 not in (0, *heights))
+        bottom = top + maximum(rows + spare - top, 0) // height * height
+        yield height, top, bottom
+        top = bottom
+
+
+def _column_runs(vectors: Value, widths: Sequence[int]) -> Iterator[tuple[int, Value, Value]]:
+    """The same for widths. Two middling tiles are quicker than a wide one and a single vector."""
+    first = lift(0)
+    for width in widths:
+        last = vectors - (vectors - first) % width
+        if width > 2 and width - 1 in widths:
+            last = where((vectors - last == 1) & (last > first), last - width, last)
+        yield width, first, last
+        first = last
 
 
 @Routine
 def _gemm(
+    out: View, left: View, right: View, rows: Value, columns: Value, depth: Value, add: Value, *lines: Any
+) -> None:
+    shapes, vectors = Microkernel.of(current().target).tiles, (columns + out.lanes - 1) // out.lanes
+    prefetcher = Prefetcher(Lines(*lines), rows // TILE_ROWS * (vectors // shapes[TILE_ROWS][0]))
+    for height, top, bottom in _row_runs(rows, list(shapes)):
+        for width, first, last in _column_runs(vectors, shapes[height]):
+            for column in loop(first * out.lanes, last * out.lanes, width * out.lanes):
+                for row in loop(top, bottom, height):
+                    if height == TILE_ROWS and width > 1:
+                        prefetcher.advance()
+                    tile = _RegisterTile(left.at(row), right.at(0, column), height, width, rows - row)
+                    tile.add_products(depth)
+                    tile.store(out.at(row, column), add)
+
+
+@Routine
+def _gemm_block(
     out: View,
     left: View,
     right: View,
     rows: Value,
     columns: Value,
-    depth: Index,
+    depth: Value,
     add: Value,
-    *lines: Any,
+    table: View,
+    *,
     paired: bool,
-    streams: bool,
 ) -> None:
-    shapes, vectors = Microkernel.of(current().target).tiles, (columns + out.lanes - 1) // out.lanes
-    prefetcher = Prefetcher(Lines(*lines), rows // TILE_ROWS * (vectors // shapes[TILE_ROWS][0]))
-    top = lift(0)
-    for height, widths in shapes.items():
-        bottom = rows - (rows - top) % height
-        first = lift(0)
-        for width in widths:
-            last = vectors - (vectors - first) % width
-            for vector in loop(first, last, width):
-                column = vector * out.lanes
-                for row in loop(top, bottom, height):
-                    if height == TILE_ROWS and width > 1:
-                        prefetcher.advance()
-                    tile, rows_of_left, panel = out.at(row, column), left.at(row), right.at(0, column)
-                    for front, count, adds in _chains(depth, add, streams):
-                        factors = rows_of_left.at(0, front), panel.at(front)
-                        _microkernel(tile, *factors, height, width, count, adds, paired, streams)
-            first = last
-        top = bottom
+    kernel, vectors = Microkernel.of(current().target), (columns + out.lanes - 1) // out.lanes
+    # While a band of rows passes the columns, the next band is fetched, a line of each row after every so many rounds.
+    # Rows that follow each other closely are fetched by the processor itself.
+    line, streams = CACHE_LINE // left.dtype.itemsize, Streams(table)
+    to_fetch = where(lift(left.strides[0]) > NEAR, depth + line, 0)
+    period = where(to_fetch > 0, line * maximum(columns // block_tile(current().target, out.dtype)[1], 1), DEPTH)
+    for height, top, bottom in _row_runs(rows, list(kernel.block_tiles)):
+        for row in loop(top, bottom, height):
+            fetched = Var(0)
+            for width, first, last in _column_runs(vectors, kernel.block_tiles[height]):
+                for column in loop(first * out.lanes, last * out.lanes, width * out.lanes):
+                    edges = rows - row, columns - column if kernel.masks else None
+                    for front in loop(0, depth, DEPTH):
+                        tile = _RegisterTile(
+                            left.at(row, front), right.at(front, column), height, width, *edges, paired
+                        )
+                        count = minimum(depth - front, DEPTH)
+                        with when(count > _SEGMENT):
+                            tile.prefetch(out.at(row, column))
+                        segment = where(streams.active, minimum(period, _SEGMENT), period)
+                        for done in loop(0, count, segment):
+                            if height >= TILE_ROWS:
+                                with when(fetched.value < to_fetch):
+                                    for below in range(height, 2 * height):
+                                        left.prefetch(row + below, fetched.value)
+                                    fetched.value += line
+                            streams.advance()
+                            tile.add_products(minimum(count - done, segment))
+                        tile.store(out.at(row, column), add | (front > 0))
 
 
-def _chains(depth: Index, add: Value, deep: bool) -> Iterator[tuple[Index, Index, Value]]:
-    """The start and the length of each run of terms that is summed in registers, and whether it adds to `out`."""
-    if not deep:
-        yield 0, depth, add
-        return
-    for front in loop(0, depth, DEPTH):
-        yield front, minimum(depth - front, DEPTH), add | (front > 0)
+class _RegisterTile:
+    """The microkernel: sums of `height` rows by `width` vectors, which walk along K."""
 
+    def __init__(
+        self,
+        left: View,
+        right: View,
+        height: int,
+        width: int,
+        rows: Value,
+        columns: Value | None = None,
+        paired: bool = False,
+    ) -> None:
+        """So many `rows` and `columns` remain. Given those, it touches no result beyond them, and a tile that is one
+        vector wide reads nothing of `right` beyond them."""
+        self._columns, self._paired = range(0, width * right.lanes, right.lanes), paired
+        self._sums = {(i, c): Var(constant(0, right.dtype, right.lanes)) for i in range(height) for c in self._columns}
+        self._places: list[Index] = [*range(height - 1), minimum(height, rows) - 1]
+        last = self._columns[-1]
+        self._counts = {c: None if columns is None or c < last else columns - last for c in self._columns}
+        # Everything is pinned. Left to itself, LLVM keeps a pointer for each row of each round, and spills them.
+        self._rows, self._right = [left.part(i).pinned() for i in self._places], right
+        self._along_rows, self._panel = Var(0), Var(right.address)
 
-def _microkernel(
-    out: View, left: View, right: View, height: int, width: int, depth: Index, add: Value, paired: bool, streams: bool
-) -> None:
-    columns = range(0, width * out.lanes, out.lanes)
-    sums = {(i, c): Var(constant(0, out.dtype, out.lanes)) for i in range(height) for c in columns}
-    # Left to itself, LLVM walks from row to row with an addition for each, in every round.
-    rows = [left.part(i).pinned() for i in range(height)]
+    def add_products(self, terms: Value) -> None:
+        """The tiles that do the work take two rounds at a time."""
+        if len(self._rows) < TILE_ROWS:
+            for _ in loop(0, terms):
+                self._round()
+            return
+        for _ in loop(0, terms >> 1):
+            self._round()
+            self._round()
+        with when(terms & 1 == 1):
+            self._round()
 
-    def add_products(p: Value) -> None:
-        panel = {c: right[p, c] for c in columns}
-        for i, row in enumerate(rows):
-            factor = row.broadcast(p)
-            for c in columns:
-                total = sums[i, c].value
-                sums[i, c].value = add_pair_products(total, factor, panel[c]) if paired else total + factor * panel[c]
+    def _round(self) -> None:
+        panel = replace(self._right.elsewhere(self._panel.value), bounds=self._right.bounds)
+        count, distance = self._counts[0], self._along_rows.value
+        vectors = {c: panel.at(0, c).read(panel.lanes, count) for c in self._columns}
+        for i, row in enumerate(self._rows):
+            factor = row.moved(distance).broadcast(0)
+            for c, vector in vectors.items():
+                total = self._sums[i, c]
+                total.value = (
+                    add_pair_products(total.value, factor, vector) if self._paired else total.value + factor * vector
+                )
+        self._along_rows.value = pinned(distance + self._rows[0].strides[0])
+        self._panel.value = pinned(self._panel.value + panel.strides[0])
 
-    even: Index = 0
-    if height == TILE_ROWS and (width > 1 or streams):  # the tiles that do the work take two rounds at a time
-        even = lift(depth) & -2
-        for p in loop(0, even, 2):
-            if streams:  # Eight rounds cover a cache line of eight rows.
-                left.prefetch(height + (p >> 1 & 7), p & -16)
-            add_products(p)
-            add_products(p + 1)
-    for p in loop(even, depth):
-        add_products(p)
-    with when(add):
-        for place, total in sums.items():
-            total.value += out[place]
-    for place, total in sums.items():
-        out[place] = total.value
+    def prefetch(self, out: View) -> None:
+        for i, c in self._sums:
+            out.prefetch(i, c, near=True)
+
+    def store(self, out: View, add: Value) -> None:
+        with when(add):
+            for (i, c), total in self._sums.items():
+                total.value += out.at(self._places[i], c).read(out.lanes, self._counts[c])
+        for (i, c), total in self._sums.items():
+            out.at(self._places[i], c).write(total.value, self._counts[c])

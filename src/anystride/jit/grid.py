@@ -58,7 +58,9 @@ class Grid:
     Of the axes of either kind, the one that is added last moves fastest.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, even: bool = False) -> None:
+        """If the tasks take an `even` time, a thread claims long runs of them, and shorter ones towards the end."""
+        self.even = even
         self.sizes: list[int] = []
         self._serial: list[bool] = []
 

@@ -23,12 +23,10 @@ from anystride.jit.cache import Code
 from anystride.jit.control import Var, loop, repeat, unravel
 from anystride.jit.function import POINTER, Function
 from anystride.jit.grid import Grid
-from anystride.jit.parameters import Binding, ProgramId, Record
+from anystride.jit.parameters import MAX_AXES, Binding, ProgramId, Record
 from anystride.jit.target import Target, selected
-from anystride.jit.values import Value, lift, minimum
+from anystride.jit.values import Value, lift, maximum, minimum
 from anystride.jit.views import View, local
-
-MAX_AXES = 64  # of more than one program each, which no 64-bit count of programs can exceed
 
 # Work is counted in multiply-adds. Python answers Ctrl-C only between slices of a launch, so each thread's share of
 # one is kept to this many vector instructions: about 0.4 s.
@@ -38,7 +36,7 @@ _CLAIM = 1_000_000  # the least work worth a visit to the shared task counter
 _Header = enum.IntEnum(
     "_Header",
     "NEXT_TASK NEXT_THREAD STOP_TASK FIRST_STEP STOP_STEP SCRATCH "  # which change from slice to slice
-    "POSITION THREADS SCRATCH_PER_THREAD PROGRAMS_PER_SLICE STEPS_PER_TASK TASKS_PER_CLAIM RANK SIZES",
+    "POSITION THREADS SCRATCH_PER_THREAD PROGRAMS_PER_SLICE STEPS_PER_TASK TASKS_PER_CLAIM SHARES RANK SIZES",
     start=0,
 )
 
@@ -88,7 +86,8 @@ class Kernel:
         threads = sym_max(1, sym_min(threads or threads_for(tasks * steps * work, plan.threads), tasks))
         claim = sym_max(1, sym_min(_CLAIM // work // sym_max(steps, 1), tasks // threads))
         programs, sizes = slice_work(dtype) // work, plan.place(*[grid.sizes[axis] for axis in grid.order])
-        fixed = len(plan.words), threads, binding.scratch_bytes, programs, steps, claim, len(grid.sizes), sizes
+        claims = claim, 2 * threads if grid.even else 1 << 62
+        fixed = len(plan.words), threads, binding.scratch_bytes, programs, steps, *claims, len(grid.sizes), sizes
         position = plan.place(0, 0, tasks, 0, steps, 0, *fixed, *words)
         entry = compiler.link(self.compile(dtype, binding.target).symbol)
         run = _whole(entry, position)
@@ -158,13 +157,20 @@ def _programs(header: View) -> Iterator[ProgramId]:
     frame, coordinates = header.at(-header.get(_Header.POSITION)), local(torch.int64, MAX_AXES)
     thread = header.at(_Header.NEXT_THREAD).fetch_add(lift(1))
     scratch = header.get(_Header.SCRATCH) + thread * header.get(_Header.SCRATCH_PER_THREAD)
-    stop, batch, rank = map(header.get, (_Header.STOP_TASK, _Header.TASKS_PER_CLAIM, _Header.RANK))
-    first = Var(header.at(_Header.NEXT_TASK).fetch_add(batch))
-    with repeat(lambda: first.value < stop):
-        for task in loop(first.value, minimum(first.value + batch, stop)):
+    stop, fewest, shares, rank = map(
+        header.get, (_Header.STOP_TASK, _Header.TASKS_PER_CLAIM, _Header.SHARES, _Header.RANK)
+    )
+    first, count, sizes = Var(0), Var(0), frame.at(header.get(_Header.SIZES))
+
+    def claims() -> Value:
+        count.value = maximum(fewest, (stop - header.at(_Header.NEXT_TASK).fetch_add(lift(0))) // shares)
+        first.value = header.at(_Header.NEXT_TASK).fetch_add(count.value)
+        return first.value < stop
+
+    with repeat(claims):
+        last = minimum(first.value + count.value, stop)
+        for task in loop(first.value, last):
             for step in loop(header.get(_Header.FIRST_STEP), header.get(_Header.STOP_STEP)):
-                number, sizes = task * header.get(_Header.STEPS_PER_TASK) + step, frame.at(header.get(_Header.SIZES))
-                for axis, index in unravel(number, rank, sizes.get):
+                for axis, index in unravel(task * header.get(_Header.STEPS_PER_TASK) + step, rank, sizes.get):
                     coordinates.set(axis, index)
-                yield ProgramId(frame, scratch, coordinates, rank)
-        first.value = header.at(_Header.NEXT_TASK).fetch_add(batch)
+                yield ProgramId(frame, scratch, coordinates, rank, sizes, task + 1 < last)

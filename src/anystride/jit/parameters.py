@@ -8,6 +8,7 @@ Float          a float                                    a `Value` of the dtype
 Coordinate     an integer, or arithmetic on a grid's      its `Value` in this program
 Input, Output  a `Buffer` of up to three axes             an `Operand`, which can load or store a block
 Direct         the same                                   an `Operand` that can only be viewed
+Following      the same                                   the next program's block, to prefetch if it is `present`
 Maybe...       the same, or None                          the same, with `present` true or false
 Tile           a `Scratch`, which is a shape              a `View` of memory that belongs to the thread
 Table          rows of integers                           a `View` of them
@@ -37,9 +38,10 @@ from anystride.jit.grid import Affine, Grid
 from anystride.jit.operands import Operand
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import Target
-from anystride.jit.values import Index, Value, minimum
-from anystride.jit.views import View, bounds_of
+from anystride.jit.values import Index, Value, minimum, where
+from anystride.jit.views import View, bounds_of, local
 
+MAX_AXES = 64  # of more than one program each, which no 64-bit count of programs can exceed
 STREAMED_BYTES = 48 << 20
 """A result this large would leave the caches before anything read it, so its old lines need not be fetched."""
 
@@ -77,6 +79,18 @@ class ProgramId:
     scratch: Value
     coordinates: View
     rank: Value
+    sizes: View
+    continues: Value
+    """Whether this thread will run the next program too."""
+
+    def following(self) -> "ProgramId":
+        coordinates, carried = local(torch.int64, MAX_AXES), Var(1)
+        for axis in loop(0, self.rank):
+            index = self.coordinates.get(axis) + carried.value
+            wraps = index == self.sizes.get(axis)
+            coordinates.set(axis, where(wraps, 0, index))
+            carried.value = wraps.to(torch.int64)
+        return replace(self, coordinates=coordinates)
 
 
 class Kind:
@@ -170,7 +184,7 @@ class _Operand(Kind):
         if argument is None:
             return binding.plan.place(0), *[0] * (_Word.OFFSET - 1), *_Coordinate().write(binding, 0)
         x, adds = argument if isinstance(argument, Buffer) else argument.buffer, isinstance(argument, Added)
-        if len(x.strides) > 3 or x.dtype.is_complex or (x.negated and self.access != "load"):
+        if len(x.strides) > 3 or x.dtype.is_complex or (x.negated and self.access in ("store", "view")):
             raise TypeError(f"a kernel is given {x}, but at most three real axes are expected, negated only if loaded")
         mover, dtype, target = -1, binding.dtype, binding.target
         if isinstance(argument, Paired):
@@ -189,6 +203,11 @@ class _Operand(Kind):
         strides = tuple(map(words.get, (_Word.PLANE, _Word.ROW, _Word.COLUMN)))
         bounds, flags = bounds_of(tensor.pointer, words.get(_Word.SIZE)), map(words.get, (_Word.ADDS, _Word.NATIVE))
         return Operand(block.pointer, strides, bounds, words.get(_Word.MOVER), *[flag != 0 for flag in flags])
+
+
+class _Following(_Operand):
+    def read(self, program: ProgramId, words: View) -> Operand:
+        return replace(super().read(program.following(), words), mover=program.continues.to(torch.int64))
 
 
 class _Inputs(Kind):
@@ -250,6 +269,7 @@ Table: TypeAlias = Annotated[View, _Table()]
 Input: TypeAlias = Annotated[Operand, _Operand("load")]
 Output: TypeAlias = Annotated[Operand, _Operand("store")]
 Direct: TypeAlias = Annotated[Operand, _Operand("view")]
+Following: TypeAlias = Annotated[Operand, _Following("ahead")]
 MaybeInput: TypeAlias = Annotated[Operand, _Operand("load", optional=True)]
 MaybeOutput: TypeAlias = Annotated[Operand, _Operand("store", optional=True)]
 MaybeDirect: TypeAlias = Annotated[Operand, _Operand("view", optional=True)]

@@ -161,6 +161,7 @@ def _load_vectors(codec: _Codec, block: _Block, cold: Value) -> None:
                 codec.along(source.at(r + lead)).prefetch(c)
                 tile[r, c] = codec.read(codec.along(source.at(r)).at(c))
             with when(whole < block.columns):
+                codec.along(source.at(r + lead)).prefetch(block.columns - 1)
                 tile[r, whole] = codec.read(source.at(r, whole), block.columns - whole)
 
 

@@ -132,6 +132,11 @@ def add_pair_products(total: Value, a: Value, b: Value) -> Value:
     return Value(current().call("llvm.x86.avx512bf16.dpbf16ps.512", total.ir.type, arguments))
 
 
+def pinned(x: Value) -> Value:
+    """The same integer, in a register of its own: LLVM cannot see how it was computed."""
+    return Value(builder().asm(ir.FunctionType(INDEX, [INDEX]), "", "=r,0", [x.ir], side_effect=False))
+
+
 def intrinsic(name: str, *arguments: Value) -> Value:
     """One of LLVM's functions whose arguments and result all have one type."""
     first = arguments[0]

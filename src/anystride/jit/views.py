@@ -22,6 +22,7 @@ from anystride.jit.values import (
     lanes_of,
     lift,
     llvm_type,
+    pinned,
     where,
 )
 
@@ -65,13 +66,12 @@ class Region:
 
     def pinned(self: _Self) -> _Self:
         """The same memory, with the pointer in a register of its own: LLVM cannot see how it was computed."""
-        pointer = builder().asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [self.pointer], side_effect=False)
-        return replace(self, pointer=pointer)
+        return replace(self, pointer=builder().inttoptr(pinned(self.address).ir, POINTER))
 
-    def prefetch(self, *index: Index) -> None:
-        """Start fetching this element's cache line. Any address is allowed."""
-        reading, second_level, data = INT32(0), INT32(2), INT32(1)
-        current().call("llvm.prefetch.p0i8", VOID, [self._address(index), reading, second_level, data])
+    def prefetch(self, *index: Index, near: bool = False) -> None:
+        """Start fetching this element's line, into the second-level cache or the `near` one. Any address will do."""
+        reading, locality, data = INT32(0), INT32(3 if near else 2), INT32(1)
+        current().call("llvm.prefetch.p0i8", VOID, [self._address(index), reading, locality, data])
 
     def _address(self, index: tuple[Index, ...]) -> ir.Value:
         pointer = self.pointer

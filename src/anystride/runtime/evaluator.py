@@ -139,6 +139,8 @@ class Tree:
         self.address, self.size = 0, 0
         self.capacity = 1
         """The length of a frame that serves them all."""
+        self.noted = False
+        """Whether any trace has a note."""
         self.leaves: dict[int, Any] = {}
         """What was stored with each trace, by the address of its END."""
 
@@ -153,6 +155,7 @@ class Tree:
         branch = _Branch(code, number)
         self.leaves[branch.address(len(trace.instructions))] = leaf
         self.capacity = max(self.capacity, len(words) - trace.next_register)
+        self.noted |= note != 0
         self.size += 8 * len(branch.code) + _LEAF_BYTES
         if parent is None:
             self._root, self.address = branch, branch.address(0)

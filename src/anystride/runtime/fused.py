@@ -169,7 +169,7 @@ class _Fused(Generic[_Settings]):
         ]
         assert grad_result is not None
         self._definition.plan_backward(plan, operands, saved, grad_result, gradients, settings)
-        return gradients
+        return tuple(gradients)
 
     def _wanted_gradients(self, tensors: Tensors, settings: Any, wanted: tuple[bool, ...]) -> Tensors:
         if settings.backend == "reference":

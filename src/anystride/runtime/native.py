@@ -11,30 +11,32 @@ from typing import Any
 import torch
 
 from anystride.core import internals
+from anystride.core.allocation import CPU, USE_HUGE_PAGES, huge_page_advice
 from anystride.core.plan import Buffer, Native, Plan
 from anystride.core.symbolic import sym_max
-from anystride.jit import Value, Var, View, cases, local, loop, threads, when
+from anystride.jit import Value, Var, View, cases, local, loop, threads, when, where
 from anystride.jit.foreign import builtin, call
 from anystride.jit.kernel import launch_natively
 from anystride.runtime import inputs
 from anystride.runtime.evaluator import END_NOTE, replay
 
-_SCRATCH, _RESULT, _COUNT, _STEPS = range(4)
+_SCRATCH, _RESULTS, _IS_TUPLE, _RESULT_COUNT, _COUNT, _STEPS = range(6)
 """The words that describe a plan. Each step has the fields of a `Native`."""
-_STEP_WORDS = 5
+_STEP_WORDS = 6
 
 
 def describe(plan: Plan, returned: object) -> int:
     """Add the words that `run` needs, and return their position. It is 0 if the plan needs Python."""
     steps = plan.natives
     made = [step.slot for step in steps if step.slot is not None]
-    whole = isinstance(returned, Buffer) and returned.whole and returned.slot in made
-    if len(steps) < len(plan.steps) or not whole or not threads.has_pool():
+    results: Any = returned if type(returned) is tuple else [returned]
+    whole = all(x is None or (isinstance(x, Buffer) and x.whole and x.slot in made) for x in results)
+    if len(steps) < len(plan.steps) or not whole or returned is None or plan.device != CPU or not threads.has_pool():
         return 0
-    assert isinstance(returned, Buffer)
-    scratch = sym_max(0, *[step.scratch for step in steps])
+    scratch = sym_max(0, 0, *[step.scratch for step in steps])
+    numbers = plan.place(*[-1 if x is None else made.index(x.slot) for x in results])
     words = [word for step in steps for word in _encoded(step)]
-    return plan.place(scratch, made.index(returned.slot), len(steps), *words)
+    return plan.place(scratch, numbers, type(returned) is tuple, len(results), len(steps), *words)
 
 
 def _encoded(step: Native) -> Sequence[int]:
@@ -56,6 +58,7 @@ def _run(bound: Value, arguments: View) -> Value:
     with cases() as case:
         with case(described.value == 0):
             result.value = rules.get(inputs.Rule.NONE)
+            call("Py_IncRef", result.value)
         with case():
             plan, allocated = frame.at(described.value), Var(True)
             for number in loop(0, plan.get(_COUNT)):
@@ -66,16 +69,31 @@ def _run(bound: Value, arguments: View) -> Value:
                     with kind():
                         allocated.value = _allocate(frame, step.at(1), rules, made)
             with when(allocated.value):
-                result.value = call("PyList_GetItem", made, plan.get(_RESULT))
-    call("Py_IncRef", result.value)
+                result.value = _returned(frame.at(plan.get(_RESULTS)), plan, rules, made)
     call("Py_DecRef", made)
     call("PyMem_Free", memory)
     return result.value
 
 
+def _returned(numbers: View, plan: View, rules: View, made: Value) -> Value:
+    """A new reference to one of the tensors that were made, or to a tuple of them and None."""
+    is_tuple, count, result = plan.get(_IS_TUPLE) != 0, plan.get(_RESULT_COUNT), Var(0)
+    with when(is_tuple):
+        result.value = call("PyTuple_New", count)
+    for position in loop(0, where(is_tuple & (result.value == 0), 0, count)):
+        item = Var(rules.get(inputs.Rule.NONE))
+        with when(numbers.get(position) >= 0):
+            item.value = call("PyList_GetItem", made, numbers.get(position))
+        call("Py_IncRef", item.value)
+        with when(is_tuple):
+            call("PyTuple_SetItem", result.value, position, item.value)
+        result.value = where(is_tuple, result.value, item.value)
+    return result.value
+
+
 def _allocate(frame: View, words: View, rules: View, made: Value) -> Value:
     """As the step of `Plan.empty`. If that raises, the exception is left set, and the answer is false."""
-    first, rank, address, dtype = map(words.get, range(4))
+    first, rank, address, dtype, huge_bytes = map(words.get, range(5))
     arguments = call("PyTuple_New", 3)
     for part in loop(0, 2):
         numbers = call("PyTuple_New", rank)
@@ -93,6 +111,9 @@ def _allocate(frame: View, words: View, rules: View, made: Value) -> Value:
             frame.at(address).address,
             returns=torch.int32,
         )
+        if USE_HUGE_PAGES is not None:
+            with when(huge_bytes > 0):
+                call("madvise", *huge_page_advice(frame.get(address), huge_bytes))
         call("PyList_Append", made, tensor)
         call("Py_DecRef", tensor)
     return tensor != 0

@@ -31,7 +31,7 @@ _MOST_BYTES = 24 << 20  # of traces, at which all are forgotten
 _BLANK, _EMPTY = array("q", [0]), Tree()
 _trees: dict[Hashable, Tree] = {}
 _lock = threading.RLock()
-_bytes = 0
+_arena, _bytes = allocation.tiles, 0
 traces = 0
 """How often a planning function has run."""
 
@@ -43,6 +43,8 @@ def forget() -> None:
     """Drop every trace."""
     global _bytes
     with _lock:
+        for tree in _trees.values():
+            tree.noted = False  # for the sites that still hold it
         _trees.clear()
         _short_site.cache_clear()
         _bytes = 0
@@ -60,7 +62,7 @@ class _Site:
     record: _Recorder
     settings: Any
     tree: Tree = _EMPTY
-    """For a shortcut, the one that it last found."""
+    """The one that it last found."""
 
 
 def _site(key: Hashable, numbers: Sequence[Any], record: _Recorder, settings: Any) -> _Site:
@@ -73,7 +75,11 @@ def _call(site: _Site, tensors: list[Any], plain: bool = False) -> Any:
 
     If they are to be `plain` and are not, nothing is run, and the result is None.
     """
-    tree = _trees.get(site.key, _EMPTY)
+    if (tree := site.tree).noted and not (tracing.active or process.forked):
+        result = native.runner()(tree.address, tree.capacity, site.packed, tensors, _arena.address, _arena.size)
+        if result is not None:
+            return result
+    tree, tensors = _trees.get(site.key, _EMPTY), tensors.copy()
     frame = _BLANK * tree.capacity
     end = finder(plain)(frame, tree.address, site.packed, tensors)
     if end == UNREADABLE:
@@ -84,7 +90,7 @@ def _call(site: _Site, tensors: list[Any], plain: bool = False) -> Any:
         tree = _traced(site, tensors)
         frame = _BLANK * tree.capacity
         end = finder(plain)(frame, tree.address, site.packed, tensors)
-    steps, records, returned = tree.leaves[end]
+    site.tree, (steps, records, returned) = tree, tree.leaves[end]
     for step in steps:
         step(frame, tensors)
     if tracing.active:
@@ -147,6 +153,7 @@ class Program(Generic[_Settings]):
         latest, its_machine, site = self._latest
         if settings is not latest or machine is not its_machine:
             _, _, site = self._latest = settings, machine, self._site(settings, machine)
+            site.tree = _trees.get(site.key, _EMPTY)
         return _call(site, list(tensors))
 
     def shortcut(self, settings_of: Callable[..., _Settings | None]) -> Callable[..., Any]:
@@ -157,8 +164,6 @@ class Program(Generic[_Settings]):
         is kept. The planning function checks the tensors. Either may give None too.
         """
 
-        arena = allocation.tiles
-
         def short(tensors: list[Any], backend: object, *options: Any) -> Any:
             if not is_plain_inference(tensors) or not backends.HAS_CPU_KERNELS:
                 return None
@@ -168,15 +173,7 @@ class Program(Generic[_Settings]):
                 site = _short_site(self, settings_of, selected(), backend, autocast, *options)
             except (TypeError, ValueError):  # The long way raises them, in its own order.
                 return None
-            if site is None:
-                return None
-            if (tree := site.tree).address and not (tracing.active or process.forked):
-                result = native.runner()(tree.address, tree.capacity, site.packed, tensors, arena.address, arena.size)
-                if result is not None:
-                    return result
-            result = _call(site, tensors.copy(), plain=True)
-            site.tree = _trees.get(site.key, _EMPTY)
-            return result
+            return site and _call(site, tensors, plain=True)
 
         return short
 

@@ -16,7 +16,6 @@ from anystride.jit import (
     Inputs,
     Int,
     Kernel,
-    Lines,
     MaybeOutput,
     Operand,
     Output,
@@ -32,10 +31,13 @@ from anystride.jit import (
     when,
     where,
 )
+from anystride.jit.function import current
 from anystride.jit.gemm import gemm_block
-from anystride.jit.microkernel import STRIP_ROWS
-from anystride.jit.packing import LeftTiles, left_block, loaded, reads_right_in_place
+from anystride.jit.microkernel import STRIP_ROWS, block_bytes
+from anystride.jit.packing import LeftTiles, fetch_strip, left_block, loaded, reads_right_in_place, writes_in_place
+from anystride.jit.parameters import Following
 from anystride.jit.routine import ArgumentType, ViewType, call_at
+from anystride.jit.streams import Streams
 from anystride.jit.target import Target
 
 
@@ -87,10 +89,18 @@ class _Epilogue:
     second_scalar: Float
 
 
+@dataclass(frozen=True, eq=False)
+class _Following:
+    left: Following
+    right: Following
+    result: Following
+
+
 def matrix_product(
     left: Input,
     right: Input,
     result: Output,
+    following: _Following,
     shape: _Shape,
     scratch: _Scratch,
     epilogue: _Epilogue,
@@ -104,21 +114,22 @@ def matrix_product(
     the right factor once, and then takes the left one in strips. A strip is finished as soon as its sums are whole.
     `gemv` is the address of that route's routine.
     """
-    dtype, paired = scratch.sums.dtype, route is Route.PAIRED
-    in_place = (epilogue.routine == 0) & result.needs_no_loading(dtype, shape.columns)
-    in_layer = (shape.depth + shape.block_depth - 1) // shape.block_depth
+    dtype, paired, packs = scratch.sums.dtype, route is Route.PAIRED, route in (Route.PLAIN, Route.PAIRED)
+    # GEMV adds to its sums so often that threads with neighbouring columns would take cache lines from each other.
+    in_place, streams = lift(False), Streams.idle()
+    if packs:
+        uncarried = shape.blocks <= shape.blocks_per_carry  # `carry` takes whole vectors.
+        in_place = result.needs_no_loading(dtype, shape.columns)
+        in_place |= uncarried & writes_in_place(result, scratch.sums, shape.columns)
+        in_place &= epilogue.routine == 0
     for number in loop(0, shape.blocks):
-        layer, front = number // in_layer, number % in_layer * shape.block_depth
-        depth, last = minimum(shape.block_depth, shape.depth - front), number + 1 == shape.blocks
-        strips, block = (
-            left.moved(layer * shape.left_step).at(0, 0, front),
-            right.moved(layer * shape.right_step).at(0, front),
-        )
-        if route in (Route.PLAIN, Route.PAIRED):
+        (strips, block, depth), last = _block(left, right, shape, number), number + 1 == shape.blocks
+        if packs:
             unpacked = reads_right_in_place(block, scratch.right, shape.rows, shape.columns, paired)
             panel = loaded(block, scratch.right, shape.items, depth, shape.columns, ~unpacked).unless(
                 unpacked, block.as_view(dtype)
             )
+            fetched = _fetch_following(streams, following, shape, last, dtype)
         for top in loop(0, shape.rows, STRIP_ROWS):
             height, strip = minimum(STRIP_ROWS, shape.rows - top), strips.at(0, top)
             held = scratch.sums.at(0, where(shape.blocks > 1, top, 0))
@@ -131,12 +142,12 @@ def matrix_product(
                     rows = scratch.left.by_rows.part(n)
                     call_at(gemv, sums.part(n), rows, block.part(n), height, shape.columns, depth, number > 0)
             else:
-                factor, streamed = left_block(strip, scratch.left, shape.items, height, depth, paired)
-                below = where(streamed, 0, minimum(STRIP_ROWS, shape.rows - top - height))
+                sizes = height, shape.columns, depth
+                factor, streamed = left_block(strip, scratch.left, shape.items, *sizes, paired)
+                with when(~fetched & ~streamed):
+                    fetch_strip(streams, strip.at(0, height), shape.items, shape.rows - top - height, depth)
                 for n in loop(0, shape.items):
-                    upcoming = Lines.of(strip.at(n, height), lift(0), lift(1), below, depth)
-                    views, sizes = (sums.part(n), factor.part(n), panel.part(n)), (height, shape.columns, depth)
-                    gemm_block(*views, *sizes, number > 0, upcoming, paired=paired, streams=True)
+                    gemm_block(sums.part(n), factor.part(n), panel.part(n), *sizes, number > 0, streams, paired=paired)
             for n in loop(0, shape.items):
                 total = scratch.total.part(n).at(top)
                 carry(sums.part(n), total, height, shape.columns, number + 1, last, shape.blocks_per_carry)
@@ -145,6 +156,25 @@ def matrix_product(
 
 
 KERNELS = {route: Kernel(matrix_product, route=route) for route in Route}
+
+
+def _block(left: Operand, right: Operand, shape: _Shape, number: Value) -> tuple[Operand, Operand, Value]:
+    """The factors from the start of this block of K, and its depth."""
+    in_layer = (shape.depth + shape.block_depth - 1) // shape.block_depth
+    layer, front = number // in_layer, number % in_layer * shape.block_depth
+    left, right = left.moved(layer * shape.left_step), right.moved(layer * shape.right_step)
+    return left.at(0, 0, front), right.at(0, front), minimum(shape.block_depth, shape.depth - front)
+
+
+def _fetch_following(streams: Streams, following: _Following, shape: _Shape, last: Value, dtype: torch.dtype) -> Value:
+    """Start fetching the next program's operands, if they fit in the cache beside this one's. Say whether they do."""
+    elements = shape.items * shape.rows * (shape.block_depth + shape.columns)
+    fetches = last & following.left.present & (elements * dtype.itemsize <= block_bytes(current().target) // 2)
+    with when(fetches):
+        streams.start(0, following.left, shape.items, shape.rows, shape.block_depth)
+        streams.start(1, following.right, shape.items, shape.block_depth, shape.columns)
+        streams.start(2, following.result, shape.items, shape.rows, shape.columns)
+    return fetches
 
 
 def _finish(

@@ -16,15 +16,17 @@ from anystride.core.division import ceil_div, piece_size, threads_for
 from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_max, sym_min
 from anystride.jit import Grid, Scratch, gemv
+from anystride.jit.gemm import DEPTH
 from anystride.jit.kernel import slice_work
-from anystride.jit.microkernel import STRIP_ROWS, TILE_ROWS, Microkernel, block_bytes, panel_columns
-from anystride.jit.packing import NEAR, LeftTiles
+from anystride.jit.microkernel import NEAR, STRIP_ROWS, Microkernel, block_bytes, block_tile
+from anystride.jit.packing import SMALL, LeftTiles
 from anystride.jit.parameters import Paired
 from anystride.jit.target import selected
 
 _GEMV_DEPTHS = {True: 4096, False: 256}  # of a block, by whether the matrix is dense along K
 _GEMV_RUN, _GEMV_SUMS = 16384, 128 << 10  # the most bytes of a matrix's row that a tile reads, and of the tile's sums
-_FEW_ROWS = 16
+_FEW_ROWS, _FEW_ELEMENTS = 16, 1 << 16  # of a thin factor, and of a matrix that the caches hold
+_LATENCY = 10  # of a register tile's round, in multiply-adds: its sums wait for each other, or its loads do
 LONGEST_UNSPLIT, _LONGEST, _TILE_RESULTS = 1 << 14, 1 << 22, 4096
 _BLOCKS_PER_CARRY = 8  # Each may add to its sums many times.
 _FEWEST_WORDS, _MOST_WORDS, _DEPTH_MULTIPLE = 96, 1024, 32  # along K, of a block
@@ -32,6 +34,7 @@ _MANY_TILES = 8  # for each thread, from which an odd one out does not matter
 _TALL = 3  # times its width, from which a tile is better cut across
 _SUMS_BYTES = 1 << 20
 _GROUP_BYTES = 96 << 10  # of small items that are loaded and stored together
+_LONG_RUN = 256  # elements
 _ELEMENT_WORK = 8  # multiply-adds that take as long as moving an element
 
 
@@ -133,10 +136,12 @@ def can_pair(factors: Sequence[Buffer], dtype: torch.dtype, rounds: bool) -> boo
 def choose_route(problem: Matrices, dtype: torch.dtype, paired: bool) -> tuple[Matrices, Route]:
     if sym_min(problem.rows.size, problem.columns.size) <= _FEW_ROWS:
         thin, lanes = problem.T if problem.columns.size < problem.rows.size else problem, selected().lanes(dtype)
+        rows, columns, depth = thin.rows.size, thin.columns.size, thin.depth.size
         if thin.along_k:  # Each sum ends across the lanes, which a short one does not repay.
-            fits = thin.rows.size <= max(lanes // 2, 4) and thin.depth.size >= lanes * (1 + thin.rows.size)
+            fits = rows <= max(lanes // (1 + paired), 4) and depth >= lanes * (1 + rows)
         else:
-            fits = thin.columns.strides[SECOND] == 1 and thin.columns.size >= 4 * lanes * sym_min(thin.rows.size, 4)
+            dense = thin.columns.strides[SECOND] == 1 and columns >= 4 * lanes * sym_min(rows, 4)
+            fits = dense and (rows <= 4 or columns * depth > _FEW_ELEMENTS)
         if fits and not thin.tensors[SECOND].negated:
             return thin, Route.GEMV
     route = Route.PAIRED if paired else Route.PLAIN
@@ -144,20 +149,25 @@ def choose_route(problem: Matrices, dtype: torch.dtype, paired: bool) -> tuple[M
     return transposed if _cycles(transposed, route, dtype) < _cycles(problem, route, dtype) else problem, route
 
 
+def _left_in_place(problem: Matrices, route: Route, dtype: torch.dtype) -> bool:
+    stored, stride = problem.tensors[FIRST].dtype, problem.depth.strides[FIRST]
+    if route is Route.PAIRED:
+        return stored == torch.bfloat16 and stride == 1
+    return stored == dtype and stride * dtype.itemsize <= sym_max(NEAR, SMALL // problem.depth.size)
+
+
 def _cycles(problem: Matrices, route: Route, dtype: torch.dtype) -> int:
     """A rough count for one item, good only for comparing a product with its transpose."""
     rows, columns, depth, lanes = problem.rows, problem.columns, problem.depth, selected().lanes(dtype)
-    left, paired = problem.tensors[FIRST], route is Route.PAIRED
+    paired = route is Route.PAIRED
     words, vectors = ceil_div(depth.size, 1 + paired), ceil_div(columns.size, lanes)
-    if paired:
-        in_place = left.dtype == torch.bfloat16 and depth.strides[FIRST] == 1
-    else:
-        in_place = left.dtype == dtype and depth.strides[FIRST] * dtype.itemsize <= NEAR
-    of_left = 0 if in_place else 4 if depth.strides[FIRST] == 1 else 10
-    of_right = 8 if columns.strides[SECOND] == 1 else 14
-    of_result = 2 if columns.strides[RESULT] == 1 else 16
+    of_left = 0 if _left_in_place(problem, route, dtype) else 4 if depth.strides[FIRST] == 1 else 10
+    of_right = 8 if columns.strides[SECOND] == 1 else 12
+    of_result = 2 if columns.strides[RESULT] == 1 else 32
     packing = words * (vectors * of_right + ceil_div(rows.size, lanes) * of_left * ceil_div(vectors, 16))
-    return rows.size * vectors * (words + of_result) + packing
+    # A register tile takes at least a multiply-add's latency for each term.
+    products = sym_max(rows.size * vectors, _LATENCY * ceil_div(rows.size, block_tile(selected(), dtype)[0]))
+    return products * words + rows.size * vectors * of_result + packing
 
 
 def _blocks(problem: Matrices, route: Route, dtype: torch.dtype) -> tuple[int, int]:
@@ -169,8 +179,10 @@ def _blocks(problem: Matrices, route: Route, dtype: torch.dtype) -> tuple[int, i
         return sym_min(depth, _GEMV_DEPTHS[problem.along_k]), most_columns
     # With few columns a block may be deeper, so that rows of the left factor are read from end to end.
     deeper = sym_min(_MOST_WORDS, block_bytes(target) // (problem.columns.size * itemsize))
-    blocks = ceil_div(depth, sym_max(Microkernel.of(target).depth, deeper) * per_word)
-    block_depth, panel = piece_size(depth, blocks, _DEPTH_MULTIPLE), panel_columns(target, dtype)
+    # The left factor is packed again for each block of columns, so if it is packed at all, they are shallow and wide.
+    least = Microkernel.of(target).depth if _left_in_place(problem, route, dtype) else DEPTH
+    blocks = ceil_div(depth, sym_max(least, deeper) * per_word)
+    block_depth, panel = piece_size(depth, blocks, _DEPTH_MULTIPLE), block_tile(target, dtype)[1]
     column_bytes = sym_max(ceil_div(block_depth, per_word), _FEWEST_WORDS) * itemsize
     return block_depth, sym_max(block_bytes(target) // column_bytes // panel, 1) * panel
 
@@ -179,26 +191,35 @@ def choose_tiling(problem: Matrices, route: Route, dtype: torch.dtype, most_thre
     rows, columns, terms = problem.rows.size, problem.columns.size, problem.depth.size * problem.layers.size
     inner, batch = problem.batch[0].size if problem.batch else 1, extent(problem.batch)
     threads = threads_for(batch * _work(rows, columns, terms), most_threads)
-    depth, most_columns = _blocks(problem, route, dtype)
+    (depth, most_columns), (tile_rows, tile_columns) = _blocks(problem, route, dtype), block_tile(selected(), dtype)
     column_tiles = ceil_div(columns, most_columns)
     width = ceil_div(columns, column_tiles)
     most_rows = sym_min(_SUMS_BYTES // (width * dtype.itemsize), slice_work(dtype) // (width * terms))
-    row_tiles = ceil_div(rows, sym_max(most_rows, TILE_ROWS))
+    row_tiles = ceil_div(rows, sym_max(most_rows, tile_rows))
 
     # Threads finish together if the tiles divide evenly among them. Cutting rows repeats the right factor's packing.
     tiles = batch * row_tiles * column_tiles
     if tiles < _MANY_TILES * threads and tiles % threads:
-        wide = width >= 2 * panel_columns(selected(), dtype) and _TALL * width >= ceil_div(rows, row_tiles)
+        wide = width >= 2 * tile_columns and _TALL * width >= ceil_div(rows, row_tiles)
         if wide or rows <= _FEW_ROWS:
             column_tiles = _filling(column_tiles, batch * row_tiles, threads)
         else:
             row_tiles = _filling(row_tiles, batch * column_tiles, threads)
-    width, height = piece_size(columns, column_tiles, selected().lanes(dtype)), piece_size(rows, row_tiles, TILE_ROWS)
+    width, height = piece_size(columns, column_tiles, selected().lanes(dtype)), piece_size(rows, row_tiles, tile_rows)
 
     # Small items go together. Those that share their right factor then share its packing too.
     own_right = depth * width * sym_min(problem.batch[0].strides[SECOND], 1) if problem.batch else 0
-    fitting = _GROUP_BYTES // ((height * depth + own_right + height * width) * dtype.itemsize)
+    fitting = _group_bytes(problem) // ((height * depth + own_right + height * width) * dtype.itemsize)
     return Tiling(sym_max(1, sym_min(inner, fitting, batch // (2 * threads))), height, width, depth, threads)
+
+
+def _group_bytes(problem: Matrices) -> int:
+    """Items that lie between each other's rows are read in longer runs, the more of them go together."""
+    for tensor in range(RESULT + 1) if problem.batch else ():
+        outermost = sym_max(*[x.strides[tensor] for x in (problem.rows, problem.columns, problem.depth)])
+        if 0 < problem.batch[0].strides[tensor] < sym_min(outermost, _LONG_RUN):
+            return block_bytes(selected()) // 2
+    return _GROUP_BYTES
 
 
 def _filling(pieces: int, others: int, threads: int) -> int:
@@ -215,7 +236,7 @@ def _launch(
     plan: Plan, problem: Matrices, route: Route, dtype: torch.dtype, epilogue: Epilogue | None, gemv_routine: int = 0
 ) -> None:
     tiling = choose_tiling(problem, route, dtype, plan.threads)
-    grid, (inner, *outer) = Grid(), problem.batch or [Axis(1, (0,) * len(problem.tensors))]
+    grid, (inner, *outer) = Grid(even=True), problem.batch or [Axis(1, (0,) * len(problem.tensors))]
     corner = [(axis, grid.axis(axis.size)) for axis in reversed(outer)]
     extents = []
     for axis, block in ((inner, tiling.items), (problem.columns, tiling.columns), (problem.rows, tiling.rows)):
@@ -245,6 +266,7 @@ def _launch(
         left=left,
         right=right,
         result=result,
+        following=dict(zip(("left", "right", "result"), (*factors, result), strict=True)),
         gemv=gemv_routine,
         shape={
             **dict(zip(("items", "columns", "rows"), extents, strict=True)),

@@ -38,7 +38,7 @@ from anystride.jit import (
     when,
     where,
 )
-from anystride.jit.kernel import MAX_AXES
+from anystride.jit.parameters import MAX_AXES
 
 _STRIP = 96  # rows of the left tile that stay in the second-level cache while the right tile passes
 

@@ -10,7 +10,6 @@ from anystride.jit import (
     Flag,
     Int,
     Kernel,
-    Lines,
     MaybeInput,
     Operand,
     Output,
@@ -31,8 +30,9 @@ from anystride.jit import (
 )
 from anystride.jit.gemm import DEPTH, gemm_block
 from anystride.jit.microkernel import STRIP_ROWS, TILE_ROWS
-from anystride.jit.packing import LeftTiles, left_block, reads_right_in_place
+from anystride.jit.packing import LeftTiles, fetch_strip, left_block, reads_right_in_place
 from anystride.jit.routine import call_at
+from anystride.jit.streams import Streams
 from anystride.jit.views import fence
 from anystride.ragged.cpu.components import Components, K, M, N, Status, Stretch, Word, blocks_in, cost_per_term
 
@@ -95,6 +95,10 @@ class _Gemv:
     left: MaybeInput
     tile: Tile
 
+    def takes(self, part: "_Part") -> Value:
+        """Its sums then stay in scratch. It adds to them so often that threads would contend for the result's lines."""
+        return (self.routine != 0) & (part.rows <= GEMV_ROWS)
+
 
 @dataclass(frozen=True, eq=False)
 class _Part:
@@ -148,7 +152,7 @@ def grouped_gemm(
         is_split, slot = part.parts > 1, Var(0)
         with when(is_split):
             slot.value = (part.position + part.number * part.spacing) // split_id
-        in_place = ~is_split & result.needs_no_loading(sums.dtype, part.columns)
+        in_place = ~is_split & ~gemv.takes(part) & result.needs_no_loading(sums.dtype, part.columns)
         out = sums.at(held.value).unless(in_place, result.as_view(sums.dtype)).unless(is_split, partials.at(slot.value))
         adds = tensors.addend.present & (part.number == 0)
         with when(adds):
@@ -233,8 +237,8 @@ def _accumulate(
 ) -> None:
     """Sum the part's blocks of K. A panel of the right factor stays in the cache while strips of the left pass it."""
     terms = Stretch(components.before(part.component), components.before(part.stop)).part(part.number, part.parts)
-    added, thin = Var(0), (gemv.routine != 0) & (part.rows <= GEMV_ROWS)
-    block = where(thin, GEMV_DEPTH, DEPTH * (1 + packer.paired))
+    added, thin = Var(0), gemv.takes(part)
+    block, streams = where(thin, GEMV_DEPTH, DEPTH * (1 + packer.paired)), Streams.idle()
     for component in terms.components(components, part.component, part.stop):
         row, k = components.row(component), components.size(component, K)
         blocks = where(tensors.left.present, blocks_in(k, block), 0)
@@ -263,19 +267,16 @@ def _accumulate(
                 with case():
                     panel = packer.right(right, component, front, depth, k, part)
                     for top in loop(0, part.rows, STRIP_ROWS):
-                        height, below = (
-                            minimum(STRIP_ROWS, part.rows - top),
-                            components.size(component, M) - part.top - top,
-                        )
-                        strip, streamed = packer.left(left.at(0, top), height, depth)
-                        rest = left.at(0, top + height), below - height, where(streamed, 0, depth)
-                        upcoming, sizes = (
-                            _upcoming(*rest, ahead, first_rows, part.columns),
+                        height = minimum(STRIP_ROWS, part.rows - top)
+                        sizes, below = (
                             (height, part.columns, depth),
+                            components.size(component, M) - part.top - top - height,
                         )
-                        gemm_block(
-                            out.at(top), strip, panel, *sizes, started, upcoming, paired=packer.paired, streams=True
-                        )
+                        strip, streamed = packer.left(left.at(0, top), *sizes)
+                        fetch_strip(streams, left.at(0, top + height), 1, where(streamed, 0, below), depth)
+                        with when(below <= 0):
+                            streams.start(1, ahead, 1, first_rows, part.columns)
+                        gemm_block(out.at(top), strip, panel, *sizes, started, streams, paired=packer.paired)
             added.value += 1
             carry(out, total, part.rows, part.columns, added.value, False)
     carry(out, total, part.rows, part.columns, added.value + 1, True)
@@ -329,14 +330,6 @@ class _Packer:
                 noted.value = number
         return self._panels.right.at(member, front - first).unless(in_place, block.as_view(self._dtype)).part(0)
 
-    def left(self, block: Operand, rows: Value, depth: Value) -> tuple[View, Value]:
-        view, in_place = left_block(block, self._panels.left, 1, rows, depth, self.paired)
+    def left(self, block: Operand, rows: Value, columns: Value, depth: Value) -> tuple[View, Value]:
+        view, in_place = left_block(block, self._panels.left, 1, rows, columns, depth, self.paired)
         return view.part(0), in_place
-
-
-def _upcoming(strip: Operand, rows: Value, depth: Value, right: Operand, right_rows: Value, columns: Value) -> Lines:
-    """The next strip of the left factor; or after the last, the start of the next component's right one."""
-    ahead = Lines.of(strip, lift(0), lift(1), minimum(rows, STRIP_ROWS), depth)
-    beyond, last = Lines.of(right, lift(0), lift(1), right_rows, columns), rows <= 0
-    runs, length = where(last, beyond.runs, ahead.runs), where(last, beyond.length, ahead.length)
-    return Lines(ahead.memory.unless(last, beyond.memory), runs, length)
