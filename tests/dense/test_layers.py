@@ -47,6 +47,14 @@ def test_activations_of_extreme_numbers(activation):
     assert anystride.linear(torch.tensor([torch.nan]), torch.ones(1, 1), activation=activation).isnan()
 
 
+def test_gelu_keeps_its_digits_in_the_tail():
+    x = torch.linspace(-12, 8, 20_001)
+    found = anystride.linear(torch.ones(1), x[:, None], activation="gelu").double()
+    exact = x.double() * torch.special.erfc(x.double() * -(0.5**0.5)) / 2
+    assert ((found - exact).abs() <= 2e-7 * x.abs()).all()
+    torch.testing.assert_close(found[x > -4], exact[x > -4], rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("dtype", FLOATING[1:])
 def test_every_dtype(dtype):
     linear("gelu", workspace=10**6).verify(linear_operands((50,), 35, 66, dtype))

@@ -17,7 +17,7 @@ def _gelu_tanh(x: Node) -> Node:
 
 ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "relu": lambda x: select(apply("at_most", x, 0), 0, x),
-    "gelu": lambda x: x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1),
+    "gelu": lambda x: x * apply("normal_cdf", x),
     "gelu_tanh": _gelu_tanh,
     "silu": lambda x: x * apply("sigmoid", x),
     "sigmoid": lambda x: apply("sigmoid", x),

@@ -132,6 +132,13 @@ FUNCTIONS: dict[str, Function] = {
         45,
         (lambda g, _, x: g * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x)),),
     ),
+    "normal_cdf": Function(
+        torch.special.ndtr,
+        transcendental.normal_cdf,
+        "0.5 * tl.erf({0} * 0.7071067811865476) + 0.5",
+        25,
+        (lambda g, _, x: g * (1 / math.sqrt(2 * math.pi)) * apply("exp", x * x * -0.5),),
+    ),
     "floor": Function(torch.floor, transcendental.floor, "tl.floor({0})", 8),
     "round": Function(torch.round, transcendental.rint, "libdevice.rint({0})", 6),
     "inverse_binade": Function(_inverse_binade, transcendental.inverse_binade, "inverse_binade({0})", 5),

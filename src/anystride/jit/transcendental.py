@@ -14,7 +14,7 @@ import torch
 from numpy.polynomial import Chebyshev, Polynomial
 
 from anystride.jit.control import Var, loop, when
-from anystride.jit.elementary import FORMATS, coefficients_of_exp2, sqrt
+from anystride.jit.elementary import FORMATS, coefficients_of_exp2, exp_nonpositive, sqrt
 from anystride.jit.foreign import call
 from anystride.jit.function import current
 from anystride.jit.values import Number, Value, any_lane, clamp, constant, lift, maximum, minimum, where
@@ -185,6 +185,22 @@ def erf(x: Value) -> Value:
     near, size = x * _horner(x * x, _economised(taylor, 1.0, _by_type(x, 7, 13))), minimum(6, absolute(x))
     far = 1 - exp(-size * size) * _horner(2.4 / size - 1.4, _scaled_erfc(_by_type(x, 8, 24)))
     return where(size < 1, near, _flipped(far, _sign_bit(x)))
+
+
+@functools.cache
+def _log_scaled_tail() -> list[float]:
+    """log Φ(-t) + t² / 2 for t from 0 to 6, fitted most closely where Φ(-t) is large."""
+    t = numpy.linspace(0, 6, 400)
+    tail = numpy.vectorize(math.erfc)(t * math.sqrt(0.5)) / 2
+    return [float(x) for x in Polynomial.fit(t, numpy.log(tail) + t * t / 2, 9, w=tail**0.75).convert().coef]
+
+
+def normal_cdf(x: Value) -> Value:
+    """Φ(x), to a few units in the last place of 1. In float32 it is cheaper than `erf`, and does not cancel."""
+    if x.dtype == torch.float64:
+        return 0.5 * erf(x * math.sqrt(0.5)) + 0.5
+    tail = exp_nonpositive(_horner(minimum(6, absolute(x)), _log_scaled_tail()) - 0.5 * x * x)
+    return where(x < 0, tail, 1 - tail)
 
 
 def power(x: Value, y: Value) -> Value:

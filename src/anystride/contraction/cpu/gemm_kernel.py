@@ -40,6 +40,8 @@ from anystride.jit.routine import ArgumentType, ViewType, call_at
 from anystride.jit.streams import Streams
 from anystride.jit.target import Target
 
+_SIDE_BY_SIDE = 4
+
 
 class Route(enum.Enum):
     PLAIN = "plain"
@@ -146,6 +148,8 @@ def matrix_product(
                 factor, streamed = left_block(strip, scratch.left, shape.items, *sizes, paired)
                 with when(~fetched & ~streamed):
                     fetch_strip(streams, strip.at(0, height), shape.items, shape.rows - top - height, depth)
+                with when(~fetched & last & ~in_place):
+                    streams.start(2, result.at(0, top), shape.items, height, shape.columns)
                 for n in loop(0, shape.items):
                     gemm_block(sums.part(n), factor.part(n), panel.part(n), *sizes, number > 0, streams, paired=paired)
             for n in loop(0, shape.items):
@@ -197,12 +201,16 @@ def _finish(
 
 @Routine
 def _apply(sums: View, extras: View, rows: Value, columns: Value, *scalars: Value, text: str, inputs: int) -> None:
+    """A function is one long chain of dependent instructions, so several vectors go through it side by side."""
+    wide = _SIDE_BY_SIDE * sums.lanes
+    whole = columns & -wide
     for r in loop(0, rows):
-        for c in loop(0, columns, sums.lanes):
-            leaves = [sums[r, c], *[extras[n, r, c] for n in range(inputs)], *[x.splat(sums.lanes) for x in scalars]]
-            sums[r, c], *others = [evaluate(root, leaves) for root in from_text(text)]
-            for n, value in enumerate(others):
-                extras[n, r, c] = value
+        places = [sums.part(r), *[extras.part(n).part(r) for n in range(max(inputs, len(from_text(text)) - 1))]]
+        for start, stop, lanes in ((lift(0), whole, wide), (whole, columns, sums.lanes)):
+            for c in loop(start, stop, lanes):
+                leaves = [x.at(c).read(lanes) for x in places[: 1 + inputs]] + [x.splat(lanes) for x in scalars]
+                for place, value in zip(places, [evaluate(root, leaves) for root in from_text(text)], strict=False):
+                    place.at(c).write(value)
 
 
 @functools.cache
