@@ -1,6 +1,7 @@
 """Tiny random models of transformers, patched, against their unpatched selves."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -178,3 +179,42 @@ def test_the_trainer(tmp_path):
             transformers.Trainer(model, arguments, train_dataset=rows).train()
     assert "gated_mlp_backward" in {x.op for x in launches}
     assert_close(ours.state_dict(), stock.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def _llama():
+    config = transformers.LlamaConfig(
+        hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2, vocab_size=50
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+@pytest.mark.parametrize("kind", ["mlp", "norm", "conv1d", "gelu", "encoder", "attention"])
+@pytest.mark.parametrize("first", [False, True])
+def test_a_class_whose_forward_is_replaced_is_obeyed(kind, first, monkeypatch):
+    layer = _llama().model.layers[0]
+    module = {
+        "mlp": layer.mlp,
+        "norm": layer.input_layernorm,
+        "conv1d": transformers.pytorch_utils.Conv1D(16, 16),
+        "gelu": transformers.activations.NewGELUActivation(),
+        "encoder": torch.nn.TransformerEncoderLayer(16, 2, 8, dropout=0),
+        "attention": torch.nn.MultiheadAttention(16, 2),
+    }[kind]
+    original, inputs = type(module).forward, [torch.randn(5, 3, 16)] * (3 if kind == "attention" else 1)
+    anystride.patch(copy.deepcopy(module) if first else module)
+    monkeypatch.setattr(type(module), "forward", functools.wraps(original)(lambda *_, **__: "replaced"))
+    anystride.patch(module)
+    assert module(*inputs) == "replaced"
+
+
+@pytest.mark.parametrize("lora_first", [False, True])
+def test_mlps_beneath_lora_are_patched_and_restored(lora_first):
+    model, peft = _llama(), pytest.importorskip("peft")
+    if not lora_first:
+        anystride.patch(model)
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    assert "gated_mlp" in anystride.patch(wrapped).replaced.values()
+    anystride.unpatch(wrapped)
+    with anystride.trace() as launches:
+        wrapped.merge_and_unload()(torch.tensor([[1, 2, 3]]))
+    assert not launches

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as stock
 
 import anystride
 from anystride import scaled_dot_product_attention as attention
+from anystride.core import allocation
 from anystride.core.layouts import dense
 from anystride.jit import target as targets
 from anystride.runtime import Program, program
@@ -113,12 +114,14 @@ def test_no_reference_is_leaked_or_lost():
     assert list(map(sys.getrefcount, watched)) == before and sys.getallocatedblocks() < blocks + 500
 
 
-def test_a_tuple_of_results_is_freed():
+def test_a_tuple_of_results_is_freed(in_python):
     tensors = [torch.randn(3)]
     pair = Program(lambda plan, given, _: (plan.empty(dense(given[0].shape, torch.float32)), None))
+    allocation.tiles.reserve(0)
     pair(tensors)
+    in_python.clear()
     made, nothing = pair(tensors)
-    assert made.shape == (3,) and nothing is None
+    assert made.shape == (3,) and nothing is None and not in_python
     watched = weakref.ref(made)
     del made
     assert watched() is None

@@ -5,18 +5,19 @@ product, it is a chain or a gated MLP. Whether the children can be fused is deci
 may be wrapped or hooked at any time.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from anystride import routing
-from anystride.compat._rows import Left, Row, is_pristine, library_of, replacing
+from anystride.compat._rows import Left, Row, has_stock_forward, is_pristine, library_of, replacing
 from anystride.compat._torch import is_linear, linear_of
 from anystride.core import internals, tracing
 from anystride.core.operators import evaluated_while_compiling
 
-_UNFUSED = "a child has a hook or a wrapper, or is of a kind that cannot be fused"
+_UNFUSED = "it is called with keywords, its forward is replaced, or a child has a hook or a wrapper or cannot be fused"
 _ACTIVATIONS = {
     "torch.ReLU": "relu",
     "torch.SiLU": "silu",
@@ -78,21 +79,21 @@ class _Parent:
         raise TypeError
 
 
-_structures: dict[type, Any] = {}
-
-
 @evaluated_while_compiling
 def _structure_of(kind: Any) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
-    if kind not in _structures:
-        _structures[kind], parent = None, _Parent()
-        try:
-            chain, gated = kind.forward(parent, _Value(_Structure(()))).structure
-        except Exception:  # It does something else, which the stand-ins cannot.
-            return None
-        # A child that was looked at and not called may have decided a branch.
-        if kind.forward.__code__.co_argcount == 2 and sorted(parent.asked) == sorted((*chain, *gated)):
-            _structures[kind] = chain, gated
-    return _structures[kind]  # type: ignore[no-any-return]
+    return _traced(kind.forward) if has_stock_forward(kind) else None
+
+
+@functools.cache
+def _traced(forward: Any) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
+    parent = _Parent()
+    try:
+        chain, gated = forward(parent, _Value(_Structure(()))).structure
+    except Exception:  # It does something else, which the stand-ins cannot.
+        return None
+    # A child that was looked at and not called may have decided a branch.
+    plain = forward.__code__.co_argcount == 2 and sorted(parent.asked) == sorted((*chain, *gated))
+    return (chain, gated) if plain else None
 
 
 def _activation(module: Any) -> str | None:
@@ -160,7 +161,7 @@ def _check_gated(module: Any) -> None:
 def rows_for(library: str) -> list[Row]:
     def structure(module: Any) -> Any:
         """Only the library's own code is run on stand-ins, and only that of a module with a linear layer."""
-        has_linear = any(isinstance(x, nn.Linear) for x in module.children())
+        has_linear = any(isinstance(x, nn.Linear) for x in module.modules())
         return has_linear and library_of(type(module).forward) == library and _structure_of(type(module))
 
     def is_chain(module: Any) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch.nn import Module
 
-from anystride.compat._rows import Left, Row, library_of
+from anystride.compat._rows import Left, Row, library_of, restore
 
 _TABLES = {"transformers": "_transformers.rows", "timm": "_timm", "diffusers": "_diffusers", "torch": "_torch"}
 """The module with each library's `ROWS`."""
@@ -57,7 +57,10 @@ def patch(model: Module) -> Report:
 def unpatch(model: Module) -> None:
     """Undo `patch`."""
     for _, module, row in _known(model):
-        row.undo(module)
+        if row.undo:
+            row.undo(module)
+    for module in model.modules():  # A module may have changed since, so that no row knows it.
+        restore(module)
 
 
 def _known(model: Module) -> list[tuple[str, Module, Row]]:

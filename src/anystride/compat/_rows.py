@@ -12,6 +12,7 @@ from typing import Any
 from torch.nn import Module
 
 from anystride.core import internals
+from anystride.core.operators import evaluated_while_compiling
 
 _forwards: list[Callable[..., Any]] = []
 """All of ours. `torch.compile` cannot tell a `Method` from any other partial function."""
@@ -26,12 +27,25 @@ class Row:
     knows: Callable[[Module], bool]
     apply: Callable[[Any], str]
     """Returns what the module now runs, or raises `Left`."""
-    undo: Callable[[Any], object]
+    undo: Callable[[Any], object] | None = None
+    """For a change other than to the module's `forward`."""
 
 
 def library_of(x: Any) -> str:
-    """The package that defines a class or a function."""
-    return str(getattr(x, "__module__", "")).partition(".")[0]
+    """The package that defines a class or a function. A wrapper can claim a `__module__`, but not the globals."""
+    module = x.__globals__.get("__name__") if isinstance(x, types.FunctionType) else getattr(x, "__module__", "")
+    return str(module).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_stock(forward: Any) -> bool:
+    return library_of(forward) in ("torch", "transformers", "timm", "diffusers")
+
+
+@evaluated_while_compiling
+def has_stock_forward(kind: type[Module]) -> bool:
+    """Whether a class's `forward` is a library's own. Users replace it at any time, so this is asked on every call."""
+    return _is_stock(kind.forward)
 
 
 class _Later:
@@ -58,7 +72,7 @@ class Method(functools.partial):  # type: ignore[type-arg]
 
     def __reduce__(self) -> Any:
         (module,) = self.args
-        helpers = {_replicate: getattr(Module, internals.REPLICATE), _restore: functools.partial(typing.cast, Module)}
+        helpers = {_replicate: getattr(Module, internals.REPLICATE), restore: functools.partial(typing.cast, Module)}
         stock = helpers.get(self.func, type(module).forward)
         return ours_or(Method, functools.partial), (ours_or(self.func, stock), module)
 
@@ -69,10 +83,10 @@ class Method(functools.partial):  # type: ignore[type-arg]
 def _replicate(module: Module) -> Module:
     """`DataParallel` copies a module's attributes, and ours would still be bound to the original."""
     replica: Module = getattr(type(module), internals.REPLICATE)(module)
-    return _restore(replica)
+    return restore(replica)
 
 
-def _restore(module: Module) -> Module:
+def restore(module: Module) -> Module:
     """Another library may have wrapped our `forward` since, and keep it under a name of its own."""
     for name in [name for name, x in vars(module).items() if isinstance(x, Method)]:
         if name == "forward" or name in _HELPERS:
@@ -82,7 +96,7 @@ def _restore(module: Module) -> Module:
     return module
 
 
-_HELPERS = {internals.REPLICATE: _replicate, "__prepare_scriptable__": _restore}
+_HELPERS = {internals.REPLICATE: _replicate, "__prepare_scriptable__": restore}
 """The other methods that a patched module gets. TorchScript compiles only a class's own `forward`."""
 
 
@@ -100,22 +114,21 @@ def replacing(
         return what
 
     _forwards.append(forward)
-    return Row(knows, apply, _restore)
+    return Row(knows, apply)
 
 
 def defines_forward(base: type[Module]) -> Callable[[Module], None]:
     """A check that no subclass has overridden it."""
 
     def check(module: Module) -> None:
-        if type(module).forward is not base.forward:
+        if type(module).forward is not base.forward or not has_stock_forward(base):
             raise Left("its class has its own forward")
 
     return check
 
 
 def is_pristine(module: Module) -> bool:
-    """Whether calling it runs nothing but its class's `forward`, or ours. A parent may then do its work for it."""
+    """Whether calling it runs nothing but its library's `forward`, or ours. A parent may then do its work for it."""
     own = module.__dict__.get("forward")
-    return (own is None or (isinstance(own, functools.partial) and own.func in _forwards)) and not internals.has_hooks(
-        module
-    )
+    ours = own is None or (isinstance(own, functools.partial) and own.func in _forwards)
+    return ours and has_stock_forward(type(module)) and not internals.has_hooks(module)

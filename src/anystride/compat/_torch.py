@@ -9,15 +9,14 @@ from torch.nn import functional
 
 from anystride import routing
 from anystride.attention.api import scaled_dot_product_attention
-from anystride.compat._rows import Left, defines_forward, is_pristine, replacing
+from anystride.compat._rows import Left, defines_forward, has_stock_forward, is_pristine, replacing
 from anystride.core import internals, tracing
 from anystride.dense import api as dense
 
-_LINEAR_FORWARD = nn.Linear.forward
-
 
 def linear(module: Any, input: Tensor) -> Tensor:
-    result = linear_of(module, input, None) if type(module).forward is _LINEAR_FORWARD else None
+    stock = type(module).forward is nn.Linear.forward and has_stock_forward(nn.Linear)
+    result = linear_of(module, input, None) if stock else None
     return type(module).forward(module, input) if result is None else result
 
 
@@ -32,7 +31,7 @@ def linear_of(module: Any, input: Tensor, activation: str | None, transposed: bo
 
 
 def is_linear(module: Any) -> bool:
-    return isinstance(module, nn.Linear) and type(module).forward is _LINEAR_FORWARD and is_pristine(module)
+    return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward and is_pristine(module)
 
 
 def _check_linear(module: nn.Linear) -> None:
@@ -56,7 +55,9 @@ def multihead_attention(
 ) -> tuple[Tensor, Tensor | None]:
     arguments = query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
     tensors = [query, key, value, key_padding_mask, attn_mask, *module.parameters()]
-    found = routing.attempt("multihead_attention", tensors, module.embed_dim, _attend, module, *arguments)
+    found = None
+    if has_stock_forward(type(module)):
+        found = routing.attempt("multihead_attention", tensors, module.embed_dim, _attend, module, *arguments)
     result: tuple[Tensor, Tensor | None] = found or type(module).forward(module, *arguments)
     return result
 
@@ -135,7 +136,8 @@ def encoder_layer(
     is_causal: bool = False,
 ) -> Tensor:
     """PyTorch's own would go round its children, to a fused operator, whenever no gradient is needed."""
-    changed = "its blocks have been replaced" if internals.overrides_encoder_blocks(module) else None
+    intact = has_stock_forward(type(module)) and not internals.overrides_encoder_blocks(module)
+    changed = None if intact else "its forward or its blocks have been replaced"
     if reason := changed or routing.reason_to_leave([src, *module.parameters()], module.linear1.out_features):
         tracing.skip("encoder_layer", reason)
         stock: Tensor = type(module).forward(module, src, src_mask, src_key_padding_mask, is_causal)

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from anystride.core import internals
+from anystride.core.division import ceil_div
 from anystride.core.layouts import Layout, Shape
 from anystride.core.symbolic import Symbol
 
 CPU = torch.device("cpu")
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE, _SMALL_ARENA = 2 << 20, 128 << 10
 USE_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
 
 if USE_HUGE_PAGES is not None:
@@ -88,10 +89,12 @@ class Arena(threading.local):
         """The address, aligned to a cache line, of at least `size` bytes."""
         if size > self.size:
             self._memory, self.size = None, -1
+            # In huge pages, a packed block needs few entries of the TLB, and spreads evenly over the cache.
+            unit = _HUGE_PAGE if size > _SMALL_ARENA else mmap.PAGESIZE
+            size = ceil_div(size, unit) * unit
             with torch.inference_mode(False):
-                # Whole huge pages: a packed block then needs few entries of the TLB, and spreads evenly over the cache.
-                memory = allocate(Layout((size + 2 * _HUGE_PAGE,), (1,), torch.uint8))
-                self._memory = memory[-memory.data_ptr() % _HUGE_PAGE :]
+                memory = allocate(Layout((size + unit,), (1,), torch.uint8))
+                self._memory = memory[-memory.data_ptr() % unit :]
             self.address, self.size = self._memory.data_ptr(), size
         return self.address
 

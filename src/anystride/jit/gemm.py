@@ -148,7 +148,7 @@ def _gemm_block(
             fetched = Var(0)
             for width, first, last in _column_runs(vectors, kernel.block_tiles[height]):
                 for column in loop(first * out.lanes, last * out.lanes, width * out.lanes):
-                    edges = rows - row, columns - column if kernel.masks else None
+                    edges = rows - row, (columns - column if kernel.masks else None)
                     for front in loop(0, depth, DEPTH):
                         tile = _RegisterTile(
                             left.at(row, front), right.at(front, column), height, width, *edges, paired
@@ -206,8 +206,8 @@ class _RegisterTile:
 
     def _round(self) -> None:
         panel = replace(self._right.elsewhere(self._panel.value), bounds=self._right.bounds)
-        count, distance = self._counts[0], self._along_rows.value
-        vectors = {c: panel.at(0, c).read(panel.lanes, count) for c in self._columns}
+        readable, distance = self._counts[0] if len(self._columns) == 1 else None, self._along_rows.value
+        vectors = {c: panel.at(0, c).read(panel.lanes, readable) for c in self._columns}
         for i, row in enumerate(self._rows):
             factor = row.moved(distance).broadcast(0)
             for c, vector in vectors.items():

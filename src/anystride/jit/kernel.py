@@ -86,8 +86,8 @@ class Kernel:
         threads = sym_max(1, sym_min(threads or threads_for(tasks * steps * work, plan.threads), tasks))
         claim = sym_max(1, sym_min(_CLAIM // work // sym_max(steps, 1), tasks // threads))
         programs, sizes = slice_work(dtype) // work, plan.place(*[grid.sizes[axis] for axis in grid.order])
-        claims = claim, 2 * threads if grid.even else 1 << 62
-        fixed = len(plan.words), threads, binding.scratch_bytes, programs, steps, *claims, len(grid.sizes), sizes
+        shares = 2 * threads if grid.even else tasks + 1  # A thread claims one share of what is left, or the least.
+        fixed = len(plan.words), threads, binding.scratch_bytes, programs, steps, claim, shares, len(grid.sizes), sizes
         position = plan.place(0, 0, tasks, 0, steps, 0, *fixed, *words)
         entry = compiler.link(self.compile(dtype, binding.target).symbol)
         run = _whole(entry, position)

@@ -206,6 +206,8 @@ class _Operand(Kind):
 
 
 class _Following(_Operand):
+    """It is never loaded, so its `mover` says only whether it is `present`."""
+
     def read(self, program: ProgramId, words: View) -> Operand:
         return replace(super().read(program.following(), words), mover=program.continues.to(torch.int64))
 

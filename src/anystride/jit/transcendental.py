@@ -196,7 +196,7 @@ def _log_scaled_tail() -> list[float]:
 
 
 def normal_cdf(x: Value) -> Value:
-    """Φ(x), to a few units in the last place of 1. In float32 it is cheaper than `erf`, and does not cancel."""
+    """Φ(x), to a few units in the last place of 1. In float32 it is cheaper than `erf`, and keeps five digits to -4."""
     if x.dtype == torch.float64:
         return 0.5 * erf(x * math.sqrt(0.5)) + 0.5
     tail = exp_nonpositive(_horner(minimum(6, absolute(x)), _log_scaled_tail()) - 0.5 * x * x)

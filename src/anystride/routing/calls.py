@@ -43,7 +43,7 @@ def reason_to_leave(tensors: Sequence[Any], width: int | None = None) -> str | N
             return "it is within torch.jit.trace"
         for y in tensors:
             if (y is not None or y is x) and (not internals.is_ordinary(y) or y.is_nested or y.layout != torch.strided):
-                return "an operand is not an ordinary dense tensor"
+                return "an operand is nested, or is not an ordinary dense tensor"
         if x.device.type != "cpu" and backends.named(None) is None:
             return f"our products have not been shown to be faster on {x.device.type}"
     if x.dtype not in FLOATING:

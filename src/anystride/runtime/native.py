@@ -33,7 +33,7 @@ def describe(plan: Plan, returned: object) -> int:
     whole = all(x is None or (isinstance(x, Buffer) and x.whole and x.slot in made) for x in results)
     if len(steps) < len(plan.steps) or not whole or returned is None or plan.device != CPU or not threads.has_pool():
         return 0
-    scratch = sym_max(0, 0, *[step.scratch for step in steps])
+    scratch = sym_max(0, *[step.scratch for step in steps])
     numbers = plan.place(*[-1 if x is None else made.index(x.slot) for x in results])
     words = [word for step in steps for word in _encoded(step)]
     return plan.place(scratch, numbers, type(returned) is tuple, len(results), len(steps), *words)

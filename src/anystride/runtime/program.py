@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import weakref
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ _Recorder: TypeAlias = Callable[[Any, Sequence[Any], Iterator[Any], int], tuple[
 _MOST_BYTES = 24 << 20  # of traces, at which all are forgotten
 _BLANK, _EMPTY = array("q", [0]), Tree()
 _trees: dict[Hashable, Tree] = {}
+_programs: "weakref.WeakSet[Program[Any]]" = weakref.WeakSet()
 _lock = threading.RLock()
 _arena, _bytes = allocation.tiles, 0
 traces = 0
@@ -43,8 +45,8 @@ def forget() -> None:
     """Drop every trace."""
     global _bytes
     with _lock:
-        for tree in _trees.values():
-            tree.noted = False  # for the sites that still hold it
+        for program in _programs:
+            program._latest = program, None, None
         _trees.clear()
         _short_site.cache_clear()
         _bytes = 0
@@ -147,6 +149,8 @@ class Program(Generic[_Settings]):
         """`names` are what errors call the tensors."""
         self._function, self._run_time, self._names = function, run_time, dict(enumerate(names))
         self._latest: tuple[Any, Any, Any] = self, None, None
+        with _lock:
+            _programs.add(self)
 
     def __call__(self, tensors: Tensors, settings: _Settings = None) -> Any:  # type: ignore[assignment]
         machine = selected() if settings is None or settings.backend == "cpu" else _gpu_machine()(_device(tensors))

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from anystride import routing
 from anystride.compat import _mlps
-from anystride.compat._rows import Left, Row, defines_forward, library_of, replacing
+from anystride.compat._rows import Left, Row, defines_forward, has_stock_forward, library_of, replacing
 from anystride.compat._torch import linear_of
 from anystride.compat._transformers import install
 from anystride.compat._transformers.switching import NAME, Switched
@@ -55,7 +55,7 @@ def _switch_attention(model: PreTrainedModel) -> str:
     ):
         raise Left("its code depends on whether its attention is 'sdpa'")
     _switch(model.config, _ATTENTION, ("sdpa",))
-    return "attention"
+    return "attention, in all its layers"
 
 
 def _has_experts(module: Any) -> bool:
@@ -73,17 +73,18 @@ def _switch_experts(module: Any) -> str:
 
 
 def conv1d(module: Any, x: Tensor) -> Tensor:
-    result = linear_of(module, x, None, transposed=True)
+    result = linear_of(module, x, None, transposed=True) if has_stock_forward(type(module)) else None
     return type(module).forward(module, x) if result is None else result
 
 
-def gelu_tanh(_: Any, input: Tensor) -> Tensor:
+def gelu_tanh(module: Any, input: Tensor) -> Tensor:
     """The module spells it out in eight operators."""
-    return functional.gelu(input, approximate="tanh")
+    stock = has_stock_forward(type(module))
+    return functional.gelu(input, approximate="tanh") if stock else type(module).forward(module, input)
 
 
 def rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
-    weight = internals.parameters_of(module).get("weight")
+    weight = internals.parameters_of(module).get("weight") if has_stock_forward(type(module)) else None
     result = None if weight is None else routing.rms_norm(hidden_states, weight, module.variance_epsilon)
     return type(module).forward(module, hidden_states) if result is None else result
 
@@ -112,7 +113,7 @@ ROWS = [
     Row(lambda x: isinstance(x, PreTrainedModel), _switch_attention, functools.partial(_switch_back, _ATTENTION)),
     Row(_has_experts, _switch_experts, functools.partial(_switch_back, _EXPERTS)),
     replacing(lambda x: isinstance(x, Conv1D), conv1d, "linear", defines_forward(Conv1D)),
-    replacing(lambda x: type(x) is NewGELUActivation, gelu_tanh, "one operator"),
+    replacing(lambda x: type(x) is NewGELUActivation, gelu_tanh, "PyTorch's gelu"),
     replacing(lambda x: hasattr(x, "variance_epsilon") and _is_rms_norm(type(x).forward), rms_norm, "norm"),
     *_mlps.rows_for("transformers"),
 ]

@@ -121,9 +121,8 @@ def matrix_product(
     in_place, streams = lift(False), Streams.idle()
     if packs:
         uncarried = shape.blocks <= shape.blocks_per_carry  # `carry` takes whole vectors.
-        in_place = result.needs_no_loading(dtype, shape.columns)
-        in_place |= uncarried & writes_in_place(result, scratch.sums, shape.columns)
-        in_place &= epilogue.routine == 0
+        masked = uncarried & writes_in_place(result, scratch.sums, shape.columns)
+        in_place = (epilogue.routine == 0) & (masked | result.needs_no_loading(dtype, shape.columns))
     for number in loop(0, shape.blocks):
         (strips, block, depth), last = _block(left, right, shape, number), number + 1 == shape.blocks
         if packs:
@@ -145,8 +144,8 @@ def matrix_product(
                     call_at(gemv, sums.part(n), rows, block.part(n), height, shape.columns, depth, number > 0)
             else:
                 sizes = height, shape.columns, depth
-                factor, streamed = left_block(strip, scratch.left, shape.items, *sizes, paired)
-                with when(~fetched & ~streamed):
+                factor, as_stored = left_block(strip, scratch.left, shape.items, *sizes, paired)
+                with when(~fetched & ~as_stored):
                     fetch_strip(streams, strip.at(0, height), shape.items, shape.rows - top - height, depth)
                 with when(~fetched & last & ~in_place):
                     streams.start(2, result.at(0, top), shape.items, height, shape.columns)

@@ -150,6 +150,7 @@ def choose_route(problem: Matrices, dtype: torch.dtype, paired: bool) -> tuple[M
 
 
 def _left_in_place(problem: Matrices, route: Route, dtype: torch.dtype) -> bool:
+    """A forecast of what `left_block` will decide for each block. It steers only speed."""
     stored, stride = problem.tensors[FIRST].dtype, problem.depth.strides[FIRST]
     if route is Route.PAIRED:
         return stored == torch.bfloat16 and stride == 1

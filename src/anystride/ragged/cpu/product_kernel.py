@@ -272,8 +272,8 @@ def _accumulate(
                             (height, part.columns, depth),
                             components.size(component, M) - part.top - top - height,
                         )
-                        strip, streamed = packer.left(left.at(0, top), *sizes)
-                        fetch_strip(streams, left.at(0, top + height), 1, where(streamed, 0, below), depth)
+                        strip, as_stored = packer.left(left.at(0, top), *sizes)
+                        fetch_strip(streams, left.at(0, top + height), 1, where(as_stored, 0, below), depth)
                         with when(below <= 0):
                             streams.start(1, ahead, 1, first_rows, part.columns)
                         gemm_block(out.at(top), strip, panel, *sizes, started, streams, paired=packer.paired)
