@@ -10,6 +10,7 @@ from anystride.core.process import without_collections as _without_collections
 with _without_collections():
     from anystride import compat, ragged
     from anystride.attention.api import scaled_dot_product_attention
+    from anystride.attention.flex import flex_attention
     from anystride.compat._patch import patch, unpatch
     from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose
     from anystride.core.backends import use_backend
@@ -33,6 +34,7 @@ __all__ = [
     "compat",
     "contract_path",
     "einsum",
+    "flex_attention",
     "gated_mlp",
     "linear",
     "matmul",

@@ -22,6 +22,11 @@ class Case(NamedTuple):
         ]
 
 
+def _with_sinks(q, k, slopes, sinks):
+    result, lse = anystride.scaled_dot_product_attention(q, k, k, alibi_slopes=slopes, sinks=sinks, return_lse=True)
+    return result + lse[..., None]
+
+
 def _pair_bias(s, q, z, w_z, w_g, w_o):
     return anystride.attention_pair_bias(s, q, q * 2, q + 1, z, None, 2, w_z, w_g, w_o)[0]
 
@@ -48,6 +53,7 @@ OPERATORS = {
         lambda q, k, v, bias: anystride.scaled_dot_product_attention(q, k, v, bias, is_causal=True),
         lambda n: [(2, n, 4), (2, n + 2, 4), (2, n + 2, 3), (n, n + 2)],
     ),
+    "attention_with_sinks": Case(_with_sinks, lambda n: [(2, n, 4), (2, n + 2, 4), (2,), (2, n)]),
     "einsum": Case(lambda *x: anystride.einsum("iaj,jk,ka->ai", *x), lambda n: [(n, 2, 3), (3, 4), (4, 2)]),
     "tensordot": Case(lambda a, b: anystride.tensordot(anystride.transpose(a), b, 1), lambda n: [(n, 2, 3), (n, 4)]),
     "ncon": Case(lambda *x: anystride.ncon(x, [[-2, 1], [1, -1]]), lambda n: [(3, n), (n, 4)]),

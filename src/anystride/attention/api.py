@@ -8,21 +8,24 @@ import torch
 from torch import Tensor
 
 from anystride.attention import dropout
-from anystride.attention.autograd import attention, plan_attention
-from anystride.attention.options import band, checked_numbers, narrower
-from anystride.attention.packed import Options, jagged_attention
+from anystride.attention.autograd import attention, plan_attention, programmable_attention
+from anystride.attention.options import Options, alibi, band, checked_numbers, narrower, sink_column, with_some_width
+from anystride.attention.packed import jagged_attention
 from anystride.attention.problem import (
+    CAPTURED,
     DIFFERENTIABLE,
     RUN_TIME,
+    Mods,
     Settings,
     check_broadcasts,
     result_layouts,
     scores_shape,
 )
 from anystride.attention.sharded import sharded_attention
+from anystride.attention.statistics import log_sum_exp
 from anystride.core import backends
 from anystride.core.allocation import CPU
-from anystride.core.layouts import Shape
+from anystride.core.layouts import Shape, padded
 from anystride.core.operands import (
     HALF,
     autocast_type,
@@ -33,7 +36,7 @@ from anystride.core.operands import (
     result_type,
 )
 from anystride.core.operators import Tensors, are_plain, is_jit_tracing
-from anystride.core.plan import Buffer, Buffers, Plan
+from anystride.core.plan import Buffer, Buffers, Plan, by_name
 from anystride.core.sharding import is_sharded
 from anystride.runtime.program import Program, cached_by_shape
 
@@ -53,8 +56,11 @@ def scaled_dot_product_attention(
     bias: Tensor | None = None,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
     backend: str | None = None,
-) -> Tensor:
+) -> Any:
     """softmax(scale · query keyᵀ + bias + attn_mask) value, fused, for tensors of any strides.
 
     >>> import anystride, torch
@@ -81,6 +87,9 @@ def scaled_dot_product_attention(
         bias: A second additive term with its own broadcasting, so that it need not be merged with the mask.
         window: (left, right): query i sees only keys i - left <= j <= i + right. None on a side is unbounded.
         softcap: c, to turn each product x into c · tanh(x / c) before the bias and the mask are added.
+        alibi_slopes: (Hq,) or (B, Hq). Adds -slope · |i + S - L - j|, after the cap.
+        sinks: One more score in each softmax, with no value: (Hq,), or any shape that broadcasts to (..., Hq, L).
+        return_lse: Also return each row's log-sum-exp, (..., Hq, L). It is differentiable, and -inf for an empty row.
         backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
 
     Returns:
@@ -88,15 +97,23 @@ def scaled_dot_product_attention(
         otherwise contiguous.
     """
     tensors = [query, key, value, attn_mask, bias]
-    result: Tensor | None = _inference(tensors, backend, dropout_p, is_causal, scale, enable_gqa, window, softcap)
-    if result is not None:
-        return result
+    programmable = alibi_slopes is not None or sinks is not None or return_lse is not False
+    if not programmable:
+        result = _inference(tensors, backend, dropout_p, is_causal, scale, enable_gqa, window, softcap)
+        if result is not None:
+            return result
+    options = is_causal, dropout_p, scale, enable_gqa, window, softcap, backend
     if isinstance(query, Tensor) and query.is_nested:
         if attn_mask is not None or bias is not None:
             raise ValueError("attn_mask or bias is given, but neither is expected beside a nested query")
-        options = Options(is_causal, dropout_p, scale, enable_gqa, window, softcap, backend)
-        return jagged_attention(query, key, value, options)
+        return jagged_attention(query, key, value, Options(*options, alibi_slopes, sinks, return_lse))
+    return attend(tensors, Options(*options, alibi_slopes, sinks, return_lse), Mods() if programmable else None)
 
+
+def attend(tensors: list[Any], options: Options, mods: Mods | None) -> Any:
+    """Check the five tensors and the options. With no `mods`, there are no slopes, sinks or log-sum-exp either."""
+    query, key, value, attn_mask, bias = tensors
+    is_causal, dropout_p, scale, enable_gqa, window, softcap, backend, slopes, sinks, return_lse, _ = options
     if not (plain := are_plain(tensors, required=3)):
         if is_causal_bias(bias):
             raise TypeError("bias is a CausalBias, but a tensor of numbers is expected: pass it as attn_mask")
@@ -112,16 +129,35 @@ def scaled_dot_product_attention(
     )
     autocast, backend = autocast_type("cpu" if plain else device.type), backends.choose(backend, device)
     settings = _settings(backend, autocast, dropout_p, is_causal, scale, enable_gqa, window, softcap, *dtypes)
-    if plain and backend == "cpu" and not settings.dropout_p:
+    if plain and backend == "cpu" and not settings.dropout_p and mods is None:
         return attention.direct((*tensors, None), settings)[0]  # Its plan checks the shapes.
 
     named = _by_name(tensors)
-    cached_by_shape(_check_shapes, (tuple(named), settings.grouped), [tuple(x.shape) for x in named.values()])
+    scores = cached_by_shape(_check_shapes, (tuple(named), settings.grouped), [tuple(x.shape) for x in named.values()])
     if mask is not attn_mask:
         offset = _causal_offset(attn_mask, query.shape[-2], key.shape[-2])
         settings = settings._replace(right=narrower(settings.right, offset))
-    operands = *tensors, dropout.draw_seed(device) if settings.dropout_p > 0 else None
-    return (sharded_attention if is_sharded(*tensors) else attention)(operands, settings)[0]
+    if mods is None:
+        operands = *tensors, dropout.draw_seed(device) if settings.dropout_p > 0 else None
+        return (sharded_attention if is_sharded(*tensors) else attention)(operands, settings)[0]
+    check_operands(by_name(("query", "alibi_slopes", "sinks"), (query, slopes, sinks)))
+    mods = mods if slopes is None else alibi(slopes, *padded(scores, 4)[-4:-2])
+    sinks, with_rows = None if sinks is None else sink_column(sinks, scores[:-1]), flag("return_lse", return_lse)
+    result, statistics = attend_with_mods(tensors, settings, mods, sinks, with_rows)
+    return (result, log_sum_exp(statistics)) if with_rows else result
+
+
+def attend_with_mods(
+    tensors: list[Any], settings: Settings, mods: Mods, sinks: Tensor | None, with_rows: bool
+) -> tuple[Tensor, Tensor]:
+    """The result and the statistics, from checked arguments. Those are right only if asked for `with_rows`."""
+    query, key, value, *biases = tensors
+    seed = dropout.draw_seed(query.device) if settings.dropout_p > 0 else None
+    captured = *mods.tensors, *[None] * (len(CAPTURED) - len(mods.tensors))
+    operands = query, key, with_some_width(value) if with_rows else value, *biases, seed, sinks, *captured
+    settings = settings._replace(score_mod=mods.score, mask_mod=mods.mask, numbers=mods.numbers)
+    result, statistics = (sharded_attention if is_sharded(*operands) else programmable_attention)(operands, settings)
+    return result if value.shape[-1] else result[..., :0], statistics
 
 
 def _by_name(tensors: Tensors) -> dict[str, Any]:
@@ -165,7 +201,7 @@ def _plan_inference(plan: Plan, operands: Buffers, settings: Settings) -> Buffer
         return None
     settings = settings._replace(dtype=_result_type([x and x.dtype for x in operands], settings.dtype))
     result = plan.empty(result_layouts(operands, settings)[0])
-    plan_attention(plan, (*operands, None, result, None), settings)
+    plan_attention(plan, by_name(DIFFERENTIABLE, operands) | {"result": result}, settings)
     plan.record("attention", "cpu", DIFFERENTIABLE, operands)
     return result
 
@@ -173,11 +209,13 @@ def _plan_inference(plan: Plan, operands: Buffers, settings: Settings) -> Buffer
 _inference = Program(_plan_inference, RUN_TIME, _NAMES).shortcut(_options)
 
 
-def _check_shapes(options: tuple[Sequence[str], bool], shapes: Sequence[Shape]) -> None:
+def _check_shapes(options: tuple[Sequence[str], bool], shapes: Sequence[Shape]) -> Shape:
+    """Returns the scores'."""
     (names, grouped), (query, key, value, *biases) = options, shapes
     scores = scores_shape(query, key, value, grouped)
     for name, shape in zip(names[3:], biases, strict=True):
         check_broadcasts(name, shape, scores)
+    return scores
 
 
 def is_causal_bias(mask: object) -> bool:

@@ -1,45 +1,23 @@
-"""Attention over sequences of different lengths that are packed along one axis: the public forms and the operator."""
+"""Attention over sequences of different lengths that are packed along one axis: the public forms."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from anystride.attention import dropout
-from anystride.attention.backend import backend_named
-from anystride.attention.options import band, checked_numbers
-from anystride.attention.problem import (
-    BACKWARD_TENSORS,
-    PACKED_OPERANDS,
-    RUN_TIME,
-    SCHEMA,
-    Settings,
-    count_sequences,
-    outputs_among,
-    read_sequences,
-)
-from anystride.attention.reference import Formulas
+from anystride.attention.options import Options, alibi, band, checked_numbers, sink_column, with_some_width
+from anystride.attention.packed_operator import packed_attention
+from anystride.attention.problem import Mods, Settings
 from anystride.attention.sharded import own_seed
+from anystride.attention.statistics import log_sum_exp
 from anystride.core import backends
-from anystride.core.layouts import Layout, dense
 from anystride.core.nested import open_jagged
-from anystride.core.operands import autocast_type, check_operands, compute_type, flag, result_type
-from anystride.core.operators import Tensors
-from anystride.core.plan import Buffer, Buffers, Plan, by_name
-from anystride.core.segments import check_agree, check_vector, own_offsets, starts_and_lengths
+from anystride.core.operands import autocast_type, check_operands, flag, result_type
+from anystride.core.operators import Tensors, read_once
+from anystride.core.plan import by_name
+from anystride.core.segments import check_agree, check_vector, count_segments, own_offsets, starts_and_lengths
 from anystride.core.sharding import Shard, is_sharded, on_shards
-from anystride.runtime.fused import Definition, register
-
-
-class Options(NamedTuple):
-    is_causal: bool
-    dropout_p: float
-    scale: float | None
-    enable_gqa: bool
-    window: tuple[int | None, int | None] | None
-    softcap: float | None
-    backend: str | None
 
 
 def varlen_attention(
@@ -47,7 +25,7 @@ def varlen_attention(
     k: Tensor,
     v: Tensor,
     q_offsets: Tensor,
-    k_offsets: Tensor,
+    k_offsets: Tensor | None,
     *,
     is_causal: bool = False,
     dropout_p: float = 0.0,
@@ -55,8 +33,13 @@ def varlen_attention(
     enable_gqa: bool = False,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    key_lengths: Tensor | None = None,
+    block_table: Tensor | None = None,
     backend: str | None = None,
-) -> Tensor:
+) -> Any:
     """`scaled_dot_product_attention` on each of B packed sequences, with the same options.
 
     >>> import anystride, torch
@@ -72,22 +55,60 @@ def varlen_attention(
         q_offsets: B + 1 integers. Sequence b has the queries from entry b up to entry b + 1.
         k_offsets: The same for keys and values.
         is_causal: Query i of a sequence sees its keys j <= i, both counted from the sequence's start.
+        sinks: (Hq,), or any shape that broadcasts to (Hq, Tq).
+        return_lse: Also return each row's log-sum-exp, (Hq, Tq).
+        key_lengths: B integers. Sequence b has only so many keys, from its offset on.
+        block_table: (B, N) integers, for a paged cache. k and v are then (pages, page_size, H, E), and key j of
+            sequence b is `k[block_table[b, j // page_size], j % page_size]`. Beside
+            `key_lengths`, `k_offsets` may then be None.
 
     Returns:
         (Tq, Hq, Ev), contiguous. Rows outside every sequence, and those of a sequence with no keys, are zeros.
     """
-    operands = {"q": q, "k": k, "v": v}
-    check_operands(operands | {"q_offsets": q_offsets, "k_offsets": k_offsets})
+    options = Options(
+        is_causal, dropout_p, scale, enable_gqa, window, softcap, backend, alibi_slopes, sinks, return_lse
+    )
+    return attend_packed({"q": q, "k": k, "v": v}, q_offsets, k_offsets, key_lengths, block_table, options)
+
+
+def attend_packed(
+    operands: dict[str, Tensor],
+    q_offsets: Tensor,
+    k_offsets: Any,
+    key_lengths: Tensor | None,
+    block_table: Tensor | None,
+    options: Options,
+) -> Any:
+    """`varlen_attention`, with its operands under the names that errors are to use."""
+    tables = by_name(("k_offsets", "key_lengths", "block_table"), (k_offsets, key_lengths, block_table))
+    if key_lengths is None or block_table is None:
+        tables["k_offsets"] = k_offsets
+    check_operands(operands | {"q_offsets": q_offsets} | tables)
     check_vector("q_offsets", q_offsets, None)
-    if q_offsets.shape[0] == 0:
+    if (count := q_offsets.shape[0] - 1) < 0:
         raise ValueError("q_offsets is empty, but B + 1 offsets are expected")
-    check_vector("k_offsets", k_offsets, q_offsets.shape[0])
-    options = Options(is_causal, dropout_p, scale, enable_gqa, window, softcap, backend)
+    for name, entries in (("k_offsets", count + 1), ("key_lengths", count)):
+        if name in tables:
+            check_vector(name, tables[name], entries)
     queries = own_offsets(q_offsets)
-    return _attend(operands, queries, queries if k_offsets is q_offsets else own_offsets(k_offsets), options)
+    if key_lengths is None and block_table is None:
+        return _attend(operands, queries, queries if k_offsets is q_offsets else own_offsets(k_offsets), None, options)
+
+    lengths = (k_offsets.diff() if key_lengths is None else key_lengths).long()
+    if block_table is None:
+        starts, pages = k_offsets[:-1].long(), None
+    else:
+        if block_table.dtype not in (torch.int32, torch.int64) or block_table.ndim != 2 or len(block_table) != count:
+            given = f"shape {tuple(block_table.shape)} and dtype {block_table.dtype}"
+            raise ValueError(f"block_table has {given}, but {count} rows of int32 or int64 are expected")
+        _check_ranks(operands, paged=True)
+        capacity = block_table.shape[1] * list(operands.values())[1].shape[1]
+        starts = torch.arange(count, device=lengths.device) * capacity
+        pages = read_once(block_table.to(torch.int64, copy=True))
+    return _attend(operands, queries, read_once(torch.stack([starts, lengths], 1)), pages, options)
 
 
-def jagged_attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+def jagged_attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any:
     """For jagged tensors of (B, H, ragged, E) or (B, ragged, E)."""
     packed, forms = {}, []
     for name, x in {"query": query, "key": key, "value": value}.items():
@@ -105,117 +126,55 @@ def jagged_attention(query: Tensor, key: Tensor, value: Tensor, options: Options
         segments = starts_and_lengths(values_form.table), starts_and_lengths(keys.table)
         for what, of_values, of_keys in zip(("start", "length"), *segments, strict=True):
             check_agree(of_values.tolist(), of_keys.tolist(), what, ("value", "key"))
-    result = _attend(packed, queries.table, keys.table, options)
-    return queries.wrap(result.transpose(0, 1) if query.ndim == 4 else result[:, 0])
+    found = _attend(packed, queries.table, keys.table, None, options)
+    result, *lse = found if isinstance(found, tuple) else [found]
+    result = queries.wrap(result.transpose(0, 1) if query.ndim == 4 else result[:, 0])
+    return (result, queries.wrap(lse[0] if query.ndim == 4 else lse[0][0])) if lse else result
 
 
-def _attend(operands: dict[str, Tensor], queries: Tensor, keys: Tensor, options: Options) -> Tensor:
+def _check_ranks(operands: dict[str, Tensor], paged: bool) -> None:
+    for position, (name, x) in enumerate(operands.items()):
+        axes = ["pages", "tokens", "heads", "width"][not (paged and position) :]
+        if x.ndim != len(axes):
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but ({', '.join(axes)}) is expected")
+
+
+def _attend(operands: dict[str, Tensor], queries: Tensor, keys: Tensor, pages: Tensor | None, options: Options) -> Any:
     (q_name, k_name, v_name), (q, k, v) = operands, operands.values()
     dtype = result_type({name: x.dtype for name, x in operands.items()}, autocast_type(q.device.type))
-    for name, x in operands.items():
-        if x.ndim != 3:
-            raise ValueError(f"{name} has shape {tuple(x.shape)}, but (tokens, heads, width) is expected")
-    if k.shape[2] != q.shape[2]:
-        raise ValueError(f"{k_name} has width {k.shape[2]}, but is expected to match {q_name}'s, {q.shape[2]}")
-    if v.shape[:2] != k.shape[:2]:
-        raise ValueError(f"{v_name} has tokens and heads {tuple(v.shape[:2])}, but {tuple(k.shape[:2])} is expected")
-    heads, shared = q.shape[1], k.shape[1]
+    _check_ranks(operands, pages is not None)
+    if k.shape[-1] != q.shape[2]:
+        raise ValueError(f"{k_name} has width {k.shape[-1]}, but is expected to match {q_name}'s, {q.shape[2]}")
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(f"{v_name} has tokens and heads {tuple(v.shape[:-1])}, but {tuple(k.shape[:-1])} is expected")
+    heads, shared = q.shape[1], k.shape[-2]
     divides = flag("enable_gqa", options.enable_gqa) and shared > 0 and heads % shared == 0
     if shared not in (1, heads) and not divides:
         raise ValueError(f"{k_name} has {shared} heads, but {heads}, or a divisor with enable_gqa=True, is expected")
     scale, softcap, dropout_p = checked_numbers(options.scale, options.softcap, options.dropout_p)
     backend = backends.choose(options.backend, q.device)
-    settings = Settings(scale, softcap, *band(options.window, options.is_causal), dropout_p, dtype, backend)
+    mods, sinks, with_rows = Mods(), options.sinks, flag("return_lse", options.return_lse)
+    if options.alibi_slopes is not None or sinks is not None:
+        check_operands(by_name((q_name, "alibi_slopes", "sinks"), (q, options.alibi_slopes, sinks)))
+        mods = alibi(options.alibi_slopes, count_segments("the queries", queries), heads)
+    if sinks is not None:
+        sinks = sink_column(sinks, (heads, q.shape[0]))
+        sinks = sinks[(None,) * (3 - sinks.ndim)].transpose(0, 1)
+    sides = band(options.window, options.is_causal)
+    settings = Settings(
+        scale, softcap, *sides, dropout_p, dtype, backend, score_mod=mods.score, from_end=options.from_end
+    )
     seed = dropout.draw_seed(q.device) if dropout_p > 0 else None
-    if is_sharded(q, k, v, queries, keys):
+    others = queries, keys, sinks, pages, mods.tensors[0] if mods.tensors else None
+    tensors = q, k, with_some_width(v) if with_rows else v
+    if is_sharded(*tensors, *others):
         labels = ("head", None)
-        parts = [(q, labels), (k, labels), (v, labels), (queries, ()), (keys, ())]
+        parts = list(zip((*tensors, *others), (labels, labels, labels, (), (), labels, (), ("head",)), strict=True))
 
         def local(shard: Shard) -> Tensors:
-            return _operator((*shard.tensors[:3], own_seed(shard, seed), *shard.tensors[3:]), settings)[:1]
+            return packed_attention((*shard.tensors[:3], own_seed(shard, seed), *shard.tensors[3:]), settings)
 
-        return on_shards(local, parts, [labels])[0]
-    return _operator((q, k, v, seed, queries, keys), settings)[0]
-
-
-def _layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
-    query, _, value, *_ = operands
-    assert query is not None and value is not None
-    result, rows = (*query.shape[:2], value.shape[2]), (*query.shape[:2], 2)
-    return dense(result, settings.dtype), dense(rows, compute_type(settings.dtype))
-
-
-def _each_sequence(operands: Tensors, settings: Settings) -> Iterator[tuple[slice, slice, Formulas]]:
-    query, key, value, seed = operands[:4]
-    assert query is not None and key is not None and value is not None
-    for first_query, queries, first_key, keys in read_sequences(operands).tolist():
-        rows, columns = slice(first_query, first_query + queries), slice(first_key, first_key + keys)
-        parts = (x.transpose(0, 1) for x in (query[rows], key[columns], value[columns]))
-        yield (
-            rows,
-            columns,
-            Formulas((*parts, None, None, dropout.skipping(seed, first_query * query.shape[1])), settings),
-        )
-
-
-def _packed(parts: Sequence[tuple[slice, Tensor | None]], like: Tensor | None, width: int | None = None) -> Tensor:
-    """Each sequence's (H, length, width) in its place along the tokens of `like`, with zeros between."""
-    assert like is not None
-    others = like.shape[1], like.shape[2] if width is None else width
-    pieces, reached = [], 0
-    for place, part in parts:
-        assert part is not None
-        pieces += [like.new_zeros(place.start - reached, *others), part.transpose(0, 1)]
-        reached = place.stop
-    return torch.cat([*pieces, like.new_zeros(len(like) - reached, *others)])
-
-
-def _formula(operands: Tensors, settings: Settings) -> Tensors:
-    found, value = list(_each_sequence(operands, settings)), operands[2]
-    assert value is not None
-    result = _packed([(rows, at.result()) for rows, _, at in found], operands[0], value.shape[2])
-    return result, _packed([(rows, at.statistics()) for rows, _, at in found], operands[0], 2)
-
-
-def _gradient_formula(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
-    found = [
-        ((rows, columns, columns), at.gradients(grad_output[rows].transpose(0, 1)))
-        for rows, columns, at in _each_sequence(operands, settings)
-    ]
-    return *(_packed([(places[n], x[n]) for places, x in found], operands[n]) for n in range(3)), None, None, None
-
-
-def _plan_backward(
-    plan: Plan, operands: Buffers, saved: Buffers, grad_result: Buffer, gradients: Buffers, settings: Settings
-) -> None:
-    _plan(plan, operands, (*saved, grad_result, *gradients[:3], None, None), settings)
-
-
-def _plan(plan: Plan, operands: Buffers, others: Buffers, settings: Settings) -> None:
-    """`others` follow the operands, as in dense attention."""
-    tensors = *operands[:3], None, None, operands[3], *others
-    named = by_name(BACKWARD_TENSORS[: len(tensors)], tensors)
-    if count_sequences(operands) and 0 not in (*named["result"].shape, *named["value"].shape):
-        backend_named(settings.backend).attend_packed(plan, operands, tensors, settings)
-        return
-    plan.then(read_sequences, operands)  # which checks them
-    for name in outputs_among(named):
-        plan.zero(named[name])
-
-
-_operator = register(
-    Definition(
-        name="varlen_attention",
-        operands=PACKED_OPERANDS,
-        saved=("statistics",),
-        settings=Settings,
-        schema=SCHEMA,
-        layouts=_layouts,
-        formula=_formula,
-        gradient_formula=_gradient_formula,
-        plan=_plan,
-        plan_backward=_plan_backward,
-        run_time=RUN_TIME,
-        keeps_result=True,
-    )
-)
+        result, statistics = on_shards(local, parts, [labels] * 2)
+    else:
+        result, statistics = packed_attention((*tensors, seed, *others), settings)
+    return (result[..., : v.shape[-1]], log_sum_exp(statistics).T) if with_rows else result

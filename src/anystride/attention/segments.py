@@ -21,7 +21,7 @@ def as_matrix(table: Buffer) -> Buffer:
 
 def entry(table: View, itemsize: Value, *index: Index) -> Value:
     """Of a table of int32 or int64, which is viewed as the former."""
-    number = Var((table.get(*index).to(torch.int64) << 32) // (1 << 32))  # The division keeps the sign.
+    number = Var(table.get(*index).to(torch.int64, signed=True))
     with when(itemsize == 8):
         number.value = replace(table, dtype=torch.int64).get(*index)
     return number.value

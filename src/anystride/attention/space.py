@@ -1,22 +1,31 @@
 """A call as one iteration space, in which broadcasting, grouped heads and layouts are all just strides."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from anystride.attention.problem import Settings, check_broadcasts, scores_shape
-from anystride.core.layouts import Layout, Shape, dense, padded
+from anystride.attention.mods import INDICES, Mod, check_mods, wanted_slots
+from anystride.attention.problem import CAPTURED, Settings, check_broadcasts, packed_keys, scores_shape
+from anystride.core.layouts import Layout, Shape, dense, moving_strides, padded
 from anystride.core.operands import FLOATING, REAL
+from anystride.core.plan import Buffer
 from anystride.core.symbolic import sym_max, sym_min
 
 QUERIES, KEYS = -2, -1
 """The last two axes of a space. Those before them are the batch."""
 
-ALONG_QUERIES = ("query", "result", "statistics", "grad_query", "grad_result")
+ALONG_QUERIES = ("query", "result", "statistics", "sinks", "grad_query", "grad_result", "grad_statistics", "sink_delta")
 ALONG_KEYS = ("key", "value", "grad_key", "grad_value")
 BIASES = ("mask", "bias", "grad_mask", "grad_bias")
+COUNTERS = ("batch_index", "head_index", "query_index")
+"""Operands with no memory, whose offsets are the indices that a mod is given."""
+GRAD_CAPTURED = "grad_captured"
+"""Stands for the gradients of all captured tensors. It moves along the axes whose entries never meet in any of them,
+and its width is their number of elements."""
+_PLACED = (*ALONG_QUERIES, *ALONG_KEYS, *BIASES, "seed")
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,10 @@ class Space:
     """By name. With dropout there is also "row", which numbers the rows of the scores."""
     low: int
     high: int
+    masked: bool = False
+    """Whether there is a mask_mod, which may hide any tile."""
+    shift: int = 0
+    """The call's keys less its queries."""
 
     @property
     def banded(self) -> bool:
@@ -57,7 +70,7 @@ class Space:
             return tuple(new if axis is None else numbers[axis] for axis in order)
 
         operands = {name: replace(x, along=pick(x.along, 0)) for name, x in self.operands.items()}
-        return Space(pick(self.sizes, 1), operands, self.low, self.high)
+        return replace(self, sizes=pick(self.sizes, 1), operands=operands)
 
 
 def with_heads_as_queries(space: Space) -> Space:
@@ -96,7 +109,9 @@ def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
             return Strides((*along, 0, row), shape[-1], column)
         return Strides((*along, row, column))
 
-    layouts = dict(layouts)
+    check_mods(layouts, settings)
+    captured, paged = _captured(layouts, scores, settings), "pages" in layouts
+    layouts = {name: x for name, x in layouts.items() if name in _PLACED}
     if seed := layouts.get("seed"):
         trailing = len(scores) - len(seed.shape)
         layouts["seed"] = replace(seed, shape=seed.shape + (1,) * trailing, strides=seed.strides + (0,) * trailing)
@@ -107,13 +122,44 @@ def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
     layouts.setdefault("statistics", dense(rows, settings.dtype))
     sizes = (*batch[:-1], *head_factors, queries, 0 if 0 in batch else keys)
     low, high = settings.diagonals(queries, keys)
-    return Space(sizes, {name: strides_of(name, layout) for name, layout in layouts.items()}, low, high)
+    operands = {name: strides_of(name, layout) for name, layout in layouts.items()}
+    if settings.score_mod or settings.mask_mod:
+        for name, axis in zip(COUNTERS, range(-4, -1), strict=True):
+            shape = padded(scores, 4)[axis], *[1] * (-1 - axis)
+            operands[name] = strides_of(name, dense(shape[-len(scores) :], torch.int64))
+    if paged:
+        operands["pages"] = Strides((0,) * len(sizes))
+    if captured:
+        operands[GRAD_CAPTURED] = replace(strides_of(GRAD_CAPTURED, captured[0]), width=captured[1])
+    return Space(sizes, operands, low, high, bool(settings.mask_mod), keys - queries)
+
+
+def _captured(layouts: Mapping[str, Layout], scores: Shape, settings: Settings) -> tuple[Layout, int] | None:
+    """A layout that moves as GRAD_CAPTURED does, and its width."""
+    shapes = {slot: layouts[CAPTURED[slot]].shape for slot in wanted_slots(layouts)}
+    if not shapes:
+        return None
+    sizes, owned = padded(scores, 4)[-4:], set(INDICES)
+    for slot, shape in shapes.items() if settings.score_mod else ():
+        owned &= Mod.of(settings.score_mod).axes_owned(slot, shape, sizes)
+    shape = tuple([size if index in owned else 1 for index, size in zip(INDICES, sizes, strict=True)])
+    return dense(shape[-len(scores) :], torch.int64), sum(map(math.prod, shapes.values()))
+
+
+def unpaged(tensors: Mapping[str, Buffer]) -> dict[str, Buffer]:
+    """With a paged key and value as if they were packed. The caches themselves become "paged_key" and "paged_value"."""
+    found = dict(tensors)
+    for name in ("key", "value") if "pages" in tensors else ():
+        found[f"paged_{name}"] = cache = tensors[name]
+        found[name] = cache.strided(cache.strides[1:], 0, (packed_keys(tensors), *cache.shape[2:]))
+    return found
 
 
 def packed_space(layouts: Mapping[str, Layout], sizes: tuple[int, int, int], settings: Settings) -> Space:
     """Sequences × heads × queries × keys. Grouped heads are two axes, of which the second shares its keys."""
     (count, queries, keys), heads, shared = sizes, layouts["query"].shape[1], layouts["key"].shape[1]
     group = heads // shared
+    check_mods(layouts, settings)
 
     def strides_of(name: str, strides: Shape, width: int = 1) -> Strides:
         token, head, feature = strides
@@ -121,21 +167,33 @@ def packed_space(layouts: Mapping[str, Layout], sizes: tuple[int, int, int], set
             return Strides((0, head, *[0] * (group > 1), 0, token), width, feature)
         return Strides((0, *[head * group] * (group > 1), head, token, 0), width, feature)
 
-    operands = {name: strides_of(name, x.strides, x.shape[2]) for name, x in layouts.items() if name != "seed"}
+    placed = {name: x for name, x in layouts.items() if name in _PLACED and name != "seed"}
+    operands = {name: strides_of(name, moving_strides(x), x.shape[2]) for name, x in placed.items()}
     if "seed" in layouts:
         operands |= {"seed": strides_of("seed", (0, 0, 0)), "row": strides_of("row", (1, 1, 0))}
-    low, high = settings.diagonals(queries, keys)
+    if settings.score_mod:  # A sequence's number comes from its row of the table.
+        operands |= {
+            name: strides_of(name, x) for name, x in zip(COUNTERS, ((0, 0, 0), (0, 1, 0), (1, 0, 0)), strict=True)
+        }
+    for name, present in (("pages", "pages" in layouts), (GRAD_CAPTURED, wanted_slots(layouts))):
+        if present:
+            operands[name] = strides_of(name, (0, 0, 0))
+    reach = queries + keys
+    low, high = settings.diagonals(reach, reach) if settings.from_end else settings.diagonals(queries, keys)
     return Space((count, shared, *[group] * (group > 1), queries, keys), operands, low, high)
 
 
 def _check(layouts: Mapping[str, Layout], scores: Shape) -> None:
     result = (*scores[:-1], layouts["value"].shape[-1])
     expected = {"result": result, "grad_result": result, "statistics": (*scores[:-1], 2)}
+    expected["grad_statistics"] = expected["statistics"]
     for name, layout in layouts.items():
         allowed = [torch.int64] if name in ("seed", "row") else REAL if name == "mask" else FLOATING
         if layout.dtype not in allowed:
             raise TypeError(f"{name} has dtype {layout.dtype}, but one of {list(allowed)} is expected")
         if name in ("mask", "bias", "seed"):
             check_broadcasts("attn_mask" if name == "mask" else name, layout.shape, scores)
+        elif name == "sinks":
+            check_broadcasts(name, layout.shape, (*scores[:-1], 1))
         elif layout.shape != expected.get(name, layout.shape):
             raise ValueError(f"{name} has shape {layout.shape}, but {expected[name]} is expected")

@@ -10,7 +10,7 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from anystride.core import allocation, tracing
 from anystride.core.layouts import Layout, Shape, dense, layout_of
 from anystride.core.symbolic import Real, Symbol
 
+_Tensor = TypeVar("_Tensor")
 Frame: TypeAlias = "array[int]"
 Step: TypeAlias = Callable[[Frame, list[Any]], Any]
 """A function of a call's frame and of its tensors, to which a step that allocates appends."""
@@ -148,7 +149,7 @@ class Plan:
         self.records.append(lambda frame, tensors: tracing.record(op, backend, names, fill(frame, tensors), 0))
 
     def filler(self, structure: Any) -> Step:
-        """A function that gives some nested tuples and lists, with a call's tensors and numbers in them."""
+        """A function that gives some nested tuples, lists and dicts, with a call's tensors and numbers in them."""
         return self._filler(structure) or (lambda frame, tensors: structure)
 
     def _made(self, layout: Layout, make: Callable[[Frame], Tensor]) -> Buffer:
@@ -177,6 +178,9 @@ class Plan:
             if view is None:
                 return lambda frame, tensors: tensors[slot]
             return lambda frame, tensors: _view(tensors[slot], *view(frame, tensors))
+        if isinstance(x, dict):
+            names, values = tuple(x), self.filler(tuple(x.values()))
+            return lambda frame, tensors: dict(zip(names, values(frame, tensors), strict=True))
         if not isinstance(x, tuple | list):
             return None
         if (
@@ -200,8 +204,8 @@ class Plan:
         return filled if varying else None
 
 
-def by_name(names: Sequence[str], buffers: Buffers) -> dict[str, Buffer]:
-    return {name: x for name, x in zip(names, buffers, strict=True) if x is not None}
+def by_name(names: Sequence[str], tensors: Sequence[_Tensor | None]) -> dict[str, _Tensor]:
+    return {name: x for name, x in zip(names, tensors, strict=True) if x is not None}
 
 
 def _view(tensor: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:

@@ -15,6 +15,7 @@ from __future__ import annotations
 import enum
 import math
 import operator
+import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -185,6 +186,10 @@ class Real(NamedTuple):
 
     def __neg__(self) -> Real:
         return Real(self.register, self.sign_bit ^ -(2**63))
+
+
+def word_of(real: float) -> int:
+    return int.from_bytes(struct.pack("<d", real), "little", signed=True)
 
 
 def _bucket(size: int, bits: int) -> int:

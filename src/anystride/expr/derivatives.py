@@ -1,29 +1,35 @@
 """Symbolic derivatives, in both modes."""
 
-from collections.abc import Hashable, Mapping
+import functools
+from collections.abc import Hashable, Mapping, Sequence
 
-from anystride.expr.functions import FUNCTIONS, select
+from anystride.expr.functions import select
 from anystride.expr.graph import STRUCTURAL, Node, apply, gather, iota, least, ordered, scatter, spread, total
+from anystride.expr.typed import ROWS
 
 
 def gradient(root: Node, key: Hashable, grad_output: Node) -> Node | None:
     """The transposed derivative with respect to the leaves with this key, applied to `grad_output`. None is zero."""
-    nodes = ordered([root])
-    varying: set[Node] = set()
+    found = pulled_back(root, grad_output, [x for x in ordered([root]) if x.op == "leaf" and x.detail == key])
+    return functools.reduce(Node.__add__, reversed(found.values())) if found else None
+
+
+def pulled_back(root: Node, grad_output: Node, targets: Sequence[Node]) -> dict[Node, Node]:
+    """The gradient of each target that has one. It goes no further, so one target may lie beneath another."""
+    varying = set(targets)
+    nodes = ordered([root], varying.copy())
     for node in nodes:
-        if (node.op == "leaf" and node.detail == key) or any(x in varying for x in node.arguments):
+        if any(x in varying for x in node.arguments):
             varying.add(node)
-    pulled, found = {root: grad_output} if root in varying else {}, None
+    pulled = {root: grad_output} if root in varying else {}
     for node in reversed(nodes):
         if (g := pulled.pop(node, None)) is None:
             continue
-        if node.op == "leaf":
-            found = g if found is None else found + g
         for position, x in enumerate(node.arguments):
             if x in varying and (part := _through(node, position, g, transposed=True)) is not None:
                 part = total(part) if x.width == 1 else spread(part, x.width)
                 pulled[x] = pulled[x] + part if x in pulled else part
-    return found
+    return {x: pulled[x] for x in targets if x in pulled}
 
 
 def tangent(root: Node, tangents: Mapping[Hashable, Node]) -> Node | None:
@@ -43,7 +49,7 @@ def _through(node: Node, position: int, factor: Node, transposed: bool) -> Node 
     """The node's derivative in one argument, or the transpose of that, applied to `factor`."""
     x = node.arguments[position]
     if node.op not in STRUCTURAL:
-        rules = FUNCTIONS[node.op].derivatives
+        rules = ROWS[node.op].derivatives if node.op in ROWS else ()
         rule = rules[position] if rules else None
         return None if rule is None else spread(rule(factor, node, *node.arguments), node.width)
     if node.op in ("gather", "scatter"):  # Each is the other's transpose.

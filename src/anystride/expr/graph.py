@@ -21,7 +21,7 @@ ALONG_WIDTH = ("sum", "min", "argmin")
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg")
 PRODUCTS = ("mul", "square")
 STRUCTURAL = ("leaf", "constant", "iota", "gather", "scatter", *ALONG_WIDTH)
-"""All other operations are rows of `functions.FUNCTIONS`."""
+"""All other operations are rows of `functions.FUNCTIONS`, or belong to `typed`."""
 
 
 class Places(NamedTuple):
@@ -259,5 +259,6 @@ def from_text(text: str) -> tuple[Node, ...]:
             fits = width == 1 if op in ALONG_WIDTH else set(widths) <= {1, width}
         if not fits:
             raise ValueError(f"{op} has width {width}, which does not follow from its arguments' {widths}")
-        nodes.append(Node(op, arguments, int(width), float(detail) if op == "constant" else detail))
+        detail = float(detail) if op == "constant" else tuple(detail) if isinstance(detail, list) else detail
+        nodes.append(Node(op, arguments, int(width), detail))
     return tuple([nodes[n] for n in roots])

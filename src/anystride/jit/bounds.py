@@ -12,7 +12,7 @@ from anystride.jit.function import BYTE, INDEX, POINTER, builder, current
 from anystride.jit.values import Index, Value, lift
 
 SYMBOL = "anystride_stray_accesses"
-_WIDEST_ACCESS = 128
+_WIDEST_ACCESS = 256
 # The first word counts stray accesses, and the rest receives them.
 _strays = (ctypes.c_int64 * (1 + _WIDEST_ACCESS // 8))()
 ADDRESS = ctypes.addressof(_strays)

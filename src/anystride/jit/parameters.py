@@ -13,6 +13,7 @@ Maybe...       the same, or None                          the same, with `presen
 Tile           a `Scratch`, which is a shape              a `View` of memory that belongs to the thread
 Table          rows of integers                           a `View` of them
 Inputs         a list of buffers                          a function from a position to an `Operand`
+Tensors        a list of buffers of any rank, or None     a table from which `Strided` reaches single elements
 a dataclass    a mapping or an object with its fields     the dataclass
 =============  =========================================  ==========================================================
 
@@ -31,7 +32,7 @@ import torch
 from anystride.core import symbolic
 from anystride.core.layouts import padded
 from anystride.core.plan import Buffer, Plan
-from anystride.jit import pairs, transfer
+from anystride.jit import pairs, strided, transfer
 from anystride.jit.control import Var, loop
 from anystride.jit.function import computed_in
 from anystride.jit.grid import Affine, Grid
@@ -222,6 +223,20 @@ class _Inputs(Kind):
         return lambda n: self._each.read(program, program.frame.at(words.get(0) + n * self._each.words))
 
 
+class _Tensors(Kind):
+    words, takes, expected = 2, (list,), "a list of buffers"
+
+    def write(self, binding: Binding, argument: Sequence[Buffer | None]) -> Sequence[Any]:
+        length = strided.row_length(max([len(x.shape) for x in argument if x], default=0))
+        start = len(binding.plan.words)
+        for x in argument:
+            binding.plan.place(*strided.row_of(x, len(binding.plan.words), length))
+        return start, 8 * length
+
+    def read(self, program: ProgramId, words: View) -> View:
+        return _Table().read(program, words)
+
+
 class Record(Kind):
     """The parameters of a function, or the fields of a dataclass. Those that are only keywords are constants."""
 
@@ -268,6 +283,7 @@ Float: TypeAlias = Annotated[Value, _Float()]
 Coordinate: TypeAlias = Annotated[Value, _Coordinate()]
 Tile: TypeAlias = Annotated[View, _Tile()]
 Table: TypeAlias = Annotated[View, _Table()]
+Tensors: TypeAlias = Annotated[View, _Tensors()]
 Input: TypeAlias = Annotated[Operand, _Operand("load")]
 Output: TypeAlias = Annotated[Operand, _Operand("store")]
 Direct: TypeAlias = Annotated[Operand, _Operand("view")]

@@ -87,16 +87,18 @@ class Value:
         return Value(builder().extract_element(self.ir, lift(lane).ir))
 
     def to(self, dtype: torch.dtype, signed: bool = False) -> Value:
-        """Change the width of a float or of an unsigned integer, or make a float of an integer."""
+        """Integers count as unsigned unless `signed`. A float must be within the integer's range, and is truncated."""
         if dtype == self.dtype:
             return self
         wider = self.dtype == torch.bool or dtype.itemsize > self.dtype.itemsize
-        if self.dtype.is_floating_point:
+        if self.dtype.is_floating_point and not dtype.is_floating_point:
+            cast = builder().fptosi
+        elif self.dtype.is_floating_point:
             cast = builder().fpext if wider else builder().fptrunc
         elif dtype.is_floating_point:
             cast = builder().sitofp if signed else builder().uitofp
         else:
-            cast = builder().zext if wider else builder().trunc
+            cast = (builder().sext if signed else builder().zext) if wider else builder().trunc
         return Value(cast(self.ir, llvm_type(dtype, self.lanes)))
 
     def bits_as(self, dtype: torch.dtype) -> Value:

@@ -185,9 +185,12 @@ def fence() -> None:
 
 
 def local(dtype: torch.dtype, *shape: int) -> View:
-    """A small array of a fixed size on the stack."""
-    memory = current().prologue.alloca(ir.ArrayType(TYPES[dtype], math.prod(shape)))
+    """A small array of a fixed size on the stack. It lasts for the whole function, wherever it is asked for."""
+    prologue, strides = current().prologue, [math.prod(shape[axis:]) * dtype.itemsize for axis in range(len(shape) + 1)]
+    memory = prologue.alloca(ir.ArrayType(TYPES[dtype], math.prod(shape)))
     memory.align = CACHE_LINE
-    pointer = builder().bitcast(memory, POINTER)
-    strides = tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
-    return View(pointer, strides, bounds_of(pointer, math.prod(shape) * dtype.itemsize), dtype)
+    pointer, bounds = prologue.bitcast(memory, POINTER), None
+    if current().target.checked:
+        start = prologue.ptrtoint(pointer, INDEX)
+        bounds = Bounds(Value(start), Value(prologue.add(start, INDEX(strides[0]))))
+    return View(pointer, tuple(strides[1:]), bounds, dtype)

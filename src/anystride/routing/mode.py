@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from anystride import ragged
 from anystride.attention.api import is_causal_bias, scaled_dot_product_attention
+from anystride.attention.flex import flex_attention
 from anystride.contraction.api import einsum, tensordot
 from anystride.core import backends, internals
 from anystride.core.layouts import broadcast
@@ -21,13 +22,14 @@ from anystride.core.operands import autocast_type, flag, is_integer
 from anystride.core.operators import is_jit_tracing
 from anystride.core.sharding import is_sharded
 from anystride.dense import api as products
+from anystride.routing import flex
 from anystride.routing.calls import reason_to_leave, tried
 
 
 @contextlib.contextmanager
 def accelerate(*, dense: bool = False) -> Iterator[None]:
-    """Within the block, this thread's calls of PyTorch's attention, `einsum`, `tensordot`, nested `bmm` and
-    `grouped_mm` run on anystride. A call that anystride does not support goes to PyTorch, as it would have.
+    """Within the block, this thread's calls of PyTorch's attention, `flex_attention` on the CPU, `einsum`, `tensordot`,
+    nested `bmm` and `grouped_mm` run on anystride. A call that anystride does not support goes to PyTorch.
 
     >>> import anystride, torch
     >>> layer, x = torch.nn.TransformerEncoderLayer(32, 4, batch_first=True), torch.randn(2, 10, 32)
@@ -40,9 +42,12 @@ def accelerate(*, dense: bool = False) -> Iterator[None]:
 
     With `dense`, so do `linear`, `matmul`, `@`, `mm`, `bmm`, `addmm` and `baddbmm`. It also serves as a decorator.
     """
-    if not torch.compiler.is_compiling():  # The compiler recomputes what it has traced.
-        internals.around_recomputation(_as_in_forward)
-    with _Routing(flag("dense", dense)):
+    if torch.compiler.is_compiling():  # The compiler recomputes what it has traced.
+        with _Routing(flag("dense", dense)):
+            yield
+        return
+    internals.around_recomputation(_as_in_forward)
+    with _Routing(flag("dense", dense)), flex.hooked():
         yield
 
 
@@ -71,7 +76,14 @@ def _grouped_mm(
     return ragged.grouped_mm(a, b, offs=offs, bias=bias, out_dtype=out_dtype)
 
 
+def _flex_attention(query: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    if not query.is_cpu:
+        raise ValueError("PyTorch has kernels of its own on this device")
+    return flex_attention(query, *arguments, **keywords)
+
+
 _ROUTES: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    flex.stock: _flex_attention,
     functional.scaled_dot_product_attention: scaled_dot_product_attention,
     torch.einsum: _einsum,
     torch.tensordot: _tensordot,

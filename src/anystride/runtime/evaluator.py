@@ -14,14 +14,13 @@ A call's frame holds the plan's words from its start, and the registers from its
 
 import enum
 import functools
-import struct
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from anystride.core.symbolic import ZERO, Instruction, Op, Operand, Real, Trace
+from anystride.core.symbolic import ZERO, Instruction, Op, Operand, Real, Trace, word_of
 from anystride.jit import Routine, Value, Var, View, cases, local, loop, maximum, minimum, repeat, when, where
 from anystride.jit.foreign import builtin, call
 from anystride.runtime import inputs
@@ -188,7 +187,3 @@ def _operand(trace: Trace, word: Any) -> Operand:
     if isinstance(word, float):
         return ZERO, word_of(word)
     return (word.register, word.sign_bit) if isinstance(word, Real) else trace.operand(word)
-
-
-def word_of(real: float) -> int:
-    return int.from_bytes(struct.pack("<d", real), "little", signed=True)

@@ -61,6 +61,9 @@ class Definition(Generic[_Settings]):
     """Whether backward is handed the first result too, before the others."""
     saves_on_demand: bool = False
     """Whether `plan` takes None for the saved results, which it is then given where no derivative can follow."""
+    saved_gradient: bool = False
+    """Whether the first saved result is differentiable too. Its gradient, or None, then follows the saved results that
+    `plan_backward` is given, and the operands that `gradient_formula` is given."""
     held: tuple[int, ...] = ()
     batch: Callable[[Operator, int, Sequence[int | None], Tensors, Sequence[Any]], Results] = one_by_one
     """The rule for `vmap`, of forward and of backward."""
@@ -68,6 +71,8 @@ class Definition(Generic[_Settings]):
     """As in `Rules`."""
     copied: Callable[[Tensors, _Settings], int] | None = None
     """The bytes of operands that the formulas copy, beyond casting them."""
+    traced_as: str = ""
+    """What `anystride.trace` calls it, if not by its name."""
 
 
 def register(definition: Definition[_Settings]) -> Operator:
@@ -82,7 +87,9 @@ class _Fused(Generic[_Settings]):
         self._definition, self._count = definition, len(definition.operands)
         self._settings = partial(settings_from, definition.settings)
         name, saved = definition.name, definition.saved
-        self._backward_names = (*definition.operands, *["result"] * definition.keeps_result, *saved, "grad_result")
+        self._varying = 1 + definition.saved_gradient
+        kept = *["result"] * definition.keeps_result, *saved, *[f"grad_{name}" for name in saved[: self._varying - 1]]
+        self._backward_names = (*definition.operands, *kept, "grad_result")
         self._programs = {
             saves: Program(partial(self._plan, saves), definition.run_time, definition.operands)
             for saves in (False, True)
@@ -103,7 +110,7 @@ class _Fused(Generic[_Settings]):
                 held=definition.held,
                 unread=definition.unread,
                 alone=self._compute_alone if definition.saves_on_demand else None,
-                constant_results=tuple(range(1, 1 + len(saved))),
+                constant_results=tuple(range(self._varying, 1 + len(saved))),
             ),
         )
         self._gradients = Operator(
@@ -143,10 +150,13 @@ class _Fused(Generic[_Settings]):
         return results
 
     def _backward(self, call: Call, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
-        if gradients[0] is None:
-            return [None] * len(needed)
+        grad_result, others = gradients[0], gradients[1 : self._varying]
+        if grad_result is None:
+            if not others or others[0] is None:
+                return [None] * len(needed)
+            grad_result = call.results[0].new_zeros(()).expand(call.results[0].shape)
         kept = [x.detach() for x in call.results] if torch.is_grad_enabled() else call.results
-        tensors = *call.tensors, *kept, gradients[0]
+        tensors = *call.tensors, *kept, *others, grad_result
         if unwatched(tensors):
             return self._wanted_gradients(tensors, self._settings(call.settings), tuple(needed))
         found = self._gradients(tensors, (*call.settings, needed))
@@ -155,8 +165,8 @@ class _Fused(Generic[_Settings]):
     def _tangents(self, call: Call, tangents: Tensors) -> Tensors:
         settings = self._settings(call.settings)
         self._record("_tangent", "reference", call.tensors, settings)
-        tangent = push_forward(partial(self._formula, settings), call.tensors, tangents)[0]
-        return tangent, *[None] * len(self._definition.saved)
+        found = push_forward(partial(self._formula, settings), call.tensors, tangents)
+        return [x if n < self._varying else None for n, x in enumerate(found)]
 
     def _fake_gradients(self, tensors: Tensors, settings: Sequence[Any]) -> Results:
         return _allocated(gradient_layouts(_layouts(tensors[: self._count]), settings[-1]), tensors)
@@ -207,10 +217,10 @@ class _Fused(Generic[_Settings]):
 
     def _gradient_formula(self, given: Sequence[Any], tensors: Tensors) -> Tensors:
         """It works from the operands alone, so the saved results pass as constants."""
-        operands, grad_output = tensors[: self._count], tensors[-1]
+        operands, others, grad_output = tensors[: self._count], tensors[-self._varying : -1], tensors[-1]
         assert grad_output is not None
         with without_autocast(grad_output.device.type):
-            found = self._definition.gradient_formula(operands, grad_output, self._settings(given[:-1]))
+            found = self._definition.gradient_formula((*operands, *others), grad_output, self._settings(given[:-1]))
         rows = zip(found, operands, given[-1], strict=True)
         return [g.to(x.dtype) if want and g is not None and x is not None else None for g, x, want in rows]
 
@@ -220,7 +230,9 @@ class _Fused(Generic[_Settings]):
             if backend == "reference" and self._definition.copied:
                 copied += self._definition.copied(tensors, settings)
             names = self._backward_names[: len(tensors)]
-            tracing.record(self._definition.name + suffix, backend, names, tensors, copied)
+            tracing.record(
+                (self._definition.traced_as or self._definition.name) + suffix, backend, names, tensors, copied
+            )
 
 
 def _layouts(tensors: Tensors) -> list[Layout | None]:

@@ -18,10 +18,10 @@ from anystride.core.layouts import Layout, Shape, layout_of
 from anystride.core.operands import SIMPLE, autocast_type, is_hashable
 from anystride.core.operators import Tensors, is_jit_tracing, is_plain_inference
 from anystride.core.plan import Buffers, Plan, Step
-from anystride.core.symbolic import ZERO, Real, Symbol, Trace
+from anystride.core.symbolic import ZERO, Real, Symbol, Trace, word_of
 from anystride.jit.target import selected
 from anystride.runtime import native
-from anystride.runtime.evaluator import UNREADABLE, Diverged, Tree, finder, word_of
+from anystride.runtime.evaluator import UNREADABLE, Diverged, Tree, finder
 
 _Settings = TypeVar("_Settings", bound=Any)
 _Result = TypeVar("_Result")

@@ -8,6 +8,7 @@ from anystride.jit import (
     Input,
     Kernel,
     Lines,
+    MaybeInput,
     MaybeOutput,
     Operand,
     Routine,
@@ -30,6 +31,7 @@ from anystride.jit import (
 )
 
 SHIFT, DELTA = ROW_MAX, ROW_SUM  # what backward keeps in the places of a row's statistics
+_SPARE = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class Tiles(SharedTiles):
     results_transposed: Tile
     keys: Tile
     values_transposed: Tile
+    products: Tile
     slopes: Tile
     d_scores: Tile
     d_queries: Tile
@@ -56,11 +59,19 @@ class Gradients:
 
 @Kernel
 def attend_backward(
-    scoring: Scoring, tiles: Tiles, result: Input, statistics: Input, grad_result: Input, gradients: Gradients
+    scoring: Scoring,
+    tiles: Tiles,
+    result: Input,
+    statistics: Input,
+    grad_result: Input,
+    grad_statistics: MaybeInput,
+    sink_delta: MaybeOutput,
+    gradients: Gradients,
 ) -> None:
     """Any of the five gradients, from five products for each tile.
 
-    With E = exp(scores - row_max), G = grad_result / row_sum, W dropout's factors, and delta = Σ G · result::
+    With E = exp(scores - row_max), G = grad_result / row_sum, W dropout's factors, and
+    delta = Σ G · result - grad_row_sum::
 
         d_scores = E · (W · G Vᵀ - delta)        grad_mask = grad_bias = d_scores
         grad_value = (W · E)ᵀ G                   grad_query = scale d_scores K        grad_key = scale d_scoresᵀ Q
@@ -72,6 +83,11 @@ def attend_backward(
     scores = backward.scores
     with when(scoring.position.along_splits > 0):
         backward.start_span(*map(scores.extent.of_queries, (result, statistics, grad_result)))
+        backward.adjust_deltas(
+            scores.extent.of_queries(grad_statistics),
+            scores.extent.of_queries(sink_delta),
+            scoring.position.first_key == 0,
+        )
         for start, count, number, last in scores.key_blocks(whole=backward.overwrites_keys):
             packed = Var(False)
             for tile, visible in scores.tiles(start, count):
@@ -118,8 +134,9 @@ class _Backward:
         extent = self.scores.extent
         self._dropout, self._members, self._queries = Dropout(scoring, extent), self.scores.members, extent.queries
         self._width, self._value_width = scoring.tiling.width, scoring.tiling.value_width
-        self._key, self._value = extent.of_keys(scoring.key), extent.of_keys(scoring.value)
-        self._keys, self._values = tiles.keys, tiles.values_transposed
+        self._key, self._value, self._add_gradients = self.scores.key, self.scores.value, scoring.mods.add_gradients
+        self._keys, self._values = self._key.in_scratch(tiles.keys), self._value.in_scratch(tiles.values_transposed)
+        self._products = self.scores.tile.unless(self.scores.mods.adds, tiles.products.part(0))
         self._grad_output, self._row_numbers = tiles.grad_output, tiles.row_numbers
         self._slopes, self._d_scores = tiles.slopes.part(0), tiles.d_scores
 
@@ -156,11 +173,22 @@ class _Backward:
                 _prepare_rows(grad_output, results.part(member), numbers, self.scores.tile, height, width)
         self._d_query.clear(queries, self._width)
 
+    def adjust_deltas(self, grad_statistics: Operand, sink_delta: Operand, is_first: Value) -> None:
+        """Of the programs that share these queries, the first gives the sinks their part."""
+        numbers, size = self._row_numbers, (self._members, 1, self._queries)
+        with when(sink_delta.present & is_first):
+            sink_delta.T.store(numbers.at(0, DELTA), *size)
+        with when(grad_statistics.present):
+            grad_statistics.at(0, 0, ROW_SUM).T.load(numbers.at(0, _SPARE), *size)
+            for member in loop(0, self._members):
+                for r in loop(0, self._queries, numbers.lanes):
+                    numbers[member, DELTA, r] -= numbers[member, _SPARE, r]
+
     def start_block(self, start: Value, count: Value) -> None:
         self.scores.pack_keys(start, count)
-        self._value.at(0, start).T.load(self._values, self._members, self._value_width, count)
+        self._value.load(self._values, self._members, start, count, self._value_width, transposed=True)
         with when(self._d_query.wanted):
-            self._key.at(0, start).load(self._keys, self._members, count, self._width)
+            self._key.load(self._keys, self._members, start, count, self._width)
         self._d_key.clear(count, self._width)
         self._d_value.clear(count, self._value_width)
 
@@ -170,7 +198,7 @@ class _Backward:
         weights, d_scores = self.scores.tile, self._d_scores.part(member)
         grad_output = self._grad_output.part(member).at(tile.top)
 
-        self.scores.compute(tile, member, self._slopes)
+        self.scores.compute(tile, member, self._products, self._slopes)
         gemm(
             d_scores,
             grad_output,
@@ -188,10 +216,10 @@ class _Backward:
             d_values = self._d_value.sums.part(member).at(tile.inset)
             gemm(d_values, weights.T, grad_output, count, value_width, height, add=True)
 
-        capped = self.scores.softcap != 0
-        with when(capped):
-            _multiply_elements(self._slopes, d_scores, height, count)
-        d_products = d_scores.unless(capped, self._slopes)
+        self.scores.run(self._add_gradients, [self._products, d_scores], tile, member)
+        with when(self.scores.mods.sloped):
+            _through_mod(self._slopes, d_scores, height, count)
+        d_products = d_scores.unless(self.scores.mods.sloped, self._slopes)
         with when(self._d_key.wanted):
             d_keys, queries = self._d_key.sums.part(member), self.scores.scaled_queries.part(member)
             gemm(
@@ -267,7 +295,8 @@ def _through_softmax(scores: View, gradient: View, numbers: View, rows: Value, c
 
 
 @Routine
-def _multiply_elements(tile: View, factors: View, rows: Value, columns: Value) -> None:
+def _through_mod(slopes: View, d_scores: View, rows: Value, columns: Value) -> None:
+    """Turn the slopes into the products' gradient. Where a score is hidden, its slope may be NaN."""
     for r in loop(0, rows):
-        for c in loop(0, columns, tile.lanes):
-            tile[r, c] *= factors[r, c]
+        for c in loop(0, columns, slopes.lanes):
+            slopes[r, c] = where(d_scores[r, c] == 0, 0, slopes[r, c] * d_scores[r, c])

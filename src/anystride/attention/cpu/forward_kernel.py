@@ -8,6 +8,7 @@ from anystride.jit import (
     Direct,
     Int,
     Kernel,
+    MaybeInput,
     MaybeOutput,
     Output,
     Routine,
@@ -46,7 +47,7 @@ class Tiles(SharedTiles):
 
 
 @Kernel
-def attend_forward(scoring: Scoring, tiles: Tiles, result: Output, statistics: MaybeOutput) -> None:
+def attend_forward(scoring: Scoring, tiles: Tiles, sinks: MaybeInput, result: Output, statistics: MaybeOutput) -> None:
     """result = dropout(softmax(scores)) @ value, with the softmax taken online.
 
     A program owns the result's rows for a span of queries. It packs those queries once, and each block of keys and
@@ -55,21 +56,26 @@ def attend_forward(scoring: Scoring, tiles: Tiles, result: Output, statistics: M
     scores = Scores(scoring, tiles)
     dropout = Dropout(scoring, scores.extent)
     members, queries, width = scores.members, scores.queries, scores.tiling.value_width
-    values, output, numbers = tiles.values, tiles.output, tiles.row_numbers
-    value = scores.extent.of_keys(scoring.value)
+    values, output, numbers = scores.value.in_scratch(tiles.values), tiles.output, tiles.row_numbers
 
     scores.pack_queries()
     for member in loop(0, members):
         fill(output.part(member), queries, width, constant(0, output.dtype))
         fill(numbers.part(member).at(ROW_MAX), 1, queries, constant(-math.inf, output.dtype))
         fill(numbers.part(member).at(ROW_SUM), 1, queries, constant(0, output.dtype))
+    with when(sinks.present & (scoring.position.first_key == 0)):  # A sink is a first score, which has no value.
+        scores.extent.of_queries(sinks).T.load(numbers, members, 1, queries)
+        for member in loop(0, members):
+            for r in loop(0, queries, numbers.lanes):
+                sink = numbers[member, ROW_MAX, r]
+                numbers[member, ROW_SUM, r] = exp_nonpositive(sink - finite_max(sink))
 
     for start, count, number, last in scores.key_blocks():
         packed = Var(False)
         for tile, visible in scores.tiles(start, count):
             with when(visible & ~packed.value):
                 scores.pack_keys(start, count)
-                value.at(0, start).load(values, members, count, width)
+                scores.value.load(values, members, start, count, width)
                 packed.value = True
             for member in loop(0, where(visible, members, 0)):
                 rows = output.part(member).at(tile.top)

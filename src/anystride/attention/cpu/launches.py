@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +10,17 @@ import torch
 from torch import Tensor
 
 from anystride.attention import dropout
+from anystride.attention.cpu import modding
 from anystride.attention.cpu.backward_kernel import attend_backward
 from anystride.attention.cpu.forward_kernel import attend_forward, merge_splits
 from anystride.attention.cpu.plan import Box, Sweep, plan_sweeps
 from anystride.attention.cpu.scores import Listed, Rule
 from anystride.attention.cpu.tiling import MEMBERS, scratch_shapes
+from anystride.attention.mods import captured_sums, may_fault, raise_on_fault
 from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS, Settings
-from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, BIASES, KEYS, QUERIES, Space, Strides
+from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, BIASES, GRAD_CAPTURED, KEYS, QUERIES, Space, Strides
 from anystride.core.division import ceil_div
-from anystride.core.layouts import Shape, dense_strides
+from anystride.core.layouts import Shape, dense, dense_strides
 from anystride.core.operands import compute_type
 from anystride.core.plan import Buffer, Plan
 from anystride.core.splitk import add_partials
@@ -25,18 +28,34 @@ from anystride.jit import Added, Grid, at_most
 
 
 def attend(plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Settings) -> None:
-    dtype = compute_type(settings.dtype)
+    dtype, fault = compute_type(settings.dtype), may_fault(settings) and plan.zero(plan.empty(dense((1,), torch.int64)))
+    tensors = {**tensors, "fault": fault} if fault else tensors
     for sweep in plan_sweeps(space, {name: x.dtype for name, x in tensors.items()}, dtype, plan.threads):
         for name, output in sweep.outputs.items():
-            if not output.copies and (output.adds or (name in BIASES and space.banded)):
+            if not output.copies and (output.adds or (name in BIASES and (space.banded or space.masked))):
                 plan.zero(tensors[name])
-        for box in sweep.boxes(dtype):
-            launch(plan, sweep, box, tensors, settings)
+        with _captured_sums(plan, sweep, tensors, settings) as sums:
+            for box in sweep.boxes(dtype):
+                launch(plan, sweep, box, tensors, settings, sums)
     if settings.penalty is not None and "grad_mask" in tensors:
         plan.then(Tensor.mul_, tensors["grad_mask"], settings.penalty)
+    if fault:
+        plan.then(raise_on_fault, fault)
 
 
-def launch(plan: Plan, sweep: Sweep, box: Box, tensors: Mapping[str, Buffer], settings: Settings) -> None:
+def _captured_sums(
+    plan: Plan, sweep: Sweep, tensors: Mapping[str, Buffer], settings: Settings
+) -> AbstractContextManager[dict[int, Buffer]]:
+    if GRAD_CAPTURED not in sweep.outputs:
+        return nullcontext({})
+    along = sweep.space.operands[GRAD_CAPTURED].along
+    copies = 1 if sweep.split_axis is None or along[sweep.split_axis] else sweep.num_splits
+    return captured_sums(plan, tensors, copies, all(along[QUERIES:]), settings)
+
+
+def launch(
+    plan: Plan, sweep: Sweep, box: Box, tensors: Mapping[str, Buffer], settings: Settings, sums: Mapping[int, Buffer]
+) -> None:
     """One kernel over one box. With a "sequence" among the tensors, the space's first axis counts that table's rows."""
     space, dtype, grid = sweep.space, compute_type(settings.dtype), Grid()
     corner, split_id = _corner(sweep, box, grid)
@@ -61,6 +80,8 @@ def launch(plan: Plan, sweep: Sweep, box: Box, tensors: Mapping[str, Buffer], se
     table = tensors.get("sequence")
     scoring = {
         **{name: operand(name) for name in ("query", "key", "value", "mask", "bias", "seed")},
+        "paging": _paging(tensors),
+        "mods": modding.bind(space, corner, split_id, tensors, sums, settings),
         "sequence": table and table.strided((1,), corner[0] * len(Listed)),
         "tiling": sweep.tiling,
         "position": _position(sweep, corner),
@@ -68,11 +89,13 @@ def launch(plan: Plan, sweep: Sweep, box: Box, tensors: Mapping[str, Buffer], se
     }
     arguments: dict[str, Any] = {"scoring": scoring, "tiles": scratch_shapes(sweep.tiling, space)}
     if "grad_result" in tensors:
-        arguments |= {name: operand(name) for name in (*FORWARD_RESULTS, "grad_result")}
+        arguments |= {
+            name: operand(name) for name in (*FORWARD_RESULTS, "grad_result", "grad_statistics", "sink_delta")
+        }
         arguments["gradients"] = {name.removeprefix("grad_"): output(name) for name in GRADIENTS}
         attend_backward.launch(plan, grid, dtype, sweep.program_work, sweep.threads, **arguments)
     else:
-        arguments |= {name: output(name) for name in FORWARD_RESULTS}
+        arguments |= {name: output(name) for name in FORWARD_RESULTS} | {"sinks": operand("sinks")}
         attend_forward.launch(plan, grid, dtype, sweep.program_work, sweep.threads, **arguments)
         if partials:
             _merge(plan, partials["result"], partials["statistics"])
@@ -132,6 +155,17 @@ def _block(name: str, tensor: Buffer, strides: Strides, corner: Sequence[int]) -
     return tensor.strided((members, rows, columns), _dot(corner, strides.along))
 
 
+def _paging(tensors: Mapping[str, Buffer]) -> dict[str, Any]:
+    if "pages" not in tensors:
+        return {"table": None, "page_size": 0, "key_stride": 0, "value_stride": 0}
+    key, value = tensors["paged_key"], tensors["paged_value"]
+    strides = {
+        "key_stride": key.strides[0] * key.dtype.itemsize,
+        "value_stride": value.strides[0] * value.dtype.itemsize,
+    }
+    return {"table": tensors["pages"], "page_size": key.shape[1], **strides}
+
+
 def _position(sweep: Sweep, corner: Sequence[int]) -> dict[str, int]:
     space = sweep.space
     row = space.operands["row"].along if "row" in space.operands else (0,) * len(space.sizes)
@@ -146,6 +180,7 @@ def _position(sweep: Sweep, corner: Sequence[int]) -> dict[str, int]:
         "along_splits": length(sweep.split_axis or MEMBERS),
         "band_low": space.low + corner[QUERIES] - corner[KEYS],
         "band_high": space.high + corner[QUERIES] - corner[KEYS],
+        "shift": space.shift,
         "first_key": corner[KEYS],
         "first_row": _dot(corner, row),
         "rows_per_member": row[MEMBERS],
@@ -153,10 +188,10 @@ def _position(sweep: Sweep, corner: Sequence[int]) -> dict[str, int]:
     }
 
 
-def _options(settings: Settings, tensors: Mapping[str, Buffer]) -> dict[str, float]:
+def _options(settings: Settings, tensors: Mapping[str, Buffer]) -> dict[str, Any]:
     return {
         "scale": settings.scale_for(tensors["query"].shape[-1]),
-        "softcap": float(settings.softcap or 0),
+        "from_end": settings.from_end,
         "mask_rule": Rule[settings.mask_rule(tensors.get("mask")).upper()],
         "penalty": float(settings.penalty or 0),
         "dropout_threshold": dropout.threshold(settings.dropout_p),

@@ -15,16 +15,17 @@ import torch
 from anystride.attention.cpu.tiling import (
     KEY_MULTIPLE,
     MEMBERS,
-    ROW_MULTIPLE,
     SCRATCH_BYTES,
     Tiling,
     largest_tiling,
+    multiple_along,
 )
 from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS
 from anystride.attention.space import (
     ALONG_KEYS,
     ALONG_QUERIES,
     BIASES,
+    GRAD_CAPTURED,
     KEYS,
     QUERIES,
     Space,
@@ -47,12 +48,13 @@ _LONGEST_CHAIN = 1024  # additions to one number in memory that float32 can take
 PACKING_ROWS = 8  # packing a key costs about as much as using it for this many queries
 
 _QUERY, _KEY, _VALUE, _MASK, _BIAS = GRADIENTS
+_GRADIENTS = (*GRADIENTS, GRAD_CAPTURED)
 _DIVISIONS: list[list[tuple[str, ...]]] = [
-    [GRADIENTS],
-    [(_QUERY, _KEY, _VALUE), (_MASK, _BIAS)],
-    [(_QUERY, _MASK, _BIAS), (_KEY, _VALUE)],
-    [(_QUERY,), (_KEY, _VALUE), (_MASK,), (_BIAS,)],
-    [(name,) for name in GRADIENTS],
+    [_GRADIENTS],
+    [(_QUERY, _KEY, _VALUE), (_MASK, _BIAS, GRAD_CAPTURED)],
+    [(_QUERY, _MASK, _BIAS, GRAD_CAPTURED), (_KEY, _VALUE)],
+    [(_QUERY,), (_KEY, _VALUE), (_MASK,), (_BIAS,), (GRAD_CAPTURED,)],
+    [(name,) for name in _GRADIENTS],
 ]
 """Ways to divide the gradients among sweeps. The last always fits."""
 
@@ -185,7 +187,7 @@ def _typical(space: Space, work: int) -> Space:
     low, high = -sizes[QUERIES], sizes[KEYS]
     if space.banded:
         low, high = 0, bucket(sym_min(space.high - space.low, space.sizes[KEYS]))
-    return Space(sizes, dict(zip(space.operands, strides, strict=True)), low, high)
+    return Space(sizes, dict(zip(space.operands, strides, strict=True)), low, high, space.masked)
 
 
 def _fitted(sweep: Sweep, space: Space) -> Sweep:
@@ -195,8 +197,8 @@ def _fitted(sweep: Sweep, space: Space) -> Sweep:
     def span(axis: int, multiple: int) -> int:
         return sym_min(piece_size(space.sizes[axis], programs[axis], multiple), sweep.block[axis])
 
-    group, queries, keys = span(MEMBERS, 1), span(QUERIES, ROW_MULTIPLE), span(KEYS, KEY_MULTIPLE)
-    block = sym_min(piece_size(keys, ceil_div(keys, tiling.key_block), KEY_MULTIPLE), tiling.key_block)
+    group, queries, keys = span(MEMBERS, 1), *[span(axis, multiple_along(space, axis)) for axis in (QUERIES, KEYS)]
+    block = sym_min(piece_size(keys, ceil_div(keys, tiling.key_block), multiple_along(space, KEYS)), tiling.key_block)
     widths = space.operands["query"].width, space.operands["value"].width
     fitted = Tiling(group, queries, keys, sym_min(tiling.tile_rows, queries), block, *widths)
     return replace(sweep, space=space, tiling=fitted)
@@ -219,10 +221,13 @@ def plan_forward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machi
 
 def plan_backward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine) -> Sequence[Sweep]:
     """All gradients in one sweep where that fills the threads, since each further sweep computes the scores again."""
-    wanted = [name for name in GRADIENTS if name in space.operands and space.operands[name].width]
+    wanted = [name for name in _GRADIENTS if name in space.operands and space.operands[name].width]
     plans = []
     for division in _DIVISIONS:
-        sets = [chosen for names in division if (chosen := {x: dtypes[x] for x in names if x in wanted})]
+        sets = [
+            chosen for names in division if (chosen := {x: dtypes.get(x, machine.dtype) for x in names if x in wanted})
+        ]
+        sets = sets or [{}]  # for the sinks' gradient
         members = _MOST_MEMBERS // 2  # each has twice the scratch here, and short spans are costly
         while members:  # Fewer members make more tasks, and smaller partial results.
             first = _first_sweep(space, dtypes, machine, members)
@@ -236,7 +241,7 @@ def plan_backward(space: Space, dtypes: Mapping[str, torch.dtype], machine: Mach
 
 
 def _first_sweep(space: Space, dtypes: Mapping[str, torch.dtype], machine: Machine, members: int) -> Sweep:
-    order, most = _members(space, dtypes, members)
+    order, most = _members(space, dtypes, 1 if space.masked else members)  # Each member has tiles of its own to skip.
     space = space.reordered(order)
     group = piece_size(space.sizes[MEMBERS], ceil_div(space.sizes[MEMBERS], most))
     return Sweep(space, largest_tiling(space, group, machine.dtype), machine.threads, {}, order=order)
@@ -284,11 +289,18 @@ def _gradient_sweep(first: Sweep, dtypes: Mapping[str, torch.dtype], machine: Ma
     candidates = [sweep]
     num_splits = min(pieces_to_fill(sweep.tasks, sweep.threads), _work(sweep.space, sweep.space.sizes) // _SPLIT_WORK)
     for axis in sweep.serial if num_splits > 1 else ():
+        if GRAD_CAPTURED in dtypes and _is_summed(sweep, GRAD_CAPTURED, axis) and not _captured_fit(sweep):
+            continue
         cut = _cut_for_threads(sweep, axis, num_splits) if axis in (QUERIES, KEYS) else sweep
         candidates.append(replace(cut, split_axis=axis, num_splits=min(num_splits, cut.programs[axis])))
     candidates = [_with_gradients(candidate, dtypes, machine) for candidate in candidates]
     fitting = [candidate for candidate in candidates if _partials_fit(candidate, machine)] or candidates[:1]
     return min(fitting, key=lambda x: (round(_duration(x), 1), x.partial_elements(x.space.sizes)))
+
+
+def _captured_fit(sweep: Sweep) -> bool:
+    """Whether each split can have its own copy of the captured tensors' gradients."""
+    return sweep.space.operands[GRAD_CAPTURED].width * torch.float64.itemsize <= PARTIAL_BYTES
 
 
 def _is_summed(sweep: Sweep, name: str, axis: int) -> bool:
@@ -306,7 +318,7 @@ def _with_gradients(sweep: Sweep, dtypes: Mapping[str, torch.dtype], machine: Ma
         long = additions > _LONGEST_CHAIN and machine.dtype != torch.float64
         # A narrower type would round at every addition.
         copies = sweep.num_splits if sweep.split_axis in summed else int(long or (adds and dtype != machine.dtype))
-        outputs[name] = Output(adds, copies, long)
+        outputs[name] = Output() if name == GRAD_CAPTURED else Output(adds, copies, long)  # It has its own sums.
     sweep = replace(sweep, outputs=outputs)
     while not _partials_fit(sweep, machine):
         spans = [(sweep.block[axis], axis) for axis in (QUERIES, KEYS) if axis not in sweep.serial]
@@ -331,10 +343,10 @@ def _cut_for_threads(sweep: Sweep, axis: int, num_splits: int = 0) -> Sweep:
         return sweep
     # Threads finish together if each has many pieces. That is worth short spans only if pieces differ in work.
     many = min(ceil_div(16 * takers, others), size // 512)
-    enough = ceil_div(4 * takers, others) if sweep.space.banded else 1
+    enough = ceil_div(4 * takers, others) if sweep.space.banded or sweep.space.masked else 1
     pieces = max(programs, many, enough)
     pieces = pieces_to_fill(others, takers, least=pieces)
-    multiple = ROW_MULTIPLE if axis == QUERIES else KEY_MULTIPLE
+    multiple = multiple_along(sweep.space, axis)
     span = piece_size(size, max(1, min(pieces, size // (2 * PACKING_ROWS))), multiple)
     return _with_span(sweep, axis, min(span, sweep.block[axis]))
 
@@ -362,7 +374,7 @@ def work_per_score(width: int, value_width: int, backward: bool) -> int:
 
 def _duration(sweep: Sweep) -> float:
     """In matrix products: two give the scores and their gradient, and one more each the query, key and value."""
-    products = 2 + sum(name not in BIASES for name in sweep.outputs)
+    products = 2 + sum(name not in (*BIASES, GRAD_CAPTURED) for name in sweep.outputs)
     dealt = occupancy(sweep.programs[sweep.split_axis], sweep.num_splits) if sweep.split_axis is not None else 1
     return products / occupancy(sweep.tasks, sweep.threads) / dealt
 

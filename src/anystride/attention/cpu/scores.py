@@ -6,15 +6,18 @@ matters where a large fill rounds them.
 
 import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from anystride.attention import dropout
+from anystride.attention.cpu.hoisting import Place
+from anystride.attention.cpu.modding import ModArguments, Modding
 from anystride.jit import (
     Coordinate,
+    Flag,
     Float,
     Input,
     Int,
@@ -40,7 +43,6 @@ from anystride.jit import (
     minimum,
     repeat,
     rescale,
-    tanh,
     when,
     where,
 )
@@ -70,6 +72,7 @@ class Position:
     """Nothing, where splits have unequal numbers of programs and this one is past the end."""
     band_low: Coordinate
     band_high: Coordinate
+    shift: Int
     first_key: Coordinate
     first_row: Coordinate
     rows_per_member: Int
@@ -79,11 +82,20 @@ class Position:
 @dataclass(frozen=True, eq=False)
 class Options:
     scale: Float
-    softcap: Float
+    from_end: Flag
     mask_rule: Int
     penalty: Float
     dropout_threshold: Int
     dropout_gain: Float
+
+
+@dataclass(frozen=True, eq=False)
+class Paging:
+    table: MaybeDirect
+    page_size: Int
+    key_stride: Int
+    value_stride: Int
+    """Bytes from one page to the next."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +109,8 @@ class Scoring:
     bias: MaybeInput
     seed: MaybeDirect
     sequence: MaybeDirect
+    paging: Paging
+    mods: ModArguments
     tiling: Tiling
     position: Position
     options: Options
@@ -108,6 +122,7 @@ class SharedTiles:
     row_numbers: Tile
     keys_transposed: Tile
     scores: Tile
+    visible: Tile
     mask_tile: Tile
     bias_tile: Tile
     total: Tile
@@ -179,8 +194,8 @@ class Bias:
         )
 
 
-Listed = enum.IntEnum("Listed", "FIRST_QUERY QUERIES FIRST_KEY KEYS FIRST_ROW", start=0)
-"""A row of the table of sequences: where one lies in the packed tensors, and dropout's number for its first row."""
+Listed = enum.IntEnum("Listed", "FIRST_QUERY QUERIES FIRST_KEY KEYS FIRST_ROW NUMBER", start=0)
+"""A row of the table of sequences: where one lies, dropout's number for its first row, and its own number."""
 
 
 class Extent:
@@ -192,7 +207,10 @@ class Extent:
         with when(table.present):
             for word, number in words.items():
                 number.value = table.as_view(torch.int64).get(0, 0, word)
-        self._first_query, self.queries, self._first_key, self.keys, self.first_row = (x.value for x in words.values())
+        self._first_query, self.queries, self.first_key, self.keys, self.first_row, self.number = (
+            x.value for x in words.values()
+        )
+        self.shift = where(table.present, self.keys - self.queries, position.shift)
         self.row_factor = where(table.present, self.queries, 1)
         """With a table, the plan counts dropout's rows in heads, each of which has so many."""
 
@@ -200,7 +218,43 @@ class Extent:
         return operand.at(0, self._first_query)
 
     def of_keys(self, operand: Operand) -> Operand:
-        return operand.at(0, self._first_key)
+        return operand.at(0, self.first_key)
+
+
+class Cache:
+    """A program's keys or values, which lie one after another or in pages."""
+
+    def __init__(self, operand: Operand, page_stride: Value, x: Scoring, extent: Extent) -> None:
+        self._paging, self._page_stride, self._first_key = x.paging, page_stride, x.position.first_key
+        self._pages = x.paging.table.as_view(torch.int64).part(0).part(extent.number)
+        self._operand = operand.at(0, where(x.paging.table.present, 0, extent.first_key))
+
+    def runs(self, start: Value, count: Value) -> Iterator[tuple[Operand, Value, Value]]:
+        """Each run of these keys that lies at one stride, with the number of keys before it, and its length."""
+        done, size = Var(0), self._paging.page_size
+        with repeat(lambda: done.value < count):
+            distance, first, length = Var(0), Var(start + done.value), Var(count - done.value)
+            with when(self._paging.table.present):
+                page, within = (self._first_key + first.value) // size, (self._first_key + first.value) % size
+                distance.value, first.value = self._pages.get(page) * self._page_stride, within - self._first_key
+                length.value = minimum(length.value, size - within)
+            yield self._operand.moved(distance.value).at(0, first.value), done.value, length.value
+            done.value += length.value
+
+    def load(
+        self, tiles: View, members: Value, start: Value, count: Value, width: Value, transposed: bool = False
+    ) -> None:
+        """Members that share their keys share them in scratch too."""
+        shared = lift(self._operand.strides[0]) == 0
+        for run, before, length in self.runs(start, count):
+            if transposed:
+                run.T.load(tiles.at(0, 0, before), where(shared, 1, members), width, length)
+            else:
+                run.load(tiles.at(0, before), where(shared, 1, members), length, width)
+
+    def in_scratch(self, tiles: View) -> View:
+        shared = lift(self._operand.strides[0]) == 0
+        return replace(tiles, strides=(where(shared, 0, tiles.strides[0]), *tiles.strides[1:]))
 
 
 class Scores:
@@ -209,10 +263,18 @@ class Scores:
     def __init__(self, x: Scoring, tiles: SharedTiles) -> None:
         self.tiling, self.members, self.extent = x.tiling, x.position.members, Extent(x.sequence, x.position)
         self.queries, self.keys = self.extent.queries, self.extent.keys
-        self.scale, self.softcap = x.options.scale, x.options.softcap
-        self.scaled_queries, self.tile, self._keys = tiles.queries, tiles.scores.part(0), tiles.keys_transposed
-        self._query, self._key = self.extent.of_queries(x.query), self.extent.of_keys(x.key)
-        self._low, self._high = x.position.band_low, x.position.band_high
+        self.scale, self._query = x.options.scale, self.extent.of_queries(x.query)
+        self.key = Cache(x.key, x.paging.key_stride, x, self.extent)
+        self.value = Cache(x.value, x.paging.value_stride, x, self.extent)
+        self.scaled_queries, self.tile, self._keys = (
+            tiles.queries,
+            tiles.scores.part(0),
+            self.key.in_scratch(tiles.keys_transposed),
+        )
+        shift = where(x.options.from_end, self.extent.shift, 0)
+        self._low, self._high = x.position.band_low + shift, x.position.band_high + shift
+        self.mods, self._routines = Modding(x.mods, self.extent.number, x.position.first_key, self.extent.shift), x.mods
+        self._marks, self._marks_inset = tiles.visible.part(0), Var(0)
         self.bias = Bias(x.bias, tiles.bias_tile, lift(Rule.ADDITIVE), x)
         self.mask = Bias(x.mask, tiles.mask_tile, x.options.mask_rule, x)
 
@@ -222,7 +284,7 @@ class Scores:
             rescale(self.scaled_queries.part(member), self.queries, self.tiling.width, self.scale)
 
     def pack_keys(self, start: Value, count: Value) -> None:
-        self._key.at(0, start).T.load(self._keys, self.members, self.tiling.width, count)
+        self.key.load(self._keys, self.members, start, count, self.tiling.width, transposed=True)
 
     def key_blocks(self, whole: Number = False) -> Iterator[KeyBlock]:
         """Each block of keys that the band reaches, or all of them."""
@@ -240,23 +302,45 @@ class Scores:
             height = minimum(self.tiling.tile_rows, bottom - top)
             inset = maximum(top + self._low - start, 0) & -self.tile.lanes
             right = minimum(top + height + self._high, start + count)
-            tile, visible = ScoreTile(top, height, start + inset, right - start - inset, inset), Var(True)
+            tile = self._masked(ScoreTile(top, height, start + inset, right - start - inset, inset))
+            visible = Var(tile.width > 0)
             for bias_like in (self.mask, self.bias):
                 bias_like.load(tile, self.members, visible)
             yield tile, visible.value
 
-    def compute(self, tile: ScoreTile, member: Value, slopes: View | None = None) -> None:
-        """Fill `self.tile` with one member's scores, -inf where hidden and to the end of each row's last vector."""
+    def _masked(self, tile: ScoreTile) -> ScoreTile:
+        """Trimmed to the columns in which the mask_mod leaves anything visible."""
+        first, stop, place = Var(0), Var(tile.width), self.mods.place
+        with when(self.mods.masks):
+            self.mods.run(self._routines.find_visible, [self._marks], 0, tile.top, tile.left, tile.height, tile.width)
+            first.value, stop.value = place.get(Place.FIRST), minimum(place.get(Place.STOP), tile.width)
+        self._marks_inset.value = first.value
+        return ScoreTile(
+            tile.top, tile.height, tile.left + first.value, stop.value - first.value, tile.inset + first.value
+        )
+
+    def compute(self, tile: ScoreTile, member: Value, products: View | None = None, slopes: View | None = None) -> None:
+        """Fill `self.tile` with one member's scores, -inf where hidden and to the end of each row's last vector.
+
+        Backward may also keep the `products` that the score_mod is given, and its `slopes`.
+        """
         queries, keys = self.scaled_queries.part(member).at(tile.top), self._keys.part(member).at(0, tile.inset)
-        upcoming = self.next_lines(self.mask.operand, tile, member)
-        gemm(self.tile, queries, keys, tile.height, tile.width, self.tiling.width, prefetch=upcoming)
-        with when(self.softcap != 0):
-            _cap(self.tile, slopes or self.tile, tile.height, tile.width, self.softcap)
+        upcoming, products = self.next_lines(self.mask.operand, tile, member), products or self.tile
+        gemm(products, queries, keys, tile.height, tile.width, self.tiling.width, prefetch=upcoming)
+        marked = self.mods.place.get(Place.WHOLE) == 0
+        marks = self.tile.unless(marked, self._marks.at(0, self._marks_inset.value))
+        self.run(self._routines.change_scores, [products, self.tile, slopes or self.tile, marks], tile, member)
         for bias_like in (self.bias, self.mask):
             bias_like.apply(self.tile, tile, member)
+        with when(marked):
+            zero = constant(0, marks.dtype)
+            _add_bias(self.tile, marks, tile.height, tile.width, zero, zero)
         first, stop = tile.top + self._low - tile.left, tile.top + self._high + 1 - tile.left
         with when((first + tile.height > 1) | (stop < tile.width) | (tile.width % self.tile.lanes != 0)):
             _hide_outside(self.tile, tile.height, tile.width, first, stop)
+
+    def run(self, routine: Value, views: Sequence[View], tile: ScoreTile, member: Value) -> None:
+        self.mods.run(routine, views, member, tile.top, tile.left, tile.height, tile.width)
 
     def next_lines(self, bias_like: Operand, tile: ScoreTile, member: Value) -> Lines:
         """A member's share of the lines of a term that the tile below this one will load."""
@@ -278,18 +362,6 @@ class Dropout:
             row = self._first_row + member * self._per_member + tile.top * self._per_query
             place = row, self._per_query, self._first_key + tile.left
             _drop(weights, tile.height, tile.width, seed, *place, self._threshold, self._gain)
-
-
-@Routine
-def _cap(scores: View, slopes: View, rows: Value, columns: Value, cap: Value) -> None:
-    """scores = cap · tanh(scores / cap), with its derivative in `slopes`, unless that is the same memory."""
-    inverse = 1 / cap
-    for r in loop(0, rows):
-        for c in loop(0, columns, scores.lanes):
-            squashed = tanh(scores[r, c] * inverse)
-            # A NaN here is either hidden, and then must not spread, or reaches the gradient through its weight.
-            slopes[r, c] = maximum(1 - squashed * squashed, 0)
-            scores[r, c] = squashed * cap
 
 
 @Routine

@@ -8,7 +8,7 @@ A small kernel checks the offsets, and writes that table with the longest sequen
 import collections
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,21 +20,23 @@ from anystride.attention.cpu.launches import launch
 from anystride.attention.cpu.plan import PACKING_ROWS, Box, Output, Sweep, work_per_score
 from anystride.attention.cpu.scores import Listed
 from anystride.attention.cpu.tiling import MEMBERS, Tiling, largest_tiling
+from anystride.attention.mods import own_sums
 from anystride.attention.problem import (
-    BACKWARD_TENSORS,
+    CAPTURED,
     RUN_TIME,
     Settings,
     clear_uncovered,
     count_sequences,
     outputs_among,
+    packed_keys,
     read_sequences,
 )
 from anystride.attention.segments import as_matrix, form_of, next_segment
-from anystride.attention.space import ALONG_KEYS, Space, Strides, packed_space
+from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, Space, Strides, packed_space, unpaged
 from anystride.core.division import threads_for
 from anystride.core.operands import compute_type
-from anystride.core.plan import Buffers, Plan, by_name
-from anystride.core.symbolic import bucket, sym_max
+from anystride.core.plan import Buffer, Buffers, Plan, by_name
+from anystride.core.symbolic import bucket, sym_max, sym_min
 from anystride.jit import (
     Direct,
     Grid,
@@ -58,23 +60,26 @@ from anystride.runtime import Program
 
 _SPLIT_WORK = 20_000_000  # multiply-adds that repay a dense call
 _SHORT = 96  # queries, up to which a program takes several heads
-_LONGEST = 1 << 14
+_LONGEST, _SLOPES = 1 << 14, CAPTURED[0]
 _LEVELS = 64  # A sequence's level is 0 if it is long. Otherwise it grows by one each time that the work halves.
 _CLASS = 5  # Sequences of so many levels share a launch, so that it can be sliced evenly.
 
-# The kernel writes rows of five words: a report, then a summary of each class, and then the table of sequences.
+# The kernel writes rows of six words: a report, then a summary of each class, and then the table of sequences.
 _Report = enum.IntEnum("_Report", "VALID QUERIES KEYS LONG CLASSES", start=0)
 _Summary = enum.IntEnum("_Summary", "FIRST COUNT QUERIES KEYS SCORES", start=0)
 _WORDS, _TABLE_START = len(Listed), 2 + _LEVELS // _CLASS
 
-_Class = collections.namedtuple("_Class", (*Settings._fields, "summary"))  # type: ignore[misc]
+_Part = collections.namedtuple("_Part", (*Settings._fields, "names", "row"))  # type: ignore[misc]
+"""The settings of one launch, with its tensors' names, and its row of the kernel's: a summary, or a long sequence."""
 
 
-def attend_packed(plan: Plan, operands: Any, tensors: Buffers, settings: Settings) -> None:
-    (query, key, value, _, *segments), count = operands, count_sequences(operands)
-    heads, shared, dtype = query.shape[1], key.shape[1], compute_type(settings.dtype)
-    group, backward = int(heads // shared), len(tensors) == len(BACKWARD_TENSORS)
-    tiling = _tiling_of(int(query.shape[2]), int(value.shape[2]), group, dtype, backward, _LONGEST, _LONGEST)
+def attend_packed(plan: Plan, tensors: Mapping[str, Buffer], settings: Settings) -> None:
+    query, key, value, *segments = (
+        tensors[name] for name in ("query", "key", "value", "query_segments", "key_segments")
+    )
+    heads, shared, dtype = query.shape[1], key.shape[-2], compute_type(settings.dtype)
+    group, backward, count = int(heads // shared), "grad_result" in tensors, count_sequences(tensors)
+    tiling = _tiling_of(int(query.shape[2]), int(value.shape[-1]), group, dtype, backward, _LONGEST, _LONGEST)
     per_score = work_per_score(tiling.width, tiling.value_width, backward) * group
     most = slice_work(dtype) // per_score
     rows = plan.workspace(((_TABLE_START + 2 * count) * _WORDS,), torch.int64)
@@ -86,7 +91,8 @@ def attend_packed(plan: Plan, operands: Any, tensors: Buffers, settings: Setting
         queries=as_matrix(segments[0]),
         keys=as_matrix(segments[1]),
         forms=[
-            [form_of(table), table.dtype.itemsize, x.shape[0]] for table, x in zip(segments, operands, strict=False)
+            [form_of(table), table.dtype.itemsize, length]
+            for table, length in zip(segments, (query.shape[0], packed_keys(tensors)), strict=True)
         ],
         count=count,
         heads=heads,
@@ -99,7 +105,7 @@ def attend_packed(plan: Plan, operands: Any, tensors: Buffers, settings: Setting
         },
         out=rows.strided((_WORDS, 1)),
     )
-    plan.then(_run, operands, (replace(rows, whole=True), *tensors), settings)
+    plan.then(_run, tuple(tensors), (replace(rows, whole=True), *tensors.values()), settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +141,7 @@ def list_sequences(
             row.set((Listed.QUERIES, Listed.KEYS)[side], length)
             covered[side].value += length
         row.set(Listed.FIRST_ROW, row.get(Listed.FIRST_QUERY) * heads)
+        row.set(Listed.NUMBER, number)
         scores.value += _scores(row)
         listed.value += ((row.get(Listed.QUERIES) | row.get(Listed.KEYS)) != 0).to(torch.int64)
     report.set(_Report.VALID, valid.value.to(torch.int64))
@@ -195,23 +202,35 @@ def _summarise(table: View, ends: View, rows: View) -> Value:
     return classes.value
 
 
-def _run(operands: Any, with_rows: Any, settings: Settings) -> None:
-    rows, tensors = with_rows[0].numpy().reshape(-1, _WORDS), with_rows[1:]
-    valid, covered_queries, covered_keys, long, classes = rows[0].tolist()
+def _run(names: tuple[str, ...], with_rows: Any, settings: Settings) -> None:
+    rows, tensors = with_rows[0].numpy().reshape(-1, _WORDS), dict(zip(names, with_rows[1:], strict=True))
+    valid, covered_queries, covered_keys, long, classes, _ = rows[0].tolist()
+    if not valid or "pages" in tensors:
+        read_sequences(tensors)  # which raises, and names the sequence
     if not valid:
-        read_sequences(operands)  # which raises, and names the sequence
         raise ValueError("the sequences overlap, but are expected to lie in order and apart")
     clear_uncovered(tensors, covered_queries, covered_keys)
-    for summary in rows[1 : 1 + classes].tolist():
-        _listed(with_rows, _Class._make((*settings, tuple(summary))))
+    for summary in rows[1 : 1 + classes, : len(_Summary)].tolist():
+        _listed(with_rows, _Part._make((*settings, names, tuple(summary))))
     # These come last, since a dense call may use the table's memory.
-    for first_query, queries, first_key, keys, first_row in rows[_TABLE_START : _TABLE_START + long].tolist():
-        spans = dict.fromkeys(BACKWARD_TENSORS, (first_query, queries)) | dict.fromkeys(ALONG_KEYS, (first_key, keys))
-        views = [
-            dropout.skipping(x, first_row) if name == "seed" or x is None else x.narrow(0, *spans[name]).transpose(0, 1)
-            for name, x in zip(BACKWARD_TENSORS, tensors, strict=False)
-        ]
-        _dense(views, settings)
+    for row in rows[_TABLE_START : _TABLE_START + long].tolist():
+        own = tensors | by_name(["seed"], [dropout.skipping(tensors.get("seed"), row[Listed.FIRST_ROW])])
+        _long(list(own.values()), _Part._make((*settings, names, tuple(row))))
+
+
+def _plan_long(plan: Plan, tensors: Buffers, given: Any) -> None:
+    """One sequence, as a dense call."""
+    first_query, queries, first_key, keys, _, number = given.row
+    named, own = unpaged(by_name(given.names, tensors)), {}
+    for name, x in named.items():
+        if name in ALONG_KEYS:
+            x = x.narrow(0, 0 if f"paged_{name}" in named else first_key, keys).movedim(0, 1)
+        elif name in ALONG_QUERIES:
+            x = (x if name == "sinks" and x.shape[0] == 1 else x.narrow(0, first_query, queries)).movedim(0, 1)
+        elif name in ("pages", _SLOPES, f"grad_{_SLOPES}"):
+            x = x.narrow(0, sym_min(number, x.shape[0] - 1), 1)
+        own[name] = x
+    plan_attention(plan, own, Settings(*given[:-2]).of_sequence(queries, keys))
 
 
 @functools.lru_cache(maxsize=256)
@@ -222,10 +241,10 @@ def _tiling_of(width: int, value_width: int, group: int, dtype: torch.dtype, bac
 
 
 def _plan_listed(plan: Plan, tensors: Buffers, given: Any) -> None:
-    (rows, *others), settings = tensors, Settings(*given[:-1])
+    (rows, *others), settings = tensors, Settings(*given[:-2])
     assert rows is not None
-    named, threads = by_name(BACKWARD_TENSORS[: len(others)], others), plan.threads
-    first, count, *longest, scores = given.summary
+    named, threads = unpaged(by_name(given.names, others)), plan.threads
+    first, count, *longest, scores = given.row
     queries, keys = (sym_max(length, 1) for length in longest)
     table = rows.strided((1,), (_TABLE_START + first) * _WORDS)
     space = packed_space(named, (count, queries, keys), settings)
@@ -243,7 +262,9 @@ def _plan_listed(plan: Plan, tensors: Buffers, given: Any) -> None:
     tiling = replace(tiling_of(group), group=group, query_span=queries, key_span=keys)
     work = scores * work_per_score(*widths, "grad_result" in named) * named["query"].shape[1]
     sweep = Sweep(space, tiling, threads_for(work, threads), dict.fromkeys(outputs_among(named), Output()))
-    launch(plan, sweep, Box((0,) * len(space.sizes), space.sizes), named | {"sequence": table}, settings)
+    launch(
+        plan, sweep, Box((0,) * len(space.sizes), space.sizes), named | {"sequence": table}, settings, own_sums(named)
+    )
 
 
-_dense, _listed = Program(plan_attention, RUN_TIME), Program(_plan_listed, (*RUN_TIME, "summary"))
+_long, _listed = (Program(function, (*RUN_TIME, "row")) for function in (_plan_long, _plan_listed))

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from anystride.attention.space import KEYS, QUERIES, Space
+from anystride.attention.cpu.hoisting import MOST_COLUMNS, MOST_ROWS
+from anystride.attention.space import GRAD_CAPTURED, KEYS, QUERIES, Space
 from anystride.core.division import ceil_div, piece_size
 from anystride.core.symbolic import sym_min
 from anystride.jit.scratch import Scratch
@@ -15,7 +16,8 @@ MEMBERS = -3
 
 SCRATCH_BYTES = 6_000_000
 ROW_MULTIPLE, KEY_MULTIPLE = 6, 16  # whole register tiles and whole vectors, on every target
-_TILE_ROWS, _KEY_BLOCK = 48, 256
+_TILE_ROWS, _KEY_BLOCK = 48, MOST_COLUMNS
+_MASKED = MOST_ROWS, 128  # a tile that divides PyTorch's usual blocks, so that it seldom lies across two
 _KEY_BYTES = 1536  # a key and its value, in a full block; wider ones get shorter blocks
 
 
@@ -32,14 +34,21 @@ class Tiling:
     value_width: int
 
 
+def multiple_along(space: Space, axis: int) -> int:
+    """What a program's span should be a multiple of."""
+    return (_MASKED if space.masked else (ROW_MULTIPLE, KEY_MULTIPLE))[axis]
+
+
 def scratch_shapes(tiling: Tiling, space: Space) -> dict[str, Scratch]:
     group, span, rows, block = tiling.group, tiling.query_span, tiling.tile_rows, tiling.key_block
     width, value_width = tiling.width, tiling.value_width
+    paged_block = block + KEY_MULTIPLE * ("pages" in space.operands)  # A page may start anywhere in a vector.
     shapes = {
         "queries": Scratch(group, span, width),
-        "row_numbers": Scratch(group, 2, span),
-        "keys_transposed": Scratch(group, width, block),
+        "row_numbers": Scratch(group, 3, span),
+        "keys_transposed": Scratch(group, width, paged_block),
         "scores": Scratch(1, rows, block),
+        "visible": Scratch(int(space.masked), rows, block),
     }
     long = group * sym_min(1, (tiling.key_span - 1) // (RUN * block))  # The sums over the keys then need totals.
     for bias_like in ("mask", "bias"):
@@ -55,7 +64,8 @@ def scratch_shapes(tiling: Tiling, space: Space) -> dict[str, Scratch]:
         "grad_output": Scratch(group, span, value_width),
         "results_transposed": Scratch(group, value_width, rows),
         "keys": Scratch(group, block, width),
-        "values_transposed": Scratch(group, value_width, block),
+        "values_transposed": Scratch(group, value_width, paged_block),
+        "products": Scratch(int(GRAD_CAPTURED in space.operands), rows, block),
         "slopes": Scratch(1, rows, block),
         "d_scores": Scratch(group, rows, block),
         "d_queries": Scratch(group, span, width),
@@ -75,16 +85,19 @@ def largest_tiling(space: Space, group: int, dtype: torch.dtype) -> Tiling:
     # A block of keys and values should stay in the second-level cache. With many queries it is reused for each
     # member in turn; with few, it is used once, and all the members' blocks should stay.
     rows, block = _TILE_ROWS, _KEY_BLOCK // 2 if "grad_result" in space.operands or group > 1 else _KEY_BLOCK
+    rows, block = _MASKED if space.masked else (rows, block)
     key_bytes = (width + value_width) * dtype.itemsize * (group if queries < rows else 1)
     block = max(2 * KEY_MULTIPLE, min(block, block * _KEY_BYTES // key_bytes))
-    block = piece_size(keys, ceil_div(keys, block), KEY_MULTIPLE)
+    block = piece_size(
+        keys, ceil_div(keys, block), sym_min(multiple_along(space, KEYS), block) if space.masked else KEY_MULTIPLE
+    )
     tiling = Tiling(group, queries, keys, min(rows, queries), block, width, value_width)
 
     while sum(shape.size(dtype) for shape in scratch_shapes(tiling, space).values()) > SCRATCH_BYTES:
         if tiling.query_span > 2 * tiling.tile_rows:
             pieces = ceil_div(queries, tiling.query_span)
-            span = piece_size(queries, pieces + ceil_div(pieces, 4), ROW_MULTIPLE)
-            tiling = replace(tiling, query_span=min(span, tiling.query_span - ROW_MULTIPLE))
+            span = piece_size(queries, pieces + ceil_div(pieces, 4), multiple := multiple_along(space, QUERIES))
+            tiling = replace(tiling, query_span=min(span, tiling.query_span - min(multiple, tiling.tile_rows)))
         elif tiling.group > 1:
             tiling = replace(tiling, group=tiling.group // 2)
         elif tiling.query_span > tiling.key_block or tiling.query_span > 1 == tiling.key_block:

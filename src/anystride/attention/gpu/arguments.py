@@ -34,6 +34,8 @@ class Sizes(NamedTuple):
     high: int
     threshold: int
     """Dropout's."""
+    shift: int
+    """As in `Space`."""
 
 
 class Views(NamedTuple):
@@ -45,9 +47,20 @@ class Views(NamedTuple):
     seed: Slot = None
     row: Strides | Any = None
     """Numbers the rows of the scores, for dropout."""
+    batch_index: Strides | Any = None
+    head_index: Strides | Any = None
+    query_index: Strides | Any = None
+    captured: Any = None
+    """The table of `mods.table_of`. Each view's strides are its axes' sizes and strides in turn."""
+    numbers: Any = None
+    pages: Slot = None
+    """Its strides are the table's two, the size of a page, and the key's and the value's from page to page."""
+    sinks: Slot = None
     result: Slot = None
     statistics: Slot = None
     grad_result: Slot = None
+    grad_statistics: Slot = None
+    sink_delta: Slot = None
     delta: Slot = None
     """Of each row's weights' gradients: the dot product of the result and its gradient."""
     grad_query: Slot = None
@@ -71,15 +84,19 @@ class Mode(NamedTuple):
     """If the features don't fit one tile: into how many it cuts them. A program writes one slice."""
     mask: str
     """As `Settings.mask_rule` gives it."""
-    capped: bool
     banded: bool
     padded: bool
     """Whether the mask hides keys alike from all queries, so that whole blocks can be skipped."""
+    from_end: bool
+    score_mod: Any
+    mask_mod: Any
+    add_gradients: Any
+    """These three are functions from `mods.py`, or None."""
+    sloped: bool
 
 
 class Numbers(NamedTuple):
     scale: Any
-    softcap: Any
     penalty: Any
     gain: Any
 
@@ -94,6 +111,11 @@ class Span(NamedTuple):
     first_row: Any
     rows_per_head: Any
     """A factor on the batch's part of a row's number."""
+    number: Any
+    shift: Any
+    low: Any
+    high: Any
+    """Its own band."""
 
 
 class Place(NamedTuple):

@@ -12,14 +12,17 @@ from anystride.attention.gpu.scores import (
     aligned,
     bias_pointers,
     fetch,
+    fetch_cached,
     in_band,
     is_edge,
+    is_seen,
     kept,
     locate,
     numbers_of,
     pointers_to,
     products,
     put,
+    run_mod,
     scores_of,
     tile_of,
     unpadded,
@@ -32,7 +35,7 @@ from anystride.gpu.views import View
 def row_deltas(
     first: tl.tensor, x: Views, sizes: Sizes, table: "tl.tensor | None", blocks: tl.tensor, C: tl.constexpr
 ) -> None:
-    """delta = Σ result · G, over the features. A program owns a block of queries.
+    """delta = Σ result · G, over the features, less row_sum · its gradient. A program owns a block of queries.
 
     They are the diagonal of a product, so that they round as G Vᵀ does, and cancel it where one key has all the weight.
     """
@@ -50,7 +53,12 @@ def row_deltas(
         total = gemm(grad_output, tl.trans(result), total, C.types)
     total = tl.where(i[:, None] == i[None, :], total, 0)
     row_sum = _statistic(x.statistics, at, i, 1, C)
-    tl.store(pointers_to(x.delta, at, i), tl.where(row_sum == 0, 0, tl.sum(total, 1)), inside)
+    delta = tl.where(row_sum == 0, 0, tl.sum(total, 1))
+    if x.sink_delta is not None:
+        tl.store(pointers_to(x.sink_delta, at, i), delta / tl.where(row_sum == 0, 1, row_sum), inside)
+    if x.grad_statistics is not None:
+        delta -= row_sum * _statistic(x.grad_statistics, at, i, 1, C)
+    tl.store(pointers_to(x.delta, at, i), delta, inside)
 
 
 @on_gpu
@@ -61,13 +69,13 @@ def query_gradient(
     table: "tl.tensor | None",
     blocks: tl.tensor,
     scale: tl.float64,
-    softcap: tl.float64,
     penalty: tl.float64,
     gain: tl.float64,
     C: tl.constexpr,
 ) -> None:
-    """A program owns a block of dQ, and walks the keys. It also writes dS for a term that nothing shares."""
-    number, numbers = program(first, C.types), Numbers(*numbers_of(scale, softcap, penalty, gain, C))
+    """A program owns a block of dQ, and walks the keys. It also writes dS for a term that nothing shares, and adds
+    to the captured tensors' gradients."""
+    number, numbers = program(first, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
     piece = number % C.slices
     own, first_query, span = locate(number // C.slices, blocks, table, sizes, C)
     features = indices(piece * C.depth, C.depth, C.types)
@@ -80,24 +88,29 @@ def query_gradient(
         shift, inverse, delta, live = _rows(x, at, i, C)
         query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
         grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
-        start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, sizes.low, sizes.high, at.span.keys, C), C)
+        start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, at.span.low, at.span.high, at.span.keys, C), C)
         start = aligned(start, stop, C)
         for first_key in range(start, stop, C.tile.columns):
             j = indices(first_key, C.tile.columns, C.types)
-            key = Block(x.key, *fetch(x.key, at, j, j < at.span.keys, features, sizes.width, C))
-            value = Block(x.value, *fetch(x.value, at, j, key.inside, value_features, sizes.value_width, C))
-            edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, sizes, at.span, C)
-            scores, slope = scores_of(products(query, key, C), x, sizes, at, i[:, None], j[None, :], edge, numbers, C)
-            weights = tl.exp(scores - shift[:, None]) * inverse[:, None]
-            d_weights = products(grad_output, value, C)
-            d_scores = _pull(weights, d_weights, delta[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
-            total = gemm(d_scores * slope, key.tile, total, C.types)
-            total, carried = carry(total, carried, (first_key - start) // C.tile.columns, C.types)
-            if C.slices == 1 or piece == 0:
-                _store_bias_gradients(x, at, i[:, None], j[None, :], d_scores, numbers, C)
+            if C.mask_mod is None or is_seen(x, at, i[:, None], j[None, :], C):
+                key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
+                value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
+                edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, at.span, C)
+                dots = products(query, key, C)
+                scores, slope = scores_of(dots, x, at, i[:, None], j[None, :], edge, numbers, C)
+                weights = tl.exp(scores - shift[:, None]) * inverse[:, None]
+                d_weights = products(grad_output, value, C)
+                d_scores = _pull(weights, d_weights, delta[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
+                total = gemm(d_scores * slope, key.tile, total, C.types)
+                total, carried = carry(total, carried, (first_key - start) // C.tile.columns, C.types)
+                if C.slices == 1 or piece == 0:
+                    _store_bias_gradients(x, at, i[:, None], j[None, :], d_scores, numbers, C)
+                    if C.add_gradients is not None:
+                        run_mod(C.add_gradients, dots * numbers.scale, d_scores, x, at, i[:, None], j[None, :], C)
 
     at = Place(own, coordinates(0 * number, sizes.shared), Span(*span))
-    put(x.grad_query, at, i, i < at.span.queries, features, sizes.width, (total + carried) * numbers.scale)
+    if x.grad_query is not None:
+        put(x.grad_query, at, i, i < at.span.queries, features, sizes.width, (total + carried) * numbers.scale)
 
 
 @on_gpu
@@ -108,13 +121,12 @@ def key_gradients(
     table: "tl.tensor | None",
     blocks: tl.tensor,
     scale: tl.float64,
-    softcap: tl.float64,
     penalty: tl.float64,
     gain: tl.float64,
     C: tl.constexpr,
 ) -> None:
     """A program owns a block of dK, of dV or of both, and walks the queries. Its tiles have a row for each key."""
-    number, numbers = program(first, C.types), Numbers(*numbers_of(scale, softcap, penalty, gain, C))
+    number, numbers = program(first, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
     piece = number % C.slices
     own, first_key, span = locate(number // C.slices, blocks, table, sizes, C)
     features = indices(piece * C.depth, C.depth, C.types)
@@ -126,29 +138,34 @@ def key_gradients(
 
     for point in range(count(sizes.shared, C.types)):
         at = Place(own, coordinates(0 * number + point, sizes.shared), Span(*span))
-        key = Block(x.key, *fetch(x.key, at, j, j < at.span.keys, features, sizes.width, C))
-        value = Block(x.value, *fetch(x.value, at, j, key.inside, value_features, sizes.value_width, C))
-        start, stop = in_band(first_key, C.tile.rows, -sizes.high, -sizes.low, at.span.queries, C)
+        key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
+        value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
+        start, stop = in_band(first_key, C.tile.rows, -at.span.high, -at.span.low, at.span.queries, C)
         seen = unpadded(x, at, first_key, tl.minimum(first_key + C.tile.rows, at.span.keys), C)
         stop = tl.where(seen[0] < seen[1], stop, 0)
         start = aligned(start, stop, C)
         for first_query in range(start, stop, C.tile.columns):
             i = indices(first_query, C.tile.columns, C.types)
-            shift, inverse, delta, live = _rows(x, at, i, C)
-            query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
-            grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
-            edge = is_edge(first_query, C.tile.columns, first_key, C.tile.rows, sizes, at.span, C)
-            scores, slope = scores_of(products(key, query, C), x, sizes, at, i[None, :], j[:, None], edge, numbers, C)
-            weights = tl.exp(scores - shift[None, :]) * inverse[None, :]
-            d_weights = products(value, grad_output, C)
-            used, d_scores = _pull(weights, d_weights, delta[None, :], x, sizes, at, i[None, :], j[:, None], numbers)
-            step = (first_query - start) // C.tile.columns
-            if x.grad_value is not None:
-                d_value = gemm(used, grad_output.tile, d_value, C.types)
-                d_value, carried_value = carry(d_value, carried_value, step, C.types)
-            if x.grad_key is not None:
-                d_key = gemm(d_scores * slope, query.tile, d_key, C.types)
-                d_key, carried_key = carry(d_key, carried_key, step, C.types)
+            if C.mask_mod is None or is_seen(x, at, i[None, :], j[:, None], C):
+                shift, inverse, delta, live = _rows(x, at, i, C)
+                query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
+                grad_output = Block(
+                    x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C)
+                )
+                edge = is_edge(first_query, C.tile.columns, first_key, C.tile.rows, at.span, C)
+                scores, slope = scores_of(products(key, query, C), x, at, i[None, :], j[:, None], edge, numbers, C)
+                weights = tl.exp(scores - shift[None, :]) * inverse[None, :]
+                d_weights = products(value, grad_output, C)
+                used, d_scores = _pull(
+                    weights, d_weights, delta[None, :], x, sizes, at, i[None, :], j[:, None], numbers
+                )
+                step = (first_query - start) // C.tile.columns
+                if x.grad_value is not None:
+                    d_value = gemm(used, grad_output.tile, d_value, C.types)
+                    d_value, carried_value = carry(d_value, carried_value, step, C.types)
+                if x.grad_key is not None:
+                    d_key = gemm(d_scores * slope, query.tile, d_key, C.types)
+                    d_key, carried_key = carry(d_key, carried_key, step, C.types)
 
     d_key, d_value = d_key + carried_key, d_value + carried_value
     at = Place(own, coordinates(0 * number, sizes.shared), Span(*span))
@@ -167,14 +184,13 @@ def bias_gradient(
     table: "tl.tensor | None",
     blocks: tl.tensor,
     scale: tl.float64,
-    softcap: tl.float64,
     penalty: tl.float64,
     gain: tl.float64,
     C: tl.constexpr,
 ) -> None:
     """A program owns a tile of a mask's or a bias's gradient, and sums dS over all that shares it: points of the
     batch, and blocks of the queries or the keys if the term doesn't vary along those."""
-    number, numbers = program(first, C.types), Numbers(*numbers_of(scale, softcap, penalty, gain, C))
+    number, numbers = program(first, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
     strides = x.grad_bias.strides if x.grad_bias is not None else x.grad_mask.strides
     query_blocks, key_blocks = tl.cdiv(sizes.queries, C.tile.rows), tl.cdiv(sizes.keys, C.tile.columns)
     first_key, points = 0 * number, count(sizes.shared, C.types)
@@ -198,10 +214,10 @@ def bias_gradient(
         shift, inverse, delta, live = _rows(x, at, i, C)
         query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
         grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
-        key = Block(x.key, *fetch(x.key, at, j, j < at.span.keys, features, sizes.width, C))
-        value = Block(x.value, *fetch(x.value, at, j, key.inside, value_features, sizes.value_width, C))
-        edge = is_edge(top, C.tile.rows, left, C.tile.columns, sizes, at.span, C)
-        scores = scores_of(products(query, key, C), x, sizes, at, i[:, None], j[None, :], edge, numbers, C)[0]
+        key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
+        value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
+        edge = is_edge(top, C.tile.rows, left, C.tile.columns, at.span, C)
+        scores = scores_of(products(query, key, C), x, at, i[:, None], j[None, :], edge, numbers, C)[0]
         weights, d_weights = tl.exp(scores - shift[:, None]) * inverse[:, None], products(grad_output, value, C)
         total += _pull(weights, d_weights, delta[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
         total, carried = carry(total, carried, step, C.types)
@@ -229,7 +245,7 @@ def _rows(x: Views, at: Place, i: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor
     """
     row_max, row_sum = _statistic(x.statistics, at, i, 0, C), _statistic(x.statistics, at, i, 1, C)
     live = i < at.span.queries
-    if C.banded or x.mask is not None or x.bias is not None:
+    if C.banded or x.mask is not None or x.bias is not None or x.query_index is not None:
         live = live & (row_sum != 0)
     return finite_max(row_max), 1 / tl.where(row_sum == 0, 1, row_sum), _statistic(x.delta, at, i, 0, C), live
 

@@ -6,8 +6,10 @@ from anystride.attention.gpu.arguments import Block, Numbers, Place, Sizes, Span
 from anystride.attention.gpu.scores import (
     aligned,
     fetch,
+    fetch_cached,
     in_band,
     is_edge,
+    is_seen,
     kept,
     locate,
     numbers_of,
@@ -24,6 +26,7 @@ from anystride.gpu.language import (
     finite_max,
     gemm,
     indices,
+    load,
     on_gpu,
     program,
     rescaled,
@@ -40,7 +43,6 @@ def attend(
     table: "tl.tensor | None",
     blocks: tl.tensor,
     scale: tl.float64,
-    softcap: tl.float64,
     penalty: tl.float64,
     gain: tl.float64,
     C: tl.constexpr,
@@ -51,7 +53,7 @@ def attend(
     axis cuts the keys into parts, each with programs and results of its own.
     """
     number = program(first, C.types)
-    numbers = Numbers(*numbers_of(scale, softcap, penalty, gain, C))
+    numbers = Numbers(*numbers_of(scale, penalty, gain, C))
     parts = sizes.shared[0]
     piece, part = number % C.slices, number // C.slices % parts
     own, first_query, span = locate(number // C.slices // parts, blocks, table, sizes, C)
@@ -61,7 +63,7 @@ def attend(
 
     i = indices(first_query, C.tile.rows, C.types)
     query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
-    start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, sizes.low, sizes.high, at.span.keys, C), C)
+    start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, at.span.low, at.span.high, at.span.keys, C), C)
     start = aligned(start, stop, C)
     length = tl.cdiv(tl.maximum(stop - start, 0), parts * C.tile.columns) * C.tile.columns
 
@@ -69,24 +71,28 @@ def attend(
         tl.full((C.tile.rows,), -INFINITY, C.types.accumulator),
         tl.zeros((C.tile.rows,), C.types.accumulator),
     )
+    if x.sinks is not None:  # A sink is a first score, which has no value.
+        sinks = load(x.sinks, pointers_to(x.sinks, at, i), i < at.span.queries, C.types.accumulator)
+        row_max = tl.where(part + 0 * i == 0, sinks, row_max)
+        row_sum = tl.exp(row_max - finite_max(row_max))
     total = tl.zeros((C.tile.rows, C.value_depth), C.types.accumulator)
     carried, carried_sum, start = tl.zeros_like(total), tl.zeros_like(row_sum), start + part * length
     for first_key in range(start, tl.minimum(start + length, stop), C.tile.columns):
         j = indices(first_key, C.tile.columns, C.types)
-        key = Block(x.key, *fetch(x.key, at, j, j < at.span.keys, features, sizes.width, C))
-        edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, sizes, at.span, C)
-        scores = scores_of(products(query, key, C), x, sizes, at, i[:, None], j[None, :], edge, numbers, C)[0]
-        weights, factor, row_max = softmax_step(scores, row_max)
-        row_sum = row_sum * factor + tl.sum(weights, 1)
-        if x.seed is not None:
-            weights *= kept(x, sizes, at, i[:, None], j[None, :]).to(C.types.accumulator)
-        value = tile_of(
-            x.value, pointers_to(x.value, at, j), key.inside, value_features, sizes.value_width, C.types.factor
-        )
-        total = gemm(weights, value, total * factor[:, None], C.types)
+        if C.mask_mod is None or is_seen(x, at, i[:, None], j[None, :], C):
+            key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
+            edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, at.span, C)
+            scores = scores_of(products(query, key, C), x, at, i[:, None], j[None, :], edge, numbers, C)[0]
+            weights, factor, row_max = softmax_step(scores, row_max)
+            row_sum = row_sum * factor + tl.sum(weights, 1)
+            if x.seed is not None:
+                weights *= kept(x, sizes, at, i[:, None], j[None, :]).to(C.types.accumulator)
+            value = fetch_cached(x, True, at, j, value_features, sizes.value_width, C)[3]
+            total = gemm(weights, value, total * factor[:, None], C.types)
+            carried, carried_sum = rescaled(carried, factor[:, None], C.types), rescaled(carried_sum, factor, C.types)
         step = (first_key - start) // C.tile.columns
-        total, carried = carry(total, rescaled(carried, factor[:, None], C.types), step, C.types)
-        row_sum, carried_sum = carry(row_sum, rescaled(carried_sum, factor, C.types), step, C.types)
+        total, carried = carry(total, carried, step, C.types)
+        row_sum, carried_sum = carry(row_sum, carried_sum, step, C.types)
 
     total, row_sum = total + carried, row_sum + carried_sum
     if x.seed is not None:

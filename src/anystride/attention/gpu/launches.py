@@ -8,15 +8,15 @@ from typing import Any
 import numpy
 
 from anystride.attention import dropout
-from anystride.attention.gpu import arguments, backward_kernels, forward_kernels
+from anystride.attention.gpu import arguments, backward_kernels, forward_kernels, mods
 from anystride.attention.gpu.plan import Step, Sweep, plan_backward, plan_forward, tiling_for, with_rows
-from anystride.attention.problem import BACKWARD_TENSORS, Settings, clear_uncovered, read_sequences
-from anystride.attention.space import BIASES, KEYS, QUERIES, Space, packed_space
+from anystride.attention.mods import Mod, captured_sums, own_sums, table_of
+from anystride.attention.problem import Settings, clear_uncovered, read_sequences
+from anystride.attention.space import BIASES, COUNTERS, GRAD_CAPTURED, KEYS, QUERIES, Space, packed_space, unpaged
 from anystride.core.axes import Axis, merged
 from anystride.core.division import ceil_div
 from anystride.core.layouts import Layout
 from anystride.core.operands import compute_type
-from anystride.core.operators import Tensors
 from anystride.core.plan import Buffer, Buffers, Plan, by_name
 from anystride.core.segments import Integers, numbered
 from anystride.core.symbolic import sym_max, sym_min
@@ -35,11 +35,11 @@ _KERNELS = {
     Step.BIAS: backward_kernels.bias_gradient,
 }
 _TEMPORARIES = ("delta", "part_result", "part_statistics")
-_SCORED = ("query", "key", "value", "mask", "bias", "seed", "row")
+_SCORED = ("query", "key", "value", "mask", "bias", "seed", "row", *COUNTERS)
 _READ = {
-    Step.ATTEND: _SCORED,
+    Step.ATTEND: (*_SCORED, "sinks"),
     Step.MERGE: ("part_result", "part_statistics"),
-    Step.DELTA: ("result", "statistics", "grad_result"),
+    Step.DELTA: ("result", "statistics", "grad_result", "grad_statistics"),
     **dict.fromkeys((Step.QUERY, Step.KEY, Step.BIAS), (*_SCORED, "statistics", "grad_result", "delta")),
 }
 _Viewed = tuple[arguments.Views, tuple[int, ...], tuple[int, ...]]
@@ -47,29 +47,38 @@ _Viewed = tuple[arguments.Views, tuple[int, ...], tuple[int, ...]]
 
 
 def attend(plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Settings) -> None:
-    _Binding(plan, tensors, space, settings, None).launch()
+    short = GRAD_CAPTURED in space.operands and all(space.operands[GRAD_CAPTURED].along[QUERIES:])
+    with captured_sums(plan, tensors, 1, short, settings) as sums:
+        _Binding(plan, tensors, sums, space, settings, None).launch()
 
 
-def attend_packed(plan: Plan, operands: Buffers, tensors: Buffers, settings: Settings) -> None:
-    plan.then(_run_packed, operands, tensors, settings)
+def attend_packed(plan: Plan, tensors: Mapping[str, Buffer], settings: Settings) -> None:
+    plan.then(_run_packed, dict(tensors), settings)
 
 
-def _run_packed(operands: Tensors, tensors: Tensors, settings: Settings) -> None:
-    sequences = read_sequences(operands)
+def _run_packed(tensors: Mapping[str, Any], settings: Settings) -> None:
+    sequences = read_sequences(tensors)
     clear_uncovered(tensors, *sequences[:, 1::2].sum(0))
 
     def plan_packed(plan: Plan, buffers: Buffers) -> None:
-        named = by_name(BACKWARD_TENSORS[: len(buffers)], buffers)
-        space = packed_space(named, (1, named["query"].shape[0], named["key"].shape[0]), settings)
-        _Binding(plan, named, space, settings, sequences).launch()
+        named = unpaged(by_name(list(tensors), buffers))
+        space = packed_space(named, (1, named["query"].shape[0], max(named["key"].shape[0], 1)), settings)
+        _Binding(plan, named, own_sums(named), space, settings, sequences).launch()
 
-    run_once(plan_packed, tensors)
+    run_once(plan_packed, list(tensors.values()))
 
 
 class _Binding:
     def __init__(
-        self, plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Settings, sequences: Integers | None
+        self,
+        plan: Plan,
+        tensors: Mapping[str, Buffer],
+        sums: Mapping[int, Buffer],
+        space: Space,
+        settings: Settings,
+        sequences: Integers | None,
     ) -> None:
+        self._sums = sums
         machine = machine_for(plan.device)
         self._plan, self._settings, self._machine, self._sequences = plan, settings, machine, sequences
         if "grad_result" in tensors:
@@ -95,7 +104,9 @@ class _Binding:
             biases = [x for x in ("mask", "bias") if x in self._tensors and all(space.operands[x].along[QUERIES:])]
             bias_bytes = sum(self._tensors[name].dtype.itemsize for name in biases)
             tiling = tiling_for(sweep, self._longest(space), self._types, self._machine, bias_bytes)
-            if sweep.step is Step.QUERY and (space.banded or self._is_padded(space)):  # It skips some of their tiles.
+            if sweep.step is Step.QUERY and (
+                space.banded or space.masked or self._is_padded(space)
+            ):  # It skips some of their tiles.
                 for name in filter(BIASES.__contains__, sweep.written):
                     self._plan.zero(self._tensors[name])
             bind = functools.partial(self._bind, sweep, self._views(sweep))
@@ -112,11 +123,14 @@ class _Binding:
         widths = int(space.operands["query"].width), int(space.operands["value"].width)
         threshold = dropout.threshold(settings.dropout_p) if settings.dropout_p else 0
         queries, keys = space.sizes[QUERIES:]
-        band = sym_min(space.low, keys), sym_max(space.high, -queries)
-        sizes = arguments.Sizes(own, shared, queries, keys, *widths, *band, threshold)
+        band = (
+            (space.low, space.high) if settings.from_end else (sym_min(space.low, keys), sym_max(space.high, -queries))
+        )
+        sizes = arguments.Sizes(own, shared, queries, keys, *widths, *band, threshold, space.shift)
         slices = ceil_div(widths[1] if step is Step.MERGE else max(widths), tiling.depth)
         depths = side(widths[0], tiling.depth), side(widths[1], tiling.depth)
-        flags = settings.softcap is not None, space.banded, self._is_padded(space)
+        banded = (settings.left, settings.right) != (None, None) if settings.from_end else space.banded
+        flags = banded, self._is_padded(space), settings.from_end, *self._mods(step)
         types = self._types.summing(self._additions(sweep, math.prod(shared)))
         mode = arguments.Mode(types, tiling, *depths, slices, self._mask, *flags)
 
@@ -124,7 +138,7 @@ class _Binding:
         if self._sequences is not None:
             owners, numbers = numbered(-(-self._sequences[:, 3 if step is Step.KEY else 1] // tiling.rows))
             rows = self._sequences[owners]
-            listed = numpy.column_stack([rows, rows[:, 0] * self._tensors["query"].shape[1], numbers])
+            listed = numpy.column_stack([rows, rows[:, 0] * self._tensors["query"].shape[1], numbers, owners])
             listed = listed[numpy.argsort(rows[:, 1 if step is Step.KEY else 3], kind="stable")]  # The last go first.
             table, blocks = on_device(listed, self._machine.device), len(listed)
         each = {Step.ATTEND: slices * shared[0], Step.DELTA: 1}.get(step, slices)
@@ -133,12 +147,41 @@ class _Binding:
             blocks, each = blocks if by_query else 1, ceil_div(keys, tiling.columns) if by_key else 1
         reals = (
             settings.scale_for(widths[0]),
-            float(settings.softcap or 1),
             float(settings.penalty or 0),
             dropout.gain(settings.dropout_p),
         )
         scalars = () if step in (Step.MERGE, Step.DELTA) else reals
         return sweep.points * blocks * each, (views, sizes, table, blocks, *scalars, mode)
+
+    def _mods(self, step: Step) -> tuple[Any, Any, Any, bool]:
+        score_mod, mask_mod = self._settings.score_mod, self._settings.mask_mod
+        if step in (Step.MERGE, Step.DELTA):
+            return None, None, None, False
+        sloped = bool(score_mod) and step in (Step.QUERY, Step.KEY) and Mod.of(score_mod).is_sloped
+        adds = score_mod and self._sums and step is Step.QUERY
+        return (
+            mods.values_of(score_mod, sloped) if score_mod else None,
+            mods.values_of(mask_mod, False) if mask_mod else None,
+            mods.gradients_of(score_mod, tuple(self._sums)) if adds else None,
+            sloped,
+        )
+
+    def _unplaced(self, step: Step) -> dict[str, Any]:
+        """The views of what does not lie in the space."""
+        views: dict[str, Any] = {}
+        if step in (Step.MERGE, Step.DELTA):
+            return views
+        if pages := self._tensors.get("pages"):
+            key, value = self._tensors["paged_key"], self._tensors["paged_value"]
+            views["pages"] = view_of(pages, (*pages.strides, max(key.shape[1], 1), key.strides[0], value.strides[0]))
+        if table := table_of(self._tensors, self._sums if step is Step.QUERY else {}):
+            views["captured"] = tuple(
+                [
+                    x and view_of(x, (*[n for axis in zip(x.shape, x.strides, strict=True) for n in axis], 0))
+                    for x in table
+                ]
+            )
+        return views | {"numbers": mods.words_of(self._settings.numbers) or None}
 
     def _longest(self, space: Space) -> Sequence[int]:
         """Queries and keys of one sequence."""
@@ -159,18 +202,18 @@ class _Binding:
         names = [
             name
             for name in (*_READ[sweep.step], *sweep.written)
-            if name in self._tensors or (name == "row" and "seed" in self._tensors)
+            if name in self._tensors or (name in ("row", *COUNTERS) and name in space.operands)
         ]
         axes = [
             Axis(n, tuple([space.operands[x].along[a] for x in names])) for a, n in enumerate(space.sizes[:QUERIES])
         ]
         own, shared = (merged(x for n, x in enumerate(axes) if (n in sweep.own) == side) for side in (True, False))
-        views: dict[str, Any] = {}
+        views = self._unplaced(sweep.step)
         for position, name in enumerate(names):
             (query, key), feature = space.operands[name].along[QUERIES:], space.operands[name].feature
             groups = strides_of(own, position), strides_of(shared, position)
-            if name == "row":
-                views[name] = arguments.Strides(*groups, query, None, 0)
+            if name not in self._tensors:
+                views[name] = arguments.Strides(*groups, query if name == "row" else query or None, None, 0)
             else:
                 role = name.removeprefix("part_")
                 strides = arguments.Strides(*groups, query or None, key or None, feature)

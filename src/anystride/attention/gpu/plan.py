@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from anystride.attention.space import KEYS, QUERIES, Space, Strides, with_heads_as_queries
+from anystride.attention.space import GRAD_CAPTURED, KEYS, QUERIES, Space, Strides, with_heads_as_queries
 from anystride.core.division import ceil_div
 from anystride.core.layouts import dense_strides
 from anystride.core.symbolic import sym_min
@@ -62,15 +62,17 @@ def plan_backward(space: Space) -> Iterator[Sweep]:
     def wanted(*names: str) -> list[str]:
         return [name for name in names if name in space.operands]
 
-    yield Sweep(Step.DELTA, space, ("delta",), own("delta"))
+    yield Sweep(Step.DELTA, space, ("delta", *wanted("sink_delta")), own("delta"))
     biases = wanted("grad_mask", "grad_bias")
-    if wanted("grad_query"):
+    if wanted("grad_query", GRAD_CAPTURED):
         whole = [
             x for x in biases if all(n == 1 or s for n, s in zip(space.sizes, space.operands[x].along, strict=True))
         ]
         whole = whole if 1 not in space.sizes[QUERIES:] else []
         biases = [name for name in biases if name not in whole]
-        yield Sweep(Step.QUERY, space, ("grad_query", *whole), own("grad_query"))
+        yield Sweep(
+            Step.QUERY, space, (*wanted("grad_query"), *whole), own("grad_query" if wanted("grad_query") else "delta")
+        )
     of_keys = wanted("grad_key", "grad_value")
     for axes in dict.fromkeys(map(own, of_keys)):
         yield Sweep(Step.KEY, space, tuple([name for name in of_keys if own(name) == axes]), axes)

@@ -3,12 +3,13 @@
 Indices `i` and `j` are two-dimensional and broadcast against each other, so a tile may lie either way round.
 """
 
+from typing import Any
+
 import triton.language as tl
 
 from anystride.attention import dropout
-from anystride.attention.gpu.arguments import Block, Numbers, Place, Sizes, Span, Views
+from anystride.attention.gpu.arguments import Block, Numbers, Place, Sizes, Span, Strides, Views
 from anystride.gpu.language import INFINITY, coordinates, gemm, indices, load, offset, on_gpu, store
-from anystride.gpu.library import libdevice
 from anystride.gpu.views import View
 
 _STEP, _ROW_MIX, _COLUMN_MIX = (tl.constexpr(x) for x in (dropout.STEP, dropout.ROW_MIX, dropout.COLUMN_MIX))
@@ -16,13 +17,10 @@ _SCAN = tl.constexpr(512)  # keys of a padding mask that are read at once
 
 
 @on_gpu
-def numbers_of(
-    scale: tl.tensor, softcap: tl.tensor, penalty: tl.tensor, gain: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def numbers_of(scale: tl.tensor, penalty: tl.tensor, gain: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, ...]:
     accumulator: tl.constexpr = C.types.accumulator
     return (
         tl.full((), scale, accumulator),
-        tl.full((), softcap, accumulator),
         tl.full((), penalty, accumulator),
         tl.full((), gain, accumulator),
     )
@@ -35,14 +33,15 @@ def locate(
     """A program's own point, its first query or key, and its span. Late blocks go first: causality gives them most."""
     block, zero = blocks - 1 - number % blocks, tl.full((), 0, C.types.index)
     if table is None:
-        span = zero, zero + sizes.queries, zero, zero + sizes.keys, zero, zero + 1
+        span = zero, zero + sizes.queries, zero, zero + sizes.keys, zero, zero + 1, zero, zero + sizes.shift
     else:
-        entry = table + 6 * block.to(tl.int64)
+        entry = table + 7 * block.to(tl.int64)
         first_query, queries = tl.load(entry).to(C.types.index), tl.load(entry + 1).to(C.types.index)
         first_key, keys = tl.load(entry + 2).to(C.types.index), tl.load(entry + 3).to(C.types.index)
-        span = first_query, queries, first_key, keys, tl.load(entry + 4), queries
+        span = first_query, queries, first_key, keys, tl.load(entry + 4), queries, tl.load(entry + 6), keys - queries
         block = tl.load(entry + 5).to(C.types.index)
-    return coordinates(number // blocks, sizes.own), block * C.tile.rows, span
+    moved = span[7] if C.from_end else zero
+    return coordinates(number // blocks, sizes.own), block * C.tile.rows, span + (sizes.low + moved, sizes.high + moved)
 
 
 @on_gpu
@@ -67,6 +66,19 @@ def pointers_to(view: View, at: Place, index: tl.tensor) -> tl.tensor:
 
 
 @on_gpu
+def cached(x: Views, values: tl.constexpr, at: Place, j: tl.tensor) -> tl.tensor:
+    """The pointers of some keys, or of their values, which may lie in pages."""
+    view = x.value if values else x.key
+    if x.pages is None:
+        pointers = pointers_to(view, at, j)
+    else:
+        rows, columns, size = x.pages.strides[0], x.pages.strides[1], x.pages.strides[2]
+        page = tl.load(x.pages.pointer + at.span.number * rows + j // size * columns, j < at.span.keys, 0)
+        pointers = pointers_to(view, at, j % size - at.span.first_key) + page * x.pages.strides[3 + values]
+    return pointers
+
+
+@on_gpu
 def tile_of(
     view: View, pointers: tl.tensor, inside: tl.tensor, features: tl.tensor, width: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
@@ -81,6 +93,19 @@ def fetch(
     """The fields of a `Block`, after its view."""
     pointers = pointers_to(view, at, index)
     return pointers, inside, width, tile_of(view, pointers, inside, features, width, C.types.factor)
+
+
+@on_gpu
+def fetch_cached(
+    x: Views, values: tl.constexpr, at: Place, j: tl.tensor, features: tl.tensor, width: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    pointers, inside = cached(x, values, at, j), j < at.span.keys
+    return (
+        pointers,
+        inside,
+        width,
+        tile_of(x.value if values else x.key, pointers, inside, features, width, C.types.factor),
+    )
 
 
 @on_gpu
@@ -118,10 +143,41 @@ def bias_pointers(view: View, at: Place, i: tl.tensor, j: tl.tensor) -> tuple[tl
 
 
 @on_gpu
+def _counted(counter: Strides, at: Place, i: tl.tensor) -> tl.tensor:
+    index = tl.zeros((1, 1), tl.int32) + offset(at.own, counter.own) + offset(at.shared, counter.shared)
+    if counter.query is not None:
+        index = index + i * counter.query
+    return index.to(tl.int32)
+
+
+@on_gpu
+def run_mod(
+    mod: tl.constexpr,
+    score: tl.tensor,
+    gradient: tl.tensor,
+    x: Views,
+    at: Place,
+    i: tl.tensor,
+    j: tl.tensor,
+    C: tl.constexpr,
+) -> "Any":
+    zero = tl.zeros((1, 1), tl.int32)
+    batch, shift = _counted(x.batch_index, at, i) + at.span.number.to(tl.int32), zero + at.span.shift.to(tl.int32)
+    place = batch, _counted(x.head_index, at, i), _counted(x.query_index, at, i), j.to(tl.int32), shift, zero
+    return mod(score, gradient, place, x.captured, x.numbers, C.types.accumulator)
+
+
+@on_gpu
+def is_seen(x: Views, at: Place, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Whether the mask_mod leaves any of a tile."""
+    inside = (i < at.span.queries) & (j < at.span.keys)
+    return tl.max((run_mod(C.mask_mod, i, i, x, at, i, j, C)[0] & inside).to(tl.int32)) > 0
+
+
+@on_gpu
 def scores_of(
     dots: tl.tensor,
     x: Views,
-    sizes: Sizes,
     at: Place,
     i: tl.tensor,
     j: tl.tensor,
@@ -131,12 +187,16 @@ def scores_of(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores, with -inf where they are hidden; and their derivative by the scaled products."""
     scores, slope, hidden = dots * numbers.scale, tl.full((1, 1), 1, C.types.accumulator), tl.zeros((1, 1), tl.int1)
-    if C.capped:
-        bent = libdevice.tanh(scores * (1 / numbers.softcap))
-        scores, slope = numbers.softcap * bent, 1 - bent * bent
+    if C.score_mod is not None:
+        changed, derivative = run_mod(C.score_mod, scores, scores, x, at, i, j, C)
+        scores = tl.broadcast_to(changed, scores.shape)
+        if C.sloped:
+            slope = derivative
+    if C.mask_mod is not None:
+        hidden = ~run_mod(C.mask_mod, scores, scores, x, at, i, j, C)[0]
     if x.bias is not None:
         bias = load(x.bias, *bias_pointers(x.bias, at, i, j), C.types.accumulator)
-        scores, hidden = scores + bias, bias == -INFINITY
+        scores, hidden = scores + bias, hidden | (bias == -INFINITY)
     if x.mask is not None:
         pointers, inside = bias_pointers(x.mask, at, i, j)
         if C.mask == "boolean":
@@ -148,26 +208,26 @@ def scores_of(
             if C.mask == "penalty":
                 mask = (mask - 1) * numbers.penalty
             scores, hidden = scores + mask, hidden | (mask == -INFINITY)
-    if x.bias is not None or x.mask is not None:
+    if x.bias is not None or x.mask is not None or C.mask_mod is not None:
         scores = tl.where(hidden, -INFINITY, scores)
     if edge:
         seen = (i < at.span.queries) & (j < at.span.keys)
         if C.banded:
-            seen = seen & (j - i >= sizes.low) & (j - i <= sizes.high)
+            seen = seen & (j - i >= at.span.low) & (j - i <= at.span.high)
         scores = tl.where(seen, scores, -INFINITY)
-    if C.capped:
+    if C.sloped:
         slope = tl.where(scores == -INFINITY, 0, slope)
     return scores, slope
 
 
 @on_gpu
 def is_edge(
-    i: tl.tensor, queries: tl.constexpr, j: tl.tensor, keys: tl.constexpr, sizes: Sizes, span: Span, C: tl.constexpr
+    i: tl.tensor, queries: tl.constexpr, j: tl.tensor, keys: tl.constexpr, span: Span, C: tl.constexpr
 ) -> tl.tensor:
     """Whether the tile that starts at (i, j) reaches past an end, or out of the band."""
     edge = (i + queries > span.queries) | (j + keys > span.keys)
     if C.banded:
-        edge = edge | (j - (i + queries - 1) < sizes.low) | (j + keys - 1 - i > sizes.high)
+        edge = edge | (j - (i + queries - 1) < span.low) | (j + keys - 1 - i > span.high)
     return edge
 
 

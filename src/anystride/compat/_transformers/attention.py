@@ -5,13 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from anystride import routing
+from anystride.attention.api import attend as attend_dense
 from anystride.attention.api import scaled_dot_product_attention
+from anystride.attention.flex import trace_mods
+from anystride.attention.options import Options
+from anystride.attention.problem import Mods
+from anystride.compat._transformers.batching import attend_requests
 from anystride.compat._transformers.keywords import HARMLESS, check_unused
-from anystride.compat._transformers.masks import PatternMask
+from anystride.compat._transformers.masks import PatternMask, Rule
 from anystride.compat._transformers.switching import Switched
 from anystride.core import tracing
 
@@ -21,6 +25,8 @@ def attend(
 ) -> Any:
     """In a model that `patch` has switched, a call that we refuse or would be slower at goes to PyTorch's attention."""
     reason = None
+    if "read_index" in keywords:  # `generate_batch` gives us no mask that PyTorch's attention could use.
+        return _attend(module, query, key, value, attention_mask, *options, **keywords)
     if (routing.calls.SLOWER or not query.is_cpu) and _is_switched(module):
         reason = routing.reason_to_leave([query, key, value])
     if reason is None:
@@ -57,6 +63,9 @@ def _attend(
     sinks: Tensor | None = None,
     indices: Tensor | None = None,
     output_attentions: bool | None = None,
+    cu_seq_lens_q: Any = None,
+    cu_seq_lens_k: Any = None,
+    read_index: Any = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, length, head_dim), and gives (batch, length, heads, head_dim) and no weights.
@@ -69,46 +78,79 @@ def _attend(
         warnings.warn(
             "anystride never forms the attention weights: use the 'eager' attention to get them", stacklevel=3
         )
-    # Sparse models write their selection into an additive mask. A boolean one is ours, which knows nothing of it.
-    if indices is not None and (attention_mask is None or attention_mask.dtype == torch.bool):
-        raise NotImplementedError("indices is given, but anystride expects an additive mask that holds the selection")
+    sink = None if s_aux is None and sinks is None else _sink_scores(s_aux, sinks, query)
+    if read_index is not None:
+        window = (sliding_window - 1, None) if sliding_window else None
+        options = Options(True, dropout, scaling, True, window, softcap, None, None, None if sink is None else sink[0])
+        if position_bias is not None or indices is not None:
+            raise NotImplementedError("generate_batch on anystride takes no position_bias or indices: use 'sdpa'")
+        return attend_requests(query, key, value, (cu_seq_lens_q, cu_seq_lens_k), options), None
 
-    mask, causal = attention_mask, False
+    mask, causal, rule = attention_mask, False, None
     if mask is None:
         causal = _declared_causal(module, is_causal, sliding_window, query.shape[2], key.shape[2])
+    elif type(mask) is PatternMask and _follows_rule(mask, query, key):
+        rule, mask = mask.rule, None
     elif type(mask) is PatternMask:
-        sees_all = mask.built is None and not mask.causal  # as in every step of decoding
+        sees_all = mask.built is None and not mask.causal and mask.rule is None  # as in every step of decoding
         mask, causal = (None, False) if sees_all else _read_pattern(mask, query, key)
+    # Some sparse models have written their selection into an additive mask. A boolean one is ours, which lacks it.
+    if indices is not None and (mask is None or mask.dtype == torch.bool):
+        mask = _selected(indices, key.shape[2]) if mask is None else mask & _selected(indices, key.shape[2])
 
-    window = None
-    if s_aux is not None or sinks is not None:
-        position_bias = _bias_with_sinks(position_bias, _sink_scores(s_aux, sinks, query), key.shape[2])
-        if mask is not None:
-            mask = pad(mask.expand(*mask.shape[:-1], key.shape[2]), (1, 0), value=mask.dtype == torch.bool)
-        key, value = pad(key, (0, 0, 1, 0)), pad(value, (0, 0, 1, 0))
-        if causal:
-            causal, window = False, (None, 1)  # every real key has moved one place on
-
-    result = scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        mask,
-        dropout,
-        causal,
-        scale=scaling,
-        enable_gqa=True,
-        bias=position_bias,
-        window=window,
-        softcap=softcap,
-    )
+    mods = rule and rule.traced
+    if cu_seq_lens_q is not None and not _is_switched(module):  # A patched model keeps the answer that it gave.
+        mods = _within_sequences(rule, cu_seq_lens_q, query, key) or mods
+    if mods is None:
+        result = scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            mask,
+            dropout,
+            causal,
+            scale=scaling,
+            enable_gqa=True,
+            bias=position_bias,
+            softcap=softcap,
+            sinks=sink,
+        )
+    else:
+        options = Options(causal, dropout, scaling, True, None, softcap, None, None, sink)
+        result = attend_dense([query, key, value, mask, position_bias], options, mods)
     # Some models `view` this. It is contiguous already when the query's heads were split from one projection.
     return result.transpose(1, 2).contiguous(), None
 
 
+def _follows_rule(mask: PatternMask, query: Tensor, key: Tensor) -> bool:
+    if mask.rule is None or torch.compiler.is_compiling() or type(query) is not Tensor:
+        return False
+    return mask.is_intact() and mask.shape == (query.shape[0], 1, query.shape[2], key.shape[2])
+
+
+def _within_sequences(rule: Rule | None, offsets: Tensor, query: Tensor, key: Tensor) -> Mods | None:
+    """None unless they are this layer's offsets: a model hands them to its other towers too."""
+    tokens = query.shape[2]
+    if torch.compiler.is_compiling() or (len(query), key.shape[2]) != (1, tokens) or offsets[-1] != tokens:
+        return None
+    numbers = torch.bucketize(torch.arange(tokens, device=query.device), offsets.to(query.device), right=True)
+
+    def mask_mod(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        same = numbers[q_idx] == numbers[kv_idx]
+        return same if rule is None else same & rule.function(b, h, q_idx, kv_idx)
+
+    return trace_mods((1, 1, tokens, tokens), torch.float32, query.device, mask_mod=mask_mod)
+
+
+def _selected(indices: Tensor, keys: int) -> Tensor:
+    """From each query's chosen keys, (batch, L, chosen). A place that is not used holds a negative number."""
+    mask = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
+    return mask.scatter_(-1, indices.long().masked_fill(indices < 0, keys), True)[:, None, :, :keys]
+
+
 def _read_pattern(mask: PatternMask, query: Tensor, key: Tensor) -> tuple[Tensor | None, bool]:
     """The kernel's `attn_mask` and `is_causal`."""
-    if not mask.is_intact():
+    if mask.rule is not None or not mask.is_intact():
         return mask.dense(), False
     if mask.causal and mask.shape[2:] != (query.shape[2], key.shape[2]):
         return mask.dense(), False  # made for other lengths, so it must broadcast or raise like any other mask
@@ -138,7 +180,7 @@ def _declared_causal(
 
 
 def _sink_scores(s_aux: Tensor | None, sinks: Tensor | None, query: Tensor) -> Tensor:
-    """One more score in each query's softmax, in a shape that broadcasts to (batch, heads, L, 1)."""
+    """One more score in each query's softmax, in a shape that broadcasts to (batch, heads, L)."""
     batch, heads, queries, _ = query.shape
     if sinks is None:
         assert s_aux is not None
@@ -151,10 +193,4 @@ def _sink_scores(s_aux: Tensor | None, sinks: Tensor | None, query: Tensor) -> T
         raise ValueError("s_aux and sinks are both given, but only one of them is expected")
     elif sinks.shape != (batch, heads, queries, 1):
         raise ValueError(f"sinks has shape {tuple(sinks.shape)}, but {(batch, heads, queries, 1)} is expected")
-    return sinks if sinks.dtype == query.dtype else sinks.float()
-
-
-def _bias_with_sinks(bias: Tensor | None, scores: Tensor, keys: int) -> Tensor:
-    """A sink is a key of zeros with a value of zeros, placed first, whose whole score comes from the bias."""
-    first_column = pad(scores, (0, keys))
-    return first_column if bias is None else first_column + pad(bias.expand(*bias.shape[:-1], keys), (1, 0))
+    return sinks[..., 0]

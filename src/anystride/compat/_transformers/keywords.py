@@ -21,8 +21,9 @@ HARMLESS = frozenset({
     "input_ids", "inputs_embeds", "encoder_outputs", "decoder_input_ids", "decoder_inputs_embeds",
     "decoder_attention_mask", "decoder_position_ids", "image_sizes", "grid_thw", "image_attention_mask",
     "cross_attention_gate",
-    # For FlashAttention and recurrent layers. Eager attention reads packed sequences from the mask, as we do
-    "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "deterministic",
+    # For FlashAttention, recurrent layers and continuous batching
+    "write_index", "logits_indices", "logits_processor_args",
+    "max_length_q", "max_length_k", "seq_idx", "deterministic",
 })
 # fmt: on
 _UNSUPPORTED = {"head_mask": "head mask", "block_indices": "block-sparse attention"}
