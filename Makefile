@@ -3,6 +3,7 @@ BIN := .venv/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4
 QUICK := src tests/test_signatures.py tests/core tests/runtime tests/expr tests/jit/test_launch.py \
 	tests/product/test_arguments.py $(wildcard tests/*/test_errors.py) tests/attention/test_values.py \
+	tests/attention/test_keywords.py \
 	tests/contraction/test_networks.py tests/pair/test_triangle_update.py tests/ragged/test_padding.py \
 	tests/lazy/test_solve.py tests/compat/test_patch.py
 

@@ -5,8 +5,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as pytorch
 
+import anystride
 from anystride import scaled_dot_product_attention as ours
 from benchmarks.rows import Cost, Family, Limit, Operands, Operator, Row
 
@@ -71,6 +73,40 @@ def _row(
     return Row(name, operands, partial(ours, **options), bound, costs, **targets)
 
 
+def _alibi(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+    return score - _SLOPES[h] * (i - j).abs()
+
+
+def _documents(b: Any, h: Any, i: Any, j: Any) -> Any:
+    return _DOCUMENT[i] == _DOCUMENT[j]
+
+
+def _flex(name: str, share: float, limit: float, score_mod: Any = None, mask_mod: Any = None) -> Row:
+    """FlexAttention has no backward on the CPU, so the peer there is plain attention with the whole mask."""
+    i, j, h = torch.arange(LENGTH)[:, None], torch.arange(LENGTH), torch.arange(HEADS)[:, None, None]
+
+    @cache
+    def prepared() -> tuple[Any, Any, torch.Tensor]:
+        blocks = mask_mod and create_block_mask(mask_mod, None, None, LENGTH, LENGTH, "cpu")
+        dense = mask_mod(0, h, i, j) if mask_mod else score_mod(0, 0, h, i, j)[None]
+        return torch.compile(flex_attention, dynamic=False), blocks, dense
+
+    def with_dense_mask(**operands: torch.Tensor) -> torch.Tensor:
+        return pytorch(**operands, attn_mask=prepared()[2])
+
+    def compiled(**operands: torch.Tensor) -> Any:
+        if torch.is_grad_enabled() and operands["query"].requires_grad:
+            return with_dense_mask(**operands)
+        return prepared()[0](*(x.detach() for x in operands.values()), score_mod, prepared()[1])
+
+    run, peers = (
+        partial(anystride.flex_attention, score_mod=score_mod, mask_mod=mask_mod),
+        {"dense mask": with_dense_mask, "FlexAttention": compiled},
+    )
+    return Row(name, _operands, run, peers, _costs(share), 1, limit=Limit(_PLAIN, limit), taxed=False)
+
+
+_SLOPES, _DOCUMENT = 2 ** -torch.linspace(0.5, 8, HEADS), torch.arange(LENGTH) * 10 // LENGTH
 _COPY = {"copied first": _copy_first}
 _PLAIN = _row("Plain", _operands, _costs(), {}, {}, speedup=2)
 
@@ -98,6 +134,8 @@ FAMILY = Family(
             oracle=partial(ours, dropout_p=0.1, backend="reference"),
         ),
         _row("Transposed q, k, v", _transposed, _costs(), {}, _COPY, speedup=2, peer_speedups={"as passed": 6}),
+        _flex("ALiBi as a score_mod", 1, 1.15, score_mod=_alibi),
+        _flex("Ten documents as a mask_mod", 0.1, 0.2, mask_mod=_documents),
         _row(
             "bfloat16",
             partial(_operands, torch.bfloat16),

@@ -15,10 +15,13 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_block(name, tmp_path):
+def test_block(name, tmp_path, python):
     script = tmp_path / "block.py"
     script.write_text(BLOCKS[name], "utf-8")
-    assert "torch" in runpy.run_path(str(script))
+    if "compat.install" in BLOCKS[name]:  # A stand-in would change what later tests import.
+        assert python(f"import runpy; print('torch' in runpy.run_path({str(script)!r}))") == "True"
+    else:
+        assert "torch" in runpy.run_path(str(script))
 
 
 def test_the_demo_without_a_network(python, tmp_path):
@@ -59,6 +62,11 @@ def test_the_spin_chain_finds_its_ground_state():
 def test_the_experts_learn_though_some_are_empty():
     history = runpy.run_path(str(ROOT / "examples" / "experts.py"))["main"]()
     assert history[-1][0] < history[0][0] / 10 and all(empty for _, empty in history)
+
+
+def test_a_learned_score_change_finds_the_distance():
+    loss, distances = runpy.run_path(str(ROOT / "examples" / "learned_positions.py"))["main"]()
+    assert loss < 0.1 and 7 in distances
 
 
 def test_the_lazy_examples(tmp_path):

@@ -85,7 +85,7 @@ def test_the_registered_operator_checks_its_own_arguments():
     result, statistics = torch.ops.anystride.attention(query, key, value, None, None, None, *settings)
     with pytest.raises(ValueError, match="statistics has shape"):
         tensors = query, key, value, None, None, None, result, statistics[:1], result
-        torch.ops.anystride.attention_backward(*tensors, *settings, [True] * 5 + [False])
+        torch.ops.anystride.attention_backward(*tensors, *settings, "", "", [], False, [True] * 5 + [False])
 
 
 @pytest.mark.parametrize("changed", ["query", "bias", "result"])

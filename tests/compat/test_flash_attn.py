@@ -231,4 +231,9 @@ def test_real_callers(python):
             torch.testing.assert_close(model(ids, mask).last_hidden_state[mask], expected, atol=0.05, rtol=0.05)
         print(launches[0].op)
     """
-    assert python(script, HF_HUB_OFFLINE="1").split() == ["attention", "varlen_attention", "attention", "varlen_attention"]
+    assert python(script, HF_HUB_OFFLINE="1").split() == [
+        "attention",
+        "varlen_attention",
+        "attention",
+        "varlen_attention",
+    ]

@@ -317,8 +317,6 @@ def test_a_sink_for_each_query_beside_a_bias(mask):
         ({"alibi_slopes": torch.ones(3)}, NotImplementedError, "alibi_slopes is given .* does not know that keyword"),
         ({"head_mask": torch.ones(3)}, NotImplementedError, "head_mask is given"),
         ({"block_indices": IDS}, NotImplementedError, "block_indices is given"),
-        ({"indices": IDS}, NotImplementedError, "indices is given"),
-        ({"indices": IDS, "mask": LOWER}, NotImplementedError, "indices is given"),
         ({"s_aux": torch.ones(2)}, ValueError, r"s_aux has shape \(2,\)"),
         ({"sinks": torch.ones(3)}, ValueError, r"sinks has shape \(3,\)"),
         ({"sliding_window": 2}, ValueError, "sliding_window=2 over 5 keys"),

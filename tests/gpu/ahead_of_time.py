@@ -27,6 +27,23 @@ def attention(new):
     yield anystride.scaled_dot_product_attention(new(1, 32, 1, 128), *new(2, 1, 8, 8192, 128), enable_gqa=True).detach()
 
 
+def programmable(new):
+    """It stands apart, since captured tensors' gradients take atomics."""
+    (q, k, v), table, ids = new(3, 2, 4, 512, 64), new(32, 4), torch.zeros(2, 512, dtype=torch.int32)
+    yield anystride.flex_attention(
+        q,
+        k,
+        v,
+        lambda s, b, h, i, j: 20 * (s / 20).tanh() + table[((i - j).abs().float() + 1).log2().long() % 32, h],
+        mask_mod=lambda b, h, i, j: (ids[b, i] == ids[b, j]) & (j // 3 <= i),
+    )
+    paging = {"key_lengths": torch.tensor([100, 9]), "block_table": torch.arange(16).view(2, 8)}
+    extras = {"alibi_slopes": new(4), "sinks": new(4), "return_lse": True}
+    yield ragged.varlen_attention(
+        new(40, 4, 64), *new(2, 16, 16, 4, 64), torch.tensor([0, 39, 40]), None, **paging, **extras
+    )[1]
+
+
 def contraction(new):
     yield anystride.einsum("adb,cd->cba", new(384, 384, 384).detach(), new(96, 384)).detach()
     yield anystride.einsum("ij,ij->i", *new(2, 4096, 512)).detach()

@@ -38,6 +38,21 @@ def test_every_kernel_compiles(target, dtype):
         assert [x for x in products if x["matrix"]] == []
 
 
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_programmable_attention_compiles(target):
+    script = f"""if True:
+        import json, torch
+        from tests.gpu import ahead_of_time
+
+        ahead_of_time.pretend({target!r})
+        for kernel in ahead_of_time.compiled_by(ahead_of_time.programmable, torch.bfloat16):
+            print(json.dumps(ahead_of_time.describe(kernel)))
+    """
+    kernels = printed("-c", script)
+    assert {x["kernel"] for x in kernels} >= {"attend", "row_deltas", "query_gradient", "key_gradients"}
+    assert all(x["matrix"] == x["products"] and x["atomics"] == (x["kernel"] == "query_gradient") for x in kernels)
+
+
 def test_float64_beside_narrower_operands_compiles():
     script = """if True:
         import json, torch, anystride

@@ -24,7 +24,7 @@ class Case(NamedTuple):
 
 def _with_sinks(q, k, slopes, sinks):
     result, lse = anystride.scaled_dot_product_attention(q, k, k, alibi_slopes=slopes, sinks=sinks, return_lse=True)
-    return result + lse[..., None]
+    return result + lse[..., None].to(result.dtype)
 
 
 def _pair_bias(s, q, z, w_z, w_g, w_o):
@@ -60,7 +60,9 @@ OPERATORS = {
     "matmul": Case(anystride.matmul, lambda n: [(2, 1, n, 3), (4, 3, 5)]),
     "linear": Case(lambda *x: anystride.linear(*x, activation="gelu"), lambda n: [(2, n, 3), (5, 3), (5,)]),
     "gated_mlp": Case(
-        lambda x, gate, up, down, scale: anystride.gated_mlp(x, gate, up, down, norm="layer", norm_weight=scale),
+        lambda x, gate, up, down, scale: anystride.gated_mlp(
+            x, gate / 4, up / 4, down / 4, norm="layer", norm_weight=scale
+        ),
         lambda n: [(n, 12), (20, 12), (20, 12), (9, 20), (12,)],
     ),
     "attention_pair_bias": Case(_pair_bias, lambda n: [(1, n, 5), (1, 2, n, 3), (1, n, n, 4), (2, 4), (6, 5), (4, 6)]),

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -31,12 +32,12 @@ from anystride.runtime.fused import Definition, register
 _SEED = FORWARD_OPERANDS.index("seed")
 
 
-def plan_attention(plan: Plan, tensors: Mapping[str, Buffer], settings: Settings) -> None:
-    """Fill the outputs among forward's tensors, or among backward's."""
+def plan_attention(plan: Plan, tensors: Mapping[str, Buffer], settings: Settings, attend: Any = None) -> None:
+    """Fill the outputs among forward's tensors, or among backward's. `attend` may stand for the back end's."""
     settings = with_softcap(settings)
     space = space_of(tensors, settings)
     if not space.empty:
-        backend_named(settings.backend).attend(plan, tensors, space, settings)
+        (attend or backend_named(settings.backend).attend)(plan, tensors, space, settings)
         return
     for name in (*outputs_among(tensors), *[f"grad_{CAPTURED[slot]}" for slot in wanted_slots(tensors)]):
         plan.zero(tensors[name])

@@ -94,7 +94,7 @@ class Settings(NamedTuple):
 RUN_TIME = ("scale", "left", "right", "numbers")
 SCHEMA = (
     "float? scale, float? softcap, SymInt? left, SymInt? right, float dropout_p, ScalarType dtype, str backend, "
-    "float? penalty, bool grouped, str score_mod, str mask_mod, int[] numbers, bool from_end"
+    "float? penalty, bool grouped, str score_mod='', str mask_mod='', int[] numbers=[], bool from_end=False"
 )
 
 

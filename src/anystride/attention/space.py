@@ -9,7 +9,7 @@ import torch
 
 from anystride.attention.mods import INDICES, Mod, check_mods, wanted_slots
 from anystride.attention.problem import CAPTURED, Settings, check_broadcasts, packed_keys, scores_shape
-from anystride.core.layouts import Layout, Shape, dense, moving_strides, padded
+from anystride.core.layouts import Layout, Shape, dense, padded
 from anystride.core.operands import FLOATING, REAL
 from anystride.core.plan import Buffer
 from anystride.core.symbolic import sym_max, sym_min
@@ -52,6 +52,8 @@ class Space:
     """Whether there is a mask_mod, which may hide any tile."""
     shift: int = 0
     """The call's keys less its queries."""
+    few: bool = False
+    """Whether each key meets so few queries that the CPU does not pack it. Forward and backward must agree on that."""
 
     @property
     def banded(self) -> bool:
@@ -100,7 +102,7 @@ def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
 
     def strides_of(name: str, layout: Layout) -> Strides:
         shape = padded(layout.shape, len(scores))
-        strides = [0 if n == 1 else s for n, s in zip(shape, padded(layout.strides, len(scores)), strict=True)]
+        strides = _moving(shape, padded(layout.strides, len(scores)))
         heads = [strides[-3] * (shape[-3] // count) for count in head_counts[1:]]
         along, (row, column) = (*strides[:-3], *heads), strides[-2:]
         if name in ALONG_QUERIES:
@@ -132,6 +134,10 @@ def space_of(layouts: Mapping[str, Layout], settings: Settings) -> Space:
     if captured:
         operands[GRAD_CAPTURED] = replace(strides_of(GRAD_CAPTURED, captured[0]), width=captured[1])
     return Space(sizes, operands, low, high, bool(settings.mask_mod), keys - queries)
+
+
+def _moving(shape: Shape, strides: Shape) -> Shape:
+    return tuple([0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)])
 
 
 def _captured(layouts: Mapping[str, Layout], scores: Shape, settings: Settings) -> tuple[Layout, int] | None:
@@ -168,7 +174,7 @@ def packed_space(layouts: Mapping[str, Layout], sizes: tuple[int, int, int], set
         return Strides((0, *[head * group] * (group > 1), head, token, 0), width, feature)
 
     placed = {name: x for name, x in layouts.items() if name in _PLACED and name != "seed"}
-    operands = {name: strides_of(name, moving_strides(x), x.shape[2]) for name, x in placed.items()}
+    operands = {name: strides_of(name, _moving(x.shape, x.strides), x.shape[2]) for name, x in placed.items()}
     if "seed" in layouts:
         operands |= {"seed": strides_of("seed", (0, 0, 0)), "row": strides_of("row", (1, 1, 0))}
     if settings.score_mod:  # A sequence's number comes from its row of the table.

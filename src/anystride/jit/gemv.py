@@ -65,7 +65,7 @@ def _along_k(
         for height in _HEIGHTS:
             bottom = rows - (rows - top) % height
             for row in loop(top, bottom, height):
-                sums = _dots(
+                sums = dot_products(
                     factors.at(row), sources, height, depth, ahead * lines.strides[0], out.dtype, stored, paired
                 )
                 for r in range(height):
@@ -76,24 +76,25 @@ def _along_k(
             top = bottom
 
 
-def _dots(
+def dot_products(
     left: View,
     sources: list[View],
     height: int,
     depth: Value,
-    lead: Value,
+    lead: Value | None,
     dtype: torch.dtype,
     stored: torch.dtype,
     paired: bool,
 ) -> list[Value]:
-    """Of each row with each source."""
+    """Of each row with each source, whose memory is fetched so many bytes ahead."""
     step, lanes = left.lanes, current().target.lanes(dtype)
     sums = [[Var(constant(0, dtype, lanes)) for _ in sources] for _ in range(height)]
 
     def add_products(p: Value, count: Index | None = None) -> None:
         factors = [left.at(r, p).read(step, count if paired else None) for r in range(height)]
         for n, source in enumerate(sources):
-            source.moved(lead).prefetch(p)
+            if lead is not None:
+                source.moved(lead).prefetch(p)
             raw = source.at(p).read(step, count)
             vector = raw if paired else decode(raw, stored, dtype)
             for totals, factor in zip(sums, factors, strict=True):

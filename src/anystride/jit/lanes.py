@@ -17,13 +17,22 @@ def sum_lanes(vector: Value) -> Value:
     return fold(Value.__add__, vector)
 
 
-def sum_each(vectors: Sequence[Value]) -> list[Value]:
-    """`sum_lanes` of a power of two of vectors, in a few instructions for each. Neighbouring lanes are added first."""
+def fold_each(combine: Callable[[Value, Value], Value], vectors: Sequence[Value]) -> list[Value]:
+    """`fold` of a power of two of vectors, in a few instructions for each. Neighbouring lanes are combined first."""
     lanes, partial = vectors[0].lanes, list(vectors)
-    for _ in range(lanes.bit_length() - 1):
+    piece = min(16 // vectors[0].dtype.itemsize, lanes)
+    for done in range(lanes.bit_length() - 1):
+        # Lanes are combined within 128 bits first, where a shuffle is one quick instruction, and then whole pieces are.
+        unit, span = (1, piece) if 1 << done < piece else (piece, lanes)
+        runs = [source + base for base in range(0, lanes, span) for source in (0, lanes)]
+        even = [run + start + lane for run in runs for start in range(0, span, 2 * unit) for lane in range(unit)]
         pairs = zip(partial[::2], partial[1::2] or partial, strict=True)
-        partial = [shuffle(a, b, range(0, 2 * lanes, 2)) + shuffle(a, b, range(1, 2 * lanes, 2)) for a, b in pairs]
+        partial = [combine(shuffle(a, b, even), shuffle(a, b, [n + unit for n in even])) for a, b in pairs]
     return [partial[n // lanes][n % lanes] for n in range(len(vectors))]
+
+
+def sum_each(vectors: Sequence[Value]) -> list[Value]:
+    return fold_each(Value.__add__, vectors)
 
 
 def transpose(vectors: Sequence[Value]) -> list[Value]:

@@ -1,9 +1,10 @@
 """Operators with a kernel for forward and one for backward, whose other derivatives come from plain formulas."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ class Definition(Generic[_Settings]):
     saved: Sequence[str]
     settings: Callable[..., _Settings]
     schema: str
-    """The settings', for the dispatcher."""
+    """The settings', for the dispatcher. The last may have the defaults that their fields have."""
     layouts: Callable[[Sequence[Layout | None], _Settings], tuple[Layout, ...]]
     formula: Callable[[Tensors, _Settings], Tensors]
     gradient_formula: Callable[[Tensors, Tensor, _Settings], Tensors]
@@ -116,7 +117,7 @@ class _Fused(Generic[_Settings]):
         self._gradients = Operator(
             f"{name}_backward",
             ", ".join(f"Tensor? {x}" for x in self._backward_names),
-            f"{definition.schema}, bool[] wanted",
+            re.sub("=[^,]*", "", definition.schema) + ", bool[] wanted",
             results=self._count,
             rules=Rules(
                 self._compute_gradients,
@@ -159,7 +160,7 @@ class _Fused(Generic[_Settings]):
         tensors = *call.tensors, *kept, *others, grad_result
         if unwatched(tensors):
             return self._wanted_gradients(tensors, self._settings(call.settings), tuple(needed))
-        found = self._gradients(tensors, (*call.settings, needed))
+        found = self._gradients(tensors, (*cast(Any, self._settings(call.settings)), needed))
         return [gradient if want else None for gradient, want in zip(found, needed, strict=True)]
 
     def _tangents(self, call: Call, tangents: Tensors) -> Tensors:

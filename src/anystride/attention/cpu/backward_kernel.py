@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from anystride.attention.cpu.arguments import ScoreTile, Scoring, SharedTiles
 from anystride.attention.cpu.forward_kernel import ROW_MAX, ROW_SUM
-from anystride.attention.cpu.scores import Dropout, Scores, ScoreTile, Scoring, SharedTiles
+from anystride.attention.cpu.scores import Dropout, Scores
 from anystride.jit import (
     Input,
     Kernel,
@@ -17,6 +18,7 @@ from anystride.jit import (
     Var,
     View,
     carry,
+    cases,
     constant,
     exp_nonpositive,
     fill,
@@ -29,6 +31,7 @@ from anystride.jit import (
     when,
     where,
 )
+from anystride.jit.routine import call_at
 
 SHIFT, DELTA = ROW_MAX, ROW_SUM  # what backward keeps in the places of a row's statistics
 _SPARE = 2
@@ -37,7 +40,7 @@ _SPARE = 2
 @dataclass(frozen=True, eq=False)
 class Tiles(SharedTiles):
     grad_output: Tile
-    results_transposed: Tile
+    results: Tile
     keys: Tile
     values_transposed: Tile
     products: Tile
@@ -130,12 +133,12 @@ class _Backward:
     """The steps of `attend_backward`."""
 
     def __init__(self, scoring: Scoring, tiles: Tiles, gradients: Gradients) -> None:
-        self.scores, self._tiles = Scores(scoring, tiles), tiles
+        self.scores, self._tiles, self._few = Scores(scoring, tiles), tiles, scoring.few
         extent = self.scores.extent
         self._dropout, self._members, self._queries = Dropout(scoring, extent), self.scores.members, extent.queries
         self._width, self._value_width = scoring.tiling.width, scoring.tiling.value_width
         self._key, self._value, self._add_gradients = self.scores.key, self.scores.value, scoring.mods.add_gradients
-        self._keys, self._values = self._key.in_scratch(tiles.keys), self._value.in_scratch(tiles.values_transposed)
+        self._keys, self._values = tiles.keys, tiles.values_transposed
         self._products = self.scores.tile.unless(self.scores.mods.adds, tiles.products.part(0))
         self._grad_output, self._row_numbers = tiles.grad_output, tiles.row_numbers
         self._slopes, self._d_scores = tiles.slopes.part(0), tiles.d_scores
@@ -156,22 +159,54 @@ class _Backward:
         self.overwrites_keys = self._d_key.overwritten | self._d_value.overwritten
 
     def start_span(self, result: Operand, statistics: Operand, grad_result: Operand) -> None:
-        members, queries, width, results = (
-            self._members,
-            self._queries,
-            self._value_width,
-            self._tiles.results_transposed,
-        )
+        members, queries, width = self._members, self._queries, self._value_width
         self.scores.pack_queries()
         grad_result.load(self._grad_output, members, queries, width)
         statistics.T.load(self._row_numbers, members, 2, queries)
+        for member in loop(0, members):
+            _prepare_rows(self._grad_output.part(member), self._row_numbers.part(member), queries, width)
         for top in loop(0, queries, self.scores.tiling.tile_rows):
-            height = minimum(self.scores.tiling.tile_rows, queries - top)
-            result.at(0, top).T.load(results, members, width, height)
-            for member in loop(0, members):
-                grad_output, numbers = self._grad_output.part(member).at(top), self._row_numbers.part(member).at(0, top)
-                _prepare_rows(grad_output, results.part(member), numbers, self.scores.tile, height, width)
+            self._find_deltas(result.at(0, top), top, minimum(self.scores.tiling.tile_rows, queries - top))
         self._d_query.clear(queries, self._width)
+
+    def _find_deltas(self, result: Operand, top: Value, height: Value) -> None:
+        """They are the diagonal of a product, so that they round as the weights' gradients do. Where one key has all
+        the weight, the two then cancel exactly, however large the scale that follows."""
+        results, spare, width, routine = (
+            self._tiles.results,
+            self.scores.tile,
+            self._value_width,
+            self._few.times_results,
+        )
+        with cases() as case:
+            with case(routine == 0):
+                result.T.load(results, self._members, width, height)
+            with case():
+                result.load(results, self._members, height, width)
+        for member in loop(0, self._members):
+            step = where(routine == 0, spare.lanes, 1)
+            for r in loop(0, height, step):
+                count, rows, own = (
+                    minimum(step, height - r),
+                    self._grad_output.part(member).at(top + r),
+                    results.part(member),
+                )
+                with cases() as case:
+                    with case(routine == 0):
+                        gemm(spare, rows, own.at(0, r), count, count, width)
+                    with case():
+                        call_at(
+                            routine,
+                            spare,
+                            rows,
+                            replace(own.at(r), strides=tuple(map(lift, own.strides))),
+                            1,
+                            1,
+                            width,
+                            0,
+                        )
+                for n in loop(0, count):
+                    self._row_numbers.set((member, DELTA, top + r + n), spare.get(n, n))
 
     def adjust_deltas(self, grad_statistics: Operand, sink_delta: Operand, is_first: Value) -> None:
         """Of the programs that share these queries, the first gives the sinks their part."""
@@ -186,9 +221,9 @@ class _Backward:
 
     def start_block(self, start: Value, count: Value) -> None:
         self.scores.pack_keys(start, count)
-        self._value.load(self._values, self._members, start, count, self._value_width, transposed=True)
+        self._value.pack(self._values, start, count, transposed=True)
         with when(self._d_query.wanted):
-            self._key.load(self._keys, self._members, start, count, self._width)
+            self._key.pack(self._keys, start, count)
         self._d_key.clear(count, self._width)
         self._d_value.clear(count, self._value_width)
 
@@ -199,14 +234,9 @@ class _Backward:
         grad_output = self._grad_output.part(member).at(tile.top)
 
         self.scores.compute(tile, member, self._products, self._slopes)
-        gemm(
-            d_scores,
-            grad_output,
-            self._values.part(member).at(0, tile.inset),
-            height,
-            count,
-            value_width,
-            prefetch=self.scores.next_lines(self.scores.bias.operand, tile, member),
+        upcoming = self.scores.next_lines(self.scores.bias.operand, tile, member)
+        self._value.times_transposed(
+            d_scores, grad_output, self._values, self._few.times_values, tile, member, upcoming
         )
         self._dropout.apply(d_scores, tile, member)
         _through_softmax(weights, d_scores, self._row_numbers.part(member).at(0, tile.top), height, count)
@@ -233,17 +263,8 @@ class _Backward:
                 prefetch=self._d_bias.lines(tile, member),
             )
         with when(self._d_query.wanted):
-            d_queries, keys = self._d_query.sums.part(member), self._keys.part(member)
-            gemm(
-                d_queries.at(tile.top),
-                d_products,
-                keys.at(tile.inset),
-                height,
-                width,
-                count,
-                add=True,
-                prefetch=self._d_mask.lines(tile, member),
-            )
+            d_queries, upcoming = self._d_query.sums.part(member).at(tile.top), self._d_mask.lines(tile, member)
+            self._key.add_times(d_queries, d_products, self._keys, self._few.add_keys, tile, member, upcoming)
 
     def finish_tile(self, tile: ScoreTile, visible: Value) -> None:
         for gradient in (self._d_mask, self._d_bias):
@@ -265,23 +286,14 @@ class _Backward:
 
 
 @Routine
-def _prepare_rows(grad_output: View, results: View, numbers: View, spare: View, rows: Value, width: Value) -> None:
-    """Divide each row of grad_output by row_sum, and turn its statistics into its shift and delta.
-
-    The deltas are the diagonal of a product, so that they round as the weights' gradients do. Where one key has all
-    the weight, the two then cancel exactly, however large the scale that follows.
-    """
+def _prepare_rows(grad_output: View, numbers: View, rows: Value, width: Value) -> None:
+    """Divide each row of grad_output by row_sum, and turn its row_max into its shift."""
     for r in loop(0, rows):
         row_sum = numbers.get(ROW_SUM, r)
         inverse = 1 / row_sum
         for d in loop(0, width, grad_output.lanes):
             grad_output[r, d] = where(row_sum == 0, 0, grad_output[r, d] * inverse)
         numbers.set((SHIFT, r), finite_max(numbers.get(ROW_MAX, r)))
-    for top in loop(0, rows, grad_output.lanes):
-        count = minimum(grad_output.lanes, rows - top)
-        gemm(spare, grad_output.at(top), results.at(0, top), count, count, width)
-        for r in loop(0, count):
-            numbers.set((DELTA, top + r), spare.get(r, r))
 
 
 @Routine

@@ -1,9 +1,11 @@
 """Flash attention, forward."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from anystride.attention.cpu.scores import Dropout, Scores, Scoring, SharedTiles
+from anystride.attention.cpu.arguments import Scoring, SharedTiles
+from anystride.attention.cpu.scores import Dropout, Scores
 from anystride.jit import (
     Direct,
     Int,
@@ -16,27 +18,27 @@ from anystride.jit import (
     Value,
     Var,
     View,
+    any_lane,
     carry,
     computed_in,
     constant,
     exp_nonpositive,
     fill,
     finite_max,
-    fold,
-    gemm,
+    first_lanes,
     local,
     loop,
     maximum,
     minimum,
-    sum_lanes,
     when,
     where,
 )
+from anystride.jit.lanes import fold_each
 from anystride.jit.summation import RUN, carries
+from anystride.jit.values import join
 
 ROW_MAX, ROW_SUM = 0, 1
 """A row's two statistics: its greatest score, and its sum of exp(score - row_max)."""
-_STRIP = 12  # rows whose maxima are found together, so that no exponential waits for its row's
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +53,12 @@ def attend_forward(scoring: Scoring, tiles: Tiles, sinks: MaybeInput, result: Ou
     """result = dropout(softmax(scores)) @ value, with the softmax taken online.
 
     A program owns the result's rows for a span of queries. It packs those queries once, and each block of keys and
-    values once, when a tile first needs it. Keys lie across the vector lanes, so one query is as efficient as many.
+    values once, when a tile first needs it. Keys lie across the vector lanes.
     """
     scores = Scores(scoring, tiles)
     dropout = Dropout(scoring, scores.extent)
     members, queries, width = scores.members, scores.queries, scores.tiling.value_width
-    values, output, numbers = scores.value.in_scratch(tiles.values), tiles.output, tiles.row_numbers
+    values, output, numbers = tiles.values, tiles.output, tiles.row_numbers
 
     scores.pack_queries()
     for member in loop(0, members):
@@ -75,7 +77,7 @@ def attend_forward(scoring: Scoring, tiles: Tiles, sinks: MaybeInput, result: Ou
         for tile, visible in scores.tiles(start, count):
             with when(visible & ~packed.value):
                 scores.pack_keys(start, count)
-                scores.value.load(values, members, start, count, width)
+                scores.value.pack(values, start, count)
                 packed.value = True
             for member in loop(0, where(visible, members, 0)):
                 rows = output.part(member).at(tile.top)
@@ -83,16 +85,7 @@ def attend_forward(scoring: Scoring, tiles: Tiles, sinks: MaybeInput, result: Ou
                 _exponentiate(scores.tile, numbers.part(member).at(0, tile.top), rows, tile.height, tile.width, width)
                 dropout.apply(scores.tile, tile, member)
                 upcoming = scores.next_lines(scores.bias.operand, tile, member)
-                gemm(
-                    rows,
-                    scores.tile,
-                    values.part(member).at(tile.inset),
-                    tile.height,
-                    width,
-                    tile.width,
-                    add=True,
-                    prefetch=upcoming,
-                )
+                scores.value.add_times(rows, scores.tile, values, scoring.few.add_values, tile, member, upcoming)
         for member in loop(0, where(carries(number, last), members, 0)):
             sums = output.part(member), numbers.part(member)
             totals = tiles.total.part(member), tiles.total_numbers.part(member)
@@ -114,26 +107,38 @@ def attend_forward(scoring: Scoring, tiles: Tiles, sinks: MaybeInput, result: Ou
 @Routine
 def _exponentiate(scores: View, statistics: View, output: View, rows: Value, columns: Value, width: Value) -> None:
     """A step of the online softmax: scores = exp(scores - row_max), with earlier sums rescaled to the new row_max."""
-    lanes, row_maxes = scores.lanes, local(scores.dtype, _STRIP)
-    for top in loop(0, rows, _STRIP):
-        bottom = minimum(top + _STRIP, rows)
-        for r in loop(top, bottom):
-            highest = Var(statistics.broadcast(ROW_MAX, r))
+    lanes = scores.lanes
+    square, numbers = local(scores.dtype, lanes, lanes), local(scores.dtype, 2, lanes)
+    for r in range(lanes):
+        square[r, 0] = 0
+    for top in loop(0, rows, lanes):  # Each row has a lane in the statistics.
+        strip, count = scores.at(top), minimum(lanes, rows - top)
+        for r in loop(0, count):
+            highest = Var(constant(-math.inf, scores.dtype, lanes))
             for c in loop(0, columns, lanes):
-                highest.value = maximum(scores[r, c], highest.value)
-            row_maxes.set(r - top, fold(maximum, highest.value))
+                highest.value = maximum(strip[r, c], highest.value)
+            square[r, 0] = highest.value
+        inside, before = first_lanes(count, lanes), statistics[ROW_MAX, top]
+        statistics[ROW_MAX, top] = row_max = where(inside, maximum(_across(maximum, square), before), before)
+        numbers[0, 0] = shift = finite_max(row_max)
+        numbers[1, 0] = decay = exp_nonpositive(before - shift)
 
-        for r in loop(top, bottom):
-            row_max = row_maxes.broadcast(r - top)
-            shift, total = finite_max(row_max), Var(constant(0, scores.dtype, lanes))
-            decay = exp_nonpositive(statistics.broadcast(ROW_MAX, r) - shift)
+        for r in loop(0, count):
+            own, total = numbers.broadcast(0, r), Var(constant(0, scores.dtype, lanes))
             for c in loop(0, columns, lanes):
-                scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)
+                strip[r, c] = weights = exp_nonpositive(strip[r, c] - own)
                 total.value += weights
+            square[r, 0] = total.value
+        row_sum = statistics[ROW_SUM, top]
+        statistics[ROW_SUM, top] = where(inside, row_sum * decay + _across(Value.__add__, square), row_sum)
+        for r in loop(0, where(any_lane(inside & (decay != 1) & (before != -math.inf)), count, 0)):
             for d in loop(0, width, lanes):
-                output[r, d] *= decay
-            statistics.set((ROW_MAX, r), row_max[0])
-            statistics.set((ROW_SUM, r), statistics.get(ROW_SUM, r) * decay[0] + sum_lanes(total.value))
+                output[top + r, d] *= numbers.broadcast(1, r)
+
+
+def _across(combine: Callable[[Value, Value], Value], square: View) -> Value:
+    """Each row folded into its own lane."""
+    return join(fold_each(combine, [square[r, 0] for r in range(square.lanes)]))
 
 
 @Routine

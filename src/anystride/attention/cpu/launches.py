@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from anystride.attention import dropout
-from anystride.attention.cpu import modding
+from anystride.attention.cpu import few, modding
+from anystride.attention.cpu.arguments import Listed
 from anystride.attention.cpu.backward_kernel import attend_backward
 from anystride.attention.cpu.forward_kernel import attend_forward, merge_splits
 from anystride.attention.cpu.plan import Box, Sweep, plan_sweeps
-from anystride.attention.cpu.scores import Listed, Rule
+from anystride.attention.cpu.scores import Rule
 from anystride.attention.cpu.tiling import MEMBERS, scratch_shapes
 from anystride.attention.mods import captured_sums, may_fault, raise_on_fault
 from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS, Settings
@@ -25,9 +26,14 @@ from anystride.core.operands import compute_type
 from anystride.core.plan import Buffer, Plan
 from anystride.core.splitk import add_partials
 from anystride.jit import Added, Grid, at_most
+from anystride.jit.target import selected
 
 
-def attend(plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Settings) -> None:
+def attend(
+    plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Settings, unpacked: bool | None = None
+) -> None:
+    """A part of a packed call says whether it is `unpacked`, which is `Space.few`."""
+    space = replace(space, few=few.suits(tensors, space) if unpacked is None else unpacked)
     dtype, fault = compute_type(settings.dtype), may_fault(settings) and plan.zero(plan.empty(dense((1,), torch.int64)))
     tensors = {**tensors, "fault": fault} if fault else tensors
     for sweep in plan_sweeps(space, {name: x.dtype for name, x in tensors.items()}, dtype, plan.threads):
@@ -81,6 +87,7 @@ def launch(
     scoring = {
         **{name: operand(name) for name in ("query", "key", "value", "mask", "bias", "seed")},
         "paging": _paging(tensors),
+        "few": _few(space, tensors, dtype),
         "mods": modding.bind(space, corner, split_id, tensors, sums, settings),
         "sequence": table and table.strided((1,), corner[0] * len(Listed)),
         "tiling": sweep.tiling,
@@ -153,6 +160,21 @@ def _block(name: str, tensor: Buffer, strides: Strides, corner: Sequence[int]) -
     rows = keys if name in ALONG_KEYS else queries
     columns = strides.feature if name in (*ALONG_QUERIES, *ALONG_KEYS) else keys
     return tensor.strided((members, rows, columns), _dot(corner, strides.along))
+
+
+def _few(space: Space, tensors: Mapping[str, Buffer], dtype: torch.dtype) -> dict[str, int]:
+    key, value, backward = tensors["key"].dtype, tensors["value"].dtype, "grad_result" in tensors
+    routines = {
+        "times_keys": (True, True, key),
+        "add_values": (not backward, False, value),
+        "times_values": (backward, True, value),
+        "add_keys": (backward, False, key),
+        "times_results": (backward, True, dtype),
+    }
+    return {
+        name: few.address(*kind, dtype, selected()) if used and space.few else 0
+        for name, (used, *kind) in routines.items()
+    }
 
 
 def _paging(tensors: Mapping[str, Buffer]) -> dict[str, Any]:

@@ -187,7 +187,7 @@ def _typical(space: Space, work: int) -> Space:
     low, high = -sizes[QUERIES], sizes[KEYS]
     if space.banded:
         low, high = 0, bucket(sym_min(space.high - space.low, space.sizes[KEYS]))
-    return Space(sizes, dict(zip(space.operands, strides, strict=True)), low, high, space.masked)
+    return Space(sizes, dict(zip(space.operands, strides, strict=True)), low, high, space.masked, few=space.few)
 
 
 def _fitted(sweep: Sweep, space: Space) -> Sweep:

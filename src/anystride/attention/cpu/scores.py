@@ -7,27 +7,20 @@ matters where a large fill rounds them.
 import enum
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 
 from anystride.attention import dropout
+from anystride.attention.cpu.arguments import Extent, KeyBlock, ScoreTile, Scoring, SharedTiles
+from anystride.attention.cpu.cache import Cache
 from anystride.attention.cpu.hoisting import Place
-from anystride.attention.cpu.modding import ModArguments, Modding
+from anystride.attention.cpu.modding import Modding
 from anystride.jit import (
-    Coordinate,
-    Flag,
-    Float,
-    Input,
-    Int,
     Lines,
-    MaybeDirect,
-    MaybeInput,
     Number,
     Operand,
     Routine,
-    Tile,
     Value,
     Var,
     View,
@@ -35,7 +28,6 @@ from anystride.jit import (
     clamp,
     constant,
     first_lanes,
-    gemm,
     lane_numbers,
     lift,
     loop,
@@ -46,107 +38,6 @@ from anystride.jit import (
     when,
     where,
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Tiling:
-    """As in `tiling.Tiling`."""
-
-    group: Int
-    query_span: Int
-    key_span: Int
-    tile_rows: Int
-    key_block: Int
-    width: Int
-    value_width: Int
-
-
-@dataclass(frozen=True, eq=False)
-class Position:
-    """Where a program lies in the space, and how much of it the program has."""
-
-    members: Coordinate
-    queries: Coordinate
-    keys: Coordinate
-    along_splits: Coordinate
-    """Nothing, where splits have unequal numbers of programs and this one is past the end."""
-    band_low: Coordinate
-    band_high: Coordinate
-    shift: Int
-    first_key: Coordinate
-    first_row: Coordinate
-    rows_per_member: Int
-    rows_per_query: Int
-
-
-@dataclass(frozen=True, eq=False)
-class Options:
-    scale: Float
-    from_end: Flag
-    mask_rule: Int
-    penalty: Float
-    dropout_threshold: Int
-    dropout_gain: Float
-
-
-@dataclass(frozen=True, eq=False)
-class Paging:
-    table: MaybeDirect
-    page_size: Int
-    key_stride: Int
-    value_stride: Int
-    """Bytes from one page to the next."""
-
-
-@dataclass(frozen=True, eq=False)
-class Scoring:
-    """The arguments of both kernels."""
-
-    query: Input
-    key: Input
-    value: Input
-    mask: MaybeInput
-    bias: MaybeInput
-    seed: MaybeDirect
-    sequence: MaybeDirect
-    paging: Paging
-    mods: ModArguments
-    tiling: Tiling
-    position: Position
-    options: Options
-
-
-@dataclass(frozen=True, eq=False)
-class SharedTiles:
-    queries: Tile
-    row_numbers: Tile
-    keys_transposed: Tile
-    scores: Tile
-    visible: Tile
-    mask_tile: Tile
-    bias_tile: Tile
-    total: Tile
-
-
-@dataclass(frozen=True, eq=False)
-class ScoreTile:
-    """Queries top .. top + height and keys left .. left + width, counted from the program's corner."""
-
-    top: Value
-    height: Value
-    left: Value
-    width: Value
-    inset: Value
-    """How far `left` is into the block of keys: a whole number of vectors."""
-
-
-class KeyBlock(NamedTuple):
-    start: Value
-    length: Value
-    number: Value
-    """Counted from 1."""
-    last: Value
-
 
 Rule = enum.IntEnum("Rule", "ADDITIVE BOOLEAN PENALTY LENGTHS", start=0)
 """What a term's numbers mean. The last two are made additive as they are loaded."""
@@ -194,69 +85,6 @@ class Bias:
         )
 
 
-Listed = enum.IntEnum("Listed", "FIRST_QUERY QUERIES FIRST_KEY KEYS FIRST_ROW NUMBER", start=0)
-"""A row of the table of sequences: where one lies, dropout's number for its first row, and its own number."""
-
-
-class Extent:
-    """A program's queries and keys. They are a sequence from the table if there is one, or a part of the space."""
-
-    def __init__(self, table: Operand, position: Position) -> None:
-        words = {word: Var(0) for word in Listed}
-        words[Listed.QUERIES].value, words[Listed.KEYS].value = position.queries, position.keys
-        with when(table.present):
-            for word, number in words.items():
-                number.value = table.as_view(torch.int64).get(0, 0, word)
-        self._first_query, self.queries, self.first_key, self.keys, self.first_row, self.number = (
-            x.value for x in words.values()
-        )
-        self.shift = where(table.present, self.keys - self.queries, position.shift)
-        self.row_factor = where(table.present, self.queries, 1)
-        """With a table, the plan counts dropout's rows in heads, each of which has so many."""
-
-    def of_queries(self, operand: Operand) -> Operand:
-        return operand.at(0, self._first_query)
-
-    def of_keys(self, operand: Operand) -> Operand:
-        return operand.at(0, self.first_key)
-
-
-class Cache:
-    """A program's keys or values, which lie one after another or in pages."""
-
-    def __init__(self, operand: Operand, page_stride: Value, x: Scoring, extent: Extent) -> None:
-        self._paging, self._page_stride, self._first_key = x.paging, page_stride, x.position.first_key
-        self._pages = x.paging.table.as_view(torch.int64).part(0).part(extent.number)
-        self._operand = operand.at(0, where(x.paging.table.present, 0, extent.first_key))
-
-    def runs(self, start: Value, count: Value) -> Iterator[tuple[Operand, Value, Value]]:
-        """Each run of these keys that lies at one stride, with the number of keys before it, and its length."""
-        done, size = Var(0), self._paging.page_size
-        with repeat(lambda: done.value < count):
-            distance, first, length = Var(0), Var(start + done.value), Var(count - done.value)
-            with when(self._paging.table.present):
-                page, within = (self._first_key + first.value) // size, (self._first_key + first.value) % size
-                distance.value, first.value = self._pages.get(page) * self._page_stride, within - self._first_key
-                length.value = minimum(length.value, size - within)
-            yield self._operand.moved(distance.value).at(0, first.value), done.value, length.value
-            done.value += length.value
-
-    def load(
-        self, tiles: View, members: Value, start: Value, count: Value, width: Value, transposed: bool = False
-    ) -> None:
-        """Members that share their keys share them in scratch too."""
-        shared = lift(self._operand.strides[0]) == 0
-        for run, before, length in self.runs(start, count):
-            if transposed:
-                run.T.load(tiles.at(0, 0, before), where(shared, 1, members), width, length)
-            else:
-                run.load(tiles.at(0, before), where(shared, 1, members), length, width)
-
-    def in_scratch(self, tiles: View) -> View:
-        shared = lift(self._operand.strides[0]) == 0
-        return replace(tiles, strides=(where(shared, 0, tiles.strides[0]), *tiles.strides[1:]))
-
-
 class Scores:
     """A program's share of the scores."""
 
@@ -264,12 +92,13 @@ class Scores:
         self.tiling, self.members, self.extent = x.tiling, x.position.members, Extent(x.sequence, x.position)
         self.queries, self.keys = self.extent.queries, self.extent.keys
         self.scale, self._query = x.options.scale, self.extent.of_queries(x.query)
-        self.key = Cache(x.key, x.paging.key_stride, x, self.extent)
-        self.value = Cache(x.value, x.paging.value_stride, x, self.extent)
+        self.key = Cache(x.key, x.paging.key_stride, x.tiling.width, x, self.extent)
+        self.value = Cache(x.value, x.paging.value_stride, x.tiling.value_width, x, self.extent)
+        self._times_keys = x.few.times_keys
         self.scaled_queries, self.tile, self._keys = (
             tiles.queries,
             tiles.scores.part(0),
-            self.key.in_scratch(tiles.keys_transposed),
+            tiles.keys_transposed,
         )
         shift = where(x.options.from_end, self.extent.shift, 0)
         self._low, self._high = x.position.band_low + shift, x.position.band_high + shift
@@ -284,7 +113,7 @@ class Scores:
             rescale(self.scaled_queries.part(member), self.queries, self.tiling.width, self.scale)
 
     def pack_keys(self, start: Value, count: Value) -> None:
-        self.key.load(self._keys, self.members, start, count, self.tiling.width, transposed=True)
+        self.key.pack(self._keys, start, count, transposed=True)
 
     def key_blocks(self, whole: Number = False) -> Iterator[KeyBlock]:
         """Each block of keys that the band reaches, or all of them."""
@@ -324,9 +153,9 @@ class Scores:
 
         Backward may also keep the `products` that the score_mod is given, and its `slopes`.
         """
-        queries, keys = self.scaled_queries.part(member).at(tile.top), self._keys.part(member).at(0, tile.inset)
+        queries = self.scaled_queries.part(member).at(tile.top)
         upcoming, products = self.next_lines(self.mask.operand, tile, member), products or self.tile
-        gemm(products, queries, keys, tile.height, tile.width, self.tiling.width, prefetch=upcoming)
+        self.key.times_transposed(products, queries, self._keys, self._times_keys, tile, member, upcoming)
         marked = self.mods.place.get(Place.WHOLE) == 0
         marks = self.tile.unless(marked, self._marks.at(0, self._marks_inset.value))
         self.run(self._routines.change_scores, [products, self.tile, slopes or self.tile, marks], tile, member)

@@ -16,9 +16,10 @@ import torch
 
 from anystride.attention import dropout
 from anystride.attention.autograd import plan_attention
-from anystride.attention.cpu.launches import launch
+from anystride.attention.cpu import few
+from anystride.attention.cpu.arguments import Listed
+from anystride.attention.cpu.launches import attend, launch
 from anystride.attention.cpu.plan import PACKING_ROWS, Box, Output, Sweep, work_per_score
-from anystride.attention.cpu.scores import Listed
 from anystride.attention.cpu.tiling import MEMBERS, Tiling, largest_tiling
 from anystride.attention.mods import own_sums
 from anystride.attention.problem import (
@@ -36,6 +37,7 @@ from anystride.attention.space import ALONG_KEYS, ALONG_QUERIES, Space, Strides,
 from anystride.core.division import threads_for
 from anystride.core.operands import compute_type
 from anystride.core.plan import Buffer, Buffers, Plan, by_name
+from anystride.core.segments import count_segments
 from anystride.core.symbolic import bucket, sym_max, sym_min
 from anystride.jit import (
     Direct,
@@ -218,6 +220,13 @@ def _run(names: tuple[str, ...], with_rows: Any, settings: Settings) -> None:
         _long(list(own.values()), _Part._make((*settings, names, tuple(row))))
 
 
+def _is_decoding(tensors: Mapping[str, Buffer]) -> bool:
+    """Decided for the whole call, since backward may take a sequence in another launch than forward did."""
+    return tensors["query"].shape[0] <= 2 * count_segments("the queries", tensors["query_segments"]) and few.can_read(
+        tensors
+    )
+
+
 def _plan_long(plan: Plan, tensors: Buffers, given: Any) -> None:
     """One sequence, as a dense call."""
     first_query, queries, first_key, keys, _, number = given.row
@@ -230,7 +239,8 @@ def _plan_long(plan: Plan, tensors: Buffers, given: Any) -> None:
         elif name in ("pages", _SLOPES, f"grad_{_SLOPES}"):
             x = x.narrow(0, sym_min(number, x.shape[0] - 1), 1)
         own[name] = x
-    plan_attention(plan, own, Settings(*given[:-2]).of_sequence(queries, keys))
+    settings = Settings(*given[:-2]).of_sequence(queries, keys)
+    plan_attention(plan, own, settings, functools.partial(attend, unpacked=_is_decoding(named)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -247,7 +257,7 @@ def _plan_listed(plan: Plan, tensors: Buffers, given: Any) -> None:
     first, count, *longest, scores = given.row
     queries, keys = (sym_max(length, 1) for length in longest)
     table = rows.strided((1,), (_TABLE_START + first) * _WORDS)
-    space = packed_space(named, (count, queries, keys), settings)
+    space = replace(packed_space(named, (count, queries, keys), settings), few=_is_decoding(named))
     widths = int(named["query"].shape[2]), int(named["value"].shape[2])
 
     def tiling_of(group: int) -> Tiling:

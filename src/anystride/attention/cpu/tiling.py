@@ -42,11 +42,12 @@ def multiple_along(space: Space, axis: int) -> int:
 def scratch_shapes(tiling: Tiling, space: Space) -> dict[str, Scratch]:
     group, span, rows, block = tiling.group, tiling.query_span, tiling.tile_rows, tiling.key_block
     width, value_width = tiling.width, tiling.value_width
-    paged_block = block + KEY_MULTIPLE * ("pages" in space.operands)  # A page may start anywhere in a vector.
+    # A page may start anywhere in a vector, and so may the statistics of a tile.
+    block, padded_span = block + KEY_MULTIPLE * ("pages" in space.operands), span + KEY_MULTIPLE
     shapes = {
         "queries": Scratch(group, span, width),
-        "row_numbers": Scratch(group, 3, span),
-        "keys_transposed": Scratch(group, width, paged_block),
+        "row_numbers": Scratch(group, 3, padded_span),
+        "keys_transposed": Scratch(group, width, block),
         "scores": Scratch(1, rows, block),
         "visible": Scratch(int(space.masked), rows, block),
     }
@@ -62,9 +63,9 @@ def scratch_shapes(tiling: Tiling, space: Space) -> dict[str, Scratch]:
         }
     return shapes | {
         "grad_output": Scratch(group, span, value_width),
-        "results_transposed": Scratch(group, value_width, rows),
+        "results": Scratch(group, rows, value_width) if space.few else Scratch(group, value_width, rows),
         "keys": Scratch(group, block, width),
-        "values_transposed": Scratch(group, value_width, paged_block),
+        "values_transposed": Scratch(group, value_width, block),
         "products": Scratch(int(GRAD_CAPTURED in space.operands), rows, block),
         "slopes": Scratch(1, rows, block),
         "d_scores": Scratch(group, rows, block),

@@ -6,6 +6,7 @@ reported, since that would wait for the device.
 """
 
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -101,7 +102,10 @@ class _Source:
             return f"cast({arguments[0]}, {_DTYPES[detail]})"
         return ROWS[op].triton.format(*arguments)
 
-    def compiled(self, name: str) -> Any:
+    def compiled(self) -> Any:
+        name = (
+            "mod_" + hashlib.sha256(repr(self.lines).encode()).hexdigest()[:16]
+        )  # Triton tells functions apart by name.
         helpers = {"number": number, "element": element, "cast": cast, "add": add}
         return compiled(definition(name, _PARAMETERS, self.lines), [name], **helpers)[0]
 
@@ -114,7 +118,7 @@ def values_of(text: str, with_slope: bool) -> Any:
     """Gives the mod's value, and its slope if asked."""
     source, mod = _Source(), Mod.of(text)
     source.lines.append(f"return {source.name(mod.value)}, {source.name(mod.slope if with_slope else mod.value)}")
-    return source.compiled("mod")
+    return source.compiled()
 
 
 @functools.lru_cache(maxsize=256)
@@ -127,4 +131,4 @@ def gradients_of(text: str, slots: tuple[int, ...]) -> Any:
         terms = source.name(apply("where", apply("ne", incoming, 0), term, 0))
         source.lines.append(f"add(tensors[{SUMS + load.detail}], {offsets}, {terms})")
     source.lines.append("return")
-    return source.compiled("add_gradients")
+    return source.compiled()

@@ -106,6 +106,8 @@ def tiling_for(sweep: Sweep, lengths: Sequence[int], types: Types, machine: Mach
     else:
         tiling = Tiling(64, 32, depth, 4, 3 if row_bytes <= 128 else 2)
 
+    if sweep.space.masked or GRAD_CAPTURED in sweep.space.operands:  # Their 64-bit indices take many registers.
+        tiling = tiling._replace(rows=min(tiling.rows, 64), columns=min(tiling.columns, 32))
     own, walked = lengths[::-1] if sweep.step is Step.KEY else lengths
     tiling = tiling._replace(rows=side(own, tiling.rows), columns=side(walked, tiling.columns))
     if tiling.rows > 64 and sweep.points * ceil_div(own, tiling.rows) < machine.processors:

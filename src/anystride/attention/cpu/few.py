@@ -1,0 +1,114 @@
+"""The two products of attention with very few queries, as in decoding. Keys and values are read once, where they lie.
+
+Packing them would cost more than the arithmetic, and memory's speed is the limit. So each routine also fetches the rows
+that lie `lead` bytes further on, which a later call will read.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from anystride.attention.space import QUERIES, Space, with_heads_as_queries
+from anystride.core.layouts import Layout
+from anystride.jit import Routine, Value, Var, View, compiler, loop, minimum
+from anystride.jit.conversion import decode, raw_type
+from anystride.jit.gemv import dot_products
+from anystride.jit.routine import ArgumentType, ViewType
+from anystride.jit.target import Target
+from anystride.jit.values import join
+from anystride.jit.views import CACHE_LINE
+
+MOST_ROWS = 8
+_HEIGHTS, _SUMS = (4, 2, 1), 8  # rows that are taken together, and the sums that they keep in registers
+_CHUNK = 8  # keys
+
+
+def can_read(tensors: Mapping[str, Layout]) -> bool:
+    """Whether the keys and the values lie as these routines need them."""
+    return all(x.strides[-1] == 1 and not x.negated for x in (tensors["key"], tensors["value"]))
+
+
+def suits(tensors: Mapping[str, Layout], space: Space) -> bool:
+    """It looks only at forward's operands, so that backward's scores are rounded as forward's were."""
+    forward = replace(space, operands={name: x for name, x in space.operands.items() if not name.startswith("grad_")})
+    return (
+        space.sizes[QUERIES] <= MOST_ROWS
+        and with_heads_as_queries(forward).sizes[QUERIES] <= MOST_ROWS
+        and can_read(tensors)
+    )
+
+
+def _runs(length: Value, steps: Sequence[int]) -> Iterator[tuple[Value, int]]:
+    """The start of each piece, with the longest of these steps that still fits."""
+    done = length - length
+    for step in steps:
+        stop = length - (length - done) % step
+        yield from ((start, step) for start in loop(done, stop, step))
+        done = stop
+
+
+def _chunks(matrix: View, count: Value, width: Value, lead: Value) -> Iterator[Value]:
+    size = width * matrix.dtype.itemsize
+    for start in loop(0, count, _CHUNK):
+        ahead = matrix.at(start).moved(lead)
+        for byte in loop(0, size + CACHE_LINE - 1, CACHE_LINE):  # A row may start anywhere in a line.
+            for row in range(_CHUNK):
+                ahead.moved(minimum(byte, size - 1)).prefetch(row)
+        yield start
+
+
+@Routine
+def times_transposed(
+    out: View, left: View, keys: View, rows: Value, count: Value, width: Value, lead: Value, *, stored: torch.dtype
+) -> None:
+    """out[:rows, :count] = left[:rows, :width] @ keys[:count, :width]ᵀ. It writes on to the end of the last chunk."""
+    for start in _chunks(keys, count, width, lead):
+        for top, height in _runs(rows, _HEIGHTS):
+            together = _SUMS // height
+            for c in loop(start, start + _CHUNK, together):
+                sources = [keys.dense().part(minimum(c + n, count - 1)).pinned() for n in range(together)]
+                sums = dot_products(left.at(top), sources, height, width, None, out.dtype, stored, False)
+                for r in range(height):
+                    out.at(top + r, c).write(join(sums[r * together : (r + 1) * together]))
+
+
+@Routine
+def add_times(
+    out: View, left: View, values: View, rows: Value, count: Value, width: Value, lead: Value, *, stored: torch.dtype
+) -> None:
+    """out[:rows, :width] += left[:rows, :count] @ values[:count, :width]."""
+    lanes, values = out.lanes, values.dense()
+
+    def add(start: Value, top: Value, height: int, places: list[Value], inside: Value | None) -> None:
+        sums = [[Var(out[top + r, d]) for d in places] for r in range(height)]
+        for key in loop(start, minimum(start + _CHUNK, count)):
+            vectors = [decode(values.at(key, d).read(lanes, inside), stored, out.dtype) for d in places]
+            for r, totals in enumerate(sums):
+                weight = left.broadcast(top + r, key)
+                for total, vector in zip(totals, vectors, strict=True):
+                    total.value += weight * vector
+        for r, totals in enumerate(sums):
+            for d, total in zip(places, totals, strict=True):
+                out[top + r, d] = total.value
+
+    whole = width & -lanes
+    for start in _chunks(values, count, width, lead):
+        for top, height in _runs(rows, _HEIGHTS):
+            for first, vectors in _runs(width // lanes, (min(_SUMS // height, 4), 1)):
+                add(start, top, height, [(first + n) * lanes for n in range(vectors)], None)
+            for d in loop(whole, width, lanes):
+                add(start, top, height, [d], width - d)
+
+
+@functools.cache
+def address(transposed: bool, stored: torch.dtype, dtype: torch.dtype, target: Target) -> int:
+    tile = ViewType(dtype, (None, dtype.itemsize), target.checked)
+    types: tuple[ArgumentType, ...] = (
+        tile,
+        tile,
+        ViewType(raw_type(stored), (None, None), target.checked),
+        *[torch.int64] * 4,
+    )
+    return compiler.link((times_transposed if transposed else add_times).compile(types, target, stored=stored))
