@@ -109,8 +109,8 @@ def _exponentiate(scores: View, statistics: View, output: View, rows: Value, col
     """A step of the online softmax: scores = exp(scores - row_max), with earlier sums rescaled to the new row_max."""
     lanes = scores.lanes
     square, numbers = local(scores.dtype, lanes, lanes), local(scores.dtype, 2, lanes)
-    for r in range(lanes):
-        square[r, 0] = 0
+    for row in range(lanes):
+        square[row, 0] = 0
     for top in loop(0, rows, lanes):  # Each row has a lane in the statistics.
         strip, count = scores.at(top), minimum(lanes, rows - top)
         for r in loop(0, count):
