@@ -37,6 +37,11 @@ def programmable(new):
         lambda s, b, h, i, j: 20 * (s / 20).tanh() + table[((i - j).abs().float() + 1).log2().long() % 32, h],
         mask_mod=lambda b, h, i, j: (ids[b, i] == ids[b, j]) & (j // 3 <= i),
     )
+    times = torch.zeros(512, dtype=torch.float64)
+    yield anystride.flex_attention(
+        *[x.detach() for x in (q, k, v)],
+        lambda s, b, h, i, j: s.expm1().log1p() % times[j] + s / times[i] ** s + (ids[b, i] << j >> i),
+    )
     paging = {"key_lengths": torch.tensor([100, 9]), "block_table": torch.arange(16).view(2, 8)}
     extras = {"alibi_slopes": new(4), "sinks": new(4), "return_lse": True}
     yield ragged.varlen_attention(

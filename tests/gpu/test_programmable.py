@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
+from tests.attention import test_tracer as tracer
 from tests.attention.cases import qkv, randn
 from tests.attention.mods import CASES, flex_case
 from tests.attention.test_keywords import dense, packed, slopes
@@ -39,3 +40,15 @@ def test_slopes_sinks_and_the_lse(queries, keys):
 def test_packed_and_paged(page):
     subject, operands = packed("triton", page, window=(30, 40))
     subject.verify(operands | {"alibi_slopes": slopes(5, 4), "sinks": randn(4)}, measure=False)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its captured tensors are on the CPU")
+@pytest.mark.parametrize("name", ["float64", "shift out", "real quotient", "logarithms", "bytes"])
+def test_the_arithmetic_of_masks(name):
+    tracer.check_mask(name, "triton")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its captured tensors are on the CPU")
+@pytest.mark.parametrize("name", ["float64", "near zero", "ties", "remainder"])
+def test_the_arithmetic_of_scores(name):
+    tracer.check_score(name, "triton")

@@ -1,5 +1,6 @@
 """FlexAttention: attention whose scores and mask are changed by the caller's own Python."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from anystride.core.layouts import Shape, padded
 from anystride.core.operands import autocast_type, check_operands, compute_type, flag, refuse_jit_tracing, result_type
 from anystride.expr.graph import Node, apply
 from anystride.expr.tracer import Capture, Kind, Traced
-from anystride.expr.tracer.values import any_of
+from anystride.expr.tracer.values import any_of, untraceable
 from anystride.expr.typed import cast, load, whole
 
 _PARTIAL, _FULL = 1, 2  # the states of a block that is not hidden
@@ -128,7 +129,7 @@ def trace_mods(
     score_text = mask_text = ""
 
     if score_mod is not None:
-        score = capture.lift(score_mod(Traced(capture, nodes[Leaf.SCORE], Kind.REAL), *indices), Kind.REAL)
+        score = capture.lift(_called(score_mod, Traced(capture, nodes[Leaf.SCORE], Kind.REAL), *indices), Kind.REAL)
         value = score.as_real()
         score_text = text_of(value, _fault(score, apply("ne", value, -math.inf)))
     masks: list[Any] = [] if mask_mod is None else [_traced_mask(mask_mod, indices)]
@@ -146,6 +147,15 @@ def trace_mods(
     return Mods(score_text, mask_text, tuple(capture.numbers), capture.tensors)
 
 
+def _called(mod: Callable[..., Any], *arguments: Traced) -> Any:
+    try:
+        return mod(*map(copy.copy, arguments))  # It may change them in place.
+    except RuntimeError as error:
+        if Traced.__name__ not in str(error):
+            raise
+        untraceable("`torch.tensor` or the like on a computed value", "it is a tensor already")
+
+
 def _fault(result: Traced, visible: Node) -> Node | None:
     """Where the result rests on a fault, or there is one at a score that stays visible."""
     faults, result.capture.faults = any_of(result.capture.faults), []
@@ -153,7 +163,7 @@ def _fault(result: Traced, visible: Node) -> Node | None:
 
 
 def _traced_mask(mask_mod: Callable[..., Any], indices: list[Traced]) -> Any:
-    mask = indices[0].capture.lift(mask_mod(*indices))
+    mask = indices[0].capture.lift(_called(mask_mod, *indices))
     if mask.kind is not Kind.BOOL:
         raise TypeError(f"mask_mod returns a tensor of dtype {mask.dtype}, but bool is expected")
     return mask

@@ -105,6 +105,13 @@ class Mod:
         return {Leaf(n) for _, n in set.intersection(*found)} if found else set(INDICES)
 
 
+def gradient_terms(root: Node, targets: Sequence[Node]) -> dict[Node, Node]:
+    """Each target's part of the GRADIENT leaf. A hidden score has no gradient, and the mod may well be NaN there."""
+    incoming = leaves()[Leaf.GRADIENT]
+    found = pulled_back(root, incoming, targets)
+    return {x: y if y is incoming else apply("where", apply("ne", incoming, 0), y, 0) for x, y in found.items()}
+
+
 def table_of(tensors: Mapping[str, Buffer], sums: Mapping[int, Buffer]) -> list[Buffer | None]:
     table = [*map(tensors.get, (*CAPTURED, "fault")), *map(sums.get, range(len(CAPTURED)))]
     return table[: max([slot + 1 for slot, x in enumerate(table) if x], default=0)]
@@ -114,7 +121,7 @@ def check_mods(tensors: Mapping[str, Layout], settings: Settings) -> None:
     """Require all that the mods read, so that no kernel can leave a tensor."""
     roots = [root for text in (settings.score_mod, settings.mask_mod) if text for root in from_text(text)]
     for node in ordered(roots):
-        if node.op in ("real", "integer") and node.detail >= len(settings.numbers):
+        if node.op in ("real", "double", "integer") and node.detail >= len(settings.numbers):
             raise ValueError(f"a mod reads number {node.detail}, but there are only {len(settings.numbers)}")
         if node.op == "load":
             x = tensors.get(CAPTURED[node.detail])

@@ -72,7 +72,7 @@ class Formulas:
         if settings.score_mod:
             scores, *fault = self._evaluate(from_text(settings.score_mod))
             faults += [x & ~self._hidden for x in fault]
-            self._hidden, scores = self._hidden | (scores == -math.inf), scores.expand(self._shape)
+            self._hidden, scores = self._hidden | (scores == -math.inf), self._cast(scores).expand(self._shape)
         for found in faults if query.is_cpu and has_memory(query) else ():
             raise_on_fault(found.expand(self._shape))
         if mask is not None and settings.penalty is not None:
@@ -128,9 +128,13 @@ class Formulas:
         for node, partial in pulled_back(mod.value, constant(1), mod.loads(real)).items():
             name, (factor, *indices) = CAPTURED[node.detail], self._evaluate([partial, *node.arguments])
             places = torch.broadcast_tensors(found[name].new_zeros(()), *clamped(found[name], indices))
-            terms = torch.where(self._hidden, 0, d_scores * factor).to(found[name].dtype).sum_to_size(places[0].shape)
+            terms = self._times(d_scores, factor).to(found[name].dtype).sum_to_size(places[0].shape)
             found[name] = found[name].index_put(places[1:], terms, accumulate=True) if indices else found[name] + terms
-        return torch.where(self._hidden, 0, d_scores * self._evaluate([mod.slope])[0]), found
+        return self._cast(self._times(d_scores, self._evaluate([mod.slope])[0])), found
+
+    def _times(self, d_scores: Tensor, factor: Tensor) -> Tensor:
+        """The factor may be NaN where a score is hidden."""
+        return torch.where(self._hidden, 0, d_scores * torch.where(self._hidden, 0, factor))
 
     def _evaluate(self, roots: Sequence[Node]) -> list[Tensor]:
         device, rank = self._products.device, len(self._shape)
@@ -142,7 +146,7 @@ class Formulas:
             numbers = torch.arange(padded(self._shape, 4)[axis], dtype=torch.int32, device=device)
             leaves[index] = numbers.view(len(numbers), *[1] * (-1 - axis)) if -axis <= rank else numbers[0]
         tensors = list(map(self._operands.get, CAPTURED))
-        values = evaluate(roots, leaves, self._settings.numbers, tensors, self._dtype, device)  # type: ignore[arg-type]
+        values = evaluate(roots, leaves, self._settings.numbers, tensors, self._dtype, device, self._hidden)  # type: ignore[arg-type]
         return [values[root] for root in roots]
 
     def _drop(self, x: Tensor) -> Tensor:

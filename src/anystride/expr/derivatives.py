@@ -48,6 +48,8 @@ def tangent(root: Node, tangents: Mapping[Hashable, Node]) -> Node | None:
 def _through(node: Node, position: int, factor: Node, transposed: bool) -> Node | None:
     """The node's derivative in one argument, or the transpose of that, applied to `factor`."""
     x = node.arguments[position]
+    if node.op == "cast":
+        return None if node.detail.startswith("int") else factor
     if node.op not in STRUCTURAL:
         rules = ROWS[node.op].derivatives if node.op in ROWS else ()
         rule = rules[position] if rules else None

@@ -1,12 +1,14 @@
 """Expressions that also hold integers and truth values, and that read tensors: what a user's Python is traced into.
 
-A node's type follows from its arguments', which `cast` has made equal. A constant is real. Beside the rows of `TYPED`
-there are these nodes, whose `detail` says which:
+A node's type follows from its arguments', which `cast` has made equal, save that the wider of two real types prevails.
+A constant is real. Beside the rows of `TYPED` there are these nodes, whose `detail` says which:
 
 =================  =========================================================================================
 real, integer      A number that arrives at run time. A real one travels as the bits of a float64
+double             A real one that stays a float64
 size, stride       Of an axis of a tensor
-load               A tensor's element. Each index is clamped into its axis, so nothing outside is ever read
+load               A tensor's element, which stays a float64 if it is one. Each index is clamped into its
+                   axis, so nothing outside is ever read
 cast               To "int32", "int64", "float32", "float64", or "real", which is the dtype computed in
 =================  =========================================================================================
 """
@@ -21,7 +23,7 @@ from torch import Tensor
 
 from anystride.expr.functions import FUNCTIONS, Function
 from anystride.expr.graph import Node, apply, constant, ordered
-from anystride.jit import Value, clamp, maximum, minimum, where
+from anystride.jit import Value, clamp, maximum, minimum, transcendental, where
 
 CASTS = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32, "float64": torch.float64}
 LARGEST = 2.0**62
@@ -34,6 +36,11 @@ def _quotient(a: Value, b: Value) -> Value:
         exact = a.to(torch.float64, signed=True) / where(b == 0, 1, b).to(torch.float64, signed=True)
         return exact.to(torch.int32, signed=True)
     return where(b == -1, -a, a // where((b == 0) | (b == -1), 1, b))
+
+
+def _shift_right(a: Value, n: Value) -> Value:
+    sign = -(a >> 63)
+    return (a ^ sign) >> where(n < 0, 63, minimum(n, 63)) ^ sign
 
 
 def _shared(function: Callable[..., Any], triton: str) -> Function:
@@ -64,11 +71,26 @@ TYPED: dict[str, Function] = {
         "{0} // tl.where({1} == 0, 1, {1})",
         12,
     ),
-    "power_of_two": Function(
-        lambda n: 1 << n.clamp(0, 62),
-        lambda n: (n - n + 1) << clamp(n, 0, 62),
-        "(0 * {0} + 1) << tl.minimum(tl.maximum({0}, 0), 62)",
+    "shift_left": Function(  # Both shifts are of int64, and a count outside 0 to 63 shifts every bit out.
+        torch.bitwise_left_shift,
+        lambda a, n: where(n == clamp(n, 0, 63), a << (n & 63), 0),
+        "tl.where({1} == ({1} & 63), {0} << ({1} & 63), 0)",
         3,
+    ),
+    "shift_right": Function(torch.bitwise_right_shift, _shift_right, "{0} >> tl.where({1} == ({1} & 63), {1}, 63)", 6),
+    "fmod": Function(
+        torch.fmod,
+        transcendental.fmod,
+        "libdevice.fmod({0}, {1})",
+        200,
+        (lambda g, *_: g, lambda g, y, a, b: -g * apply("round", (a - y) / b)),
+    ),
+    "log1p": Function(torch.log1p, transcendental.log1p, "libdevice.log1p({0})", 45, (lambda g, _, x: g / (x + 1),)),
+    "expm1": Function(
+        torch.expm1, transcendental.expm1, "libdevice.expm1({0})", 50, (lambda g, _, x: g * apply("exp", x),)
+    ),
+    "tie": Function(  # Of two equal numbers, which share the gradient.
+        lambda a, b: a * 0.5 + b * 0.5, lambda a, b: a, "{0}", 0, (lambda g, *_: g * 0.5,) * 2
     ),
 }
 ROWS = FUNCTIONS | TYPED
@@ -103,9 +125,14 @@ def offset(slot: int, indices: Sequence[Node], order: Callable[[Node], Any] = la
 
 def cast_on_cpu(x: Value, dtype: torch.dtype) -> Value:
     if x.dtype.is_floating_point and not dtype.is_floating_point:
-        limit = LARGEST if dtype == torch.int64 else 2.0**30
-        x = minimum(maximum(x, -limit), limit)
+        x = minimum(maximum(x, -LARGEST), LARGEST)
     return x.to(dtype, signed=x.dtype != torch.bool)
+
+
+def promoted(values: Sequence[Any]) -> list[Any]:
+    """Tensors or a kernel's values, with float32 widened beside float64."""
+    wide = any(x.dtype == torch.float64 for x in values)
+    return [x.to(torch.float64) if wide and x.dtype == torch.float32 else x for x in values]
 
 
 def evaluate(
@@ -115,8 +142,9 @@ def evaluate(
     tensors: Sequence[Any],
     dtype: torch.dtype,
     device: torch.device,
+    held: Tensor | None = None,
 ) -> dict[Node, Tensor]:
-    """Every node in plain PyTorch. The leaves broadcast against each other."""
+    """Every node in plain PyTorch. The leaves broadcast against each other, and no gradient passes where `held`."""
     values: dict[Node, Tensor] = {}
     for node in ordered(roots):
         op, detail, arguments = node.op, node.detail, [values[x] for x in node.arguments]
@@ -124,8 +152,9 @@ def evaluate(
             value = leaves[detail]
         elif op == "constant":
             value = torch.tensor(detail, dtype=torch.float64, device="cpu").to(device, dtype)
-        elif op == "real":
-            value = torch.tensor(numbers[detail], device="cpu").view(torch.float64).to(device, dtype)
+        elif op in ("real", "double"):
+            value = torch.tensor(numbers[detail], device="cpu").view(torch.float64)
+            value = value.to(device, dtype if op == "real" else torch.float64)
         elif op in ("integer", "size"):
             value = torch.tensor(
                 numbers[detail] if op == "integer" else tensors[detail[0]].shape[detail[1]], device=device
@@ -133,14 +162,17 @@ def evaluate(
         elif op == "load":
             x = tensors[detail]
             value = x[clamped(x, arguments)]
-            value = value.to(dtype if x.is_floating_point() else x.dtype if x.dtype == torch.bool else torch.int64)
+            if x.dtype not in (torch.bool, torch.float64):
+                value = value.to(dtype if x.is_floating_point() else torch.int64)
         elif op == "cast":
             (value,), kind = arguments, CASTS.get(detail, dtype)
             if value.is_floating_point() and not kind.is_floating_point:
                 value = value.nan_to_num(-math.inf).clamp(-LARGEST, LARGEST)
             value = value.to(torch.float32 if value.is_mps and kind == torch.float64 else kind)
         else:
-            value = ROWS[op].reference(*arguments)
+            value = ROWS[op].reference(*promoted(arguments))
+        if held is not None and op in ("leaf", "load") and value.requires_grad:
+            value = torch.where(held, value.detach(), value)
         values[node] = value
     return values
 

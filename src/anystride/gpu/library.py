@@ -18,6 +18,9 @@ _STAND_INS = {
     "atan2": numpy.arctan2,
     "pow": numpy.power,
     "rint": numpy.rint,
+    "fmod": numpy.fmod,
+    "log1p": numpy.log1p,
+    "expm1": numpy.expm1,
     "tanh": numpy.tanh,
 }
 

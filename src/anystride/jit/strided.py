@@ -52,7 +52,12 @@ class Strided:
                 raw.value = first.read(lanes)
         if self.stored == torch.bool:
             return raw.value != 0
-        value = decode(raw.value, self.stored, real if self.stored.is_floating_point else torch.int64)
+        return self.decoded(
+            raw.value, torch.promote_types(self.stored, real) if self.stored.is_floating_point else torch.int64
+        )
+
+    def decoded(self, raw: Value, dtype: torch.dtype) -> Value:
+        value = decode(raw, self.stored, dtype)
         return -value if self._negated else value
 
     def add(self, offsets: Value, terms: Value) -> None:

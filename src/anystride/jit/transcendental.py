@@ -1,7 +1,7 @@
 """Elementary functions over their whole range, to a few units in the last place, with IEEE's infinities and NaN.
 
 Polynomials are Taylor series, economised where that pays, and worked out on first use. The C library is called, lane
-by lane, only for sines of angles past a million and for powers in float64.
+by lane, only for sines of angles past a million, for powers in float64, and for remainders.
 """
 
 import functools
@@ -14,7 +14,7 @@ import torch
 from numpy.polynomial import Chebyshev, Polynomial
 
 from anystride.jit.control import Var, loop, when
-from anystride.jit.elementary import FORMATS, coefficients_of_exp2, exp_nonpositive, sqrt
+from anystride.jit.elementary import FORMATS, coefficients_of_exp2, exp_nonpositive, sqrt, tanh
 from anystride.jit.foreign import call
 from anystride.jit.function import current
 from anystride.jit.values import Number, Value, any_lane, clamp, constant, lift, maximum, minimum, where
@@ -109,6 +109,22 @@ def log(x: Value) -> Value:
     rest = s * s * _horner(s * s, [2 / (2 * k + 3) for k in range(_by_type(x, 4, 10))])
     ordinary = n * high + (f - (s * (f - rest) - n * low))
     return where(x > 0, where(x < math.inf, ordinary, x), where(x == 0, constant(-math.inf, x.dtype), math.nan))
+
+
+def log1p(x: Value) -> Value:
+    """The factor undoes the rounding of 1 + x."""
+    near = x + 1
+    return where(near == 1, x, log(near) * where(near == math.inf, 1, x / (near - 1)))
+
+
+def expm1(x: Value) -> Value:
+    """Near 0 it is 2 t / (1 - t), with t = tanh(x / 2)."""
+    t = tanh(x * 0.5)
+    return where(absolute(x) < 1, (t + t) / (1 - t), exp(x) - 1)
+
+
+def fmod(x: Value, y: Value) -> Value:
+    return _from_library("fmod", x, y)
 
 
 def sin(x: Value) -> Value:

@@ -79,7 +79,12 @@ def _grouped_mm(
 def _flex_attention(query: Tensor, *arguments: Any, **keywords: Any) -> Any:
     if not query.is_cpu:
         raise ValueError("PyTorch has kernels of its own on this device")
-    return flex_attention(query, *arguments, **keywords)
+    try:
+        return flex_attention(query, *arguments, **keywords)
+    except TypeError as error:
+        if query.requires_grad and torch.is_grad_enabled():  # PyTorch would refuse it too, and hide our reason.
+            raise NotImplementedError(f"{error}. PyTorch's own flex_attention has no backward on the CPU") from error
+        raise
 
 
 _ROUTES: dict[Callable[..., Any], Callable[..., Tensor]] = {

@@ -16,7 +16,7 @@ import torch
 
 from anystride.attention.mods import Leaf
 from anystride.expr.graph import Node, ordered
-from anystride.expr.typed import CASTS, ROWS, cast_on_cpu, offset
+from anystride.expr.typed import CASTS, ROWS, cast_on_cpu, offset, promoted
 from anystride.jit import Value, View, constant, lane_numbers, local, loop, minimum
 from anystride.jit.strided import Strided
 
@@ -205,15 +205,17 @@ class Hoisted:
             return leaves[detail] if detail in leaves else self._word(detail)
         if op == "constant":
             return constant(detail, self.real, self.lanes)
-        if op in ("integer", "real"):
-            word = self._numbers.get(detail)
-            return (word if op == "integer" else word.bits_as(torch.float64).to(self.real)).splat(self.lanes)
+        if op in ("integer", "double", "real"):
+            word = self._numbers.get(detail).bits_as(torch.int64 if op == "integer" else torch.float64)
+            return (word.to(self.real) if op == "real" else word).splat(self.lanes)
         if op in ("size", "stride"):
             tensor = self.tensor(detail[0])
             return (tensor.size if op == "size" else tensor.stride)(detail[1]).splat(self.lanes)
         if op == "load":
             return self.tensor(detail).gather(arguments[0], self.real)
-        return cast_on_cpu(arguments[0], CASTS.get(detail, self.real)) if op == "cast" else ROWS[op].cpu(*arguments)
+        if op == "cast":
+            return cast_on_cpu(arguments[0], CASTS.get(detail, self.real))
+        return ROWS[op].cpu(*promoted(arguments))
 
     def tensor(self, slot: int) -> Strided:
         if slot >= len(self.tensors) or not (tensor := self.tensors[slot]):

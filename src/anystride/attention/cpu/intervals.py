@@ -13,7 +13,6 @@ from anystride.attention.cpu.hoisting import Hoisted, Stage
 from anystride.expr.graph import Node, ordered
 from anystride.expr.typed import CASTS
 from anystride.jit import Value, Var, clamp, fold, lift, loop, maximum, minimum, when, where
-from anystride.jit.conversion import decode
 from anystride.jit.strided import Strided
 
 _MOST_ELEMENTS = 64  # of a tensor that are looked through
@@ -110,6 +109,6 @@ def _of_elements(tensor: Strided, indices: Sequence[Interval]) -> Interval | Non
 
     with when(few):
         for place in offsets(0, lift(0)):
-            element = decode(tensor.elements.get(place), tensor.stored, torch.int64)
+            element = tensor.decoded(tensor.elements.get(place), torch.int64)
             low.value, high.value = minimum(element, low.value), maximum(element, high.value)
     return Interval(low.value > 0, high.value > 0) if tensor.stored == torch.bool else Interval(low.value, high.value)

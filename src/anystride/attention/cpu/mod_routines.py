@@ -8,9 +8,9 @@ import torch
 
 from anystride.attention.cpu import intervals
 from anystride.attention.cpu.hoisting import Hoisted, Place, Stage, Variant
-from anystride.attention.mods import FAULT, SUMS, Leaf, Mod, leaves
+from anystride.attention.mods import FAULT, SUMS, Leaf, Mod, gradient_terms, leaves
 from anystride.expr.derivatives import pulled_back
-from anystride.expr.graph import Node, apply
+from anystride.expr.graph import Node
 from anystride.jit import (
     Routine,
     Value,
@@ -56,9 +56,9 @@ def change_scores(
                     faults.value |= (
                         values[-1] & ((visible[r, c] != 0) | whole) & first_lanes(tile.columns - c, tile.lanes)
                     )
-            scores[r, c] = values[0]
+            scores[r, c] = values[0].to(tile.real)
             if sloped:
-                slopes[r, c] = values[1]
+                slopes[r, c] = values[1].to(tile.real)
     if mod.fault is not None:
         _report(tile, faults.value)
 
@@ -103,21 +103,15 @@ def add_gradients(
     tile, mod = _tile(d_scores, rest, variant), Mod.of(text)
     loads, incoming = mod.loads(slots), leaves()[Leaf.GRADIENT]
 
-    def terms(root: Node, targets: Sequence[Node]) -> dict[Node, Node]:
-        """A hidden score has no gradient, and the mod may well be NaN there."""
-        found = pulled_back(root, incoming, targets)
-        return {
-            x: term if term is incoming else apply("where", apply("ne", incoming, 0), term, 0)
-            for x, term in found.items()
-        }
-
     def offset(load: Node) -> Node:
         return tile.offset(SUMS + load.detail, (leaves()[Leaf.SPLIT], *load.arguments))
 
     hoisted = [x for x in tile.frontier([mod.value]) if pulled_back(x, incoming, loads)]
-    of_scores = terms(mod.value, [*hoisted, *[x for x in loads if tile.stage(x) is Stage.SCORE]])
+    of_scores = gradient_terms(mod.value, [*hoisted, *[x for x in loads if tile.stage(x) is Stage.SCORE]])
     direct = {x: offset(x) for x in of_scores if x not in hoisted}
-    later = {x: [(y, term, offset(y)) for y, term in terms(x, loads).items()] for x in hoisted if x in of_scores}
+    later = {
+        x: [(y, term, offset(y)) for y, term in gradient_terms(x, loads).items()] for x in hoisted if x in of_scores
+    }
     roots = [*of_scores.values(), *direct.values()]
     tile.hoist(roots, [node for parts in later.values() for part in parts for node in part[1:]])
 
@@ -135,9 +129,9 @@ def add_gradients(
                 if x in direct:
                     tile.tensor(SUMS + x.detail).add(offsets[x], term)
                 elif x in of_row:
-                    of_row[x].value += term
+                    of_row[x].value += term.to(tile.real)
                 else:
-                    sums[x][tile.index_in(stages[x], r, c)] += term
+                    sums[x][tile.index_in(stages[x], r, c)] += term.to(tile.real)
         for x, total in of_row.items():
             sums[x].set(r, sum_lanes(total.value))
     for x, parts in later.items():

@@ -12,15 +12,15 @@ from typing import Any
 
 import triton.language as tl
 
-from anystride.attention.mods import SUMS, Leaf, Mod, leaves
-from anystride.expr.derivatives import pulled_back
+from anystride.attention.mods import SUMS, Leaf, Mod, gradient_terms, leaves
 from anystride.expr.gpu.emitter import compiled, definition
-from anystride.expr.graph import Node, apply, ordered
+from anystride.expr.graph import Node, ordered
 from anystride.expr.typed import LARGEST, ROWS, offset
 from anystride.gpu.language import converted, on_gpu
 from anystride.gpu.views import View
 
 _PARAMETERS = "score, gradient, at, tensors, numbers, real: tl.constexpr"
+_BY_TYPE = "div", "pow", "atan2", "fmod"  # whose functions do not widen one argument to the other's type
 _HALF, _TAG = 1 << 32, (1 << 40) + 1
 _LARGEST, _ON_DEVICE_TAG = tl.constexpr(LARGEST), tl.constexpr(_TAG)
 
@@ -41,7 +41,8 @@ def element(view: View, offsets: tl.tensor, real: tl.constexpr) -> tl.tensor:
     if view.pointer.dtype.element_ty == tl.int1:
         x = x != 0
     elif x.dtype.is_floating():
-        x = converted(x, real)
+        if x.dtype != tl.float64:
+            x = converted(x, real)
     else:
         x = x.to(tl.int64)
     if view.negated is not None:
@@ -54,6 +55,13 @@ def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if x.dtype.is_floating() and not dtype.is_floating():
         x = tl.where(x > -_LARGEST, tl.where(x < _LARGEST, x, _LARGEST), -_LARGEST)
     return x.to(dtype)
+
+
+@on_gpu
+def narrowed(x: tl.tensor, real: tl.constexpr) -> tl.tensor:
+    if x.dtype.is_floating():
+        x = x.to(real)
+    return x
 
 
 @on_gpu
@@ -90,9 +98,9 @@ class _Source:
             )
         if op == "constant":
             return f"tl.full((1, 1), float('{float(detail)!r}'), real)"
-        if op in ("integer", "real"):
+        if op in ("integer", "double", "real"):
             word = f"number(numbers[{2 * int(detail)}], numbers[{2 * int(detail) + 1}])"
-            return word if op == "integer" else f"{word}.to(tl.float64, bitcast=True).to(real)"
+            return word if op == "integer" else f"{word}.to(tl.float64, bitcast=True){'.to(real)' * (op == 'real')}"
         if op in ("size", "stride"):
             place = 2 * int(detail[1]) + (op == "stride")
             return f"tl.zeros((1, 1), tl.int64) + tensors[{int(detail[0])}].strides[{place}]"
@@ -100,13 +108,15 @@ class _Source:
             return f"element(tensors[{int(detail)}], {self.name(offset(detail, node.arguments))}, real)"
         if op == "cast":
             return f"cast({arguments[0]}, {_DTYPES[detail]})"
+        if op in _BY_TYPE:
+            arguments = [f"({arguments[n]} + tl.zeros_like({arguments[1 - n]}))" for n in range(2)]
         return ROWS[op].triton.format(*arguments)
 
     def compiled(self) -> Any:
         name = (
             "mod_" + hashlib.sha256(repr(self.lines).encode()).hexdigest()[:16]
         )  # Triton tells functions apart by name.
-        helpers = {"number": number, "element": element, "cast": cast, "add": add}
+        helpers = {"number": number, "element": element, "cast": cast, "narrowed": narrowed, "add": add}
         return compiled(definition(name, _PARAMETERS, self.lines), [name], **helpers)[0]
 
 
@@ -117,7 +127,8 @@ _DTYPES = {"real": "real", **{name: f"tl.{name}" for name in ("int32", "int64", 
 def values_of(text: str, with_slope: bool) -> Any:
     """Gives the mod's value, and its slope if asked."""
     source, mod = _Source(), Mod.of(text)
-    source.lines.append(f"return {source.name(mod.value)}, {source.name(mod.slope if with_slope else mod.value)}")
+    value, slope = source.name(mod.value), source.name(mod.slope if with_slope else mod.value)
+    source.lines.append(f"return narrowed({value}, real), narrowed({slope}, real)")
     return source.compiled()
 
 
@@ -125,10 +136,9 @@ def values_of(text: str, with_slope: bool) -> Any:
 def gradients_of(text: str, slots: tuple[int, ...]) -> Any:
     """Adds to the gradients of these captured tensors."""
     source, mod, given = _Source(), Mod.of(text), leaves()
-    incoming = given[Leaf.GRADIENT]
-    for load, term in pulled_back(mod.value, incoming, mod.loads(slots)).items():
+    for load, term in gradient_terms(mod.value, mod.loads(slots)).items():
         offsets = source.name(offset(SUMS + load.detail, (given[Leaf.SPLIT], *load.arguments)))
-        terms = source.name(apply("where", apply("ne", incoming, 0), term, 0))
+        terms = source.name(term)
         source.lines.append(f"add(tensors[{SUMS + load.detail}], {offsets}, {terms})")
     source.lines.append("return")
     return source.compiled()

@@ -39,11 +39,17 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """A cache with no `block_table` is taken as one page for each sequence. All is checked before it is written to."""
     options = options_of(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse)
+    if (k is None) != (v is None):
+        raise ValueError("only one of k and v is given, but both or neither are expected")
     _check(by_name(("q", "k_cache", "v_cache", "k", "v"), (q, k_cache, v_cache, k, v)), options)
     if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
         raise ValueError("block_table is given, but no cache_batch_idx or cache_leftpad is expected beside it")
     if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
         raise ValueError("rotary_cos or rotary_sin is given, but both are expected, and only beside k and v")
+    if cache_batch_idx is not None:
+        check_vector("cache_batch_idx", cache_batch_idx, len(q))
+    if block_table is not None:
+        check_vector("block_table", block_table.flatten(), None)
     batch, new, rows = len(q), 0 if k is None else k.shape[1], torch.arange(len(q), device=q.device)
     pages = (rows if cache_batch_idx is None else cache_batch_idx)[:, None] if block_table is None else block_table
     if pages.ndim != 2 or len(pages) != batch:
@@ -57,6 +63,10 @@ def flash_attn_with_kvcache(
         if (x < 0).any():
             raise ValueError(f"{name} is {x.tolist()}, but no negative number is expected")
     lengths = before + new
+    if block_table is None and (lengths > k_cache.shape[1]).any():
+        raise ValueError(f"cache_seqlens and k need {lengths.tolist()} places, but k_cache has {k_cache.shape[1]}")
+    if cache_leftpad is not None and (cache_leftpad > lengths).any():
+        raise ValueError(f"cache_leftpad is {cache_leftpad.tolist()}, but at most {lengths.tolist()} is expected")
     check_pages(pages, torch.stack([lengths, lengths], 1), tuple(k_cache.shape))
 
     if k is not None and v is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 import numbers
@@ -29,6 +30,9 @@ class Kind(enum.IntEnum):
     """A real that comes from indices and numbers alone. It is rounded as PyTorch's float32 would be, since it may go on
     to choose a bucket."""
     REAL = 3
+    """Of the dtype computed in."""
+    DOUBLE = 4
+    """A float64, where that is wider."""
 
 
 def any_of(nodes: Sequence[Node | None]) -> Node | None:
@@ -39,14 +43,24 @@ def any_of(nodes: Sequence[Node | None]) -> Node | None:
 class Traced:
     """A scalar tensor within a traced function."""
 
-    __slots__ = ("bits", "capture", "doubt", "kind", "node")
+    __slots__ = ("bits", "capture", "doubt", "integer", "kind", "node")
     __array_ufunc__ = None
     functions: ClassVar[dict[str, Callable[..., Any]]] = {}
     """By PyTorch's names."""
     shape, ndim = torch.Size(), 0
 
-    def __init__(self, capture: Capture, node: Node, kind: Kind, bits: int = 0, doubt: Node | None = None) -> None:
+    def __init__(
+        self,
+        capture: Capture,
+        node: Node,
+        kind: Kind,
+        bits: int = 0,
+        doubt: Node | None = None,
+        integer: torch.dtype | None = None,
+    ) -> None:
         self.capture, self.node, self.kind = capture, node, kind
+        self.integer = integer
+        """The dtype at which an integer wraps. None for a Python number, which takes that of what it meets."""
         self.bits = bits
         """An integer's magnitude is at most 2 to this power. That decides whether 32 bits hold it exactly."""
         self.doubt = doubt
@@ -54,7 +68,7 @@ class Traced:
 
     @property
     def dtype(self) -> torch.dtype:
-        return (torch.bool, torch.int64, torch.float32, self.capture.dtype)[self.kind]
+        return (torch.bool, self.integer or torch.int64, torch.float32, self.capture.dtype, torch.float64)[self.kind]
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +81,9 @@ class Traced:
         return self.node if same else cast(self.node, "int32" if narrow else "int64")
 
     def as_real(self, kind: Kind = Kind.REAL) -> Node:
-        node = self.node if self.kind > Kind.INTEGER else cast(self.node, "real")
+        if kind is Kind.DOUBLE:
+            return self.node if self.kind is kind else cast(self.node, "float64")
+        node = self.node if self.kind in (Kind.SINGLE, Kind.REAL) else cast(self.node, "real")
         return self.capture.rounded(node) if kind is Kind.SINGLE and self.kind is not Kind.SINGLE else node
 
     def as_truth(self) -> Node:
@@ -77,14 +93,32 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
-        if function is Tensor.where:  # which takes its condition second
-            arguments = arguments[1], arguments[0], *arguments[2:]
-        return cls.call(function.__name__.removeprefix("special_"), *arguments, **(keywords or {}))
+        name = "own_where" if function is Tensor.where else function.__name__.removeprefix("special_")
+        return cls.call(name, *arguments, **(keywords or {}))
 
     @classmethod
     def call(cls, name: str, *arguments: Any, **keywords: Any) -> Any:
-        function = cls.functions.get(name) or untraceable(f"`{name}`")
-        return function(*arguments, **keywords)
+        """The result is always a value of its own, since an operation in place changes one under all its names."""
+        in_place = name.endswith("_") and not name.endswith("__")
+        function = cls.functions.get(name[:-1] if in_place else name) or untraceable(f"`{name}`")
+        in_place = keywords.pop("inplace", False) or in_place
+        if in_place and not isinstance(arguments[0], Traced):
+            untraceable("a change to a captured tensor", "compute a new value")
+        result = function(*arguments, **keywords)
+        if not isinstance(result, Traced):
+            return result
+        if result.kind >= Kind.REAL and result.capture.differentiates and not torch.is_grad_enabled():
+            untraceable("`torch.no_grad` or a custom autograd Function", "use .detach()")
+        if not in_place:
+            return copy.copy(result) if any(result is x for x in arguments) else result
+        own = arguments[0]
+        result = cls.functions["to"](result, own.dtype) if result.kind is own.kind is Kind.INTEGER else result
+        for field in cls.__slots__:
+            setattr(own, field, getattr(result, field))
+        return own
+
+    def __copy__(self) -> Traced:
+        return Traced(self.capture, self.node, self.kind, self.bits, self.doubt, self.integer)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(Tensor, name):
@@ -100,8 +134,11 @@ class Traced:
     def __int__(self) -> NoReturn:
         untraceable("`int` on a tensor", "use .long()")
 
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        untraceable("NumPy", "use tensors")
 
-def untraceable(what: str, advice: str = "only elementwise operations and indexing can") -> NoReturn:
+
+def untraceable(what: str, advice: str = "the manual lists the elementwise functions that can") -> NoReturn:
     raise TypeError(f"{what} cannot be traced in a score_mod or a mask_mod: {advice}")
 
 
@@ -114,6 +151,8 @@ class Capture:
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
+        self.differentiates = torch.is_grad_enabled()
+        self.widest = Kind.REAL if dtype == torch.float64 else Kind.DOUBLE
         self.tensors: list[Tensor] = []
         self.numbers: list[int] = []
         self.faults: list[Node] = []
@@ -121,7 +160,7 @@ class Capture:
 
     def index(self, node: Node, size: int) -> Traced:
         """For an int32 leaf that is less than this size."""
-        return Traced(self, node, Kind.INTEGER, _SMALL if size <= 1 << _SMALL else _NARROW)
+        return Traced(self, node, Kind.INTEGER, _SMALL if size <= 1 << _SMALL else _NARROW, None, torch.int64)
 
     def rounded(self, node: Node) -> Node:
         return node if self.dtype == torch.float32 else cast(cast(node, "float32"), "real")
@@ -136,11 +175,15 @@ class Capture:
             if x.numel() != 1:
                 untraceable(f"arithmetic with a tensor of shape {tuple(x.shape)}", "index it down to one element")
             return self.element(x, [0] * x.ndim)
+        if isinstance(x, Indexed):
+            x.refuse("arithmetic")
         if not isinstance(x, numbers.Real | numpy.bool_):
             untraceable(f"arithmetic with a {type(x).__name__}", "a number, or one element of a tensor, is expected")
         slot = len(self.numbers)
         if beside > Kind.INTEGER or not isinstance(x, numbers.Integral | numpy.bool_):
             self.numbers.append(word_of(float(x)))
+            if beside is Kind.DOUBLE:
+                return Traced(self, given("double", slot), beside)
             real = Traced(self, given("real", slot), Kind.REAL)
             single = beside is not Kind.REAL and torch.get_default_dtype() == torch.float32
             return Traced(self, real.as_real(Kind.SINGLE), Kind.SINGLE) if single else real
@@ -180,8 +223,12 @@ class Capture:
             doubts.append(index.doubt)
         if (fault := any_of(outside)) is not None:
             self.faults.append(fault)
-        kind = Kind.REAL if tensor.is_floating_point() else Kind.BOOL if tensor.dtype == torch.bool else Kind.INTEGER
-        return Traced(self, load(slot, places), kind, WIDE * (kind is Kind.INTEGER), any_of([*doubts, fault]))
+        node, doubt = load(slot, places), any_of([*doubts, fault])
+        if tensor.is_floating_point():
+            return Traced(self, node, self.widest if tensor.dtype == torch.float64 else Kind.REAL, 0, doubt)
+        if tensor.dtype == torch.bool:
+            return Traced(self, node, Kind.BOOL, 0, doubt)
+        return Traced(self, node, Kind.INTEGER, WIDE, doubt, tensor.dtype)
 
 
 class Indexed:
@@ -207,10 +254,18 @@ class Indexed:
             return Indexed(self._tensor, indices)
         return capture_of(indices).element(self._tensor, indices)
 
+    def refuse(self, what: str) -> NoReturn:
+        untraceable(f"{what} on a row of a tensor of shape {tuple(self._tensor.shape)}", "index it down to one element")
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        untraceable(f"`{name}` on a row of a captured tensor", "index it down to one element")
+        self.refuse(f"`{name}`")
+
+    def __add__(self, _: Any) -> NoReturn:
+        self.refuse("arithmetic")
+
+    __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __radd__ = __rsub__ = __rmul__ = __add__
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
