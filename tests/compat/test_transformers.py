@@ -343,21 +343,23 @@ def test_a_callers_stray_keyword_warns_unless_eager_attention_reads_it(monkeypat
         make("anystride")(IDS, temperature=2.0)
 
 
-def load(name, implementation="anystride"):
-    with torch.device("meta"):
-        config = transformers.AutoConfig.for_model(name)
-        return transformers.AutoModel.from_config(config, attn_implementation=implementation)
+def test_a_model_that_picks_some_layers_by_name():
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_dim": 16, "image_size": 32}
+    config = transformers.SamConfig(
+        vision_config={**vision, "output_channels": 16, "num_pos_feats": 8, "initializer_range": 0.3},
+        prompt_encoder_config={"hidden_size": 16, "image_size": 32},
+        mask_decoder_config={"hidden_size": 16, "num_attention_heads": 2, "mlp_dim": 16},
+        initializer_range=0.3,
+    )
+    make, pixels = from_config(transformers.AutoModel, config), torch.randn(1, 3, 32, 32)
+    agree(make, lambda model: model(pixels).pred_masks)
+    assert "Sdpa" in type(make("anystride").vision_encoder.layers[0].attn).__name__
 
 
-@pytest.mark.parametrize("name", ["sam", "sam_hq", "data2vec-vision"])
-def test_a_model_that_picks_its_layers_by_name_is_refused(name):
-    with pytest.raises(ValueError, match="takes no registered attention: use 'eager' or 'sdpa'"):
-        load(name)
-
-
-def test_the_rest_of_such_a_model_can_still_use_it():
-    model = load("sam", {"": "anystride", "vision_config": "sdpa"})
-    assert model.mask_decoder.config._attn_implementation == "anystride"
+def test_a_model_whose_text_layers_stay_eager():
+    make = tiny("git", vision_config={**SMALL, "image_size": 8, "patch_size": 4})
+    pixels = torch.randn(2, 3, 8, 8)
+    agree(make, lambda model: model(IDS, pixel_values=pixels, attention_mask=torch.ones_like(IDS)).logits)
 
 
 class Wrapper(transformers.PreTrainedModel):
@@ -378,10 +380,24 @@ def test_a_model_that_never_calls_it_says_so():
         Wrapper(transformers.PreTrainedConfig()).set_attn_implementation("anystride")
 
 
-@pytest.mark.parametrize("name", ["bloom", "mpnet", "pegasus_x", "gpt_neo"])
-def test_a_model_that_would_misread_our_masks_is_refused(name):
-    with pytest.raises(ValueError, match="supports no fused attention"):
-        load(name)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("bloom", {}), ("mpnet", {}), ("gpt_neo", {"num_layers": 2, "attention_types": [[["global"], 2]]})],
+)
+def test_a_model_with_attention_of_its_own_gets_the_masks_it_expects(name, options):
+    make = tiny(name, transformers.AutoModel, **options)
+    with pytest.warns(UserWarning, match="has no effect on"):
+        ours = make("anystride")
+    assert torch.equal(*(model.eval()(IDS, attention_mask=LEFT_PADDED)[0] for model in (ours, make("eager"))))
+
+
+@pytest.mark.parametrize("mask", [None, LEFT_PADDED.flip(1)])
+@pytest.mark.parametrize("name", ["pegasus_x", "nllb-moe", "bigbird_pegasus"])
+def test_a_model_written_for_eager_attention_alone(name, mask):
+    sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": 16}
+    options = {f"{part}_{key}": size for part in ("encoder", "decoder") for key, size in sizes.items()}
+    make = tiny(name, transformers.AutoModel, **options, init_std=0.3, block_size=4, attention_type="original_full")
+    agree(make, lambda model: model(IDS, attention_mask=mask, decoder_input_ids=IDS[:, :7])[0])
 
 
 def test_an_unknown_library():

@@ -15,7 +15,8 @@ from anystride.attention.options import Options
 from anystride.attention.problem import Mods
 from anystride.compat._transformers.batching import attend_requests
 from anystride.compat._transformers.keywords import HARMLESS, check_unused
-from anystride.compat._transformers.masks import PatternMask, Rule
+from anystride.compat._transformers.masks import ADDITIVE_MODELS, PatternMask, Rule
+from anystride.compat._transformers.sparse import block_mask, selected
 from anystride.compat._transformers.switching import Switched
 from anystride.core import tracing
 
@@ -46,8 +47,13 @@ def _is_switched(module: Any) -> bool:
     return isinstance(getattr(getattr(module, "config", None), "_attn_implementation", None), Switched)
 
 
+def _expects_eager(module: Any) -> bool:
+    """In eager attention no mask means that every key is seen, whatever the layer's `is_causal` says."""
+    return getattr(getattr(module, "config", None), "model_type", None) in ADDITIVE_MODELS and not _is_switched(module)
+
+
 def _attend(
-    module: torch.nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -62,6 +68,7 @@ def _attend(
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
     indices: Tensor | None = None,
+    token_counts: Tensor | None = None,
     output_attentions: bool | None = None,
     cu_seq_lens_q: Any = None,
     cu_seq_lens_k: Any = None,
@@ -72,6 +79,9 @@ def _attend(
 
     As in eager attention, a mask alone decides what a query sees, whatever `is_causal` and `sliding_window` say.
     """
+    if token_counts is not None and read_index is None:
+        block_size = module.config.index_block_size
+        attention_mask = block_mask(others.pop("block_indices"), block_size, token_counts, query, key)
     if not HARMLESS.issuperset(others):
         check_unused(module, others)
     if output_attentions:
@@ -88,15 +98,16 @@ def _attend(
 
     mask, causal, rule = attention_mask, False, None
     if mask is None:
-        causal = _declared_causal(module, is_causal, sliding_window, query.shape[2], key.shape[2])
+        if indices is None and not _expects_eager(module):  # An indexer has applied causality already.
+            causal = _declared_causal(module, is_causal, sliding_window, query.shape[2], key.shape[2])
     elif type(mask) is PatternMask and _follows_rule(mask, query, key):
         rule, mask = mask.rule, None
     elif type(mask) is PatternMask:
         sees_all = mask.built is None and not mask.causal and mask.rule is None  # as in every step of decoding
         mask, causal = (None, False) if sees_all else _read_pattern(mask, query, key)
-    # Some sparse models have written their selection into an additive mask. A boolean one is ours, which lacks it.
+    # transformers' sparse models write their selection into an additive mask. A boolean one may lack it.
     if indices is not None and (mask is None or mask.dtype == torch.bool):
-        mask = _selected(indices, key.shape[2]) if mask is None else mask & _selected(indices, key.shape[2])
+        mask = selected(indices, key.shape[2]) if mask is None else mask & selected(indices, key.shape[2])
 
     mods = rule and rule.traced
     if cu_seq_lens_q is not None and not _is_switched(module):  # A patched model keeps the answer that it gave.
@@ -125,7 +136,8 @@ def _attend(
 def _follows_rule(mask: PatternMask, query: Tensor, key: Tensor) -> bool:
     if mask.rule is None or torch.compiler.is_compiling() or type(query) is not Tensor:
         return False
-    return mask.is_intact() and mask.shape == (query.shape[0], 1, query.shape[2], key.shape[2])
+    batch, heads, queries, _ = query.shape
+    return mask.is_intact() and mask.shape in [(batch, size, queries, key.shape[2]) for size in (1, heads)]
 
 
 def _within_sequences(rule: Rule | None, offsets: Tensor, query: Tensor, key: Tensor) -> Mods | None:
@@ -139,13 +151,7 @@ def _within_sequences(rule: Rule | None, offsets: Tensor, query: Tensor, key: Te
         same = numbers[q_idx] == numbers[kv_idx]
         return same if rule is None else same & rule.function(b, h, q_idx, kv_idx)
 
-    return trace_mods((1, 1, tokens, tokens), torch.float32, query.device, mask_mod=mask_mod)
-
-
-def _selected(indices: Tensor, keys: int) -> Tensor:
-    """From each query's chosen keys, (batch, L, chosen). A place that is not used holds a negative number."""
-    mask = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
-    return mask.scatter_(-1, indices.long().masked_fill(indices < 0, keys), True)[:, None, :, :keys]
+    return trace_mods((1, query.shape[1], tokens, tokens), torch.float32, query.device, mask_mod=mask_mod)
 
 
 def _read_pattern(mask: PatternMask, query: Tensor, key: Tensor) -> tuple[Tensor | None, bool]:

@@ -26,7 +26,7 @@ HARMLESS = frozenset({
     "max_length_q", "max_length_k", "seq_idx", "deterministic",
 })
 # fmt: on
-_UNSUPPORTED = {"head_mask": "head mask", "block_indices": "block-sparse attention"}
+_UNSUPPORTED = {"head_mask": "head mask", "block_indices": "block size or padding mask for them"}
 _strays: set[tuple[type, str]] = set()  # the layers and keywords that have been excused
 
 

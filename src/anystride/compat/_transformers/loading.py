@@ -1,4 +1,4 @@
-"""Checks that a model can use anystride, made when it is loaded or switched to it.
+"""Prepares a model for anystride when it is loaded or switched to it.
 
 transformers checks that a model supports its own implementations, but takes a registered one on trust.
 """
@@ -7,12 +7,13 @@ import functools
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
 from anystride.compat._transformers.masks import ADDITIVE_MODELS
+from anystride.compat._transformers.sparse import keep_minimax_padding
 from anystride.compat._transformers.switching import NAME
 
 
@@ -23,10 +24,10 @@ def check_models_on_loading() -> None:
     def choose_and_check(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> str:
         chosen = choose(model, *arguments, **keywords)
         if chosen == NAME:
-            _refuse_eager_only(model)
-            _refuse_in_class_tables(model)
-            if not (model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn):
-                ADDITIVE_MODELS.add(model.config.model_type)  # it has only ever been run on eager attention's masks
+            if _fill_class_tables(model) or _is_eager_only(model):
+                ADDITIVE_MODELS.update(_model_types(model.config))
+            if model.config.model_type.startswith("minimax_m3"):
+                keep_minimax_padding()
             if list(model.children()):  # a finished model is being switched. A new one has no layers yet
                 _warn_if_unused(model)
         return chosen
@@ -41,30 +42,31 @@ def check_models_on_loading() -> None:
     PreTrainedModel.post_init = finish_and_check  # type: ignore[method-assign,assignment]
 
 
-def _refuse_eager_only(model: PreTrainedModel) -> None:
-    """A model written for eager attention alone would add our boolean masks to its scores, and so hide nothing."""
-    if not (model._supports_sdpa or model._supports_attention_backend):
-        raise ValueError(
-            f"attn_implementation is {NAME!r}, but {type(model).__name__} supports no fused attention: use 'eager'"
-        )
+def _is_eager_only(model: PreTrainedModel) -> bool:
+    """Such a model would add a boolean mask to its scores, and so hide nothing."""
+    fused = model._supports_flash_attn or model._supports_flex_attn
+    return not (model._supports_sdpa or (model._supports_attention_backend and fused))
 
 
-def _refuse_in_class_tables(model: PreTrainedModel) -> None:
-    """Some models, such as SAM, look their layers' class up by the implementation's name. Give ours a clear error.
+def _model_types(config: Any) -> Iterator[str]:
+    """With those of its own parts. A part that is another architecture is checked when it is built."""
+    yield config.model_type
+    for name in config.sub_configs:
+        if type(part := getattr(config, name, None)).__module__ == type(config).__module__:
+            yield from _model_types(part)
 
-    The error waits for the look-up, because other parts of the same model may serve.
+
+def _fill_class_tables(model: PreTrainedModel) -> bool:
+    """Some models look their layers' class up by the implementation's name. They get the class they have by default.
+
+    Returns whether that is an eager class anywhere. Other parts of such a model, as in SAM and GIT, may still call us.
     """
+    stays_eager = False
     for table in _globals_beside(type(model)):
         eager = table.get("eager") if type(table) is dict else None
-        if isinstance(eager, type) and issubclass(eager, torch.nn.Module) and NAME not in table:
-            table[NAME] = functools.partial(_refuse_layer, eager.__name__, tuple(table))
-
-
-def _refuse_layer(layer: str, known: tuple[str, ...], /, *arguments: Any, **keywords: Any) -> NoReturn:
-    raise ValueError(
-        f"attn_implementation is {NAME!r}, but {layer} takes no registered attention: "
-        f"use {' or '.join(map(repr, known))} for the model, or for the sub-config that holds this layer"
-    )
+        if isinstance(eager, type) and issubclass(eager, torch.nn.Module):
+            stays_eager |= table.setdefault(NAME, table.get("sdpa", eager)) is eager
+    return stays_eager
 
 
 def _warn_if_unused(model: PreTrainedModel) -> None:

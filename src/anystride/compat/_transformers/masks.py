@@ -27,7 +27,7 @@ _LAYOUT = ("stride", "storage_offset", "untyped_storage", "is_conj", "is_neg", "
 # These keep every element. Generation, device maps and checkpointing apply them to whatever they pass on.
 _MOVES = ("contiguous", "detach", "to")
 
-# The model types that do arithmetic on their mask as if it were additive. Loading adds any that look like it.
+# The model types that do arithmetic on their mask as if it were additive. Loading adds the eager-only ones.
 ADDITIVE_MODELS = {"beit", "deepseek_v4"}
 
 
@@ -42,7 +42,7 @@ class Rule(NamedTuple):
 
 
 class PatternMask(Tensor):
-    """A boolean (batch, 1, L, S) mask that takes no memory until something other than our kernel uses it.
+    """A boolean (batch, 1 or heads, L, S) mask that takes no memory until something other than our kernel uses it.
 
     With no `rule`, query i sees keys j <= i if `causal`, and otherwise every key. Any tensor operation acts on the
     dense mask, which is built once, so a model may slice it, combine it or write into it.
