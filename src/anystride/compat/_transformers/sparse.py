@@ -36,7 +36,7 @@ def keep_minimax_padding() -> None:
             keywords["token_counts"] = arguments[2] if len(arguments) > 2 else keywords["attention_mask"]
         return forward(layer, *arguments, **keywords)
 
-    MiniMaxM3VLAttention.forward = forward_with_counts  # type: ignore[method-assign,assignment]
+    MiniMaxM3VLAttention.forward = forward_with_counts  # type: ignore[method-assign]
 
 
 def block_mask(indices: Tensor, block_size: int, counts: Tensor, query: Tensor, key: Tensor) -> Tensor:
