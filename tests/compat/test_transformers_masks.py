@@ -72,7 +72,7 @@ def test_a_window_over_a_long_text_takes_linear_memory():
         with allocations(torch.device("cpu")) as allocated:
             model(torch.ones(1, length, dtype=torch.int64))
         totals.append(allocated.total)
-    assert totals[1] < 8.1 * totals[0]
+    assert totals[1] < 8.1 * totals[0] + 2**24  # One-time allocations depend on earlier tests. A dense mask is 2**30.
 
 
 @pytest.mark.parametrize(("kind", "patched"), [("llama", True), ("mistral", False), ("gpt_oss", False)])
