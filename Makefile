@@ -5,7 +5,7 @@ QUICK := src tests/test_signatures.py tests/core tests/runtime tests/expr tests/
 	tests/product/test_arguments.py $(wildcard tests/*/test_errors.py) tests/attention/test_values.py \
 	tests/attention/test_keywords.py \
 	tests/contraction/test_networks.py tests/pair/test_triangle_update.py tests/ragged/test_padding.py \
-	tests/lazy/test_solve.py tests/compat/test_patch.py
+	tests/lazy/test_solve.py tests/compat/test_patch.py tests/folding/test_outer_product.py
 
 .PHONY: demo lint quick test benchmark gpu
 
@@ -42,6 +42,6 @@ gpu:
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
-# The requirements of Boltz and timm would replace the pinned versions, and their layers need none of them.
-	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python boltz==2.2.1 timm==1.0.32
+# The requirements of these would replace the pinned versions. What their layers need is among our own.
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python boltz==2.2.1 openfold3==0.5.1 protenix==2.0.0 timm==1.0.32
 	touch $@

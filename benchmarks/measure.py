@@ -48,7 +48,7 @@ def measure_row(row: Row, rounds: int) -> Iterator[dict[str, Any]]:
         if row.limit:
             other = row.limit.row.operands()
             runs["limit"] = _runner(
-                row.limit.row.ours, other, None if grad_output is None else grad_output.to(other["query"])
+                row.limit.row.ours, other, None if grad_output is None else grad_output.to(next(iter(other.values())))
             )
         floors: list[float] = []
         times = _alternate(runs, rounds, lambda: floors.append(ceilings.floor(cost, gradient.dtype)))  # noqa: B023

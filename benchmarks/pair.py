@@ -1,7 +1,6 @@
 """The pair operators, against the faster of eager and compiled PyTorch."""
 
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -95,34 +94,6 @@ def update_row(tokens: int = TOKENS) -> Row:
     )
 
 
-@cache
-def _layer() -> Any:
-    from examples.pairformer import random_layer
-
-    anystride.compat.install("cuequivariance_torch")
-    return random_layer(SINGLE, PAIR)
-
-
-def _pairformer(use_kernels: bool, s: Tensor, z: Tensor, mask: Tensor, **parameters: Tensor) -> Tensor:
-    keep = mask.float()
-    arguments = s, z, keep, keep[:, :, None] * keep[:, None]
-    s, z = torch.func.functional_call(_layer(), parameters, arguments, {"use_kernels": use_kernels})
-    return torch.cat([s.flatten(), z[:, 0].flatten()])  # s depends on all of z
-
-
-def _pairformer_row() -> Row:
-    def operands() -> Operands:
-        shapes = {"s": (1, TOKENS, SINGLE), "z": (1, TOKENS, TOKENS, PAIR)}
-        parameters = {name: x.detach().requires_grad_() for name, x in _layer().named_parameters()}
-        return _drawn(shapes, (1, TOKENS)) | parameters
-
-    # On each pair: two multiplications of six linear layers, two attentions of five, and a transition of twelve.
-    linears, cubic = 2 * TOKENS**2 * PAIR**2 * 34, 2 * TOKENS**3 * PAIR
-    costs = [Cost(linears + 6 * cubic, 0), Cost(3 * linears + 20 * cubic, 0)]
-    peers = {"eager": partial(_pairformer, False)}
-    return Row("Boltz's Pairformer layer", operands, partial(_pairformer, True), peers, costs, 1.6, taxed=False)
-
-
 _UPDATE = update_row()
 
 FAMILY = Family(
@@ -131,7 +102,6 @@ FAMILY = Family(
         *(pair_bias_row(768, width, 6) for width in (32, 24, 48)),
         triangle_attention_row(),
         _UPDATE,
-        _pairformer_row(),
     ],
     tenfold=(_UPDATE, partial(update_row, 685)),
     first_call="w = x[0, :8, :8]; result = anystride.triangle_multiplicative_update(x.view(32, 32, 8), "

@@ -16,6 +16,7 @@ with _without_collections():
     from anystride.core.backends import use_backend
     from anystride.core.tracing import trace
     from anystride.dense.api import gated_mlp, linear, matmul
+    from anystride.folding.outer import outer_product_mean
     from anystride.lazy.tensor import LazyTensor, Pm, Vi, Vj
     from anystride.pair.pair_bias import attention_pair_bias
     from anystride.pair.triangle import triangle_attention, triangle_multiplicative_update
@@ -39,6 +40,7 @@ __all__ = [
     "linear",
     "matmul",
     "ncon",
+    "outer_product_mean",
     "patch",
     "ragged",
     "scaled_dot_product_attention",

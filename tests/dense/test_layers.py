@@ -5,7 +5,7 @@ import torch
 
 import anystride
 from anystride.core.operands import FLOATING, HALF
-from anystride.dense.api import RMS_NORM
+from anystride.dense.api import NORM
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
 from tests.dense.cases import ACTIVATIONS, gated_mlp, linear, linear_operands, mlp_operands, randn
@@ -114,7 +114,9 @@ def test_the_norm_alone():
     def formula(input, weight):
         return torch.nn.functional.rms_norm(input, weight.shape, weight, 1e-3)
 
-    subject = Subject(lambda input, weight: RMS_NORM.run([input, weight, None], None, 1e-3), formula, workspace=10**6)
+    subject = Subject(
+        lambda input, weight: NORM.run([input, weight, None], None, "rms", 1e-3), formula, workspace=10**6
+    )
     subject.verify_layouts({"input": randn(3, 5, 37), "weight": randn(37)})
     subject.verify({"input": randn(9, 5000), "weight": randn(5000)})
 

@@ -111,3 +111,16 @@ def test_meta_tensors_and_inference_mode(name):
     with torch.inference_mode():
         operands = make()
         assert_close(ours(**operands), formula(**operands), 1e-10)
+
+
+def test_samples_that_share_their_weights_take_one_call():
+    xs, (w_in, w_out), keep = torch.randn(5, 3, 5, 4), torch.randn(2, 4, 4), torch.rand(5, 5)
+    weights = {"p_in_weight": w_in, "g_in_weight": -w_in, "p_out_weight": w_out[:, :2], "g_out_weight": w_out}
+
+    def loss(x):
+        return anystride.triangle_multiplicative_update(x, "incoming", keep, **weights).sin().sum()
+
+    with anystride.trace() as launches:
+        found = vmap(grad(loss), 1)(xs)
+    assert [x.op for x in launches if x.op != "contraction"] == ["triangle_update", "triangle_update_backward"]
+    torch.testing.assert_close(found, torch.stack([grad(loss)(x) for x in xs.unbind(1)]))

@@ -76,3 +76,18 @@ def test_the_cubic_step_is_the_contraction_kernel():
         anystride.triangle_multiplicative_update(**update_operands(), precision="IEEE").sum().backward()
     forward, backward = ["contraction", "triangle_update"], ["contraction"] * 2 + ["triangle_update_backward"]
     assert [(x.op, x.backend, x.copied) for x in launches] == [(op, "cpu", 0) for op in forward + backward]
+
+
+def test_wide_weights_are_taken_in_parts_that_keep_scratch_small(python):
+    operands = update_operands((), N=3, C=700, D=610) | {"mask": torch.rand(3, 3, requires_grad=True)}
+    update_subject(operands, eps=0.1).verify(operands, measure=False)
+    printed = python("""
+        import torch, anystride
+        from anystride.core import allocation
+        torch.set_num_threads(1)
+        x, w = torch.randn(3, 3, 1500, requires_grad=True), torch.randn(1500, 1500, requires_grad=True)
+        weights = dict(p_in_weight=w, g_in_weight=w, p_out_weight=w[:, :750], g_out_weight=w)
+        anystride.triangle_multiplicative_update(x, **weights).sum().backward()
+        print(allocation.tiles.size)
+    """)
+    assert int(printed) < 8e6

@@ -71,6 +71,7 @@ OPERATORS = {
         lambda n: [(1, n, 2, n, 3), (1, 1, 2, n, n)],
     ),
     "triangle_multiplicative_update": Case(_update, lambda n: [(n, n, 4), (6, 4), (4, 4)]),
+    "outer_product_mean": Case(anystride.outer_product_mean, lambda n: [(4, n, 2), (4, n + 1, 3), (5, 6), (5,)]),
     "segment_matmul": Case(ragged.segment_matmul, lambda n: [*_rows(n), (3, 4, 5), (3, 5)]),
     "grouped_mm": Case(
         lambda x, offsets, w: ragged.grouped_mm(x, w, offs=offsets[1:]), lambda n: [*_rows(n), (3, 4, 5)]

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import anystride
-from anystride.dense.api import RMS_NORM
+from anystride.dense.api import NORM
 from anystride.pair.autograd import projection
 from anystride.pair.problem import Settings
 from tests.product.operators import JAGGED, OPERATORS, differentiated
@@ -162,7 +162,7 @@ def test_every_registered_operator_passes_opcheck():
         x, weight = torch.randn(5, 4, requires_grad=True), torch.randn(3, 4)
         operands = x, None, None, weight, None, None, None, None, -weight, None, None
         projection(operands, Settings(1e-5, x.dtype, "cpu"))[0].sum().backward()
-        RMS_NORM.run([x, weight[0], None], None, 1e-5).sum().backward()  # which only a patched model calls
+        NORM.run([x, weight[0], None], None, "rms", 1e-5).sum().backward()  # which only a patched model calls
     composites = {"assert_exact", "contraction_of_any_shape"}  # which a mode sees only as the operators that they call
     assert {operator.name().removeprefix("anystride::") for operator in calls} | composites == {
         name.removeprefix("anystride::") for name in torch._C._dispatch_get_all_op_names() if "anystride::" in name

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 import anystride
-from anystride.cli import check, doctor
+from anystride.cli import check, doctor, run
 
-COMMANDS = {"check": check, "doctor": doctor}
+COMMANDS = {"check": check, "doctor": doctor, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,12 +4,13 @@ import importlib
 
 __all__ = ["install"]
 
-_ADAPTERS = {
+ADAPTERS = {
     "transformers": "_transformers",
     "cuequivariance_torch": "_cuequivariance",
     "pykeops": "_pykeops",
     "flash_attn": "_flash_attn",
     "xformers": "_xformers",
+    **{program: f"_folding.{program}" for program in ("boltz", "openfold3", "protenix")},
 }
 
 
@@ -21,7 +22,8 @@ def install(name: str) -> None:
     "cuequivariance_torch" provides that module, with its three pair operators.
     "pykeops" provides that package, for PyTorch and NumPy, and a minimal `keopscore`.
     "flash_attn" and "xformers" provide those packages' attention functions.
+    "boltz", "openfold3" and "protenix" apply `patch` to that program's models as they are built.
     """
-    if not isinstance(name, str) or name not in _ADAPTERS:
-        raise ValueError(f"name is {name!r}, but one of {', '.join(map(repr, _ADAPTERS))} is expected")
-    importlib.import_module(f"{__name__}.{_ADAPTERS[name]}").install()
+    if not isinstance(name, str) or name not in ADAPTERS:
+        raise ValueError(f"name is {name!r}, but one of {', '.join(map(repr, ADAPTERS))} is expected")
+    importlib.import_module(f"{__name__}.{ADAPTERS[name]}").install()

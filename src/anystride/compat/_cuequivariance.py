@@ -1,5 +1,6 @@
 """The three pair operators under the names of `cuequivariance_torch`."""
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ from anystride.pair.triangle import triangle_attention, triangle_multiplicative_
 
 _POSITIONAL = 18  # the arguments up to attn_scale, which the first two generations share
 _NEWEST = {"single_repr", "pair_repr", "w_ln_a", "w_proj_q", "w_proj_k", "w_proj_v"}
+
+
+TriMulPrecision = enum.IntEnum("TriMulPrecision", "NONE DEFAULT TF32 TF32x3 IEEE", start=-1)
 
 
 def attention_pair_bias(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:
@@ -28,6 +32,15 @@ def attention_pair_bias(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tenso
 
 
 def install() -> None:
-    operators = {x.__name__: x for x in (attention_pair_bias, triangle_attention, triangle_multiplicative_update)}
-    root = "cuequivariance_torch"
-    provide({root: operators, f"{root}.primitives": {}, f"{root}.primitives.triangle": operators})
+    names = attention_pair_bias, triangle_attention, triangle_multiplicative_update, TriMulPrecision
+    operators, root, kernels = {x.__name__: x for x in names}, "cuequivariance_torch", "cuequivariance_ops_torch"
+    provide(
+        {
+            root: operators,
+            f"{root}.primitives": {},
+            f"{root}.primitives.triangle": operators,
+            kernels: {"TriMulPrecision": TriMulPrecision},
+            # OpenFold3 runs its own code up to this many tokens.
+            f"{kernels}.triangle_attention": {"CUEQ_TRIATTN_FALLBACK_THRESHOLD": 0},
+        }
+    )

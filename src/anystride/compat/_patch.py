@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from torch.nn import Module
 
-from anystride.compat._rows import Left, Row, library_of, restore
+from anystride.compat._rows import OWN_FORWARD, Left, Row, library_of, restore
 
 _TABLES = {"transformers": "_transformers.rows", "timm": "_timm", "diffusers": "_diffusers", "torch": "_torch"}
+_TABLES |= {program: f"_folding.{program}" for program in ("boltz", "openfold3", "protenix")}
 """The module with each library's `ROWS`."""
 
 
@@ -51,6 +52,9 @@ def patch(model: Module) -> Report:
             report.replaced[name] = ", ".join(filter(None, (report.replaced.get(name), row.apply(module))))
         except Left as reason:
             report.left[name] = str(reason)
+    for name in report.replaced.keys() & report.left.keys():  # One row may serve a subclass that another refuses.
+        if report.left[name] == OWN_FORWARD:
+            del report.left[name]
     return report
 
 

@@ -14,6 +14,7 @@ from torch.nn import Module
 from anystride.core import internals
 from anystride.core.operators import evaluated_while_compiling
 
+OWN_FORWARD = "its class has its own forward"
 _forwards: list[Callable[..., Any]] = []
 """All of ours. `torch.compile` cannot tell a `Method` from any other partial function."""
 
@@ -39,7 +40,16 @@ def library_of(x: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _is_stock(forward: Any) -> bool:
-    return library_of(forward) in ("torch", "transformers", "timm", "diffusers")
+    return library_of(forward) in (
+        "torch",
+        "transformers",
+        "timm",
+        "diffusers",
+        "einops",
+        "boltz",
+        "openfold3",
+        "protenix",
+    )
 
 
 @evaluated_while_compiling
@@ -122,13 +132,17 @@ def defines_forward(base: type[Module]) -> Callable[[Module], None]:
 
     def check(module: Module) -> None:
         if type(module).forward is not base.forward or not has_stock_forward(base):
-            raise Left("its class has its own forward")
+            raise Left(OWN_FORWARD)
 
     return check
 
 
+def is_patched(module: Module) -> bool:
+    own = module.__dict__.get("forward")
+    return isinstance(own, functools.partial) and own.func in _forwards
+
+
 def is_pristine(module: Module) -> bool:
     """Whether calling it runs nothing but its library's `forward`, or ours. A parent may then do its work for it."""
-    own = module.__dict__.get("forward")
-    ours = own is None or (isinstance(own, functools.partial) and own.func in _forwards)
+    ours = "forward" not in module.__dict__ or is_patched(module)
     return ours and has_stock_forward(type(module)) and not internals.has_hooks(module)

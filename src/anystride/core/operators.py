@@ -309,6 +309,11 @@ def is_recorded(tensors: Tensors) -> bool:
     return _grad_enabled() and _any_requires_grad(*tensors)
 
 
+def is_eager(tensors: Tensors) -> bool:
+    """Whether these are plain tensors that nothing but plain autograd is following."""
+    return not torch.compiler.is_compiling() and _unobserved(tensors)
+
+
 def unwatched(tensors: Tensors) -> bool:
     """Whether these are plain tensors that no part of PyTorch is following, so that a kernel may write in place."""
     return not torch.compiler.is_compiling() and _unobserved(tensors) and not is_recorded(tensors)

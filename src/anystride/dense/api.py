@@ -147,8 +147,8 @@ def _mlp_options(dtype: Any, activation: object, norm: object, eps: object, reco
 
 
 @remembered
-def _norm_options(dtype: Any, eps: object, _: bool = False) -> Settings:
-    return Settings(dtype, norm="rms", eps=real_number("eps", eps))
+def _norm_options(dtype: Any, kind: str, eps: object, _: bool = False) -> Settings:
+    return Settings(dtype, norm=kind, eps=real_number("eps", eps))
 
 
 def _one_of(name: str, given: object, known: Sequence[str]) -> str:
@@ -206,7 +206,7 @@ GATED_MLP = Layer(
     gradient_formula=reference.gated_mlp_gradients,
     composed=composed.gated_mlp,
 )
-RMS_NORM = Layer(
+NORM = Layer(
     name="norm",
     operands=problem.LINEAR,
     required=2,
@@ -219,4 +219,4 @@ RMS_NORM = Layer(
     composed=composed.norm,
     follows_autocast=False,
 )
-"""For `patch`. Its one option is eps."""
+"""For `patch`. Its options are "layer" or "rms", and eps."""

@@ -78,8 +78,8 @@ class Layer:
         )
         self._operator = register(definition)
 
-    def run(self, operands: list[Any], backend: str | None, *options: Any) -> Tensor:
-        """For any tensors."""
+    def run(self, operands: list[Any], backend: str | None, *options: Any, recomputes: bool = False) -> Tensor:
+        """For any tensors. If it `recomputes`, backward forms again what forward would have saved for it."""
         if plain := are_plain(operands, self.required):
             device = CPU
         else:
@@ -90,7 +90,7 @@ class Layer:
         autocast = autocast_type("cpu" if plain else device.type) if self.follows_autocast else None
         dtype = common_type(self.operands, operands, autocast)
         recorded = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in operands])  # noqa: C419
-        settings = self.options(dtype, *options, recorded or (not plain and is_jit_tracing()))
+        settings = self.options(dtype, *options, not recomputes and (recorded or (not plain and is_jit_tracing())))
         backend = backend_for(dtype, backend, device)
         if dtype not in FLOATING and settings.activation:
             raise TypeError(f"input has dtype {dtype}, but a floating one is expected beside an activation")

@@ -34,7 +34,7 @@ def check_tensors(
 
 
 def check_rank(name: str, tensor: Tensor, axes: str) -> None:
-    if tensor.ndim != axes.count(",") + 1:
+    if len(tensor.shape) != axes.count(",") + 1:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {axes} is expected")
 
 

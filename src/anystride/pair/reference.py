@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anystride.core.operands import compute_type, deep_sum_type
 from anystride.core.operators import Tensors
-from anystride.pair.problem import BRANCH, Settings, triangle_labels, update_steps
+from anystride.pair.problem import BRANCH, PROJECTION, Settings, triangle_labels, update_steps
 
 
 def pair_bias(operands: Tensors, settings: Settings) -> Tensors:
@@ -20,10 +20,18 @@ def pair_bias_gradients(operands: Tensors, grad_output: Tensor, settings: Settin
 
 
 def projection(operands: Tensors, settings: Settings) -> Tensors:
-    return [_Gated(_widened(operands, settings), settings).result]
+    widened = _widened(operands, settings)
+    return [(_Gated(widened, settings) if _has_gate(operands) else _Branch(widened[: len(BRANCH)], settings)).result]
+
+
+def _has_gate(operands: Tensors) -> bool:
+    return operands[PROJECTION.index("gate_weight")] is not None
 
 
 def projection_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
+    if not _has_gate(operands):
+        found = _Branch(_widened(operands[: len(BRANCH)], settings), settings).gradients(grad_output)
+        return *found, *[None] * (len(PROJECTION) - len(BRANCH))
     of_value, of_gate, of_mask = _Gated(_widened(operands, settings), settings).gradients(grad_output)
     if operands[len(BRANCH)] is None:  # The gate reads the value's source.
         of_value[0] = of_value[0] + of_gate[0]

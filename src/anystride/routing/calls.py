@@ -12,7 +12,7 @@ from anystride.attention.api import scaled_dot_product_attention
 from anystride.core import backends, internals, tracing
 from anystride.core.operands import FLOATING, autocast_type
 from anystride.core.operators import are_plain, is_jit_tracing
-from anystride.dense.api import GATED_MLP, LINEAR, RMS_NORM
+from anystride.dense.api import GATED_MLP, LINEAR, NORM
 
 _Result = TypeVar("_Result")
 _FEW_ROWS = 4  # whose product is bound by memory, whatever the instructions
@@ -39,11 +39,8 @@ def reason_to_leave(tensors: Sequence[Any], width: int | None = None) -> str | N
     """
     x = tensors[0]
     if not are_plain(tensors, 1):
-        if is_jit_tracing():
-            return "it is within torch.jit.trace"
-        for y in tensors:
-            if (y is not None or y is x) and (not internals.is_ordinary(y) or y.is_nested or y.layout != torch.strided):
-                return "an operand is nested, or is not an ordinary dense tensor"
+        if reason := _reason_in_operands(tensors):
+            return reason
         if x.device.type != "cpu" and backends.named(None) is None:
             return f"our products have not been shown to be faster on {x.device.type}"
     if x.dtype not in FLOATING:
@@ -58,6 +55,20 @@ def reason_to_leave(tensors: Sequence[Any], width: int | None = None) -> str | N
         and x.numel() * width < _LEAST_WORK[x.dtype.itemsize > 2]
     ):
         return "it is too small to repay our call from Python"
+    return None
+
+
+def reason_to_leave_layer(tensors: Sequence[Any]) -> str | None:
+    """Why a structure model's layer runs its own code, which needs so much memory that ours runs on any device."""
+    return _reason_in_operands(tensors) or backends.untuned(tensors[0].device) if tensors else "it is given no tensor"
+
+
+def _reason_in_operands(tensors: Sequence[Any]) -> str | None:
+    if is_jit_tracing():
+        return "it is within torch.jit.trace"
+    for n, y in enumerate(tensors):
+        if (y is not None or not n) and (not internals.is_ordinary(y) or y.is_nested or y.layout != torch.strided):
+            return "an operand is nested, or is not an ordinary dense tensor"
     return None
 
 
@@ -96,9 +107,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and x.dtype == weight.dtype):
         tracing.skip("norm", "its input and its weight differ in dtype")  # and libraries differ in what that gives
         return None
-    call = [x, weight, None], None, eps
-    result: Tensor | None = RMS_NORM.short(*call)
-    return attempt("norm", [weight, x], None, RMS_NORM.run, *call) if result is None else result
+    call = [x, weight, None], None, "rms", eps
+    result: Tensor | None = NORM.short(*call)
+    return attempt("norm", [weight, x], None, NORM.run, *call) if result is None else result
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *options: Any, **keywords: Any) -> Tensor:

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from anystride import routing
 from anystride.compat import _mlps
+from anystride.compat._folding import esmfold
 from anystride.compat._rows import Left, Row, defines_forward, has_stock_forward, library_of, replacing
 from anystride.compat._torch import linear_of
 from anystride.compat._transformers import install
@@ -115,5 +116,6 @@ ROWS = [
     replacing(lambda x: isinstance(x, Conv1D), conv1d, "linear", defines_forward(Conv1D)),
     replacing(lambda x: type(x) is NewGELUActivation, gelu_tanh, "PyTorch's gelu"),
     replacing(lambda x: hasattr(x, "variance_epsilon") and _is_rms_norm(type(x).forward), rms_norm, "norm"),
+    *esmfold.TABLE.rows,
     *_mlps.rows_for("transformers"),
 ]

@@ -4,19 +4,41 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from anystride.core.division import ceil_div
+from anystride.core.division import ceil_div, piece_size
 from anystride.core.layouts import dense_strides
 from anystride.core.operands import compute_type
 from anystride.core.plan import Buffer, Plan
 from anystride.core.splitk import add_partials
+from anystride.core.symbolic import sym_min
 from anystride.jit import Added, Grid, Scratch, at_most
 from anystride.pair.cpu import kernels
 from anystride.pair.cpu.branch import ROWS_TOGETHER
 from anystride.pair.cpu.plan import Tiling, plan_projection
-from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, Settings, result_shape, source_features
+from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, SOURCES, Settings, result_shape, source_features
+
+_WEIGHT_BYTES = 3_000_000  # in each thread's scratch
+_ALONG_WIDTH = {"result": -1, **{f"{side}_{name}": 0 for side in SIDES for name in ("weight", "bias")}}
 
 
 def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: bool) -> None:
+    """Large weights are taken a few of the result's features at a time. Backward keeps three copies of them."""
+    width, copies = result_shape(given)[-1], 3 if "grad_result" in given else 1
+    column = sum(source_features(given).values()) * copies * compute_type(settings.dtype).itemsize
+    count, added = int(ceil_div(width * column, _WEIGHT_BYTES)), {f"grad_{name}" for name in SOURCES if adds}
+    if count <= 1:
+        return _launch(plan, given, settings, added)
+    length = piece_size(width, count, 16)
+    for number in range(int(ceil_div(width, length))):
+        span = number * length, sym_min(length, width - number * length)
+        part = {
+            name: x if (axis := _ALONG_WIDTH.get(name.removeprefix("grad_"))) is None else x.narrow(axis, *span)
+            for name, x in given.items()
+        }
+        _launch(plan, part, settings, added)
+        added = {f"grad_{name}" for name in (*SOURCES, "mask")}
+
+
+def _launch(plan: Plan, given: Mapping[str, Buffer], settings: Settings, added: set[str]) -> None:
     tensors, backward, dtype = dict(given), "grad_result" in given, compute_type(settings.dtype)
     if "grad_mask" in tensors:  # whose sum needs the value itself
         tensors.pop("result", None)
@@ -47,7 +69,7 @@ def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: b
             return tensors.get(name)
         rows, planes = (axis.strides[MOVING.index(name)] for axis in tiling.axes[:2])
         x = moving[name].strided((planes, rows, moving[name].strides[-1]))
-        return Added(x) if adds and name.startswith("grad_") and name.endswith("source") else x
+        return Added(x) if name in added else x
 
     positions = math.prod(tiling.tile) + ROWS_TOGETHER
 

@@ -17,7 +17,7 @@ _POSITION_MULTIPLE = 48  # whole register tiles and whole cache lines
 _SQUARE = 16  # positions along each of two axes, where tensors disagree on which is dense
 _BLOCK = 64  # features of the result that are formed together
 _PROGRAM_WORK = 60_000_000
-_FEWEST_TILES, _MOST_TILES = 4, 256  # in a program: to repay packing the weights, and to keep its sums short
+_FEWEST_TILES, _MOST_TILES = 16, 256  # in a program: to repay packing the weights, and to keep its sums short
 _PARTIAL_BYTES = 6_000_000  # for each thread
 
 

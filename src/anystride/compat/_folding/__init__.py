@@ -1,0 +1,1 @@
+"""`patch`'s rows for structure-prediction programs."""

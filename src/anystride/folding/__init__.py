@@ -1,0 +1,1 @@
+"""Whole layers of structure-prediction models, composed from the other families."""
