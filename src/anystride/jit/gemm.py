@@ -112,12 +112,12 @@ def _gemm(
     out: View, left: View, right: View, rows: Value, columns: Value, depth: Value, add: Value, *lines: Any
 ) -> None:
     shapes, vectors = Microkernel.of(current().target).tiles, (columns + out.lanes - 1) // out.lanes
-    prefetcher = Prefetcher(Lines(*lines), rows // TILE_ROWS * (vectors // shapes[TILE_ROWS][0]))
+    prefetcher = Prefetcher(Lines(*lines), rows // TILE_ROWS * maximum(vectors // shapes[TILE_ROWS][0], 1))
     for height, top, bottom in _row_runs(rows, list(shapes)):
         for width, first, last in _column_runs(vectors, shapes[height]):
             for column in loop(first * out.lanes, last * out.lanes, width * out.lanes):
                 for row in loop(top, bottom, height):
-                    if height == TILE_ROWS and width > 1:
+                    if height == TILE_ROWS:
                         prefetcher.advance()
                     tile = _RegisterTile(left.at(row), right.at(0, column), height, width, rows - row)
                     tile.add_products(depth)

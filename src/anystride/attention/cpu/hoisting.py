@@ -24,8 +24,8 @@ MOST_ROWS, MOST_COLUMNS = 64, 256
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "cast": (1,)}
 _COMPARISONS = ("lt", "le", "eq", "ne")
 
-Place = enum.IntEnum("Place", "ROW_STEP BATCH HEAD QUERY KEY SHIFT SPLIT FIRST STOP WHOLE", start=0)
-"""Words that say where a tile lies. Those of a leaf have its number. A mask's routine answers in the last three."""
+Place = enum.IntEnum("Place", "ROW_STEP BATCH HEAD QUERY KEY SHIFT SPLIT FIRST STOP TOP BOTTOM WHOLE", start=0)
+"""Words that say where a tile lies. Those of a leaf have its number. A mask's routine answers in the last five."""
 
 
 class Stage(enum.IntEnum):

@@ -21,6 +21,7 @@ from anystride.jit import (
     constant,
     first_lanes,
     loop,
+    repeat,
     sum_lanes,
     when,
     where,
@@ -65,12 +66,13 @@ def change_scores(
 
 @Routine
 def find_visible(visible: View, _: View, __: View, ___: View, *rest: Any, text: str, variant: Variant) -> None:
-    """Say in which columns anything is visible, and whether all is. Unless it is all or nothing, mark it with ones."""
+    """Say in which rows and columns anything is visible, and whether all is. If not, mark it with ones."""
     tile, mod, place = _tile(visible, rest, variant), Mod.of(text), rest[2]
     roots = [mod.value, *([] if mod.fault is None else [mod.fault])]
     tile.hoist([*roots, *intervals.needed(tile, roots)])
     seen, *faulty = intervals.truths(tile, roots)
     first, stop, whole = Var(0), Var(where(seen.high, tile.columns, 0)), Var(seen.low)
+    top, bottom = Var(0), Var(tile.rows)
     with when((seen.high & ~seen.low) | (faulty[0].high if faulty else False)):
         stop.value, faults, gaps = 0, Var(constant(0, torch.bool, tile.lanes)), Var(constant(0, torch.bool, tile.lanes))
         for c in loop(0, tile.columns, tile.lanes):
@@ -87,12 +89,19 @@ def find_visible(visible: View, _: View, __: View, ___: View, *rest: Any, text: 
         whole.value = ~any_lane(gaps.value)
         if faulty:
             _report(tile, faults.value)
-    for word, number in (
-        (Place.FIRST, first.value),
-        (Place.STOP, stop.value),
-        (Place.WHOLE, whole.value.to(torch.int64)),
-    ):
-        place.set(word, number)
+
+        def is_empty(row: Value) -> Value:
+            some = Var(constant(0, torch.bool, tile.lanes))
+            for c in loop(first.value, stop.value, tile.lanes):
+                some.value |= (visible[row, c] != 0) & first_lanes(tile.columns - c, tile.lanes)
+            return ~any_lane(some.value) & (stop.value > 0)
+
+        with repeat(lambda: is_empty(top.value)):
+            top.value += 1
+        with repeat(lambda: is_empty(bottom.value - 1)):
+            bottom.value -= 1
+    for word, number in enumerate((first, stop, top, bottom, whole), Place.FIRST):
+        place.set(word, number.value.to(torch.int64))
 
 
 @Routine

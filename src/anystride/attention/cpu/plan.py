@@ -43,6 +43,7 @@ from anystride.jit.views import CACHE_LINE
 PARTIAL_BYTES = LIMIT_PER_THREAD - SCRATCH_BYTES
 _SPLIT_WORK = 3_000_000  # multiply-adds that repay waking a thread and combining its partial results
 _MOST_MEMBERS, _PAGE = 16, 4096
+_SHORT = 128  # queries, up to which grouped heads gain by packing their keys together
 _STREAMED = 4  # elements moved for each score, from which memory bounds the speed
 _LONGEST_CHAIN = 1024  # additions to one number in memory that float32 can take
 PACKING_ROWS = 8  # packing a key costs about as much as using it for this many queries
@@ -257,6 +258,8 @@ def _members(space: Space, dtypes: Mapping[str, torch.dtype], limit: int) -> tup
             traffic = strides.width / math.prod(space.sizes[a] for a in (QUERIES, KEYS) if not strides.along[a])
             for axis in batch if traffic > heaviest else ():
                 neighbours = _neighbours(strides, axis, dtypes[name], streamed=traffic >= _STREAMED)
+                if name == "key" and not strides.along[axis] and space.sizes[QUERIES] <= _SHORT:
+                    neighbours = space.sizes[axis]
                 if neighbours > 1:
                     members, group, heaviest = axis, min(neighbours, limit), traffic
     return (*(axis for axis in batch if axis != members), members, QUERIES, KEYS), group
@@ -312,9 +315,9 @@ def _with_gradients(sweep: Sweep, dtypes: Mapping[str, torch.dtype], machine: Ma
     outputs, programs = {}, sweep.programs
     for name, dtype in dtypes.items():
         summed = [axis for axis in sweep.serial if _is_summed(sweep, name, axis)]
-        in_scratch = KEYS if name in ALONG_QUERIES else QUERIES if name in ALONG_KEYS else None
-        adds = any(axis != in_scratch or programs[axis] > 1 for axis in summed)
-        additions = math.prod(programs[axis] if axis == in_scratch else sweep.space.sizes[axis] for axis in summed)
+        in_scratch = (KEYS,) if name in ALONG_QUERIES else (QUERIES, MEMBERS) if name in ALONG_KEYS else ()
+        adds = any(axis not in in_scratch or programs[axis] > 1 for axis in summed)
+        additions = math.prod(programs[axis] if axis in in_scratch else sweep.space.sizes[axis] for axis in summed)
         long = additions > _LONGEST_CHAIN and machine.dtype != torch.float64
         # A narrower type would round at every addition.
         copies = sweep.num_splits if sweep.split_axis in summed else int(long or (adds and dtype != machine.dtype))

@@ -103,7 +103,7 @@ class Scores:
         shift = where(x.options.from_end, self.extent.shift, 0)
         self._low, self._high = x.position.band_low + shift, x.position.band_high + shift
         self.mods, self._routines = Modding(x.mods, self.extent.number, x.position.first_key, self.extent.shift), x.mods
-        self._marks, self._marks_inset = tiles.visible.part(0), Var(0)
+        self._marks, self._marks_top, self._marks_inset = tiles.visible.part(0), Var(0), Var(0)
         self.bias = Bias(x.bias, tiles.bias_tile, lift(Rule.ADDITIVE), x)
         self.mask = Bias(x.mask, tiles.mask_tile, x.options.mask_rule, x)
 
@@ -138,14 +138,16 @@ class Scores:
             yield tile, visible.value
 
     def _masked(self, tile: ScoreTile) -> ScoreTile:
-        """Trimmed to the columns in which the mask_mod leaves anything visible."""
-        first, stop, place = Var(0), Var(tile.width), self.mods.place
+        """Trimmed to the rows and columns in which the mask_mod leaves anything visible."""
+        ends = first, stop, top, bottom = Var(0), Var(tile.width), Var(0), Var(tile.height)
         with when(self.mods.masks):
             self.mods.run(self._routines.find_visible, [self._marks], 0, tile.top, tile.left, tile.height, tile.width)
-            first.value, stop.value = place.get(Place.FIRST), minimum(place.get(Place.STOP), tile.width)
-        self._marks_inset.value = first.value
+            for word, end in enumerate(ends, Place.FIRST):
+                end.value = self.mods.place.get(word)
+        self._marks_top.value, self._marks_inset.value = top.value, first.value
+        width = minimum(stop.value, tile.width) - first.value
         return ScoreTile(
-            tile.top, tile.height, tile.left + first.value, stop.value - first.value, tile.inset + first.value
+            tile.top + top.value, bottom.value - top.value, tile.left + first.value, width, tile.inset + first.value
         )
 
     def compute(self, tile: ScoreTile, member: Value, products: View | None = None, slopes: View | None = None) -> None:
@@ -157,7 +159,7 @@ class Scores:
         upcoming, products = self.next_lines(self.mask.operand, tile, member), products or self.tile
         self.key.times_transposed(products, queries, self._keys, self._times_keys, tile, member, upcoming)
         marked = self.mods.place.get(Place.WHOLE) == 0
-        marks = self.tile.unless(marked, self._marks.at(0, self._marks_inset.value))
+        marks = self.tile.unless(marked, self._marks.at(self._marks_top.value, self._marks_inset.value))
         self.run(self._routines.change_scores, [products, self.tile, slopes or self.tile, marks], tile, member)
         for bias_like in (self.bias, self.mask):
             bias_like.apply(self.tile, tile, member)

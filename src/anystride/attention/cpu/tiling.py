@@ -87,7 +87,11 @@ def largest_tiling(space: Space, group: int, dtype: torch.dtype) -> Tiling:
     # member in turn; with few, it is used once, and all the members' blocks should stay.
     rows, block = _TILE_ROWS, _KEY_BLOCK // 2 if "grad_result" in space.operands or group > 1 else _KEY_BLOCK
     rows, block = _MASKED if space.masked else (rows, block)
-    key_bytes = (width + value_width) * dtype.itemsize * (group if queries < rows else 1)
+    key_bytes = (
+        (width + value_width)
+        * dtype.itemsize
+        * (group if queries < rows and space.operands["key"].along[MEMBERS] else 1)
+    )
     block = max(2 * KEY_MULTIPLE, min(block, block * _KEY_BYTES // key_bytes))
     block = piece_size(
         keys, ceil_div(keys, block), sym_min(multiple_along(space, KEYS), block) if space.masked else KEY_MULTIPLE
