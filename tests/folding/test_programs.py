@@ -56,7 +56,8 @@ def run(module, call, batch, autocast=False):
     with torch.autocast("cpu", enabled=autocast):
         found = call(module, batch)
     if torch.is_grad_enabled():
-        leaves, incoming = [*batch.leaves(), *module.parameters()], [torch.randn(x.shape).to(x) for x in found]
+        leaves, generator = [*batch.leaves(), *module.parameters()], torch.Generator().manual_seed(0)
+        incoming = [torch.randn(x.shape, generator=generator).to(x) for x in found]
         found += [x for x in torch.autograd.grad(found, leaves, incoming, allow_unused=True) if x is not None]
     return [*found, torch.rand(())]
 
