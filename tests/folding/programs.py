@@ -142,12 +142,14 @@ def protenix_msa():
     return MSABlock(MSA, PAIR, 6, msa_chunk_size=4, msa_max_size=8), call
 
 
-def protenix_diffusion(windowed=False):
+def protenix_diffusion(windowed=False, fusion=False):
     from protenix.model.modules.transformer import DiffusionTransformer
 
     def call(f, x):
         if windowed:
             return [f(x.atoms, x.atoms[:, :1].flip(0), x.windows[:, None], 4, 8)]
+        if fusion:
+            return [f(x.samples[0], x.s[:1], x.z[:1].movedim(-1, 1), enable_efficient_fusion=True)]
         return [f(x.samples, x.s[:, None], x.z[:, None])]
 
     return DiffusionTransformer(SINGLE, SINGLE, PAIR, 2, 4, cross_attention_mode=windowed), call

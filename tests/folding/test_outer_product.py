@@ -53,6 +53,11 @@ def test_a_sum_that_float16_cannot_hold():
         assert outer_product_mean(a, a, weight).eq(256).all()
 
 
+def test_counts_may_be_integers():
+    given = operands() | {"count": torch.randint(1, 9, (2, 9, 11))}
+    subject().verify(given)
+
+
 def test_higher_derivatives_and_forward_mode():
     given = operands((), 2, (2, 3), (2, 2), torch.float64)
     given = [given[name] for name in ("a", "b", "weight", "bias")]

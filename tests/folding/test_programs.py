@@ -32,6 +32,7 @@ CASES = {
     "protenix msa": (programs.protenix_msa, TRUNK | {"outer_product"}),
     "protenix diffusion": (programs.protenix_diffusion, {"attention", "gated_mlp", "pair_bias"}),
     "protenix atoms": (partial(programs.protenix_diffusion, True), {"attention", "gated_mlp", "pair_bias"}),
+    "protenix normalised pairs": (partial(programs.protenix_diffusion, fusion=True), {"attention", "contraction"}),
     "esmfold": (programs.esmfold, TRUNK - {"gated_mlp"}),
 }
 
@@ -120,11 +121,97 @@ def test_a_hooked_child_is_called_and_its_output_is_not_overwritten():
     (eager, ours, call), batch, seen = both(programs.boltz_pairformer), Batch(), []
     for module in (eager, ours):
         module.layers[0].transition_z.fc1.register_forward_hook(lambda _, __, y: y * 2)
+        module.layers[0].transition_z.fc3.register_forward_hook(lambda _, __, y: seen.append(y))
         module.layers[1].tri_mul_in.register_forward_hook(lambda _, __, y: seen.append(y))
     with anystride.trace(skipped=True) as launches:
         assert_agree(run(ours, call, batch), run(eager, call, batch))
-    assert_agree(*[batch.kept(z=x) for x in seen])
+    assert_agree(*[[batch.kept(z=x)[0] for x in part] for part in (seen[:2], seen[2:])])
     assert [x.op for x in launches if x.reason] == ["transition"]
+
+
+def test_boltz_sums_half_updates_in_float32():
+    (eager, ours, call), batch = both(programs.boltz_msa), Batch()
+    batch.z, batch.m = (30 * x.detach().bfloat16() for x in (batch.z, batch.m))
+    with torch.no_grad():
+        found, expected = (run(x.eval(), call, batch, autocast=True) for x in (ours, eager))
+    assert [x.dtype for x in found] == [x.dtype for x in expected]
+    assert_agree(found, expected, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_whole_esmfold(dtype):
+    from transformers import EsmConfig, EsmForProteinFolding
+    from transformers.models.esm.configuration_esm import get_default_vocab_list
+
+    structure = {"sequence_dim": 16, "pairwise_dim": 8, "ipa_dim": 4, "resnet_dim": 8, "num_blocks": 1}
+    trunk = {"sequence_state_dim": 32, "pairwise_state_dim": 16, "sequence_head_width": 8, "pairwise_head_width": 8}
+    trunk |= {"num_blocks": 2, "max_recycles": 1, "structure_module": structure}
+    language = {
+        "vocab_size": 33,
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+        "pad_token_id": 1,
+    }
+    folding = {"is_folding_model": True, "esmfold_config": {"fp16_esm": False, "trunk": trunk}}
+    config = EsmConfig(**language, **folding, vocab_list=get_default_vocab_list(), position_embedding_type="rotary")
+    eager, ids, mask = (
+        randomised(EsmForProteinFolding(config)).eval().to(dtype),
+        torch.randint(20, (2, 19)),
+        Batch().mask,
+    )
+    anystride.patch(ours := copy.deepcopy(eager))
+    with torch.no_grad(), anystride.trace() as launches:
+        found, expected = (
+            [x[name] for name in ("s_s", "s_z", "plddt")] for x in (f(ids, mask.long()) for f in (ours, eager))
+        )
+    assert [x.dtype for x in found] == [x.dtype for x in expected]
+    assert_agree(found, expected, 2e-4 if dtype == torch.float32 else 0.05)
+    assert_ours(launches, TRUNK - {"gated_mlp"})
+
+
+@pytest.mark.parametrize("name", ["openfold3 msa", "protenix msa"])
+def test_a_half_model_s_layers_keep_its_dtype(name):
+    (_, ours, call), batch, dtypes = both(CASES[name][0]), Batch(), set()
+    vars(batch).update({key: x.bfloat16() for key, x in vars(batch).items()})
+    for module in ours.bfloat16().eval().modules():
+        if any(word in type(module).__name__ for word in ("Averaging", "OuterProduct", "TriangleAttention")):
+            module.register_forward_hook(lambda _, given, y: dtypes.add((given[0].dtype, y.dtype)))
+    with torch.no_grad():
+        call(ours, batch)
+    assert (torch.bfloat16,) * 2 in dtypes and all(a == b for a, b in dtypes)
+
+
+def test_subclasses_that_do_something_else_are_obeyed():
+    from openfold3.core.model.layers.transition import SwiGLUTransition
+
+    class Halved(SwiGLUTransition):
+        def _transition(self, x, mask):
+            return super()._transition(x, mask) / 2
+
+    quantised, x = SwiGLUTransition(8, 2), torch.randn(3, 5, 8)
+    quantised.linear_out = torch.ao.nn.qat.Linear(16, 8, False, torch.ao.quantization.get_default_qat_qconfig())
+    for eager in (randomised(Halved(8, 2)), randomised(quantised)):
+        anystride.patch(ours := copy.deepcopy(eager))
+        assert_agree([ours(x)], [eager(x)])
+
+
+@torch.no_grad()
+def test_boolean_biases_are_added_and_batches_broadcast():
+    from openfold3.core.model.layers.msa import MSAPairWeightedAveraging
+    from openfold3.core.model.primitives.attention import Attention
+    from protenix.model.modules import primitives
+
+    x, truths = torch.randn(2, 5, 8), torch.rand(2, 2, 5, 5) < 0.5
+    for eager, arguments in (
+        (Attention(8, 8, 8, 4, 2), (x, x, [truths, torch.randn(5, 5)])),
+        (primitives.Attention(8, 8, 8, 4, 2), (x, x, truths)),
+        (MSAPairWeightedAveraging(8, 4, 6, 2), (x[None], torch.randn(3, 5, 5, 6))),
+    ):
+        anystride.patch(ours := copy.deepcopy(randomised(eager)))
+        with anystride.trace(skipped=True) as launches:
+            assert_agree([ours(*arguments)], [eager(*arguments)])
+        assert_ours(launches, {"linear"})
 
 
 def test_another_version_is_left_alone_and_reported(monkeypatch):
@@ -190,10 +277,10 @@ def test_run_passes_on_arguments_and_status_and_says_if_nothing_ran(tmp_path):
         "if '--use' in sys.argv: flash_attn.flash_attn_func(*torch.randn(3, 1, 4, 2, 8))\n"
         "print(__name__, sys.argv[1:]); sys.exit(7)"
     )
-    busy, idle = (command("--use", "flash_attn", str(script), *rest) for rest in (["--use", "-h"], []))
-    assert (busy.returncode, busy.stdout.strip(), busy.stderr) == (7, "__main__ ['--use', '-h']", "")
+    busy, idle = (command("--use", "flash_attn", str(script), *rest) for rest in (["--", "--use", "-h"], []))
+    assert (busy.returncode, busy.stdout.strip(), busy.stderr) == (7, "__main__ ['--', '--use', '-h']", "")
     assert idle.returncode == 7 and "ran none of anystride's kernels" in idle.stderr
     script = command("--use", "xformers", "pytest", "--version")
     assert script.returncode == 0 and script.stdout.startswith("pytest")
-    missing = command("--use", "xformers", "no-such-program")
-    assert missing.returncode == 2 and "neither a file nor a console script" in missing.stderr
+    missing = command("--use", "xformers", sys.executable)
+    assert missing.returncode == 2 and "without `python`" in missing.stderr

@@ -10,52 +10,50 @@ passed on:
 import argparse
 import os
 import runpy
+import shutil
 import sys
-from collections.abc import Callable
-from functools import partial
+import sysconfig
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from anystride import compat
 from anystride.runtime import program as programs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --use ADAPTER [--use ADAPTER ...] PROGRAM [ARGUMENT ...]"
     parser.add_argument(
         "--use", action="append", required=True, choices=compat.ADAPTERS, help="an adapter; give it once for each"
     )
-    parser.add_argument("program", help="a Python file or a console script")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the program's own")
+    parser.add_argument("line", nargs=argparse.REMAINDER, metavar="PROGRAM", help="and then its own arguments")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    start = _entry_of(arguments.program)
-    if start is None:
-        print(f"anystride run: {arguments.program} is neither a file nor a console script", file=sys.stderr)
-        return 2
+    program, *rest = arguments.line or [""]
+    if (path := _script(program)) is None:
+        return _refuse(f"{program!r} is neither a .py file nor a console script. Give one, without `python` before it")
+    # As Python would, and before the adapters import anything. Lightning starts its workers from these.
+    sys.argv[:], sys.path[0] = [path, *rest], str(Path(path).resolve().parent)
     for name in arguments.use:
         try:
             compat.install(name)
         except ImportError as error:
-            print(f"anystride run: cannot use {name}: {error}", file=sys.stderr)
-            return 2
-    sys.argv[:] = arguments.program, *arguments.arguments
+            return _refuse(f"cannot use {name}: {error}")
     try:
-        sys.exit(start())
+        runpy.run_path(path, run_name="__main__")
     finally:
         if not programs.traces:
             print("anystride run: the program ran none of anystride's kernels in this process", file=sys.stderr)
+    return 0
 
 
-def _entry_of(program: str) -> Callable[[], Any] | None:
-    """A file that is not Python's, or a folder, may have a console script's name."""
-    scripts = metadata.entry_points(group="console_scripts", name=program)
-    if scripts:
-        return lambda: scripts[program].load()()
-    return partial(_run_file, program) if os.path.isfile(program) else None
+def _script(program: str) -> str | None:
+    if program.endswith(".py"):
+        return program if os.path.isfile(program) else None
+    known = metadata.entry_points(group="console_scripts", name=Path(program).name)
+    return (shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program)) if known else None
 
 
-def _run_file(path: str) -> None:
-    sys.path.insert(0, str(Path(path).resolve().parent))
-    runpy.run_path(path, run_name="__main__")
+def _refuse(reason: str) -> int:
+    print(f"anystride run: {reason}", file=sys.stderr)
+    return 2

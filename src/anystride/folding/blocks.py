@@ -86,4 +86,5 @@ def weighted_average(m: Tensor, logits: Tensor, norm: Norm, value: Linear, gate:
         return _gated(einsum("...hij,...sjhd->...sihd", weights, values).flatten(-2), rows, norm, gate, output)
 
     weights = torch.softmax(logits, -1)
+    m = m.expand(*torch.broadcast_shapes(m.shape[:-3], logits.shape[:-3]), *m.shape[-3:])
     return in_pieces(of_rows, [m], (weights, norm, value, gate, output), len(value.weight))

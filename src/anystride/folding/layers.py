@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anystride.core.operands import autocast_type
 from anystride.dense import api as dense
 from anystride.pair import autograd as fused
 from anystride.pair.checks import check_tensors
@@ -41,7 +42,8 @@ def stacked(*layers: Linear) -> Linear:
 def _settings(x: Tensor, norm: Norm, linear: Linear) -> Settings:
     given = {"norm_weight": norm.weight, "norm_bias": norm.bias, **linear._asdict()}
     dtype, backend = check_tensors({"x": x}, given, ("weight",), None)
-    return Settings(norm.eps, product_type(dtype, backend), backend)
+    # Under autocast the next linear layer narrows the result again.
+    return Settings(norm.eps, product_type(dtype, backend) if autocast_type(x.device.type) else dtype, backend)
 
 
 def projected(x: Tensor, norm: Norm, linear: Linear) -> Tensor:

@@ -11,10 +11,10 @@ from torch import Tensor
 from anystride.contraction.axes import Update
 from anystride.contraction.programs import plan_contraction
 from anystride.core.layouts import Layout, broadcast, dense, dense_strides
-from anystride.core.operands import compute_type
+from anystride.core.operands import INTEGERS, compute_type
 from anystride.core.operators import Tensors, unwatched
 from anystride.core.plan import Buffer, Buffers, Plan
-from anystride.pair.checks import check_rank, check_shape, check_tensors
+from anystride.pair.checks import check_shape, check_tensors
 from anystride.runtime import Program
 from anystride.runtime.fused import Definition, register
 
@@ -53,12 +53,14 @@ def outer_product_mean(
         b: (..., S, J, D), likewise.
         weight: (O, C·D), with D innermost.
         bias: (O,).
-        count: What to divide by, which broadcasts to (..., I, J). The default is S.
+        count: What to divide by: integers or reals that broadcast to (..., I, J). The default is S. A padded batch
+            has counts of 0, so clamp them or add a small number.
         backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
 
     Returns:
         (..., I, J, O), contiguous.
     """
+    count = count.float() if isinstance(count, Tensor) and count.dtype in INTEGERS else count
     dtype, backend = check_tensors(
         {"a": a, "b": b}, {"weight": weight, "bias": bias, "count": count}, ("weight",), backend
     )
@@ -79,8 +81,8 @@ def _result_shape(operands: Sequence[Any]) -> tuple[int, ...]:
     a, b, weight = (tuple(x.shape) for x in operands)
     if len(a) < 3 or len(a) != len(b) or a[:-2] != b[:-2]:
         raise ValueError(f"a and b have shapes {a} and {b}, but (..., S, I, C) and (..., S, J, D) are expected")
-    check_rank("weight", operands[2], "(O, C·D)")
-    check_shape("weight", operands[2], "(O, C·D)", weight[0], a[-1] * b[-1])
+    if len(weight) != 2 or weight[1] != a[-1] * b[-1]:
+        raise ValueError(f"weight has shape {weight}, but (O, C·D) = (O, {a[-1] * b[-1]}) is expected")
     return *a[:-3], a[-2], b[-2], weight[0]
 
 

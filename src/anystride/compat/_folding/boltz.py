@@ -147,6 +147,14 @@ def first_attention(
     return _attend(module, heads, s, keys, mask, cache["z"], multiplicity)
 
 
+def _require_fused(attending: Any, bias: Tensor, q: Tensor) -> None:
+    """Its own code would not understand `_Windows`."""
+    stock(attending.proj_z, "Rearrange")
+    _heads_of(attending)
+    if not is_patched(attending) or torch.promote_types(bias.dtype, q.dtype) not in (torch.float32, q.dtype):
+        raise ValueError("its attention is not patched, or its bias is of a wider dtype")
+
+
 @TABLE.fuses(
     "modules.transformersv2.AtomTransformer", children="diffusion_transformer", runs="windows that share a bias"
 )
@@ -154,10 +162,7 @@ def atom_transformer(
     module: Any, q: Tensor, c: Tensor, bias: Tensor, to_keys: Any, mask: Tensor, multiplicity: int = 1
 ) -> Tensor:
     for layer in stock(module.diffusion_transformer).layers:
-        attending = stock(stock(layer).pair_bias_attn)
-        if not is_patched(attending):
-            raise ValueError("its attention is not patched")
-        _heads_of(attending), stock(attending.proj_z, "Rearrange")
+        _require_fused(stock(stock(layer).pair_bias_attn), bias, q)
     length, keys = module.attn_window_queries, module.attn_window_keys
     windows = _Windows(multiplicity, q.shape[1] // length)
 
@@ -176,8 +181,12 @@ def atom_transformer(
 def _added(x: Tensor, layer: Any, *arguments: Any, keep: Tensor | None = None, **keywords: Any) -> Tensor:
     """x + keep · layer(...), in the update's own memory if nothing else can have seen that."""
     update: Tensor = layer(*arguments, **keywords)
-    owned = is_patched(layer) and is_pristine(layer) and update.dtype == x.dtype and is_eager([update, x])
-    if owned and update.shape == x.shape and not (update.requires_grad and update._is_view()):
+    owned = is_eager([update, x]) and is_patched(layer) and all(map(is_pristine, layer.modules()))
+    if (
+        owned
+        and (update.shape, update.dtype) == (x.shape, x.dtype)
+        and not (update.requires_grad and update._is_view())
+    ):
         return (update if keep is None else update.mul_(keep)).add_(x)
     return x + update if keep is None else torch.addcmul(x, keep, update)
 
@@ -189,9 +198,15 @@ def _kept(module: Any, share: float, x: Tensor, columnwise: bool = False) -> Ten
     return keep if share and module.training else None
 
 
+def _widened(x: Tensor) -> Tensor:
+    """The dropout mask is float32, and so is every sum from there on."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _pair_track(module: Any, z: Tensor, mask: Tensor) -> Tensor:
     for name in _PAIR_LAYERS.split()[:-1]:
-        z = _added(z, getattr(module, name), z, mask=mask, keep=_kept(module, module.dropout, z, name == "tri_att_end"))
+        keep = _kept(module, module.dropout, z, name == "tri_att_end")
+        z = _added(_widened(z), getattr(module, name), z, mask=mask, keep=keep)
     return _added(z, module.transition_z, z)
 
 
@@ -223,7 +238,8 @@ def pairformer_layer(
 def msa_layer(
     module: Any, z: Tensor, m: Tensor, token_mask: Tensor, msa_mask: Tensor, *_: Any, **__: Any
 ) -> tuple[Tensor, Tensor]:
-    m = _added(m, module.pair_weighted_averaging, m, z, token_mask, False, keep=_kept(module, module.msa_dropout, m))
+    keep = _kept(module, module.msa_dropout, m)
+    m = _added(_widened(m), module.pair_weighted_averaging, m, z, token_mask, False, keep=keep)
     m = _added(m, module.msa_transition, m)
     return module.pairformer_layer(_added(z, module.outer_product_mean, m, msa_mask), token_mask), m
 

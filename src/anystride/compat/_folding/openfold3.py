@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from anystride.compat._folding import building, openfold
-from anystride.compat._folding.recognising import Table, heads, linear, matrix, norm, own_linear, stock
+from anystride.compat._folding.recognising import Table, additive, heads, linear, matrix, norm, own_linear, stock
 from anystride.compat._rows import replacing
 from anystride.folding import blocks
 from anystride.folding.layers import Norm, pair_bias
@@ -106,7 +106,8 @@ def weighted_average(module: Any, m: Tensor, z: Any = None, mask: Tensor | None 
 def attention(
     module: Any, q_x: Tensor, kv_x: Tensor, biases: Sequence[Tensor] | None = None, *_: Any, **__: Any
 ) -> Tensor:
-    others, last = (biases[:-1], biases[-1]) if biases else ((), None)
+    terms = [additive(x) for x in biases or ()]
+    others, last = terms[:-1], terms[-1] if terms else None
     return blocks.gated_attention(q_x, kv_x, heads(module), sum(others[1:], others[0]) if others else None, last)
 
 

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from anystride import routing
 from anystride.compat._folding import building, openfold
-from anystride.compat._folding.recognising import Table, linear, matrix, norm, own_linear, stock
+from anystride.compat._folding.recognising import Table, additive, linear, matrix, norm, own_linear, stock
 from anystride.compat._rebinding import rebound
 from anystride.compat._rows import replacing
+from anystride.contraction.api import einsum
 from anystride.folding import blocks
-from anystride.folding.layers import pair_bias
+from anystride.folding.layers import Linear, pair_bias
 
 TABLE = Table(
     "protenix.model", "chunk_size inplace_safe _inplace_chunk_size triangle_multiplicative triangle_attention"
@@ -87,7 +88,7 @@ def weighted_average(module: Any, m: Tensor, z: Tensor) -> Tensor:
 
 
 def _scaled_already(q: Tensor, k: Tensor, v: Tensor, attn_bias: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
-    return routing.attention(q, k, v, attn_bias, scale=1.0)
+    return routing.attention(q, k, v, None if attn_bias is None else additive(attn_bias), scale=1.0)
 
 
 @TABLE.fuses(
@@ -131,9 +132,11 @@ def attention_pair_bias(
     enable_efficient_fusion: bool = False,
 ) -> Tensor:
     windowed = bool(n_queries and n_keys)
-    if enable_efficient_fusion and not windowed:
-        raise ValueError("its pair tensor is normalised already")
-    bias, given = pair_bias(z, norm(module.layernorm_z), linear(module.linear_nobias_z)), [s] * module.has_s
+    normalise, to_bias, given = norm(module.layernorm_z), matrix(module.linear_nobias_z), [s] * module.has_s
+    if enable_efficient_fusion and not windowed:  # z is normalised already, and its channels come first.
+        bias = einsum("hc,...cij->...hij", to_bias * module.layernorm_z.weight, z)
+    else:
+        bias = pair_bias(z, normalise, Linear(to_bias))
     a = module.layernorm_a(a, *given)
     keys = module.layernorm_kv(a, *given) if module.cross_attention_mode else a
     terms = (None, bias.transpose(-3, -4), n_queries, n_keys) if windowed else (bias,)

@@ -9,26 +9,50 @@ from typing import Any
 from torch import Tensor, nn
 
 from anystride import routing
-from anystride.compat._rows import OWN_FORWARD, Left, Row, has_stock_forward, is_pristine, replacing
+from anystride.compat._rows import OWN_FORWARD, Left, Row, has_stock_forward, is_pristine, library_of, replacing
 from anystride.compat._torch import linear_of
 from anystride.core import internals
+from anystride.core.operators import evaluated_while_compiling
 from anystride.folding.blocks import Heads
 from anystride.folding.layers import Linear, Norm
 
 UNKNOWN = "anystride does not know this version of it"
+_PROGRAMS = "boltz", "openfold3", "protenix"
 _NORMS = "LayerNorm", "OpenFoldLayerNorm", "FusedLayerNorm"
 _CHANGED = "a child has a hook or a wrapper, or has been replaced"
 
 
+@functools.cache
+def _adds_methods(kind: type) -> bool:
+    own = [
+        x
+        for x in kind.__mro__
+        if library_of(x) not in (*_PROGRAMS, "transformers", "torch", "einops", "abc", "builtins")
+    ]
+    return any(callable(value) and name != "__init__" for x in own for name, value in vars(x).items())
+
+
+@evaluated_while_compiling
+def _is_unchanged(kind: Any) -> bool:
+    """A user's subclass may override a method that `forward` calls."""
+    return has_stock_forward(kind) and not _adds_methods(kind)
+
+
+@evaluated_while_compiling
+def _only_multiplies(kind: Any) -> bool:
+    """Other libraries' subclasses may quantise."""
+    return issubclass(kind, nn.Linear) and (kind.forward is nn.Linear.forward or library_of(kind.forward) in _PROGRAMS)
+
+
 def stock(module: Any, *names: str) -> Any:
     """A child whose work its parent is to do, after checking that it is of one of these classes and is unchanged."""
-    if (names and type(module).__name__ not in names) or not is_pristine(module):
+    if (names and type(module).__name__ not in names) or not (is_pristine(module) and _is_unchanged(type(module))):
         raise ValueError(_CHANGED)
     return module
 
 
 def linear(module: Any) -> Linear:
-    if not isinstance(module, nn.Linear) or "weight" not in internals.parameters_of(stock(module)):
+    if not _only_multiplies(type(module)) or "weight" not in internals.parameters_of(stock(module)):
         raise ValueError(_CHANGED)
     if getattr(module, "precision", None) is not None:
         raise ValueError("a linear layer has a precision of its own")
@@ -48,8 +72,15 @@ def norm(module: Any) -> Norm:
 
 def heads(module: Any) -> Heads:
     """Of OpenFold's attention module, from which the other programs' descend."""
+    if module.linear_g is None:
+        raise ValueError("its attention has no gate")
     stock(module.sigmoid, "Sigmoid")
     return Heads(module.no_heads, *[linear(getattr(module, f"linear_{x}")) for x in "qkvgo"])
+
+
+def additive(bias: Tensor) -> Tensor:
+    """The programs add a boolean one as 0 or 1."""
+    return bias if bias.is_floating_point() else bias.float()
 
 
 def own_linear(module: Any, input: Tensor) -> Tensor:
@@ -90,7 +121,7 @@ class Table:
                 return type(module).forward(module, *arguments, **keywords) if result is None else result
 
             def check(module: Any) -> None:
-                if not has_stock_forward(type(module)):
+                if not _is_unchanged(type(module)):
                     raise Left(OWN_FORWARD)
                 allowed = {name.rstrip("?") for name in children.split()}
                 needed = {name for name in children.split() if not name.endswith("?")}
