@@ -64,7 +64,7 @@ def flash_attn_with_kvcache(
             raise ValueError(f"{name} is {x.tolist()}, but no negative number is expected")
     lengths = before + new
     if block_table is None and (lengths > k_cache.shape[1]).any():
-        raise ValueError(f"cache_seqlens and k need {lengths.tolist()} places, but k_cache has {k_cache.shape[1]}")
+        raise ValueError(f"cache_seqlens and k take {lengths.tolist()} places, but {k_cache.shape[1]} at most fit")
     if cache_leftpad is not None and (cache_leftpad > lengths).any():
         raise ValueError(f"cache_leftpad is {cache_leftpad.tolist()}, but at most {lengths.tolist()} is expected")
     check_pages(pages, torch.stack([lengths, lengths], 1), tuple(k_cache.shape))
