@@ -5,7 +5,24 @@ from collections.abc import Iterator
 import torch
 
 from anystride.attention.cpu.arguments import Extent, ScoreTile, Scoring
-from anystride.jit import Lines, Operand, Value, Var, View, cases, gemm, lift, maximum, minimum, repeat, when, where
+from anystride.jit import (
+    Lines,
+    Operand,
+    Value,
+    Var,
+    View,
+    cases,
+    constant,
+    fill,
+    gemm,
+    lift,
+    loop,
+    maximum,
+    minimum,
+    repeat,
+    when,
+    where,
+)
 from anystride.jit.routine import call_at
 
 _LEAD_BYTES = 4096  # by which prefetching leads reading in place
@@ -44,14 +61,23 @@ class Cache:
     def add_times(
         self, out: View, left: View, packed: View, routine: Value, tile: ScoreTile, member: Value, prefetch: Lines
     ) -> None:
-        """out += left @ the tile's keys."""
+        """out += left @ the tile's keys.
+
+        It is a single addition to `out`, as `carry` counts them. So keys that are read in place are first summed apart,
+        in the scratch that would have held them packed.
+        """
         with cases() as case:
             with case(self._packs):
                 keys = packed.part(where(self._shared, 0, member)).at(tile.inset)
                 gemm(out, left, keys, tile.height, self._width, tile.width, add=True, prefetch=prefetch)
             with case():
+                sums = packed.part(0)
+                fill(sums, tile.height, self._width, constant(0, sums.dtype))
                 for run, before, length in self._runs(tile.left, tile.width):
-                    self._in_place(routine, out, left.at(0, before), run, tile, member, length)
+                    self._in_place(routine, sums, left.at(0, before), run, tile, member, length)
+                for r in loop(0, tile.height):
+                    for d in loop(0, self._width, out.lanes):
+                        out[r, d] += sums[r, d]
 
     def _in_place(
         self, routine: Value, out: View, left: View, run: Operand, tile: ScoreTile, member: Value, count: Value

@@ -54,9 +54,10 @@ def scratch_shapes(tiling: Tiling, space: Space) -> dict[str, Scratch]:
     long = group * sym_min(1, (tiling.key_span - 1) // (RUN * block))  # The sums over the keys then need totals.
     for bias_like in ("mask", "bias"):
         shapes[f"{bias_like}_tile"] = Scratch(group if bias_like in space.operands else 0, rows, block)
+    packed = (1, rows) if space.few else (group, block)  # as `Cache.add_times` uses it
     if "grad_result" not in space.operands:
         return shapes | {
-            "values": Scratch(group, block, value_width),
+            "values": Scratch(*packed, value_width),
             "output": Scratch(group, span, value_width),
             "total": Scratch(long, span, value_width),
             "total_numbers": Scratch(long, 2, span),
@@ -64,7 +65,7 @@ def scratch_shapes(tiling: Tiling, space: Space) -> dict[str, Scratch]:
     return shapes | {
         "grad_output": Scratch(group, span, value_width),
         "results": Scratch(group, rows, value_width) if space.few else Scratch(group, value_width, rows),
-        "keys": Scratch(group, block, width),
+        "keys": Scratch(*packed, width),
         "values_transposed": Scratch(group, value_width, block),
         "products": Scratch(int(GRAD_CAPTURED in space.operands), rows, block),
         "slopes": Scratch(1, rows, block),
