@@ -45,7 +45,7 @@ def test_the_chat_demo_without_a_network(python, tmp_path):
     """
     printed = python(script, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert "random weights" in printed and printed.count("tokens a second") == 3
-    assert printed.endswith("attention:cpu gated_mlp:cpu linear:cpu norm:cpu\n")
+    assert printed.endswith("attention:cpu gated_mlp:cpu linear:cpu norm:cpu")
 
 
 def test_the_founding_cases_agree_with_stock_pytorch(python):

@@ -41,7 +41,7 @@ def with_gradients(function, *tensors):
 def test_opcheck(backend, layout):
     tensors = [x if (y := LAYOUTS[layout](x)) is None else y.requires_grad_() for x in small(torch.float32)]
     tensors.append(torch.tensor(7))
-    settings = None, 2.0, 2, None, 0.25, torch.float32, backend, None, True
+    settings = None, 2.0, 2, None, 0.25, torch.float32, backend, None, True, "", "", [], False
     forward, backward = torch.ops.anystride.attention.default, torch.ops.anystride.attention_backward.default
     assert set(torch.library.opcheck(forward, (*tensors, *settings)).values()) == {"SUCCESS"}
     result, statistics = (x.detach() for x in forward(*tensors, *settings))
