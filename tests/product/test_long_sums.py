@@ -84,6 +84,20 @@ SUMS = {
         1 / attention(torch.ones(2, 1), low_beside_one_high(n, 1), torch.eye(n, 1)) - 0.9  # 1 + (n - 1) / 10
     ),
     "query's gradient": lambda n: n * gradient(lambda q: attention(q, *[alternating(n)] * 2), torch.zeros(2, 1)),
+    "attention of many queries": lambda n: n * attention(torch.zeros(9, 1), torch.zeros(n, 1), tenths(n, 2)),
+    "many queries' gradient": lambda n: n * gradient(lambda q: attention(q, *[alternating(n)] * 2), torch.zeros(9, 1)),
+    "attention over pages of one key": lambda n: (
+        n
+        * ragged.varlen_attention(
+            torch.zeros(1, 1, 1),
+            torch.zeros(1, 1, 1, 1),
+            tenths(1, 1, 1, 1),
+            torch.tensor([0, 1]),
+            None,
+            key_lengths=torch.tensor([n]),
+            block_table=torch.zeros(1, n, dtype=torch.int32),
+        )
+    ),
     "value's gradient": lambda n: gradient(lambda v: attention(torch.ones(n, 1), v.detach(), v), torch.ones(1, 1)),
     "value's gradient over a batch": lambda n: (
         4 * gradient(lambda v: attention(torch.ones(n // 8, 2, 1), v.detach(), v), torch.ones(1, 1))
