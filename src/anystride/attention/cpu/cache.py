@@ -25,7 +25,7 @@ from anystride.jit import (
 )
 from anystride.jit.routine import call_at
 
-_LEAD_BYTES = 4096  # by which prefetching leads reading in place
+_LEAD_BYTES = 8192  # by which prefetching leads reading in place
 
 
 class Cache:

@@ -1,7 +1,8 @@
 """The two products of attention with very few queries, as in decoding. Keys and values are read once, where they lie.
 
 Packing them would cost more than the arithmetic, and memory's speed is the limit. So each routine also fetches the rows
-that lie `lead` bytes further on, which a later call will read.
+that lie `lead` bytes further on, which a later call will read. It does so between multiplications, since a burst of
+prefetches stalls the core until the first of them return.
 """
 
 import functools
@@ -12,7 +13,7 @@ import torch
 
 from anystride.attention.space import QUERIES, Space, with_heads_as_queries
 from anystride.core.layouts import Layout
-from anystride.jit import Routine, Value, Var, View, compiler, loop, minimum
+from anystride.jit import Routine, Value, Var, View, compiler, loop, minimum, where
 from anystride.jit.conversion import decode, raw_type
 from anystride.jit.gemv import dot_products
 from anystride.jit.routine import ArgumentType, ViewType
@@ -49,14 +50,9 @@ def _runs(length: Value, steps: Sequence[int]) -> Iterator[tuple[Value, int]]:
         done = stop
 
 
-def _chunks(matrix: View, count: Value, width: Value, lead: Value) -> Iterator[Value]:
-    size = width * matrix.dtype.itemsize
-    for start in loop(0, count, _CHUNK):
-        ahead = matrix.at(start).moved(lead)
-        for byte in loop(0, size + CACHE_LINE - 1, CACHE_LINE):  # A row may start anywhere in a line.
-            for row in range(_CHUNK):
-                ahead.moved(minimum(byte, size - 1)).prefetch(row)
-        yield start
+def _prefetch(row: View, size: Value) -> None:
+    for byte in loop(0, where(size > 0, size + CACHE_LINE - 1, 0), CACHE_LINE):  # A row may start anywhere in a line.
+        row.moved(minimum(byte, size - 1)).prefetch()
 
 
 @Routine
@@ -64,10 +60,12 @@ def times_transposed(
     out: View, left: View, keys: View, rows: Value, count: Value, width: Value, lead: Value, *, stored: torch.dtype
 ) -> None:
     """out[:rows, :count] = left[:rows, :width] @ keys[:count, :width]ᵀ. It writes on to the end of the last chunk."""
-    for start in _chunks(keys, count, width, lead):
+    for start in loop(0, count, _CHUNK):
         for top, height in _runs(rows, _HEIGHTS):
             together = _SUMS // height
             for c in loop(start, start + _CHUNK, together):
+                for n in range(together):
+                    _prefetch(keys.at(c + n).moved(lead), where(top == 0, width * stored.itemsize, 0))
                 sources = [keys.dense().part(minimum(c + n, count - 1)).pinned() for n in range(together)]
                 sums = dot_products(left.at(top), sources, height, width, None, out.dtype, stored, False)
                 for r in range(height):
@@ -84,6 +82,8 @@ def add_times(
     def add(start: Value, top: Value, height: int, places: list[Value], inside: Value | None) -> None:
         sums = [[Var(out[top + r, d]) for d in places] for r in range(height)]
         for key in loop(start, minimum(start + _CHUNK, count)):
+            for d in places:
+                values.at(key, d).moved(lead).prefetch()
             vectors = [decode(values.at(key, d).read(lanes, inside), stored, out.dtype) for d in places]
             for r, totals in enumerate(sums):
                 weight = left.broadcast(top + r, key)
@@ -94,7 +94,7 @@ def add_times(
                 out[top + r, d] = total.value
 
     whole = width & -lanes
-    for start in _chunks(values, count, width, lead):
+    for start in loop(0, count, _CHUNK):
         for top, height in _runs(rows, _HEIGHTS):
             for first, vectors in _runs(width // lanes, (min(_SUMS // height, 4), 1)):
                 add(start, top, height, [(first + n) * lanes for n in range(vectors)], None)
