@@ -81,7 +81,7 @@ def dot_products(
     sources: list[View],
     height: int,
     depth: Value,
-    lead: Value | None,
+    lead: Value,
     dtype: torch.dtype,
     stored: torch.dtype,
     paired: bool,
@@ -93,8 +93,7 @@ def dot_products(
     def add_products(p: Value, count: Index | None = None) -> None:
         factors = [left.at(r, p).read(step, count if paired else None) for r in range(height)]
         for n, source in enumerate(sources):
-            if lead is not None:
-                source.moved(lead).prefetch(p)
+            source.moved(lead).prefetch(p)
             raw = source.at(p).read(step, count)
             vector = raw if paired else decode(raw, stored, dtype)
             for totals, factor in zip(sums, factors, strict=True):

@@ -13,13 +13,12 @@ import torch
 
 from anystride.attention.space import QUERIES, Space, with_heads_as_queries
 from anystride.core.layouts import Layout
-from anystride.jit import Routine, Value, Var, View, compiler, loop, minimum, where
+from anystride.jit import Routine, Value, Var, View, compiler, loop, minimum
 from anystride.jit.conversion import decode, raw_type
 from anystride.jit.gemv import dot_products
 from anystride.jit.routine import ArgumentType, ViewType
 from anystride.jit.target import Target
 from anystride.jit.values import join
-from anystride.jit.views import CACHE_LINE
 
 MOST_ROWS = 8
 _HEIGHTS, _SUMS = (4, 2, 1), 8  # rows that are taken together, and the sums that they keep in registers
@@ -50,11 +49,6 @@ def _runs(length: Value, steps: Sequence[int]) -> Iterator[tuple[Value, int]]:
         done = stop
 
 
-def _prefetch(row: View, size: Value) -> None:
-    for byte in loop(0, where(size > 0, size + CACHE_LINE - 1, 0), CACHE_LINE):  # A row may start anywhere in a line.
-        row.moved(minimum(byte, size - 1)).prefetch()
-
-
 @Routine
 def times_transposed(
     out: View, left: View, keys: View, rows: Value, count: Value, width: Value, lead: Value, *, stored: torch.dtype
@@ -64,10 +58,8 @@ def times_transposed(
         for top, height in _runs(rows, _HEIGHTS):
             together = _SUMS // height
             for c in loop(start, start + _CHUNK, together):
-                for n in range(together):
-                    _prefetch(keys.at(c + n).moved(lead), where(top == 0, width * stored.itemsize, 0))
                 sources = [keys.dense().part(minimum(c + n, count - 1)).pinned() for n in range(together)]
-                sums = dot_products(left.at(top), sources, height, width, None, out.dtype, stored, False)
+                sums = dot_products(left.at(top), sources, height, width, lead, out.dtype, stored, False)
                 for r in range(height):
                     out.at(top + r, c).write(join(sums[r * together : (r + 1) * together]))
 
