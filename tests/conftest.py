@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 
+import numpy
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -56,6 +57,23 @@ def _private_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("ANYSTRIDE_CACHE_DIR", str(base / "kernels"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _products_round_alike_everywhere():
+    """Triton's interpreter multiplies with NumPy's BLAS. On some processors its rounding depends on an element's place
+    in the tile, which a GPU's does not. Products that are formed in float64 round to the same float32 in every place.
+    """
+    matmul = numpy.matmul
+
+    def widened(*operands, dtype=None, **options):
+        if dtype != numpy.float32:
+            return matmul(*operands, dtype=dtype, **options)
+        return matmul(*operands, dtype=numpy.float64, **options).astype(dtype)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(numpy, "matmul", widened)
+        yield
 
 
 @pytest.fixture(autouse=True)

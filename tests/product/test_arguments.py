@@ -147,10 +147,8 @@ def test_jit_trace_does_not_freeze_a_setting_that_is_computed_from_sizes(options
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("width", [24, 300])
-def test_attention_that_is_saturated_sends_nothing_to_its_queries_and_keys(backend, width, monkeypatch):
+def test_attention_that_is_saturated_sends_nothing_to_its_queries_and_keys(backend, width):
     skip_unless_it_runs(backend)
-    # Triton's interpreter multiplies with NumPy, whose rounding depends on an element's place. A GPU's does not.
-    monkeypatch.setattr(numpy, "matmul", lambda a, b, dtype: (a.astype("f8") @ b.astype("f8")).astype(dtype))
     query, key, value = (torch.randn(2, length, width, requires_grad=True) for length in (33, 70, 70))
     attention(query, key, value, scale=1e8, backend=backend).sin().sum().backward()
     assert not query.grad.any() and not key.grad.any() and value.grad.any()

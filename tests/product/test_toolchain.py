@@ -100,11 +100,15 @@ def test_export(name):
 def test_autocast(name):
     case = OPERATORS[name]
     operands = case.operands(dtype=torch.float32)
+    leaves, result = [x for x in operands if x.requires_grad], case.function(*operands)
+    grad_output = torch.randn(result.shape).bfloat16()  # the same for both, whatever rounding does to the result
+    expected = result, *torch.autograd.grad(result, leaves, grad_output.to(result.dtype))
     with torch.autocast("cpu", torch.bfloat16), anystride.trace() as launches:
-        found = differentiated(case.function, operands)
+        result = case.function(*operands)
+        found = result, *torch.autograd.grad(result, leaves, grad_output.to(result.dtype))
     unchanged = name.startswith("lazy") or name in ("softmax", "to_padded_tensor")
     assert found[0].dtype == (torch.float32 if unchanged else torch.bfloat16) and not any(x.copied for x in launches)
-    for ours, exact in zip(found, differentiated(case.function, operands), strict=True):
+    for ours, exact in zip(found, expected, strict=True):
         assert (ours - exact).norm() < 0.05 * exact.norm()
 
 
