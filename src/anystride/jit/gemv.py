@@ -24,7 +24,7 @@ from anystride.jit.tiles import fill
 from anystride.jit.values import Index, Value, add_pair_products, constant, join, lift, maximum, minimum, where
 from anystride.jit.views import CACHE_LINE, View
 
-_HEIGHTS = 4, 2, 1
+_HEIGHTS = 4, 3, 2, 1
 _AHEAD_BYTES = 4096  # by which prefetching leads, at least
 _VECTORS = 2  # of each row of `right` that `_along_rows` holds at once
 
@@ -55,24 +55,31 @@ def _along_k(
     stored: torch.dtype,
     paired: bool,
 ) -> None:
-    """For a matrix that is dense along K, which then lies across the lanes."""
-    width, lines = Microkernel.of(current().target).gemv_lines // 2, right.T.dense()
-    ahead = (lift(_AHEAD_BYTES) // maximum(depth * lines.dtype.itemsize * width, 1) + 1) * width
+    """For a matrix that is dense along K, which then lies across the lanes.
+
+    A few of its columns pass all the rows. Each pass fetches its share of the next ones, so memory is never idle.
+    """
+    width, lines = Microkernel.of(current().target).gemv_columns, right.T.dense()
+    length = depth * lines.dtype.itemsize
+    lead = (lift(_AHEAD_BYTES) // maximum(length * width, 1) + 1) * width * lines.strides[0]
     factors = _rounded(left, rows, depth) if paired else left
+    per_row = (left.lanes * lines.dtype.itemsize + rows - 1) // maximum(rows, 1)  # bytes to fetch in each round
+    share = length // maximum(rows, 1)
     for column in loop(0, columns, width):
         sources = [lines.part(minimum(column + n, columns - 1)) for n in range(width)]  # The last may be repeated.
-        top, inside = lift(0), columns - column
+        top = lift(0)
         for height in _HEIGHTS:
             bottom = rows - (rows - top) % height
             for row in loop(top, bottom, height):
-                sums = dot_products(
-                    factors.at(row), sources, height, depth, ahead * lines.strides[0], out.dtype, stored, paired
-                )
+                fetch = lead + row * share, height * per_row
+                sums = dot_products(factors.at(row), sources, height, depth, *fetch, out.dtype, stored, paired)
                 for r in range(height):
-                    place = out.at(row + r, column)
-                    place.write(
-                        join(sums[r * width : (r + 1) * width]) + place.read(width, where(add, inside, 0)), inside
-                    )
+                    places = [out.at(row + r, minimum(column + n, columns - 1)) for n in range(width)]
+                    totals = [
+                        x + where(add, place.get(0, 0), 0) for x, place in zip(sums[r * width :], places, strict=False)
+                    ]
+                    for place, total in zip(places, totals, strict=True):
+                        place.set((0, 0), total)
             top = bottom
 
 
@@ -82,22 +89,27 @@ def dot_products(
     height: int,
     depth: Value,
     lead: Value,
+    pace: Value | None,
     dtype: torch.dtype,
     stored: torch.dtype,
     paired: bool,
 ) -> list[Value]:
-    """Of each row with each source, whose memory is fetched so many bytes ahead."""
+    """Of each row with each source. Its memory is fetched from `lead` bytes on, `pace` more in each round."""
     step, lanes = left.lanes, current().target.lanes(dtype)
     sums = [[Var(constant(0, dtype, lanes)) for _ in sources] for _ in range(height)]
 
+    ahead = Var(lead)
+
     def add_products(p: Value, count: Index | None = None) -> None:
-        factors = [left.at(r, p).read(step, count if paired else None) for r in range(height)]
-        for n, source in enumerate(sources):
-            source.moved(lead).prefetch(p)
-            raw = source.at(p).read(step, count)
-            vector = raw if paired else decode(raw, stored, dtype)
-            for totals, factor in zip(sums, factors, strict=True):
-                totals[n].value = _add_product(totals[n].value, factor, vector, paired)
+        for source in sources:
+            source.moved(ahead.value).prefetch()
+        ahead.value += step * stored.itemsize if pace is None else pace
+        raw = [source.at(p).read(step, count) for source in sources]
+        vectors = raw if paired else [decode(x, stored, dtype) for x in raw]
+        for r, totals in enumerate(sums):
+            factor = left.at(r, p).read(step, count if paired else None)
+            for total, vector in zip(totals, vectors, strict=True):
+                total.value = _add_product(total.value, factor, vector, paired)
 
     whole = depth & -step
     for p in loop(0, whole, step):

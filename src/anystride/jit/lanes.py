@@ -18,8 +18,9 @@ def sum_lanes(vector: Value) -> Value:
 
 
 def fold_each(combine: Callable[[Value, Value], Value], vectors: Sequence[Value]) -> list[Value]:
-    """`fold` of a power of two of vectors, in a few instructions for each. Neighbouring lanes are combined first."""
-    lanes, partial = vectors[0].lanes, list(vectors)
+    """`fold` of several vectors, in a few instructions for each. Neighbouring lanes are combined first."""
+    lanes, count = vectors[0].lanes, len(vectors)
+    partial = [*vectors, *[vectors[-1]] * ((1 << (count - 1).bit_length()) - count)]
     piece = min(16 // vectors[0].dtype.itemsize, lanes)
     for done in range(lanes.bit_length() - 1):
         # Lanes are combined within 128 bits first, where a shuffle is one quick instruction, and then whole pieces are.
@@ -28,7 +29,7 @@ def fold_each(combine: Callable[[Value, Value], Value], vectors: Sequence[Value]
         even = [run + start + lane for run in runs for start in range(0, span, 2 * unit) for lane in range(unit)]
         pairs = zip(partial[::2], partial[1::2] or partial, strict=True)
         partial = [combine(shuffle(a, b, even), shuffle(a, b, [n + unit for n in even])) for a, b in pairs]
-    return [partial[n // lanes][n % lanes] for n in range(len(vectors))]
+    return [partial[n // lanes][n % lanes] for n in range(count)]
 
 
 def sum_each(vectors: Sequence[Value]) -> list[Value]:

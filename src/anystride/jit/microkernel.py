@@ -34,7 +34,11 @@ class Microkernel:
     block_tiles: Mapping[int, tuple[int, ...]]
     """The same where the right factor streams from the second-level cache, so that a taller tile loads less."""
     gemv_lines: int
-    """Rows of the right factor that a product with very few rows holds at once, or twice the columns."""
+    """Rows of the right factor that a product with very few rows holds at once."""
+    gemv_columns: int
+    """Or columns, if it is dense along K."""
+    gemv_vectors: float
+    """The rows up to which such a product is quicker that way, counted in a vector's lanes."""
     depth: int
     """Packed words along K in a block."""
     masks: bool = False
@@ -50,12 +54,16 @@ _BY_REGISTERS = {
         {TILE_ROWS: (2, 1), 4: (3, 2, 1), 2: (4, 1), 1: (8, 2, 1)},
         {6: (2, 1), 4: (3, 2, 1), 2: (4, 1)},
         gemv_lines=4,
+        gemv_columns=3,
+        gemv_vectors=2.5,
         depth=256,
     ),
     32: Microkernel(
         {TILE_ROWS: (4, 3, 2, 1), 4: (4, 2, 1), 2: (4, 1), 1: (8, 4, 1)},
         {8: (3, 2, 1), 6: (4, 2, 1), 4: (4, 2, 1), 2: (4, 1)},
         gemv_lines=8,
+        gemv_columns=4,
+        gemv_vectors=1,
         depth=512,
     ),
 }

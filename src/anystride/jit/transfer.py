@@ -250,7 +250,10 @@ def _store_vectors(codec: _Codec, block: _Block, add: Value) -> None:
                         for c in loop(0, whole, codec.lanes):
                             target.dense().at(r, c).stream(encode(tile[r, c], codec.stored))
                 with case():
-                    for c in loop(0, whole, codec.lanes):
+                    doubled = where(add, 0, block.columns & -2 * codec.lanes)  # Half types then fill a register.
+                    for c in loop(0, doubled, 2 * codec.lanes):
+                        target.dense().at(r, c).write(encode(tile.at(r, c).read(2 * codec.lanes), codec.stored))
+                    for c in loop(doubled, whole, codec.lanes):
                         codec.write(target.dense().at(r, c), tile[r, c], add)
             with when(whole < block.columns):
                 codec.write(target.at(r, whole), tile[r, whole], add, block.columns - whole)

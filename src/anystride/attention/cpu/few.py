@@ -59,7 +59,7 @@ def times_transposed(
             together = _SUMS // height
             for c in loop(start, start + _CHUNK, together):
                 sources = [keys.dense().part(minimum(c + n, count - 1)).pinned() for n in range(together)]
-                sums = dot_products(left.at(top), sources, height, width, lead, out.dtype, stored, False)
+                sums = dot_products(left.at(top), sources, height, width, lead, None, out.dtype, stored, False)
                 for r in range(height):
                     out.at(top + r, c).write(join(sums[r * together : (r + 1) * together]))
 

@@ -24,12 +24,12 @@ from anystride.jit.parameters import Paired
 from anystride.jit.target import selected
 
 _GEMV_DEPTHS = {True: 4096, False: 256}  # of a block, by whether the matrix is dense along K
-_GEMV_RUN, _GEMV_SUMS = 16384, 128 << 10  # the most bytes of a matrix's row that a tile reads, and of the tile's sums
+_LONGEST_ROW, _GEMV_SUMS = 16384, 128 << 10  # the most bytes of a matrix's row in a tile, and of a thin tile's sums
 _FEW_ROWS, _FEW_ELEMENTS = 16, 1 << 16  # of a thin factor, and of a matrix that the caches hold
 _LATENCY = 10  # of a register tile's round, in multiply-adds: its sums wait for each other, or its loads do
 LONGEST_UNSPLIT, _LONGEST, _TILE_RESULTS = 1 << 14, 1 << 22, 4096
 _BLOCKS_PER_CARRY = 8  # Each may add to its sums many times.
-_FEWEST_WORDS, _MOST_WORDS, _DEPTH_MULTIPLE = 96, 1024, 32  # along K, of a block
+_MOST_WORDS, _DEPTH_MULTIPLE = 1024, 32  # along K, of a block
 _MANY_TILES = 8  # for each thread, from which an odd one out does not matter
 _TALL = 3  # times its width, from which a tile is better cut across
 _SUMS_BYTES = 1 << 20
@@ -134,14 +134,17 @@ def can_pair(factors: Sequence[Buffer], dtype: torch.dtype, rounds: bool) -> boo
 
 
 def choose_route(problem: Matrices, dtype: torch.dtype, paired: bool) -> tuple[Matrices, Route]:
-    if sym_min(problem.rows.size, problem.columns.size) <= _FEW_ROWS:
+    most = max(int(Microkernel.of(selected()).gemv_vectors * selected().lanes(dtype)) // (1 + paired), 4)
+    if sym_min(problem.rows.size, problem.columns.size) <= max(most, _FEW_ROWS):
         thin, lanes = problem.T if problem.columns.size < problem.rows.size else problem, selected().lanes(dtype)
         rows, columns, depth = thin.rows.size, thin.columns.size, thin.depth.size
         if thin.along_k:  # Each sum ends across the lanes, which a short one does not repay.
-            fits = rows <= max(lanes // (1 + paired), 4) and depth >= lanes * (1 + rows)
+            fits = rows <= most and depth >= lanes * (1 + rows)
+            if fits and thin.tensors[SECOND].dtype == dtype:  # Rows that just fill GEMM's tile are as quick there.
+                fits = rows != block_tile(selected(), dtype)[1]
         else:
             dense = thin.columns.strides[SECOND] == 1 and columns >= 4 * lanes * sym_min(rows, 4)
-            fits = dense and (rows <= 4 or columns * depth > _FEW_ELEMENTS)
+            fits = dense and (rows <= 4 or (rows <= _FEW_ROWS and columns * depth > _FEW_ELEMENTS))
         if fits and not thin.tensors[SECOND].negated:
             return thin, Route.GEMV
     route = Route.PAIRED if paired else Route.PLAIN
@@ -176,16 +179,17 @@ def _blocks(problem: Matrices, route: Route, dtype: torch.dtype) -> tuple[int, i
     target, depth, itemsize, per_word = selected(), problem.depth.size, dtype.itemsize, 1 + (route is Route.PAIRED)
     if route is Route.GEMV:
         for_sums = _GEMV_SUMS // (problem.rows.size * itemsize)
-        most_columns = sym_min(_GEMV_RUN // problem.tensors[SECOND].dtype.itemsize, for_sums)
-        return sym_min(depth, _GEMV_DEPTHS[problem.along_k]), most_columns
+        most_columns = sym_min(_LONGEST_ROW // problem.tensors[SECOND].dtype.itemsize, for_sums)
+        for_left = block_bytes(target) // (problem.rows.size * itemsize * _DEPTH_MULTIPLE) * _DEPTH_MULTIPLE
+        return sym_min(depth, _GEMV_DEPTHS[problem.along_k], for_left), most_columns
     # With few columns a block may be deeper, so that rows of the left factor are read from end to end.
     deeper = sym_min(_MOST_WORDS, block_bytes(target) // (problem.columns.size * itemsize))
     # The left factor is packed again for each block of columns, so if it is packed at all, they are shallow and wide.
     least = Microkernel.of(target).depth if _left_in_place(problem, route, dtype) else DEPTH
     blocks = ceil_div(depth, sym_max(least, deeper) * per_word)
     block_depth, panel = piece_size(depth, blocks, _DEPTH_MULTIPLE), block_tile(target, dtype)[1]
-    column_bytes = sym_max(ceil_div(block_depth, per_word), _FEWEST_WORDS) * itemsize
-    return block_depth, sym_max(block_bytes(target) // column_bytes // panel, 1) * panel
+    row_bytes = sym_min(block_bytes(target) // ceil_div(block_depth, per_word), _LONGEST_ROW)
+    return block_depth, sym_max(row_bytes // (itemsize * panel), 1) * panel
 
 
 def choose_tiling(problem: Matrices, route: Route, dtype: torch.dtype, most_threads: int) -> Tiling:
@@ -202,7 +206,7 @@ def choose_tiling(problem: Matrices, route: Route, dtype: torch.dtype, most_thre
     tiles = batch * row_tiles * column_tiles
     if tiles < _MANY_TILES * threads and tiles % threads:
         wide = width >= 2 * tile_columns and _TALL * width >= ceil_div(rows, row_tiles)
-        if wide or rows <= _FEW_ROWS:
+        if wide or route is Route.GEMV or rows <= _FEW_ROWS:
             column_tiles = _filling(column_tiles, batch * row_tiles, threads)
         else:
             row_tiles = _filling(row_tiles, batch * column_tiles, threads)
