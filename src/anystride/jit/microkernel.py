@@ -41,6 +41,8 @@ class Microkernel:
     """The rows up to which such a product is quicker that way, counted in a vector's lanes."""
     depth: int
     """Packed words along K in a block."""
+    transposing_columns: int
+    """Of a product, from which it repays packing a transposed left factor by rows."""
     masks: bool = False
     """Whether part of a vector is stored as cheaply as all of it."""
 
@@ -57,6 +59,7 @@ _BY_REGISTERS = {
         gemv_columns=3,
         gemv_vectors=2.5,
         depth=256,
+        transposing_columns=32,
     ),
     32: Microkernel(
         {TILE_ROWS: (4, 3, 2, 1), 4: (4, 2, 1), 2: (4, 1), 1: (8, 4, 1)},
@@ -65,6 +68,7 @@ _BY_REGISTERS = {
         gemv_columns=4,
         gemv_vectors=1,
         depth=512,
+        transposing_columns=128,
     ),
 }
 

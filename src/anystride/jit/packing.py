@@ -15,7 +15,6 @@ from anystride.jit.views import View
 SMALL = 32 << 10
 """Bytes that a left block may span to be as good where it lies as it would be packed, whatever its strides."""
 _FEW_ROWS = 12  # that do not repay packing the right factor
-_MANY_COLUMNS = 128  # that repay transposing the left one
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +48,8 @@ def left_block(
         stored = replace(stored, strides=(plane_stride, row_stride, lift(4)))
     else:
         in_place = block.native & ((depth_stride <= NEAR) | (depth * depth_stride <= SMALL))
-        by_rows = (depth_stride < row_stride) | (row_stride == 0) | (columns >= _MANY_COLUMNS)
+        repaid = columns >= Microkernel.of(current().target).transposing_columns
+        by_rows = (depth_stride < row_stride) | (row_stride == 0) | repaid
     view = stored.unless(~in_place, loaded(block.T, tiles.transposed, planes, depth, rows, ~in_place & ~by_rows).T)
     if not paired:
         view = view.unless(~in_place & by_rows, loaded(block, tiles.by_rows, planes, rows, depth, ~in_place & by_rows))

@@ -23,10 +23,12 @@ import torch
 from anystride.jit import compiler
 from anystride.jit.control import cases, loop, when
 from anystride.jit.conversion import decode, encode, raw_type
+from anystride.jit.function import current
 from anystride.jit.lanes import transpose
+from anystride.jit.microkernel import Microkernel
 from anystride.jit.routine import ArgumentType, Routine, ViewType
 from anystride.jit.target import Target
-from anystride.jit.values import Index, Value, first_lanes, join, lift, minimum, shuffle, where
+from anystride.jit.values import Index, Value, first_lanes, join, lift, maximum, minimum, shuffle, where
 from anystride.jit.views import CACHE_LINE, View, fence, local
 
 _AHEAD = 16  # rows or lines by which prefetching leads loading
@@ -153,6 +155,16 @@ def load(
             _load_elements(codec, block)
 
 
+def _masks() -> bool:
+    """Without this, a row's last elements are better moved in a whole vector that overlaps the one before."""
+    return Microkernel.of(current().target).masks
+
+
+def _overlapping(start: Value, length: Value, lanes: int) -> Value:
+    """A piece's start, moved back if that lets it fill a vector."""
+    return minimum(start, maximum(length - lanes, 0))
+
+
 def _load_vectors(codec: _Codec, block: _Block, cold: Value) -> None:
     whole, lead = block.columns - block.columns % codec.lanes, where(cold, _AHEAD, 0)
     for source, tile in block.matrices():
@@ -162,7 +174,13 @@ def _load_vectors(codec: _Codec, block: _Block, cold: Value) -> None:
                 tile[r, c] = codec.read(codec.along(source.at(r)).at(c))
             with when(whole < block.columns):
                 codec.along(source.at(r + lead)).prefetch(block.columns - 1)
-                tile[r, whole] = codec.read(source.at(r, whole), block.columns - whole)
+                with cases() as case:
+                    if codec.stored.itemsize < 4 and not _masks():
+                        with case(whole > 0):
+                            tile[r, whole] = 0
+                            tile[r, block.columns - codec.lanes] = codec.read(source.at(r, block.columns - codec.lanes))
+                    with case():
+                        tile[r, whole] = codec.read(source.at(r, whole), block.columns - whole)
 
 
 def _load_broadcast(codec: _Codec, block: _Block) -> None:
@@ -176,7 +194,8 @@ def _load_broadcast(codec: _Codec, block: _Block) -> None:
 def _load_squares(codec: _Codec, block: _Block, cold: Value) -> None:
     lanes, edge = codec.lanes, local(codec.dtype, codec.lanes, codec.lanes)
     for source, tile, columns in block.strips():
-        for r in loop(0, block.rows, lanes):
+        for top in loop(0, block.rows, lanes):
+            r = _overlapping(top, block.rows, lanes)
             lines, target = source.at(r).T, tile.at(r)
             with cases() as case:
                 with case((r + lanes <= block.rows) & (lanes <= columns)):
@@ -187,7 +206,9 @@ def _load_squares(codec: _Codec, block: _Block, cold: Value) -> None:
                         target[i, 0] = vector
                 with case():
                     height, width = minimum(lanes, block.rows - r), minimum(lanes, columns)
-                    for line in loop(0, width):
+                    for line in loop(0, where(height == lanes, width, 0)):
+                        edge[line, 0] = codec.read(lines.at(line))
+                    for line in loop(0, where(height == lanes, 0, width)):
                         edge[line, 0] = codec.read(lines.at(line), height)
                     for line in loop(width, lanes):
                         edge[line, 0] = 0
@@ -255,14 +276,20 @@ def _store_vectors(codec: _Codec, block: _Block, add: Value) -> None:
                         target.dense().at(r, c).write(encode(tile.at(r, c).read(2 * codec.lanes), codec.stored))
                     for c in loop(doubled, whole, codec.lanes):
                         codec.write(target.dense().at(r, c), tile[r, c], add)
-            with when(whole < block.columns):
-                codec.write(target.at(r, whole), tile[r, whole], add, block.columns - whole)
+            with when(whole < block.columns), cases() as case:
+                if not _masks():
+                    with case(~add & (whole > 0)):
+                        last = block.columns - codec.lanes
+                        target.dense().at(r, last).write(encode(tile[r, last], codec.stored))
+                with case():
+                    codec.write(target.at(r, whole), tile[r, whole], add, block.columns - whole)
 
 
 def _store_squares(codec: _Codec, block: _Block, add: Value) -> None:
     lanes, square = codec.lanes, local(codec.dtype, codec.lanes, codec.lanes)
     for target, tile, columns in block.strips():
-        for r in loop(0, block.rows, lanes):
+        for top in loop(0, block.rows, lanes):
+            r = where(add, top, _overlapping(top, block.rows, lanes))
             for j, vector in enumerate(transpose([tile[minimum(r + i, block.rows - 1), 0] for i in range(lanes)])):
                 square[j, 0] = vector
             lines, width = target.T.dense().at(0, r), minimum(lanes, columns)

@@ -31,7 +31,7 @@ LONGEST_UNSPLIT, _LONGEST, _TILE_RESULTS = 1 << 14, 1 << 22, 4096
 _BLOCKS_PER_CARRY = 8  # Each may add to its sums many times.
 _MOST_WORDS, _DEPTH_MULTIPLE = 1024, 32  # along K, of a block
 _MANY_TILES = 8  # for each thread, from which an odd one out does not matter
-_TALL = 3  # times its width, from which a tile is better cut across
+_TALL = 3  # times its width, from which a tile is better cut across, even if only the right factor is packed
 _SUMS_BYTES = 1 << 20
 _GROUP_BYTES = 96 << 10  # of small items that are loaded and stored together
 _LONG_RUN = 256  # elements
@@ -183,11 +183,14 @@ def _blocks(problem: Matrices, route: Route, dtype: torch.dtype) -> tuple[int, i
         for_left = block_bytes(target) // (problem.rows.size * itemsize * _DEPTH_MULTIPLE) * _DEPTH_MULTIPLE
         return sym_min(depth, _GEMV_DEPTHS[problem.along_k], for_left), most_columns
     # With few columns a block may be deeper, so that rows of the left factor are read from end to end.
-    deeper = sym_min(_MOST_WORDS, block_bytes(target) // (problem.columns.size * itemsize))
-    # The left factor is packed again for each block of columns, so if it is packed at all, they are shallow and wide.
-    least = Microkernel.of(target).depth if _left_in_place(problem, route, dtype) else DEPTH
+    panel = block_tile(target, dtype)[1]
+    multiples = block_bytes(target) // (ceil_div(problem.columns.size, panel) * panel * itemsize * _DEPTH_MULTIPLE)
+    least, most = Microkernel.of(target).depth, _MOST_WORDS
+    if not _left_in_place(problem, route, dtype):  # It is packed again for each block of columns, and shares the cache.
+        least, most = DEPTH, min(most, block_bytes(target) // (4 * STRIP_ROWS * itemsize))
+    deeper = sym_min(most, multiples * _DEPTH_MULTIPLE)
     blocks = ceil_div(depth, sym_max(least, deeper) * per_word)
-    block_depth, panel = piece_size(depth, blocks, _DEPTH_MULTIPLE), block_tile(target, dtype)[1]
+    block_depth = piece_size(depth, blocks, _DEPTH_MULTIPLE)
     row_bytes = sym_min(block_bytes(target) // ceil_div(block_depth, per_word), _LONGEST_ROW)
     return block_depth, sym_max(row_bytes // (itemsize * panel), 1) * panel
 
@@ -205,7 +208,8 @@ def choose_tiling(problem: Matrices, route: Route, dtype: torch.dtype, most_thre
     # Threads finish together if the tiles divide evenly among them. Cutting rows repeats the right factor's packing.
     tiles = batch * row_tiles * column_tiles
     if tiles < _MANY_TILES * threads and tiles % threads:
-        wide = width >= 2 * tile_columns and _TALL * width >= ceil_div(rows, row_tiles)
+        tall = _TALL if _left_in_place(problem, route, dtype) else 1
+        wide = width >= 2 * tile_columns and tall * width >= ceil_div(rows, row_tiles)
         if wide or route is Route.GEMV or rows <= _FEW_ROWS:
             column_tiles = _filling(column_tiles, batch * row_tiles, threads)
         else:
