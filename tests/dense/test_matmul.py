@@ -41,6 +41,19 @@ def test_every_route_on_every_target(target, dtype):
         matmul().verify(factors(*sizes, dtype, transposed), measure=False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_count_of_few_rows(target, dtype):
+    """Against columns that fill no whole group, and two blocks of K."""
+    weight = randn(47, 4301, dtype=dtype)
+    for rows in range(1, 23):
+        x = randn(rows, 4301, dtype=dtype)
+        with anystride.trace() as launches:
+            found = anystride.matmul(x, weight.T)
+        expected = (x.double() @ weight.double().T).to(dtype)
+        torch.testing.assert_close(found, expected, rtol=torch.finfo(dtype).eps, atol=1e-3)
+        assert [launch.backend for launch in launches] == ["cpu"]
+
+
 @pytest.mark.parametrize("dtype", FLOATING)
 def test_random_sizes_and_threads(dtype):
     draw = random.Random(0)
