@@ -21,7 +21,7 @@ from anystride.jit.pairs import paired_words
 from anystride.jit.routine import ArgumentType, Routine, ViewType
 from anystride.jit.target import Target
 from anystride.jit.tiles import fill
-from anystride.jit.values import Index, Value, add_pair_products, constant, join, lift, maximum, minimum, where
+from anystride.jit.values import Index, Value, add_pair_products, constant, lift, maximum, minimum, where
 from anystride.jit.views import CACHE_LINE, View
 
 _HEIGHTS = 4, 3, 2, 1
