@@ -15,6 +15,7 @@ from anystride.jit.values import (
     Number,
     Value,
     add_pair_products,
+    clamp,
     constant,
     lift,
     maximum,
@@ -26,6 +27,7 @@ from anystride.jit.views import CACHE_LINE, View
 
 DEPTH = 256
 """Terms that are summed in registers before they are added to `out`. A longer chain would lose digits."""
+_BURST = 4  # lines that `gemm` asks for at once
 _SEGMENT = 32  # rounds between two bursts of prefetches
 
 
@@ -112,15 +114,21 @@ def _gemm(
     out: View, left: View, right: View, rows: Value, columns: Value, depth: Value, add: Value, *lines: Any
 ) -> None:
     shapes, vectors = Microkernel.of(current().target).tiles, (columns + out.lanes - 1) // out.lanes
-    prefetcher = Prefetcher(Lines(*lines), rows // TILE_ROWS * maximum(vectors // shapes[TILE_ROWS][0], 1))
+    upcoming, tiles = Lines(*lines), rows // TILE_ROWS * maximum(vectors // shapes[TILE_ROWS][0], 1)
+    # A core can wait for only a few lines at once, so a tile's share is asked for in several bursts.
+    bursts = clamp(lift(upcoming.runs) * upcoming.length // maximum(tiles * _BURST, 1), 1, maximum(depth >> 3, 1))
+    segment, prefetcher = (depth + 2 * bursts - 1) // (2 * bursts) * 2, Prefetcher(upcoming, tiles * bursts)
     for height, top, bottom in _row_runs(rows, list(shapes)):
         for width, first, last in _column_runs(vectors, shapes[height]):
             for column in loop(first * out.lanes, last * out.lanes, width * out.lanes):
                 for row in loop(top, bottom, height):
-                    if height == TILE_ROWS:
-                        prefetcher.advance()
                     tile = _RegisterTile(left.at(row), right.at(0, column), height, width, rows - row)
-                    tile.add_products(depth)
+                    if height == TILE_ROWS:
+                        for done in loop(0, depth, segment):
+                            prefetcher.advance()
+                            tile.add_products(minimum(depth - done, segment))
+                    else:
+                        tile.add_products(depth)
                     tile.store(out.at(row, column), add)
 
 
