@@ -32,7 +32,7 @@ from anystride.jit.prefetch import Lines
 from anystride.jit.routine import Routine
 from anystride.jit.scratch import Scratch
 from anystride.jit.summation import carry
-from anystride.jit.tiles import fill, rescale
+from anystride.jit.tiles import fill, rescale, vectors_of
 from anystride.jit.values import (
     Index,
     Number,
@@ -101,6 +101,7 @@ __all__ = [
     "sum_lanes",
     "tanh",
     "unravel",
+    "vectors_of",
     "when",
     "where",
 ]

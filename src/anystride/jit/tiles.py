@@ -1,9 +1,21 @@
 """Elementwise routines on tiles in scratch, whose rows are padded to whole vectors."""
 
+from collections.abc import Iterator
+
 from anystride.jit.control import loop
 from anystride.jit.routine import Routine
 from anystride.jit.values import Index, Value
 from anystride.jit.views import View
+
+
+def vectors_of(columns: Value, lanes: int, together: int = 4) -> Iterator[tuple[Value, int]]:
+    """Loop over a row, giving each step's start and lanes: several vectors at a time, and then the rest one by one.
+
+    That hides the cost of the loop where its body is short, and the latency where its body is one long chain.
+    """
+    whole = columns & -(together * lanes)
+    yield from ((c, together * lanes) for c in loop(0, whole, together * lanes))
+    yield from ((c, lanes) for c in loop(whole, columns, lanes))
 
 
 @Routine

@@ -25,6 +25,7 @@ from anystride.jit import (
     Var,
     View,
     any_lane,
+    cases,
     clamp,
     constant,
     first_lanes,
@@ -35,6 +36,7 @@ from anystride.jit import (
     minimum,
     repeat,
     rescale,
+    vectors_of,
     when,
     where,
 )
@@ -75,6 +77,15 @@ class Bias:
     def apply(self, scores: View, tile: ScoreTile, member: Value) -> None:
         with when(self.operand.present):
             _add_bias(scores, self._numbers(tile).part(member), tile.height, tile.width, self._hiding, self._weight)
+
+    def apply_after(self, bias: "Bias", scores: View, tile: ScoreTile, member: Value) -> None:
+        """Both, and in one pass if both are added."""
+        with cases() as case:
+            with case(bias.operand.present & self.operand.present & (self._rule != Rule.BOOLEAN)):
+                _add_both(scores, *[x._numbers(tile).part(member) for x in (bias, self)], tile.height, tile.width)
+            with case():
+                bias.apply(scores, tile, member)
+                self.apply(scores, tile, member)
 
     def _in_place(self, tile: ScoreTile) -> Value:
         return (self._rule == Rule.ADDITIVE) & self.operand.needs_no_loading(self._tiles.dtype, tile.width)
@@ -161,8 +172,7 @@ class Scores:
         marked = self.mods.place.get(Place.WHOLE) == 0
         marks = self.tile.unless(marked, self._marks.at(self._marks_top.value, self._marks_inset.value))
         self.run(self._routines.change_scores, [products, self.tile, slopes or self.tile, marks], tile, member)
-        for bias_like in (self.bias, self.mask):
-            bias_like.apply(self.tile, tile, member)
+        self.mask.apply_after(self.bias, self.tile, tile, member)
         with when(marked):
             zero = constant(0, marks.dtype)
             _add_bias(self.tile, marks, tile.height, tile.width, zero, zero)
@@ -210,8 +220,17 @@ def _make_additive(
 def _add_bias(scores: View, bias_like: View, rows: Value, columns: Value, hiding: Value, weight: Value) -> None:
     """Where the term equals `hiding` the score is hidden, whatever it was: just as if the tile had been skipped."""
     for r in loop(0, rows):
-        for c in loop(0, columns, scores.lanes):
-            scores[r, c] = where(bias_like[r, c] == hiding, -math.inf, scores[r, c] + bias_like[r, c] * weight)
+        for c, lanes in vectors_of(columns, scores.lanes):
+            score, term = (x.at(r, c).read(lanes) for x in (scores, bias_like))
+            scores.at(r, c).write(where(term == hiding, -math.inf, score + term * weight))
+
+
+@Routine
+def _add_both(scores: View, first: View, second: View, rows: Value, columns: Value) -> None:
+    for r in loop(0, rows):
+        for c, lanes in vectors_of(columns, scores.lanes):
+            score, a, b = (x.at(r, c).read(lanes) for x in (scores, first, second))
+            scores.at(r, c).write(where((a == -math.inf) | (b == -math.inf), -math.inf, score + a + b))
 
 
 @Routine

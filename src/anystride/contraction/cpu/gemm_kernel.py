@@ -28,6 +28,7 @@ from anystride.jit import (
     lift,
     loop,
     minimum,
+    vectors_of,
     when,
     where,
 )
@@ -39,8 +40,6 @@ from anystride.jit.parameters import Following
 from anystride.jit.routine import ArgumentType, ViewType, call_at
 from anystride.jit.streams import Streams
 from anystride.jit.target import Target
-
-_SIDE_BY_SIDE = 4
 
 
 class Route(enum.Enum):
@@ -200,16 +199,12 @@ def _finish(
 
 @Routine
 def _apply(sums: View, extras: View, rows: Value, columns: Value, *scalars: Value, text: str, inputs: int) -> None:
-    """A function is one long chain of dependent instructions, so several vectors go through it side by side."""
-    wide = _SIDE_BY_SIDE * sums.lanes
-    whole = columns & -wide
     for r in loop(0, rows):
         places = [sums.part(r), *[extras.part(n).part(r) for n in range(max(inputs, len(from_text(text)) - 1))]]
-        for start, stop, lanes in ((lift(0), whole, wide), (whole, columns, sums.lanes)):
-            for c in loop(start, stop, lanes):
-                leaves = [x.at(c).read(lanes) for x in places[: 1 + inputs]] + [x.splat(lanes) for x in scalars]
-                for place, value in zip(places, [evaluate(root, leaves) for root in from_text(text)], strict=False):
-                    place.at(c).write(value)
+        for c, lanes in vectors_of(columns, sums.lanes):
+            leaves = [x.at(c).read(lanes) for x in places[: 1 + inputs]] + [x.splat(lanes) for x in scalars]
+            for place, value in zip(places, [evaluate(root, leaves) for root in from_text(text)], strict=False):
+                place.at(c).write(value)
 
 
 @functools.cache
