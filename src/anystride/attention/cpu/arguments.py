@@ -22,6 +22,7 @@ from anystride.jit import (
     when,
     where,
 )
+from anystride.jit.parameters import Following
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +87,15 @@ class Few:
 
 
 @dataclass(frozen=True, eq=False)
+class Upcoming:
+    """The next program's operands."""
+
+    query: Following
+    key: Following
+    value: Following
+
+
+@dataclass(frozen=True, eq=False)
 class Scoring:
     """The arguments of both kernels."""
 
@@ -96,6 +106,7 @@ class Scoring:
     bias: MaybeInput
     seed: MaybeDirect
     sequence: MaybeDirect
+    upcoming: Upcoming
     paging: Paging
     few: Few
     mods: ModArguments

@@ -32,6 +32,7 @@ from anystride.jit import (
     where,
 )
 from anystride.jit.routine import call_at
+from anystride.jit.streams import Streams
 
 SHIFT, DELTA = ROW_MAX, ROW_SUM  # what backward keeps in the places of a row's statistics
 _SPARE = 2
@@ -239,7 +240,8 @@ class _Backward:
             d_scores, grad_output, self._values, self._few.times_values, tile, member, upcoming
         )
         self._dropout.apply(d_scores, tile, member)
-        _through_softmax(weights, d_scores, self._row_numbers.part(member).at(0, tile.top), height, count)
+        row_numbers = self._row_numbers.part(member).at(0, tile.top)
+        _through_softmax(weights, d_scores, row_numbers, height, count, self.scores.streams.table)
 
         with when(self._d_value.wanted):
             self._dropout.apply(weights, tile, member)
@@ -297,9 +299,10 @@ def _prepare_rows(grad_output: View, numbers: View, rows: Value, width: Value) -
 
 
 @Routine
-def _through_softmax(scores: View, gradient: View, numbers: View, rows: Value, columns: Value) -> None:
+def _through_softmax(scores: View, gradient: View, numbers: View, rows: Value, columns: Value, streams: View) -> None:
     """Turn scores into unnormalised weights, and the gradient of the weights into that of the scores."""
     for r in loop(0, rows):
+        Streams(streams).advance()
         shift, delta = numbers.broadcast(SHIFT, r), numbers.broadcast(DELTA, r)
         for c in loop(0, columns, scores.lanes):
             scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)

@@ -34,6 +34,7 @@ from anystride.jit import (
     where,
 )
 from anystride.jit.lanes import fold_each
+from anystride.jit.streams import Streams
 from anystride.jit.summation import RUN, carries
 from anystride.jit.values import join
 
@@ -82,7 +83,8 @@ def attend_forward(scoring: Scoring, tiles: Tiles, sinks: MaybeInput, result: Ou
             for member in loop(0, where(visible, members, 0)):
                 rows = output.part(member).at(tile.top)
                 scores.compute(tile, member)
-                _exponentiate(scores.tile, numbers.part(member).at(0, tile.top), rows, tile.height, tile.width, width)
+                row_numbers = numbers.part(member).at(0, tile.top)
+                _exponentiate(scores.tile, row_numbers, rows, tile.height, tile.width, width, scores.streams.table)
                 dropout.apply(scores.tile, tile, member)
                 upcoming = scores.next_lines(scores.bias.operand, tile, member)
                 scores.value.add_times(rows, scores.tile, values, scoring.few.add_values, tile, member, upcoming)
@@ -105,7 +107,9 @@ def attend_forward(scoring: Scoring, tiles: Tiles, sinks: MaybeInput, result: Ou
 
 
 @Routine
-def _exponentiate(scores: View, statistics: View, output: View, rows: Value, columns: Value, width: Value) -> None:
+def _exponentiate(
+    scores: View, statistics: View, output: View, rows: Value, columns: Value, width: Value, streams: View
+) -> None:
     """A step of the online softmax: scores = exp(scores - row_max), with earlier sums rescaled to the new row_max."""
     lanes = scores.lanes
     square, numbers = local(scores.dtype, lanes, lanes), local(scores.dtype, 2, lanes)
@@ -124,6 +128,7 @@ def _exponentiate(scores: View, statistics: View, output: View, rows: Value, col
         numbers[1, 0] = decay = exp_nonpositive(before - shift)
 
         for r in loop(0, count):
+            Streams(streams).advance()
             own, total = numbers.broadcast(0, r), Var(constant(0, scores.dtype, lanes))
             for c in loop(0, columns, lanes):
                 strip[r, c] = weights = exp_nonpositive(strip[r, c] - own)

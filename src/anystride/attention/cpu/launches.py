@@ -63,7 +63,8 @@ def launch(
     plan: Plan, sweep: Sweep, box: Box, tensors: Mapping[str, Buffer], settings: Settings, sums: Mapping[int, Buffer]
 ) -> None:
     """One kernel over one box. With a "sequence" among the tensors, the space's first axis counts that table's rows."""
-    space, dtype, grid = sweep.space, compute_type(settings.dtype), Grid()
+    space, dtype = sweep.space, compute_type(settings.dtype)
+    grid = Grid(even="sequence" not in tensors and not space.masked)
     corner, split_id = _corner(sweep, box, grid)
     partials = _partials(plan, sweep, box, dtype)
 
@@ -94,6 +95,7 @@ def launch(
         "position": _position(sweep, corner),
         "options": _options(settings, tensors),
     }
+    scoring["upcoming"] = {name: scoring[name] for name in ("query", "key", "value")}
     arguments: dict[str, Any] = {"scoring": scoring, "tiles": scratch_shapes(sweep.tiling, space)}
     if "grad_result" in tensors:
         arguments |= {

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from anystride.attention import dropout
-from anystride.attention.cpu.arguments import Extent, KeyBlock, ScoreTile, Scoring, SharedTiles
+from anystride.attention.cpu.arguments import Extent, KeyBlock, ScoreTile, Scoring, SharedTiles, Upcoming
 from anystride.attention.cpu.cache import Cache
 from anystride.attention.cpu.hoisting import Place
 from anystride.attention.cpu.modding import Modding
@@ -40,6 +40,9 @@ from anystride.jit import (
     when,
     where,
 )
+from anystride.jit.function import current
+from anystride.jit.microkernel import block_bytes
+from anystride.jit.streams import Streams
 
 Rule = enum.IntEnum("Rule", "ADDITIVE BOOLEAN PENALTY LENGTHS", start=0)
 """What a term's numbers mean. The last two are made additive as they are loaded."""
@@ -117,6 +120,18 @@ class Scores:
         self._marks, self._marks_top, self._marks_inset = tiles.visible.part(0), Var(0), Var(0)
         self.bias = Bias(x.bias, tiles.bias_tile, lift(Rule.ADDITIVE), x)
         self.mask = Bias(x.mask, tiles.mask_tile, x.options.mask_rule, x)
+        self.streams = self._fetch_upcoming(x.upcoming)
+        """For the softmax to advance, since it leaves memory idle."""
+
+    def _fetch_upcoming(self, upcoming: Upcoming) -> Streams:
+        """Short programs spend much of their time waiting for their operands. Those fit in the cache beforehand."""
+        streams, width, value_width = Streams.idle(), self.tiling.width, self.tiling.value_width
+        elements = self.members * (self.queries * width + self.keys * (width + value_width))
+        with when(upcoming.query.present & (elements * self.tile.dtype.itemsize <= block_bytes(current().target))):
+            streams.start(0, upcoming.query, self.members, self.queries, width)
+            streams.start(1, upcoming.key, self.members, self.keys, width)
+            streams.start(2, upcoming.value, self.members, self.keys, value_width)
+        return streams
 
     def pack_queries(self) -> None:
         self._query.load(self.scaled_queries, self.members, self.queries, self.tiling.width)
