@@ -286,24 +286,35 @@ def _store_vectors(codec: _Codec, block: _Block, add: Value) -> None:
 
 
 def _store_squares(codec: _Codec, block: _Block, add: Value) -> None:
-    lanes, square = codec.lanes, local(codec.dtype, codec.lanes, codec.lanes)
+    lanes = codec.lanes
+    per_line = max(lanes, CACHE_LINE // codec.stored.itemsize)
+    squares = local(codec.dtype, lanes, per_line)
+
+    def turn(tile: View, top: Value, place: Index) -> None:
+        for j, vector in enumerate(transpose([tile[minimum(top + i, block.rows - 1), 0] for i in range(lanes)])):
+            squares[j, place] = vector
+
     for target, tile, columns in block.strips():
-        for top in loop(0, block.rows, lanes):
+        lines, width = target.T.dense(), minimum(lanes, columns)
+        streamed = lift(0)
+        if codec.streams:  # A cache line is written in one go, or it would leave in pieces.
+            streamed = where(_fills_lines(target, block.rows, lines.strides[0]), block.rows, 0)
+            for r in loop(0, streamed, per_line):
+                for place in loop(0, per_line, lanes):
+                    turn(tile, r + place, place)
+                for line in loop(0, width):
+                    for start in range(0, per_line, lanes):
+                        lines.at(line, r + start).stream(encode(squares[line, start], codec.stored))
+        for top in loop(streamed, block.rows, lanes):
             r = where(add, top, _overlapping(top, block.rows, lanes))
-            for j, vector in enumerate(transpose([tile[minimum(r + i, block.rows - 1), 0] for i in range(lanes)])):
-                square[j, 0] = vector
-            lines, width = target.T.dense().at(0, r), minimum(lanes, columns)
+            turn(tile, r, 0)
             with cases() as case:
-                if codec.streams:
-                    with case(_fills_lines(target, block.rows, lines.strides[0])):
-                        for line in loop(0, width):
-                            lines.at(line).stream(encode(square[line, 0], codec.stored))
                 with case(r + lanes <= block.rows):
                     for line in loop(0, width):
-                        codec.write(lines.at(line), square[line, 0], add)
+                        codec.write(lines.at(line, r), squares[line, 0], add)
                 with case():
                     for line in loop(0, width):
-                        codec.write(lines.at(line), square[line, 0], add, block.rows - r)
+                        codec.write(lines.at(line, r), squares[line, 0], add, block.rows - r)
 
 
 def _store_elements(codec: _Codec, block: _Block, add: Value) -> None:
