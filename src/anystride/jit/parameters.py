@@ -10,6 +10,7 @@ Input, Output  a `Buffer` of up to three axes             an `Operand`, which ca
 Direct         the same                                   an `Operand` that can only be viewed
 Following      the same                                   the next program's block, to prefetch if it is `present`
 Maybe...       the same, or None                          the same, with `present` true or false
+MaybeCached    the same, or None                          an output that it prefetches, which is never streamed
 Tile           a `Scratch`, which is a shape              a `View` of memory that belongs to the thread
 Table          rows of integers                           a `View` of them
 Inputs         a list of buffers                          a function from a position to an `Operand`
@@ -174,6 +175,7 @@ _Word = enum.IntEnum("_Word", "ADDRESS SIZE MOVER ADDS NATIVE PLANE ROW COLUMN O
 class _Operand(Kind):
     access: str
     optional: bool = False
+    streams: bool = True
     words, takes, expected = _Word.OFFSET + _Coordinate.words, (Buffer,), "a Buffer"
 
     def check(self, name: str, argument: object) -> None:
@@ -193,7 +195,7 @@ class _Operand(Kind):
         elif self.access == "load":
             mover = transfer.loader(x.dtype, x.negated, dtype, target)
         elif self.access == "store":
-            mover = transfer.storer(x.dtype, dtype, target, not adds and x.nbytes >= STREAMED_BYTES)
+            mover = transfer.storer(x.dtype, dtype, target, self.streams and not adds and x.nbytes >= STREAMED_BYTES)
         strides = [stride * x.dtype.itemsize for stride in padded(x.strides, 3, 0)]
         offset = _Coordinate().write(binding, x.offset * x.dtype.itemsize)
         return x.address, x.nbytes, mover, adds, x.dtype == dtype and not x.negated, *strides, *offset
@@ -290,5 +292,6 @@ Direct: TypeAlias = Annotated[Operand, _Operand("view")]
 Following: TypeAlias = Annotated[Operand, _Following("ahead")]
 MaybeInput: TypeAlias = Annotated[Operand, _Operand("load", optional=True)]
 MaybeOutput: TypeAlias = Annotated[Operand, _Operand("store", optional=True)]
+MaybeCached: TypeAlias = Annotated[Operand, _Operand("store", optional=True, streams=False)]
 MaybeDirect: TypeAlias = Annotated[Operand, _Operand("view", optional=True)]
 Inputs: TypeAlias = Annotated[Callable[[Index], Operand], _Inputs()]

@@ -9,6 +9,7 @@ from anystride.jit import (
     Input,
     Kernel,
     Lines,
+    MaybeCached,
     MaybeInput,
     MaybeOutput,
     Operand,
@@ -57,8 +58,8 @@ class Gradients:
     query: MaybeOutput
     key: MaybeOutput
     value: MaybeOutput
-    mask: MaybeOutput
-    bias: MaybeOutput
+    mask: MaybeCached
+    bias: MaybeCached
 
 
 @Kernel

@@ -14,6 +14,7 @@ from anystride.jit import (
     Index,
     Int,
     Lines,
+    MaybeCached,
     MaybeInput,
     MaybeOutput,
     Operand,
@@ -77,7 +78,7 @@ class Projection:
 
 @dataclass(eq=False, repr=False)
 class Gradients:
-    source: MaybeOutput
+    source: MaybeCached
     norm_weight: MaybeOutput
     norm_bias: MaybeOutput
     weight: MaybeOutput
