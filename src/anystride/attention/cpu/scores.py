@@ -85,7 +85,8 @@ class Bias:
         """Both, and in one pass if both are added."""
         with cases() as case:
             with case(bias.operand.present & self.operand.present & (self._rule != Rule.BOOLEAN)):
-                _add_both(scores, *[x._numbers(tile).part(member) for x in (bias, self)], tile.height, tile.width)
+                first, second = (x._numbers(tile).part(member) for x in (bias, self))
+                _add_both(scores, first, second, tile.height, tile.width)
             with case():
                 bias.apply(scores, tile, member)
                 self.apply(scores, tile, member)
