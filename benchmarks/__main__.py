@@ -69,6 +69,7 @@ def main() -> None:
         parser.error("ANYSTRIDE_DEBUG is set, which makes kernels slow")
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory is talkative
+    torch.compiler.config.recompile_limit = 256  # or later rows' compiled peers would run eagerly
     names = [arguments.family] if arguments.family else FAMILIES if arguments.quick else [*FAMILIES, *JOBS]
     results = {name: _run(name, arguments.rows, arguments.rounds, arguments.quick) for name in names}
     arguments.output.parent.mkdir(parents=True, exist_ok=True)

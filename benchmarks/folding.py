@@ -4,6 +4,7 @@ import copy
 import os
 import pydoc
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -83,6 +84,17 @@ def _trunk(name: str, build: Callable[[], Any], masks: str, speedup: float, plai
     return _row(name, build, shapes, call, products, speedup, plain)
 
 
+def _long(tokens: int = 1024, chunk: int = 32) -> Row:
+    """Forward only. The eager code's scores fit in memory only a few rows at a time."""
+
+    def call(layer: Any, s: Tensor, z: Tensor) -> Tensor:
+        return _joined(*layer(s, z, _ones(s), _ones(z), chunk))
+
+    shapes = {"s": (1, tokens, SINGLE), "z": (1, tokens, tokens, PAIR)}
+    row = _row(f"Boltz's Pairformer layer, {tokens} tokens", _BOLTZ, shapes, call, _pair_products(tokens), 1)
+    return replace(row, costs=row.costs[:1])
+
+
 def _msa(tokens: int = 192, rows: int = 512) -> Row:
     def call(layer: Any, z: Tensor, m: Tensor) -> Tensor:
         z, m = layer(z, m, _ones(z), _ones(m))
@@ -128,5 +140,6 @@ FAMILY = Family(
         ),
         _trunk("Protenix's block", _built("protenix.model.modules.pairformer.PairformerBlock"), "z", 2.5),
         _trunk("ESMFold's block", _esmfold, "s", 2.5),
+        _long(),
     ]
 )
