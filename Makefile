@@ -5,7 +5,8 @@ QUICK := src tests/test_signatures.py tests/core tests/runtime tests/expr tests/
 	tests/product/test_arguments.py $(wildcard tests/*/test_errors.py) tests/attention/test_values.py \
 	tests/attention/test_keywords.py \
 	tests/contraction/test_networks.py tests/pair/test_triangle_update.py tests/ragged/test_padding.py \
-	tests/lazy/test_solve.py tests/compat/test_patch.py tests/folding/test_outer_product.py
+	tests/lazy/test_solve.py tests/compat/test_patch.py tests/folding/test_outer_product.py \
+	tests/scan/test_values.py::test_every_dtype
 
 .PHONY: demo lint quick test benchmark gpu
 

@@ -69,6 +69,10 @@ def test_a_learned_score_change_finds_the_distance():
     assert loss < 0.1 and 7 in distances
 
 
+def test_the_delta_rule_learns_to_recall():
+    assert runpy.run_path(str(ROOT / "examples" / "recall.py"))["main"]() > 0.9
+
+
 def test_the_lazy_examples(tmp_path):
     def main(name):
         return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]

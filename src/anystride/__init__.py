@@ -8,7 +8,7 @@ from anystride.core.process import VERSION as _VERSION
 from anystride.core.process import without_collections as _without_collections
 
 with _without_collections():
-    from anystride import compat, ragged
+    from anystride import compat, ragged, scan
     from anystride.attention.api import scaled_dot_product_attention
     from anystride.attention.flex import flex_attention
     from anystride.compat._patch import patch, unpatch
@@ -44,6 +44,7 @@ __all__ = [
     "patch",
     "ragged",
     "scaled_dot_product_attention",
+    "scan",
     "tensordot",
     "testing",
     "trace",

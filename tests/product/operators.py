@@ -36,6 +36,13 @@ def _update(x, w_in, w_out):
     return anystride.triangle_multiplicative_update(x, **weights)
 
 
+def _delta_rule(k, v, state, offsets):
+    result, final = anystride.scan.chunk_gated_delta_rule(
+        k.cos(), k, v, -v[..., 0].exp(), v[..., 1].sigmoid(), None, state, True, True, offsets
+    )
+    return result + final.mean()
+
+
 def _distances(x, y):
     return ((LazyTensor(x[:, None]) - LazyTensor(y[None])) ** 2).sum(-1)
 
@@ -88,6 +95,14 @@ OPERATORS = {
     "to_padded_tensor": Case(
         lambda x, offsets: ragged.to_padded_tensor(nested_tensor_from_jagged(x, offsets), 0.5, (3, 12, 4)), _rows
     ),
+    "scan_convolution": Case(
+        lambda x, w, b: anystride.scan.causal_conv1d_fn(x, w, b, activation="silu"), lambda n: [(2, 3, n), (3, 4), (3,)]
+    ),
+    "scan_mamba": Case(
+        lambda u, A, B: anystride.scan.selective_scan_fn(u, u / 2, -A.exp(), B, B.cos(), z=u, delta_softplus=True),
+        lambda n: [(2, 5, n), (5, 3), (2, 3, n)],
+    ),
+    "scan_delta_rule": Case(_delta_rule, lambda n: [(1, n + 2, 2, 3), (1, n + 2, 4, 5), (3, 4, 3, 5), _rows(n)[1]]),
     "lazy_sum": Case(lambda x, y, b: (-_distances(x, y) / 2.5).exp() @ b, _points),
     "lazy_logsumexp": Case(lambda x, y, b: (LazyTensor(b[None])[0] - _distances(x, y)).logsumexp(0), _points),
     "lazy_softmax": Case(lambda x, y, b: (-_distances(x, y)).sumsoftmaxweight(anystride.Vj(b), 1), _points),

@@ -105,6 +105,8 @@ def test_out_in_every_layout_and_with_every_lazy_bit(dtype, watched, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_default_device_and_type_play_no_part(name, backend):
+    if name.startswith("scan") and backend == "triton":
+        pytest.skip("the scans have no Triton kernels")
     skip_unless_it_runs(backend)
     function, operands = OPERATORS[name].function, OPERATORS[name].operands(3, torch.float32)
     with anystride.use_backend(backend):
@@ -122,7 +124,7 @@ def test_the_default_device_and_type_play_no_part(name, backend):
 @pytest.mark.parametrize("name", [name for name in OPERATORS if name not in JAGGED])  # which PyTorch cannot trace
 def test_jit_trace_records_an_operator_or_says_that_it_cannot(name):
     function, operands = OPERATORS[name].function, OPERATORS[name].operands
-    if name.startswith("lazy") or name in ("segment_matmul", "grouped_mm"):
+    if name.startswith(("lazy", "scan")) or name in ("segment_matmul", "grouped_mm"):
         with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
             torch.jit.trace(function, tuple(operands()))
         return

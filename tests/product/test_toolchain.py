@@ -106,7 +106,7 @@ def test_autocast(name):
     with torch.autocast("cpu", torch.bfloat16), anystride.trace() as launches:
         result = case.function(*operands)
         found = result, *torch.autograd.grad(result, leaves, grad_output.to(result.dtype))
-    unchanged = name.startswith("lazy") or name in ("softmax", "to_padded_tensor")
+    unchanged = name.startswith(("lazy", "scan")) or name in ("softmax", "to_padded_tensor")
     assert found[0].dtype == (torch.float32 if unchanged else torch.bfloat16) and not any(x.copied for x in launches)
     for ours, exact in zip(found, expected, strict=True):
         assert (ours - exact).norm() < 0.05 * exact.norm()

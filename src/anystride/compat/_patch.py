@@ -34,7 +34,7 @@ class Report:
 
 
 def patch(model: Module) -> Report:
-    """Make a model's linear layers, MLPs, attention and experts run on anystride, in place.
+    """Make a model's linear layers, MLPs, attention, experts and scans run on anystride, in place.
 
     >>> import anystride, torch
     >>> model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))

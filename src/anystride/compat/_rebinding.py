@@ -35,6 +35,7 @@ def rebound(function: Any, **others: Any) -> Callable[..., Any]:
     used = {name: function.__globals__.get(name) for name in names_in(function)}
     changes = {name: _STAND_INS[x] for name, x in used.items() if isinstance(x, types.ModuleType) and x in _STAND_INS}
     names = function.__globals__ | changes | others
+    del names["__name__"]  # or `torch.compile` would look them up in the original's module
     copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

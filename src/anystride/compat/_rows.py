@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import pydoc
 import types
 import typing
@@ -15,8 +16,8 @@ from anystride.core import internals
 from anystride.core.operators import evaluated_while_compiling
 
 OWN_FORWARD = "its class has its own forward"
-_forwards: list[Callable[..., Any]] = []
-"""All of ours. `torch.compile` cannot tell a `Method` from any other partial function."""
+_forwards: dict[Callable[..., Any], str] = {}
+"""All of ours, with the methods that they replace. `torch.compile` cannot tell a `Method` from another partial."""
 
 
 class Left(Exception):
@@ -83,8 +84,16 @@ class Method(functools.partial):  # type: ignore[type-arg]
     def __reduce__(self) -> Any:
         (module,) = self.args
         helpers = {_replicate: getattr(Module, internals.REPLICATE), restore: functools.partial(typing.cast, Module)}
-        stock = helpers.get(self.func, type(module).forward)
+        stock = helpers.get(self.func) or getattr(type(module), _forwards.get(self.func, "forward"))
         return ours_or(Method, functools.partial), (ours_or(self.func, stock), module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Libraries read a model's inputs from it."""
+        (module,) = self.args
+        return inspect.signature(
+            types.MethodType(getattr(type(module), _forwards.get(self.func, ""), self.func), module)
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Method":
         return Method(self.func, copy.deepcopy(self.args[0], memo))
@@ -99,7 +108,7 @@ def _replicate(module: Module) -> Module:
 def restore(module: Module) -> Module:
     """Another library may have wrapped our `forward` since, and keep it under a name of its own."""
     for name in [name for name, x in vars(module).items() if isinstance(x, Method)]:
-        if name == "forward" or name in _HELPERS:
+        if name in ("forward", *_forwards.values(), *_HELPERS):
             delattr(module, name)
         else:
             setattr(module, name, types.MethodType(type(module).forward, module))
@@ -111,19 +120,23 @@ _HELPERS = {internals.REPLICATE: _replicate, "__prepare_scriptable__": restore}
 
 
 def replacing(
-    knows: Callable[[Any], bool], forward: Callable[..., Any], what: str, check: Callable[[Any], None] | None = None
+    knows: Callable[[Any], bool],
+    forward: Callable[..., Any],
+    what: str,
+    check: Callable[[Any], None] | None = None,
+    method: str = "forward",
 ) -> Row:
-    """A row that gives a module this `forward`. `check` may raise `Left`."""
+    """A row that gives a module this `forward`, or this other method. `check` may raise `Left`."""
 
     def apply(module: Module) -> str:
-        if not isinstance(vars(module).get("forward", Method(forward)), Method):
-            raise Left("its forward has been replaced")
+        if not isinstance(vars(module).get(method, Method(forward)), Method):
+            raise Left(f"its {method} has been replaced")
         if check:
             check(module)
-        vars(module).update({name: Method(x, module) for name, x in {"forward": forward, **_HELPERS}.items()})
+        vars(module).update({name: Method(x, module) for name, x in {method: forward, **_HELPERS}.items()})
         return what
 
-    _forwards.append(forward)
+    _forwards[forward] = method
     return Row(knows, apply)
 
 

@@ -78,7 +78,7 @@ def choose(name: str | None, device: torch.device) -> str:
         reason = obstacle(tuned, device_type, device.index)
         if reason is None and (tuned != "reference" or device_type == "meta"):
             return tuned
-        _warn_of_reference(device_type, reason or "it has no kernels for that device")
+        warn_of_reference(device_type, reason or "it has no kernels for that device")
         return "reference"
     _check_name(name)
     if (reason := obstacle(name, device_type, device.index)) is not None:
@@ -139,6 +139,6 @@ def _check_name(name: object) -> None:
 
 
 @evaluated_while_compiling
-def _warn_of_reference(device_type: str, reason: str) -> None:
+def warn_of_reference(device_type: str, reason: str) -> None:
     slow = "its slow 'reference' back end, where attention takes quadratic memory"
     process.warn_once(f"anystride runs {device_type} tensors on {slow}: {reason}", stacklevel=4)

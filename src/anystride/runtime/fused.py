@@ -61,10 +61,12 @@ class Definition(Generic[_Settings]):
     keeps_result: bool = False
     """Whether backward is handed the first result too, before the others."""
     saves_on_demand: bool = False
-    """Whether `plan` takes None for the saved results, which it is then given where no derivative can follow."""
+    """Whether `plan` takes None for the constant results, which it is then given where no derivative can follow."""
     saved_gradient: bool = False
     """Whether the first saved result is differentiable too. Its gradient, or None, then follows the saved results that
     `plan_backward` is given, and the operands that `gradient_formula` is given."""
+    unread_results: tuple[int, ...] = ()
+    """The positions of saved results that backward is not handed. The caller may change those in place."""
     held: tuple[int, ...] = ()
     batch: Callable[[Operator, int, Sequence[int | None], Tensors, Sequence[Any]], Results] = one_by_one
     """The rule for `vmap`, of forward and of backward."""
@@ -89,7 +91,8 @@ class _Fused(Generic[_Settings]):
         self._settings = partial(settings_from, definition.settings)
         name, saved = definition.name, definition.saved
         self._varying = 1 + definition.saved_gradient
-        kept = *["result"] * definition.keeps_result, *saved, *[f"grad_{name}" for name in saved[: self._varying - 1]]
+        handed = [n for n in range(1 - definition.keeps_result, 1 + len(saved)) if n not in definition.unread_results]
+        kept = *[("result", *saved)[n] for n in handed], *[f"grad_{name}" for name in saved[: self._varying - 1]]
         self._backward_names = (*definition.operands, *kept, "grad_result")
         self._programs = {
             saves: Program(partial(self._plan, saves), definition.run_time, definition.operands)
@@ -107,7 +110,7 @@ class _Fused(Generic[_Settings]):
                 lambda *call: definition.batch(self.forward, *call),
                 self._backward,
                 self._tangents,
-                kept_results=tuple(range(1 - definition.keeps_result, 1 + len(saved))),
+                kept_results=tuple(handed),
                 held=definition.held,
                 unread=definition.unread,
                 alone=self._compute_alone if definition.saves_on_demand else None,
@@ -132,8 +135,8 @@ class _Fused(Generic[_Settings]):
         return _allocated(self._definition.layouts(_layouts(tensors), self._settings(settings)), tensors)
 
     def _plan(self, saves: bool, plan: Plan, operands: Buffers, settings: _Settings) -> Buffers:
-        first, *saved = self._definition.layouts(operands, settings)
-        results = plan.empty(first), *[plan.empty(layout) if saves else None for layout in saved]
+        layouts = self._definition.layouts(operands, settings)
+        results = tuple([plan.empty(x) if saves or n < self._varying else None for n, x in enumerate(layouts)])
         self._definition.plan(plan, operands, results, settings)
         return results
 
@@ -155,7 +158,8 @@ class _Fused(Generic[_Settings]):
         if grad_result is None:
             if not others or others[0] is None:
                 return [None] * len(needed)
-            grad_result = call.results[0].new_zeros(()).expand(call.results[0].shape)
+            result = self._definition.layouts(_layouts(call.tensors), self._settings(call.settings))[0]
+            grad_result = others[0].new_zeros((), dtype=result.dtype).expand(result.shape)
         kept = [x.detach() for x in call.results] if torch.is_grad_enabled() else call.results
         tensors = *call.tensors, *kept, *others, grad_result
         if unwatched(tensors):
