@@ -16,7 +16,15 @@ from benchmarks.rows import Cost, Family, Operands, Row
 
 
 def _fallback(model: str, name: str) -> Callable[..., Any]:
-    found = cache(lambda: inspect.unwrap(pydoc.locate(f"transformers.models.{model}.modeling_{model}.{name}")))
+    """Without its decorators, which would only slow it."""
+
+    @cache
+    def found() -> Any:
+        function: Any = pydoc.locate(f"transformers.models.{model}.modeling_{model}.{name}")
+        if isinstance(function, torch.nn.Module):
+            function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+        return inspect.unwrap(function)
+
     return lambda *arguments, **keywords: found()(*arguments, **keywords)
 
 

@@ -177,8 +177,9 @@ def test_the_delta_rule_with_its_defaults():
 @pytest.mark.parametrize(
     ("name", "backend"), [*itertools.product(["convolution", "mamba", "mamba2"], ["cpu", "reference"])]
 )
-def test_updates_in_place_follow_the_scan_and_are_differentiable(name, backend):
-    given = operands(name, 2, 5, 2, 9, 4, dtype=torch.float64)
+@pytest.mark.parametrize("trains", [False, True])
+def test_updates_in_place_follow_the_scan_and_are_differentiable(name, backend, trains):
+    given = {key: x.requires_grad_(trains) for key, x in operands(name, 2, 5, 2, 9, 4, dtype=torch.float64).items()}
     x, state, results = given, given[initial_name(given)].clone(), []
     for t in range(5):
         if name == "convolution":
@@ -196,7 +197,9 @@ def test_updates_in_place_follow_the_scan_and_are_differentiable(name, backend):
         results.append(y)
     found = joined(torch.stack(results, 1 if name == "mamba2" else 2), state)
     expected = joined(*SCANS[name][1](**given, **SCANS[name][3]))
-    assert_close(*[(y, torch.autograd.grad(y.sin().sum(), [*given.values()])) for y in (found, expected)])
+    assert_close(found, expected)
+    if trains:
+        assert_close(*[torch.autograd.grad(y.sin().sum(), [*given.values()]) for y in (found, expected)])
 
 
 @every

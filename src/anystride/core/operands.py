@@ -58,7 +58,7 @@ def check_writable(name: str, out: torch.Tensor, operands: Mapping[str, torch.Te
         return
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{name} is an inference tensor, which may be written only in inference mode")
-    if may_overlap(tuple(out.shape), out.stride()):
+    if not out.is_contiguous() and may_overlap(tuple(out.shape), out.stride()):
         raise ValueError(
             f"{name} has layout {layout_of(out)}, which overlaps itself, but distinct elements are expected"
         )
@@ -77,7 +77,9 @@ def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
         view = {"data": (x.data_ptr(), True), "shape": tuple(x.shape), "strides": strides, "typestr": f"|V{x.itemsize}"}
         return numpy.asarray(types.SimpleNamespace(__array_interface__=view))
 
-    if any(x.data_ptr() + layout_of(x).nbytes_spanned <= y.data_ptr() for x, y in ((a, b), (b, a))):
+    first, second = (a, b) if a.data_ptr() <= b.data_ptr() else (b, a)
+    spanned = first.nbytes if first.is_contiguous() else layout_of(first).nbytes_spanned
+    if first.data_ptr() + spanned <= second.data_ptr():
         return False
     try:
         return numpy.shares_memory(array(a), array(b), 100_000)  # type: ignore[arg-type]

@@ -1,17 +1,20 @@
 """The checks that the scans' public functions share."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anystride.core import backends
-from anystride.core.operands import FLOATING, INTEGERS, check_operands, check_writable, refuse_jit_tracing
+from anystride.core.operands import FLOATING, INTEGERS, check_operands, check_writable, is_hashable, refuse_jit_tracing
 from anystride.core.operators import is_recorded
 
+_TABLE_TYPES = {"cu_seqlens": (INTEGERS[:2], "int32 or int64"), "seq_idx": (INTEGERS, "an integer type")}
 
-def check(backend: str | None, required: int, **operands: tuple[Any, str]) -> tuple[str, dict[str, int]]:
+
+def check(backend: str | None, required: int, **operands: tuple[Any, str]) -> tuple[str, Mapping[str, int]]:
     """Give the back end, and the size of each axis.
 
     Each tensor comes with the names of its axes. `|` parts the forms that it may have, which differ in rank. After the
@@ -20,16 +23,22 @@ def check(backend: str | None, required: int, **operands: tuple[Any, str]) -> tu
     refuse_jit_tracing("scans")
     given = {name: x for n, (name, (x, _)) in enumerate(operands.items()) if x is not None or n < required}
     device = check_operands(given)
+    described = tuple([(name, x.dtype, x.shape, operands[name][1]) for name, x in given.items()])
+    plain = not torch.compiler.is_compiling() and is_hashable(described)  # PyTorch's symbolic sizes are not.
+    return _choose(backend, device), (_remembered_sizes if plain else _sizes)(described)
+
+
+def _sizes(described: Sequence[tuple[str, torch.dtype, torch.Size, str]]) -> Mapping[str, int]:
     sizes: dict[str, int] = {}
-    for name, x in given.items():
-        if name == "cu_seqlens" and x.dtype not in INTEGERS[:2]:
-            raise TypeError(f"{name} has dtype {x.dtype}, but int32 or int64 is expected")
-        if name == "seq_idx" and x.dtype not in INTEGERS:
-            raise TypeError(f"{name} has dtype {x.dtype}, but an integer type is expected")
-        if name not in ("cu_seqlens", "seq_idx") and x.dtype not in FLOATING:
-            raise TypeError(f"{name} has dtype {x.dtype}, but float32, float64, bfloat16 or float16 is expected")
-        _match(name, x.shape, operands[name][1], sizes)
-    return _choose(backend, device), sizes
+    for name, dtype, shape, spelled in described:
+        allowed, words = _TABLE_TYPES.get(name, (FLOATING, "float32, float64, bfloat16 or float16"))
+        if dtype not in allowed:
+            raise TypeError(f"{name} has dtype {dtype}, but {words} is expected")
+        _match(name, shape, spelled, sizes)
+    return sizes
+
+
+_remembered_sizes = functools.lru_cache(maxsize=256)(_sizes)
 
 
 def _match(name: str, shape: torch.Size, spelled: str, sizes: dict[str, int]) -> None:

@@ -1,5 +1,7 @@
 """Causal convolution along a sequence, of each channel on its own."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from anystride.core.operands import check_writable, flag, integer
@@ -95,7 +97,7 @@ def causal_conv1d_update(
     return result if x.ndim == 3 else result.squeeze(2)
 
 
-def _settings(x: Tensor, sizes: dict[str, int], activation: object, dilation: object, backend: str) -> Convolution:
+def _settings(x: Tensor, sizes: Mapping[str, int], activation: object, dilation: object, backend: str) -> Convolution:
     if activation not in (None, "silu", "swish"):
         raise ValueError(f"activation is {activation!r}, but None, 'silu' or 'swish' is expected")
     spacing = integer("dilation", dilation)

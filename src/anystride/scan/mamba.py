@@ -5,9 +5,11 @@ import numbers
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from anystride.core.operands import flag, integer
-from anystride.scan.autograd import recurrence
+from anystride.core.operators import unwatched
+from anystride.scan.autograd import recurrence, update_in_place
 from anystride.scan.checks import before_update, check, check_groups, check_packing
 from anystride.scan.problem import Recurrence
 
@@ -208,6 +210,10 @@ def selective_state_update(
     before = before_update(
         "state", state, {"x": x, "dt": dt, "A": A, "B": B, "C": C, "D": D, "z": z, "dt_bias": dt_bias}
     )
+    if backend == "cpu" and unwatched(tensors := (state, x, dt, A, B, C, D, z, dt_bias)) and not state.is_neg():
+        increment_version(state)
+        result: Tensor = update_in_place(tensors, settings)
+        return result
     query, key, value, step, gating = (
         None if y is None else y.unsqueeze(1) if headed else y[:, None, None] for y in (C, B, x, dt, z)
     )

@@ -1,4 +1,4 @@
-"""The kernels of causal convolution. A program takes a block of channels, across the lanes, over a span of steps."""
+"""The kernels of causal convolution. A program takes a block of channels over a span of steps."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +16,13 @@ from anystride.jit import (
     Coordinate,
     Flag,
     Grid,
+    Index,
     Input,
     Int,
     Kernel,
     MaybeInput,
     MaybeOutput,
+    Operand,
     Output,
     Scratch,
     Tile,
@@ -31,6 +33,7 @@ from anystride.jit import (
     clamp,
     constant,
     fill,
+    lift,
     loop,
     maximum,
     minimum,
@@ -44,7 +47,8 @@ from anystride.scan.cpu.sequences import Chunk, table_for
 from anystride.scan.problem import CONVOLUTION, Convolution, sizes_of
 
 _TILES = {True: (64, 256), False: (256, 64)}  # steps and channels, by whether channels are innermost
-_MOST_ELEMENTS, _CHANNEL_MULTIPLE = 1 << 18, 16
+_ALONG_STEPS = 1024, 16
+_MOST_ELEMENTS, _VECTOR = 1 << 18, 16  # of a tile, and of a vector on any target
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,19 +72,21 @@ class Window:
     def load(self, count: Value) -> None:
         """For so many steps."""
         first, before = self.chunk.first, maximum(self.kept - self.chunk.first, 0)
-        self.weight.load(self.weights, 1, self.width, self.channels)
-        for operand, start, tile, rows in (
-            (self.bias, 0, self.weights.at(0, self.width), 1),
-            (self.initial, first, self.inputs, before),
+        self.fetch(self.weight, self.weights, 0, self.width)
+        for operand, tile, row, rows in (
+            (self.bias, self.weights, self.width, lift(1)),
+            (self.initial.at(0, first), self.inputs, 0, before),
         ):
             with when(operand.present):
-                operand.at(0, start).load(tile, 1, rows, self.channels)
-            self.clear(tile, where(operand.present, 0, rows))
-        rest = self.kept + count - before
-        self.x.at(0, first - self.kept + before).load(self.inputs.at(0, before), 1, rest, self.channels)
+                self.fetch(operand, tile, row, rows)
+            self.clear(tile, row, where(operand.present, 0, rows))
+        self.fetch(self.x.at(0, first - self.kept + before), self.inputs, before, self.kept + count - before)
 
-    def clear(self, tile: View, rows: Value) -> None:
-        fill(tile.part(0), rows, self.channels, constant(0, tile.dtype))
+    def fetch(self, operand: Operand, tile: View, row: Index, rows: Value) -> None:
+        operand.load(tile.at(0, row), 1, rows, self.channels)
+
+    def clear(self, tile: View, row: Index, rows: Value) -> None:
+        fill(tile.part(0).at(row), rows, self.channels, constant(0, tile.dtype))
 
     def first_tap(self, t: Value) -> Value:
         """Those before it would reach into another sequence."""
@@ -98,6 +104,11 @@ class Window:
             total.value += self.weights.at(0, tap, c).read(lanes) * self.inputs.at(0, self.row(t, tap), c).read(lanes)
         return total.value
 
+    def activated(self, total: Var) -> Value:
+        with when(self.silu):
+            total.value *= sigmoid(total.value)
+        return total.value
+
     @property
     def stale(self) -> Value:
         """How many steps of the final state belong to an earlier sequence than the last."""
@@ -112,14 +123,38 @@ def convolve(x: Window, result: Output, final: Output, results: Tile) -> None:
     for t in loop(0, count):
         first_tap = x.first_tap(t)
         for c, lanes in vectors_of(x.channels, results.lanes, 2):
-            total = Var(x.convolved(t, first_tap, c, lanes))
-            with when(x.silu):
-                total.value *= sigmoid(total.value)
-            results.at(0, t, c).write(total.value)
+            results.at(0, t, c).write(x.activated(Var(x.convolved(t, first_tap, c, lanes))))
     result.at(0, x.chunk.first).store(results, 1, count, x.channels)
     with when(x.chunk.first + count == x.chunk.length):
-        x.clear(x.inputs.at(0, count), x.stale)
+        x.clear(x.inputs, count, x.stale)
         final.store(x.inputs.at(0, count), 1, x.kept, x.channels)
+
+
+@dataclass(frozen=True, eq=False)
+class TransposedWindow(Window):
+    """Its tiles have a row for each channel."""
+
+    def fetch(self, operand: Operand, tile: View, row: Index, rows: Value) -> None:
+        operand.T.load(tile.at(0, 0, row), 1, self.channels, rows)
+
+    def clear(self, tile: View, row: Index, rows: Value) -> None:
+        fill(tile.part(0).at(0, row), self.channels, rows, constant(0, tile.dtype))
+
+
+@Kernel
+def convolve_along_steps(x: TransposedWindow, result: Output, final: Output, results: Tile) -> None:
+    """With the steps across the lanes, for one sequence that lies so in memory."""
+    count = x.chunk.count
+    x.load(count)
+    for c in loop(0, x.channels):
+        for t, lanes in vectors_of(count, results.lanes, 2):
+            total = Var(x.weights.get(0, c, x.width).splat(lanes))
+            for tap in loop(0, x.width):
+                total.value += x.weights.get(0, c, tap) * x.inputs.at(0, c, x.row(t, tap)).read(lanes)
+            results.at(0, c, t).write(x.activated(total))
+    result.at(0, x.chunk.first).T.store(results, 1, x.channels, count)
+    with when(x.chunk.first + count == x.chunk.length):
+        final.T.store(x.inputs.at(0, 0, count), 1, x.channels, x.kept)
 
 
 @Kernel
@@ -138,8 +173,8 @@ def convolve_backward(
     first, count, length = x.chunk.first, x.chunk.count, x.chunk.length
     steps = minimum(count + (x.width - 1) * x.dilation, length - first)
     x.load(steps)
-    x.clear(d_inputs, x.kept + steps)
-    x.clear(d_weights, x.width + 1)
+    x.clear(d_inputs, 0, x.kept + steps)
+    x.clear(d_weights, 0, x.width + 1)
     with when(grad_final.present):
         top = clamp(length - first + x.stale, 0, x.kept + count)
         grad_final.at(0, top - (length - first)).load(d_inputs.at(0, top), 1, x.kept + count - top, x.channels)
@@ -175,14 +210,16 @@ class _Sweep:
         tensors = by_name(list(CONVOLUTION), operands)
         sizes = sizes_of(CONVOLUTION, tensors)
         (batch, channels, length), width, kept = tensors["x"].shape, sizes["w"], settings.kept
-        steps, most = _TILES[settings.channels_last or length < _CHANNEL_MULTIPLE]
+        by_channels = settings.channels_last or length < _VECTOR
+        self.along_steps = not (by_channels or backward or "seq_idx" in tensors)
+        steps, most = _ALONG_STEPS if self.along_steps else _TILES[by_channels]
         self.steps = steps = sym_max(sym_min(sym_max(steps, kept), length), 1)
         work = (steps + kept) * (width + 32) * (3 if backward else 1)
         self._plan, self._grid, self._dtype = plan, Grid(even=True), compute_type(settings.dtype)
         self._threads = threads_for(batch * channels * ceil_div(length, steps) * work, plan.threads)
-        most = sym_max(_CHANNEL_MULTIPLE, sym_min(most, _MOST_ELEMENTS // (steps + 2 * kept)))
+        most = sym_max(_VECTOR, sym_min(most, _MOST_ELEMENTS // (steps + 2 * kept)))
         blocks = ceil_div(ceil_div(sym_max(channels, 1), most), self._threads) * self._threads
-        self.channels = sym_max(piece_size(channels, blocks, _CHANNEL_MULTIPLE), 1)
+        self.channels = sym_max(piece_size(channels, blocks, _VECTOR), 1)
         self._work = work * self.channels
 
         # The weights' gradients are summed over the batch and the steps. Otherwise the innermost axis goes fastest.
@@ -203,9 +240,13 @@ class _Sweep:
             "channels": at_most(channels - self._channel, self.channels),
             "width": width,
             **{name: getattr(settings, name) for name in ("dilation", "kept", "silu")},
-            "inputs": Scratch(1, steps + kept * (1 + backward), self.channels),
-            "weights": Scratch(1, width + 1, self.channels),
+            "inputs": self._tile(steps + kept * (1 + backward)),
+            "weights": self._tile(width + 1),
         }
+
+    def _tile(self, rows: int) -> Scratch:
+        """Along the steps, a vector may start anywhere."""
+        return Scratch(1, self.channels, rows + _VECTOR) if self.along_steps else Scratch(1, rows, self.channels)
 
     def block(self, x: Buffer | None) -> Any:
         """Steps or taps × a program's channels."""
@@ -224,7 +265,8 @@ class _Sweep:
 
 def forward(plan: Plan, operands: Buffers, results: Buffers, settings: Convolution) -> None:
     sweep = _Sweep(plan, operands, settings, backward=False)
-    sweep.launch(convolve, {"results": "inputs"}, result=sweep.block(results[0]), final=sweep.block(results[1]))
+    kernel = convolve_along_steps if sweep.along_steps else convolve
+    sweep.launch(kernel, {"results": "inputs"}, result=sweep.block(results[0]), final=sweep.block(results[1]))
 
 
 def backward(

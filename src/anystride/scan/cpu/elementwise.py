@@ -5,7 +5,6 @@ from anystride.jit import (
     Value,
     Var,
     View,
-    cases,
     constant,
     exp_nonpositive,
     first_lanes,
@@ -15,6 +14,7 @@ from anystride.jit import (
     sigmoid,
     sqrt,
     sum_lanes,
+    vectors_of,
     when,
     where,
 )
@@ -58,18 +58,16 @@ def activate(
     """steps = clamp(softplus(steps + bias)), and its derivative. If a row's columns are the `same`, once for all."""
     low, high = limits
     for r in loop(0, rows):
-        for c in loop(0, columns, steps.lanes):
-            with cases() as case:
-                with case(same & (c > 0)):
-                    steps[r, c], slopes[r, c] = steps[r, 0], slopes[r, 0]
-                with case():
-                    x, slope = Var(steps[r, c] + bias[c]), Var(constant(1, steps.dtype, steps.lanes))
-                    with when(softplus):
-                        small = exp_nonpositive(minimum(-x.value, x.value))
-                        slope.value = where(x.value < 0, small, 1) / (small + 1)
-                        x.value = maximum(0, x.value) + log1p(small)
-                    steps[r, c] = minimum(high, maximum(low, x.value))
-                    slopes[r, c] = where((x.value >= low) & (x.value <= high), slope.value, 0)
+        for c, lanes in vectors_of(where(same, 1, columns), steps.lanes):
+            x, slope = Var(steps.at(r, c).read(lanes) + bias.at(c).read(lanes)), Var(constant(1, steps.dtype, lanes))
+            with when(softplus):
+                small = exp_nonpositive(minimum(-x.value, x.value))
+                slope.value = where(x.value < 0, small, 1) / (small + 1)
+                x.value = maximum(0, x.value) + log1p(small)
+            steps.at(r, c).write(minimum(high, maximum(low, x.value)))
+            slopes.at(r, c).write(where((x.value >= low) & (x.value <= high), slope.value, 0))
+        for c in loop(steps.lanes, where(same, columns, 0), steps.lanes):
+            steps[r, c], slopes[r, c] = steps[r, 0], slopes[r, 0]
 
 
 @Routine
@@ -89,10 +87,12 @@ def finish(
 ) -> None:
     skips, gated = present
     for r in loop(0, rows):
-        for c in loop(0, columns, results.lanes):
-            results[r, c] = results[r, c] * scale + where(skips, skip[c] * values[r, c], 0)
+        for c, lanes in vectors_of(columns, results.lanes):
+            skipped = where(skips, skip.at(c).read(lanes) * values.at(r, c).read(lanes), 0)
+            result = Var(results.at(r, c).read(lanes) * scale + skipped)
             with when(gated):
-                results[r, c] *= z[r, c] * sigmoid(z[r, c])
+                result.value *= z.at(r, c).read(lanes) * sigmoid(z.at(r, c).read(lanes))
+            results.at(r, c).write(result.value)
 
 
 @Routine

@@ -9,10 +9,12 @@ The rows are *interleaved*: the first vector of each, then the second of each, a
 
 from collections.abc import Sequence
 
-from anystride.jit import Routine, Value, Var, View, constant, local, loop
+from anystride.jit import Routine, Value, Var, View, constant, local, loop, sum_lanes
 from anystride.jit.lanes import sum_each
 from anystride.jit.transcendental import exp
 from anystride.jit.values import join
+
+_SIDE_BY_SIDE = 4
 
 
 @Routine
@@ -33,6 +35,24 @@ def _by_row(sums: Sequence[Var]) -> Value:
     return join(sum_each([total.value for total in sums]))
 
 
+class _Decays:
+    """exp(step · rate), for one vector of each row. Each is a long chain of instructions, so several go side by side."""
+
+    def __init__(self, like: View) -> None:
+        self._lanes = like.lanes
+        self._steps, self._decays = (local(like.dtype, self._lanes**2) for _ in range(2))
+
+    def begin(self, step: View) -> None:
+        for r in range(self._lanes):
+            self._steps[r * self._lanes] = step.broadcast(r)
+
+    def of(self, rates: View) -> View:
+        wide = min(_SIDE_BY_SIDE, self._lanes) * self._lanes
+        for start in loop(0, self._lanes**2, wide):
+            self._decays.at(start).write(exp(self._steps.at(start).read(wide) * rates.at(start).read(wide)))
+        return self._decays
+
+
 @Routine
 def advance(
     states: View,
@@ -51,6 +71,7 @@ def advance(
     for each t. An error is the value, less what the state predicts. `rates` stand for the decays if `elementwise`.
     """
     lanes, written = states.lanes, local(states.dtype, states.lanes)
+    decays = _Decays(states)
     for t in loop(0, count):
         query, key, decay = (by_key.part(n).part(t) for n in range(3))
         step, value, result, error = (by_row.part(n).part(t) for n in range(4))
@@ -63,12 +84,15 @@ def advance(
                     total.value += rows[r * lanes] * decayed
             unexplained -= _by_row(sums)
         error[0], written[0], sums = unexplained, unexplained * step[0], _zeros(states, lanes)
+        if elementwise:
+            decays.begin(step)
         for c in loop(0, keys, lanes):
-            old, new, rate = (x.at(c * lanes).pinned() for x in (before, after, rates))
-            q, k, a = query[c], key[c], decay[c]
+            each = decays.of(rates.at(c * lanes)) if elementwise else None
+            old, new = (x.at(c * lanes).pinned() for x in (before, after))
+            q, k, a, own = query[c], key[c], decay[c], written.pinned()
             for r, total in enumerate(sums):
-                a = exp(step.broadcast(r) * rate[r * lanes]) if elementwise else a
-                new[r * lanes] = state = old[r * lanes] * a + k * written.pinned().broadcast(r)
+                a = each[r * lanes] if each else a
+                new[r * lanes] = state = old[r * lanes] * a + k * own.broadcast(r)
                 total.value += state * q
         result[0] = _by_row(sums)
 
@@ -94,52 +118,55 @@ def retreat(
     The gradients of queries, keys, the decays' logarithms and rates are added to. Those of steps and values are
     written, and that of results is read.
     """
-    lanes, numbers = states.lanes, local(states.dtype, 2, states.lanes)
+    lanes, numbers = states.lanes, local(states.dtype, 3, states.lanes)
+    decays = _Decays(states)
     for done in loop(0, count):
         t = count - 1 - done
-        (query, key, decay), (d_query, d_key, d_gate) = (
-            [x.part(n).part(t) for n in range(3)] for x in (by_key, d_by_key)
-        )
-        (step, error), (d_step, d_value, d_result) = (
-            [by_row.part(n).part(t) for n in (0, 3)],
-            [d_by_row.part(n).part(t) for n in range(3)],
-        )
-        sums = _zeros(states, lanes)
+        query, key, decay = (by_key.part(n).part(t) for n in range(3))
+        d_query, d_key, d_gate = (d_by_key.part(n).part(t) for n in range(3))
+        step, error = (by_row.part(n).part(t) for n in (0, 3))
+        d_step, d_value, d_result = (d_by_row.part(n).part(t) for n in range(3))
+
+        # The state's gradient gains d_result ⊗ query. Here that is added to its product with the key instead.
+        *sums, overlap = _zeros(states, lanes + 1)
         for c in loop(0, keys, lanes):
-            after, gradient = (x.at(c * lanes).pinned() for x in (states.part(t + 1), d_state))
-            q, k, halves = query[c], key[c], [d_query[c], constant(0, states.dtype, lanes)]
+            gradient, k = d_state.at(c * lanes).pinned(), key[c]
+            overlap.value += query[c] * k
             for r, total in enumerate(sums):
-                incoming = d_result.broadcast(r)
-                gradient[r * lanes] = d = gradient[r * lanes] + incoming * q
-                total.value += d * k
-                halves[r % 2] += incoming * after[r * lanes]
-            d_query[c] = halves[0] + halves[1]
-        d_written = _by_row(sums)
+                total.value += gradient[r * lanes] * k
+        d_written, written = _by_row(sums) + d_result[0] * sum_lanes(overlap.value), error[0] * step[0]
         d_step[0], d_value[0] = d_written * error[0], d_written * step[0]
-        numbers[0, 0], numbers[1, 0] = error[0] * step[0], -d_value[0]
+        numbers[0, 0], numbers[1, 0], numbers[2, 0] = d_result[0], written, -d_value[0]
+        read_back = sum_lanes(d_result[0] * written).splat(lanes)
 
         sums = _zeros(states, lanes if elementwise else 0)
+        if elementwise:
+            decays.begin(step)
         for c in loop(0, keys, lanes):
-            before, gradient, rate, d_rate = (
-                x.at(c * lanes).pinned() for x in (states.part(t), d_state, rates, d_rates)
-            )
-            k, a, of_key, own = key[c], decay[c], d_key[c], numbers.pinned()
-            of_prediction = of_decay = constant(0, states.dtype, lanes)
+            each = decays.of(rates.at(c * lanes)) if elementwise else None
+            before, gradient = (x.at(c * lanes).pinned() for x in (states.part(t), d_state))
+            rate, d_rate = (x.at(c * lanes) for x in (rates, d_rates))
+            q, k, a, of_key, own = query[c], key[c], decay[c], d_key[c], numbers.pinned()
+            of_query = of_prediction = of_decay = constant(0, states.dtype, lanes)
             for r in range(lanes):
-                d, state = gradient[r * lanes], before[r * lanes]
-                of_key += own.broadcast(0, r) * d
+                state, incoming = before[r * lanes], own.broadcast(0, r)
+                d = gradient[r * lanes] + incoming * q
+                of_key += own.broadcast(1, r) * d
                 if delta_rule:
-                    of_prediction += own.broadcast(1, r) * state
-                    d += own.broadcast(1, r) * k
-                a = exp(step.broadcast(r) * rate[r * lanes]) if elementwise else a
-                gradient[r * lanes] = d = d * a
-                if elementwise:
+                    of_prediction += own.broadcast(2, r) * state
+                    d += own.broadcast(2, r) * k
+                if each:
+                    a = each[r * lanes]
+                    state *= a
                     sums[r].value += d * state * rate[r * lanes]
                     d_rate[r * lanes] += d * state * step.broadcast(r)
                 else:
                     of_decay += d * state
+                of_query += incoming * state
+                gradient[r * lanes] = d * a
+            d_query[c] += k * read_back + (of_query if elementwise else of_query * a)
             d_key[c] = of_key + of_prediction * a if delta_rule else of_key
             if not elementwise:
-                d_gate[c] += of_decay
+                d_gate[c] += of_decay * a
         if elementwise:
             d_step[0] += _by_row(sums)
