@@ -139,7 +139,7 @@ def _update(model: str, channels: tuple[int, ...], state: int) -> Row:
     return _row(name, draw, call, functions, Cost(4 * elements, 8 * elements), 2, decodes=True)
 
 
-def _model(name: str, kind: str, tokens: int = 512, **sizes: int) -> Row:
+def _model(name: str, kind: str, backward: bool = True, tokens: int = 512, **sizes: int) -> Row:
     @cache
     def model(patched: bool) -> Any:
         import transformers
@@ -159,7 +159,7 @@ def _model(name: str, kind: str, tokens: int = 512, **sizes: int) -> Row:
     def run(patched: bool, tokens: Tensor, **weights: Tensor) -> Tensor:
         return torch.func.functional_call(model(patched), weights, tokens, {"use_cache": False})[0]
 
-    costs = [Cost(times * 2 * 90e6 * tokens, 0) for times in (1, 3)]
+    costs = [Cost(times * 2 * 90e6 * tokens, 0) for times in (1, 3)][: 1 + backward]
     return Row(
         name, operands, partial(run, True), {"stock": partial(run, False)}, costs, 2, taxed=False, tolerance=2e-2
     )
@@ -180,7 +180,7 @@ FAMILY = Family(
         _update("mamba2", (24, 64), 128),
         _update("mamba", (1536,), 16),
         _model("Mamba-2 of 130M, 512 tokens", "mamba2", num_heads=24, head_dim=64, n_groups=1),
-        _model("Mamba of 130M, 512 tokens", "mamba"),
+        _model("Mamba of 130M, 512 tokens", "mamba", backward=False),  # Stock's takes minutes.
     ],
     tenfold=(_DELTA_RULE, partial(_delta_rule, 20480)),
     first_call="q = x[:, :, None]; result = anystride.scan.chunk_gated_delta_rule(q, q, q)[0]",

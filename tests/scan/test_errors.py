@@ -50,3 +50,20 @@ def test_refusals(call, error, words):
     with anystride.trace() as launches, pytest.raises(error, match=words):
         call()
     assert not launches and (X == 1).all()
+
+
+def test_an_update_is_refused_or_seen_as_any_write_in_place_is():
+    state, x, shared = torch.zeros(1, 6, 4), ones(1, 6), ones(1, 4)
+    with pytest.raises(ValueError, match="state overlaps A"):
+        scan.selective_state_update(state, x, x, state[0], shared, shared)
+    with pytest.raises(ValueError, match="overlaps itself"):
+        scan.selective_state_update(state[:, :1].expand(1, 6, 4), x, x, A, shared, shared)
+    with torch.inference_mode():
+        frozen = torch.zeros(1, 6, 4)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        scan.selective_state_update(frozen, x, x, A, shared, shared)
+    assert not state.any() and not frozen.any()
+    product = state * ones(1, requires_grad=True)
+    scan.selective_state_update(state, x, x, A, shared, shared)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()

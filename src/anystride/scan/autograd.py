@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from anystride.runtime import Program
 from anystride.runtime.fused import Definition, register
 from anystride.scan import problem, reference
 from anystride.scan.cpu import convolution as convolving
@@ -27,7 +26,6 @@ recurrence = register(
         unread_results=(1,),
     )
 )
-update_in_place = Program(launches.update, names=problem.UPDATE)
 convolution = register(
     Definition(
         name="causal_convolution",

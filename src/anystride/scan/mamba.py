@@ -5,12 +5,11 @@ import numbers
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from anystride.core.operands import flag, integer
-from anystride.core.operators import unwatched
-from anystride.scan.autograd import recurrence, update_in_place
+from anystride.scan.autograd import recurrence
 from anystride.scan.checks import before_update, check, check_groups, check_packing
+from anystride.scan.cpu import decoding
 from anystride.scan.problem import Recurrence
 
 
@@ -189,6 +188,8 @@ def selective_state_update(
     are (batch, state), and D and dt_bias are (channels,). For Mamba-2, "heads, head_dim" stands for "channels" in all
     of those, and B and C are (batch, groups, state).
     """
+    if (result := decoding.update([state, x, dt, A, B, C, D, z, dt_bias], backend, dt_softplus)) is not None:
+        return result
     headed = getattr(state, "ndim", 0) == 4
     channels, shared = ("heads head_dim", "batch groups state") if headed else ("channels", "batch state")
     steps = f"batch {channels}"
@@ -210,10 +211,6 @@ def selective_state_update(
     before = before_update(
         "state", state, {"x": x, "dt": dt, "A": A, "B": B, "C": C, "D": D, "z": z, "dt_bias": dt_bias}
     )
-    if backend == "cpu" and unwatched(tensors := (state, x, dt, A, B, C, D, z, dt_bias)) and not state.is_neg():
-        increment_version(state)
-        result: Tensor = update_in_place(tensors, settings)
-        return result
     query, key, value, step, gating = (
         None if y is None else y.unsqueeze(1) if headed else y[:, None, None] for y in (C, B, x, dt, z)
     )

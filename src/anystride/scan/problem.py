@@ -37,8 +37,6 @@ RECURRENCE = {
 """The axes of each operand: batch, time, groups, heads, values, keys and sequences. A capital may have size 1."""
 CONVOLUTION = {"x": "bct", "weight": "cw", "bias": "c", "initial": "bcs", "seq_idx": "bt"}
 """Batch, channels, time, width, and the steps that a state holds."""
-UPDATE = "initial", "value", "step", "rate", "key", "query", "skip", "z", "bias"
-"""The operands of `selective_state_update`, in its order."""
 TABLES = "offsets", "seq_idx"
 NORM_EPS = 1e-6
 _CHUNK, _CHUNK_ELEMENTS = 64, 1 << 16

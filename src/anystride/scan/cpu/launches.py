@@ -16,7 +16,7 @@ from anystride.jit import Added, Grid, Scratch, at_most
 from anystride.jit.target import selected
 from anystride.scan.cpu.kernels import ByKey, ByRow, Fixed, Square, kernel
 from anystride.scan.cpu.sequences import table_for
-from anystride.scan.problem import RECURRENCE, TABLES, UPDATE, Recurrence, chunk_length, sizes_of
+from anystride.scan.problem import RECURRENCE, TABLES, Recurrence, chunk_length, sizes_of
 
 _MOST_ROWS, _ROW_MULTIPLE, _SQUARE_ELEMENTS = 128, 16, 1 << 16  # of a program
 _OPERANDS = [name for name in RECURRENCE if name not in TABLES]
@@ -139,23 +139,6 @@ def forward(plan: Plan, operands: Buffers, results: Buffers, settings: Recurrenc
     if not sweep.empty:
         final = sweep.block(final, "nhvk")
         sweep.launch(result=sweep.block(result, "bthv"), final=final, carried=final, saved=sweep.block(saved, "bhcvk"))
-
-
-def update(plan: Plan, tensors: Buffers, settings: Recurrence) -> Buffer:
-    """One step, with the state in place. The tensors are those of `selective_state_update`, which has checked them."""
-    state, x = tensors[:2]
-    assert state is not None and x is not None
-    result, lacking = plan.empty(dense(x.shape, x.dtype)), "" if len(state.shape) == 4 else "gh"
-
-    def whole(y: Buffer, axes: str) -> Buffer:
-        given = iter(zip(y.shape, y.strides, strict=True))
-        shape, strides = zip(*[(1, 0) if axis in f"t{lacking}" else next(given) for axis in axes], strict=True)
-        return y.strided(strides, 0, shape)
-
-    named = {name: whole(y, RECURRENCE[name]) for name, y in by_name(UPDATE, tensors).items()}
-    forward(plan, [*map(named.get, RECURRENCE)], (whole(result, "bthv"), named["initial"], None), settings)
-    plan.record("recurrence", "cpu", UPDATE, tensors)
-    return result
 
 
 def backward(

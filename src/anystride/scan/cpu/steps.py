@@ -36,7 +36,7 @@ def _by_row(sums: Sequence[Var]) -> Value:
 
 
 class _Decays:
-    """exp(step · rate), for one vector of each row. Each is a long chain of instructions, so several go side by side."""
+    """exp(step · rate), for one vector of each row. Each is a long chain, so several go side by side."""
 
     def __init__(self, like: View) -> None:
         self._lanes = like.lanes
