@@ -126,6 +126,16 @@ def test_pickling_and_unpatching(kind):
         assert torch.equal(ours(tokens).logits, stock(tokens).logits) and not launches
 
 
+@pytest.mark.parametrize("kind", ["mamba", "mamba2"])
+def test_decoding_after_a_packed_batch_sees_only_its_last_sequence(kind):
+    (ours, stock), tokens = both(kind), torch.randint(3, 99, (1, 10))
+    with torch.no_grad():
+        cache = transformers.DynamicCache(config=ours.config)
+        ours(tokens[:, :9], cache=cache, seq_idx=(torch.arange(9) // 7)[None], use_cache=True)
+        found = ours(tokens[:, 9:], cache=cache, use_cache=True).logits
+    assert_close(found, stock(tokens[:, 7:]).logits[:, -1:], rtol=2e-3, atol=2e-4)
+
+
 def test_packing_holds_under_checkpointing():
     (ours, stock), tokens = both("mamba"), torch.randint(3, 99, (1, 7))
     ours.train().gradient_checkpointing_enable()

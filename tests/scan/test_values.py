@@ -104,14 +104,17 @@ def test_two_parts_give_what_one_run_gives(name):
 
 @every
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])
-def test_a_later_step_never_changes_an_earlier_result(name, poison):
+@backends
+def test_a_later_step_never_changes_an_earlier_result(name, poison, backend):
     given = {key: x.detach() for key, x in operands(name, 1, 40, 2, 9, 6).items()}
-    clean = run(name, given)[0]
+    clean = run(name, given, backend=backend)[0]
     for key, x in along_time(name, given, slice(20, None)).items():
         if x is not given[key]:
             x.fill_(poison)
     axis = 2 if name in ("convolution", "mamba") else 1
-    assert torch.equal(run(name, given)[0].narrow(axis, 0, 20), clean.narrow(axis, 0, 20))
+    found = run(name, given, backend=backend)[0]
+    assert torch.equal(found.narrow(axis, 0, 20), clean.narrow(axis, 0, 20))
+    assert poison == poison or found.narrow(axis, 20, 20).isnan().all()
 
 
 @backends
@@ -231,3 +234,37 @@ def test_memory_is_the_results_and_a_state_for_each_chunk(name):
 def test_the_public_checker_finds_nothing(name):
     given = operands(name, 2, 5, 2, 3, 4)
     anystride.testing.assert_layouts(lambda *x: run(name, dict(zip(given, x, strict=True)))[0], *given.values())
+
+
+@every
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_state_with_no_columns(name, rows):
+    given = operands(name, 2, 33, 1, rows, int(name == "convolution"))
+    found, expected = (joined(*run(name, given, backend=backend)) for backend in ("cpu", "reference"))
+    gradients = [
+        torch.autograd.grad(x.sin().sum(), [*given.values()], materialize_grads=True) for x in (found, expected)
+    ]
+    assert_close((found, gradients[0]), (expected, gradients[1]))
+
+
+@every
+def test_hessians(name):
+    given = {key: x.detach() for key, x in operands(name, 1, 3, 1, 2, 2, dtype=torch.float64).items()}
+    key, x = next(iter(given.items()))
+    ours, exact = (lambda x, f=f: joined(*f(**given | {key: x}, **SCANS[name][3])).sin().sum() for f in SCANS[name][:2])
+    expected = torch.func.hessian(exact)(x)
+    assert_close(torch.func.hessian(ours)(x), expected)
+    assert_close(torch.func.jacrev(torch.func.jacrev(ours))(x), expected)
+
+
+def test_updates_compile_whole(fresh_compiler):
+    def step(window, state, x, A):
+        x = scan.causal_conv1d_update(x, window, A)
+        return scan.selective_state_update(state, x, x.cos(), A, A[:2], A[2:])
+
+    x, A, start, found = torch.randn(2, 4), torch.randn(4, 3, requires_grad=True), torch.randn(2, 2, 4, 3), []
+    for function in (step, torch.compile(step, backend="aot_eager", fullgraph=True)):
+        states = [state.clone() for state in start]
+        result = function(*states, x, A)
+        found.append((result, states, torch.autograd.grad(result.sum(), A)))
+    assert_close(*found)

@@ -319,6 +319,14 @@ def unwatched(tensors: Tensors) -> bool:
     return not torch.compiler.is_compiling() and _unobserved(tensors) and not is_recorded(tensors)
 
 
+def within_two_derivatives() -> bool:
+    """Whether `torch.func` is taking a second derivative. It cannot then run `pull_back` within another rule."""
+    if torch.compiler.is_compiling():
+        return False
+    kinds = torch._C._functorch.TransformType
+    return sum(x.key() in (kinds.Grad, kinds.Jvp) for x in torch._C._functorch.get_interpreter_stack() or ()) > 1
+
+
 def on_host(table: torch.Tensor) -> NDArray[numpy.int64]:
     """The integers of a small tensor, also from within `torch.func`'s derivatives."""
     functorch = torch._C._functorch

@@ -185,7 +185,7 @@ def _load_vectors(codec: _Codec, block: _Block, cold: Value) -> None:
 
 def _load_broadcast(codec: _Codec, block: _Block) -> None:
     for source, tile in block.matrices():
-        for r in loop(0, block.rows):
+        for r in loop(0, where(block.columns > 0, block.rows, 0)):
             repeated = codec.decode(source.get(r).splat(codec.lanes))
             for c in loop(0, block.columns, codec.lanes):
                 tile[r, c] = where(first_lanes(block.columns - c, codec.lanes), repeated, 0)

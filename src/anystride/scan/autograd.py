@@ -1,13 +1,19 @@
 """The fused operators."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any, cast
 
+from torch import Tensor
+
+from anystride.core.operands import without_autocast
+from anystride.core.operators import Operator, Results, Tensors, within_two_derivatives
 from anystride.runtime.fused import Definition, register
 from anystride.scan import problem, reference
 from anystride.scan.cpu import convolution as convolving
 from anystride.scan.cpu import launches
 
-recurrence = register(
+_recurrence = register(
     Definition(
         name="recurrence",
         operands=list(problem.RECURRENCE),
@@ -26,7 +32,7 @@ recurrence = register(
         unread_results=(1,),
     )
 )
-convolution = register(
+_convolution = register(
     Definition(
         name="causal_convolution",
         operands=list(problem.CONVOLUTION),
@@ -42,3 +48,16 @@ convolution = register(
         unread_results=(1,),
     )
 )
+
+
+def _run(operator: Operator, formula: Callable[[Tensors, Any], Tensors], operands: Tensors, settings: Any) -> Results:
+    """Second derivatives come from the formula in any case. Its gradient is PyTorch's, which `torch.func` must see."""
+    if not within_two_derivatives():
+        return operator(operands, settings)
+    with without_autocast(cast(Tensor, operands[0]).device.type):
+        result, final = cast(Results, formula(operands, settings)[:2])
+    return result.to(settings.dtype).contiguous(), final
+
+
+recurrence = partial(_run, _recurrence, reference.recurrence)
+convolution = partial(_run, _convolution, reference.convolution)

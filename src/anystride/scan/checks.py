@@ -86,4 +86,4 @@ def before_update(name: str, state: Tensor, others: Mapping[str, Tensor | None])
     """A state that is about to be overwritten. Backward will need a copy."""
     given = {other: x for other, x in others.items() if x is not None}
     check_writable(name, state, given)
-    return state.clone() if is_recorded([state, *given.values()]) else state
+    return state.clone() if torch.compiler.is_compiling() or is_recorded([state, *given.values()]) else state

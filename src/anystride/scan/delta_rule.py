@@ -82,5 +82,7 @@ def _delta_rule(name: str, gate_axes: str) -> Callable[..., tuple[Tensor, Tensor
 
 
 # One kernel serves a single step and a long sequence alike.
-chunk_gated_delta_rule = fused_recurrent_gated_delta_rule = _delta_rule("chunk_gated_delta_rule", "batch length heads")
-chunk_kda = fused_recurrent_kda = _delta_rule("chunk_kda", "batch length heads key_dim")
+chunk_gated_delta_rule = _delta_rule("chunk_gated_delta_rule", "batch length heads")
+fused_recurrent_gated_delta_rule = _delta_rule("fused_recurrent_gated_delta_rule", "batch length heads")
+chunk_kda = _delta_rule("chunk_kda", "batch length heads key_dim")
+fused_recurrent_kda = _delta_rule("fused_recurrent_kda", "batch length heads key_dim")

@@ -37,7 +37,7 @@ def selective_scan_fn(
         A: (channels, state).
         B: (batch, state, length); or (batch, groups, state, length), for groups of consecutive channels; or
             (channels, state), if it is the same at every step.
-        C: Likewise.
+        C: Likewise. If one of the two has groups, the other has as many, or is (batch, state, length).
         D: (channels,).
         z: (batch, channels, length).
         delta_bias: (channels,).

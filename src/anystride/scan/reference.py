@@ -111,8 +111,9 @@ def _chunk(
     if delta_rule:
         unexplained = written - step * (key * since @ state.mT)
         written = torch.linalg.solve_triangular(step * against_keys(key), unexplained, upper=False, unitriangular=True)
-    result = query * since @ state.mT + against_keys(query) @ written
-    return result, state * since[:, :, -1:] + written.mT @ (key * between[:, :, -1])
+    # A product with zeros would carry an infinity or a NaN back to earlier steps. So those reach later ones apart.
+    within = against_keys(query).tril() @ written.nan_to_num(0, 0, 0) + (0 * written.detach()).cumsum(2)
+    return query * since @ state.mT + within, state * since[:, :, -1:] + written.mT @ (key * between[:, :, -1])
 
 
 def gradients(

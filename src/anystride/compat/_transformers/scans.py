@@ -9,11 +9,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from anystride import routing, scan
 from anystride.compat._rebinding import names_in, rebound
 from anystride.compat._rows import OWN_FORWARD, library_of, replacing
 from anystride.core import backends, tracing
+from anystride.scan.packing import origins
 
 _DELTA = "g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel", "seq_idx"
 _UPDATE = "D", "z", "dt_bias", "dt_softplus"
@@ -113,6 +115,26 @@ def _sequence_numbers(x: Tensor, keywords: dict[str, Any]) -> Tensor | None:
     return torch.bucketize(torch.arange(x.shape[:2].numel(), device=x.device).view(x.shape[:2]), offsets, right=True)
 
 
+def _forgetting(cache: Any, seq_idx: Tensor) -> Any:
+    """If this is a cache, a shallow copy that clears what earlier sequences than the last leave in a convolution's."""
+    if not isinstance(cache, Cache):
+        return cache
+
+    def update_conv_state(inputs: Tensor, layer_idx: int, state_idx: int = 0, **options: Any) -> Any:
+        if cache.is_recording_past(layer_idx):
+            raise ValueError("the batch is packed, so a cache that does not record its past is expected")
+        whole = cache.update_conv_state(inputs, layer_idx, state_idx=state_idx, **options)
+        state = cast(Any, cache.layers[layer_idx]).conv_states[state_idx]
+        origin = origins(seq_idx)[:, -1, None, None]
+        steps = torch.arange(-state.shape[-1], 0, device=state.device) + seq_idx.shape[1]
+        state.masked_fill_((steps < origin) & (origin > 0), 0)
+        return whole
+
+    own: Any = copy.copy(cache)
+    own.update_conv_state = update_conv_state
+    return own
+
+
 def _run(name: str, module: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     function, x = getattr(type(module), name), arguments[0] if arguments else keywords.get("hidden_states")
     if reason := _reason_to_leave(function, x):
@@ -120,7 +142,8 @@ def _run(name: str, module: Any, arguments: Any, keywords: dict[str, Any]) -> An
     elif (seq_idx := _sequence_numbers(cast(Tensor, x), keywords)) is None:
         function = _copies[function]
     else:
-        function = _with_scans(function, seq_idx)
+        function, arguments = _with_scans(function, seq_idx), [_forgetting(x, seq_idx) for x in arguments]
+        keywords = {key: _forgetting(x, seq_idx) for key, x in keywords.items()}
     return function(module, *arguments, **keywords)
 
 

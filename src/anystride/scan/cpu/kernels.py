@@ -25,6 +25,7 @@ from anystride.jit import (
     fill,
     lift,
     loop,
+    minimum,
     rescale,
     when,
     where,
@@ -110,7 +111,7 @@ class Scan:
         if not elementwise:
             same = ~self.gate.present | (lift(self.gate.strides[2]) == 0)
             with when(self.gate.present):
-                self.gate.at(0, piece.start).load(decays, 1, count, where(same, 1, self.keys))
+                self.gate.at(0, piece.start).load(decays, 1, count, where(same, minimum(self.keys, 1), self.keys))
             for t in loop(0, where(self.gate.present, 0, count)):
                 decays.set((0, t, 0), steps.get(t, 0) * self.tiles.square.get(Square.RATE, 0, 0))
             tilewise.exponentiate(decays.part(0), count, self.keys, same)

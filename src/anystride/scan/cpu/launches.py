@@ -47,7 +47,7 @@ class _Sweep:
         # An operand that is expanded acts as one number in forward, but has a gradient for each element.
         per_row = [x for name, x in self._tensors.items() if name in ("step", "rate", "bias")]
         self._elementwise = any(
-            size > 1 and (self._backward or stride != 0)
+            size != 1 and (self._backward or stride != 0 or size == 0)
             for x in per_row
             for size, stride in list(zip(x.shape, x.strides, strict=True))[3 if len(x.shape) == 4 else 1 :]
         )
