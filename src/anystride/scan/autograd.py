@@ -10,8 +10,7 @@ from anystride.core.operands import without_autocast
 from anystride.core.operators import Operator, Results, Tensors, within_two_derivatives
 from anystride.runtime.fused import Definition, register
 from anystride.scan import problem, reference
-from anystride.scan.cpu import convolution as convolving
-from anystride.scan.cpu import launches
+from anystride.scan.backend import backend_named
 
 _recurrence = register(
     Definition(
@@ -24,8 +23,8 @@ _recurrence = register(
         layouts=problem.recurrence_layouts,
         formula=reference.recurrence,
         gradient_formula=partial(reference.gradients, reference.recurrence),
-        plan=launches.forward,
-        plan_backward=launches.backward,
+        plan=lambda *arguments: backend_named("cpu").recur(*arguments),
+        plan_backward=lambda *arguments: backend_named("cpu").recur_backward(*arguments),
         run_time=("scale", "low", "high"),
         saves_on_demand=True,
         saved_gradient=True,
@@ -42,8 +41,8 @@ _convolution = register(
         layouts=problem.convolution_layouts,
         formula=reference.convolution,
         gradient_formula=partial(reference.gradients, reference.convolution),
-        plan=convolving.forward,
-        plan_backward=convolving.backward,
+        plan=lambda *arguments: backend_named("cpu").convolve(*arguments),
+        plan_backward=lambda *arguments: backend_named("cpu").convolve_backward(*arguments),
         saved_gradient=True,
         unread_results=(1,),
     )

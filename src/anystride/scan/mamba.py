@@ -4,12 +4,13 @@ import math
 import numbers
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anystride.core.operands import flag, integer
 from anystride.scan.autograd import recurrence
+from anystride.scan.backend import backend_named
 from anystride.scan.checks import before_update, check, check_groups, check_packing
-from anystride.scan.cpu import decoding
 from anystride.scan.problem import Recurrence
 
 
@@ -188,8 +189,10 @@ def selective_state_update(
     are (batch, state), and D and dt_bias are (channels,). For Mamba-2, "heads, head_dim" stands for "channels" in all
     of those, and B and C are (batch, groups, state).
     """
-    if (result := decoding.update([state, x, dt, A, B, C, D, z, dt_bias], backend, dt_softplus)) is not None:
-        return result
+    if not torch.compiler.is_compiling() and type(state) is Tensor and state.is_cpu:
+        result = backend_named("cpu").update([state, x, dt, A, B, C, D, z, dt_bias], backend, dt_softplus)
+        if result is not None:
+            return result
     headed = getattr(state, "ndim", 0) == 4
     channels, shared = ("heads head_dim", "batch groups state") if headed else ("channels", "batch state")
     steps = f"batch {channels}"

@@ -270,10 +270,10 @@ def forward(plan: Plan, operands: Buffers, results: Buffers, settings: Convoluti
 
 
 def backward(
-    plan: Plan, operands: Buffers, saved: Buffers, grad_result: Buffer, gradients: Buffers, settings: Convolution
+    plan: Plan, operands: Buffers, saved: Buffers, grad_result: Buffer, wanted: Buffers, settings: Convolution
 ) -> None:
     sweep, weight = _Sweep(plan, operands, settings, backward=True), operands[1]
-    grad_x, grad_weight, grad_bias, grad_initial, _ = gradients
+    grad_x, grad_weight, grad_bias, grad_initial, _ = wanted
     assert weight is not None
     (channels, width), sums = weight.shape, None
     if grad_weight or grad_bias:

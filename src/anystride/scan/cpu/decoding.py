@@ -64,8 +64,6 @@ _short = Program(_plan).shortcut(_settings)
 def update(tensors: list[Any], backend: object, softplus: object) -> Tensor | None:
     """None unless the operands are plain CPU tensors that need no gradient, and nothing is wrong with them."""
     state = tensors[0]
-    if torch.compiler.is_compiling() or type(state) is not Tensor:
-        return None
     writable = not state.is_inference() or torch.is_inference_mode_enabled()
     result: Tensor | None = _short(tensors, backend, softplus) if writable else None
     if result is not None:
