@@ -51,6 +51,7 @@ def _row(
     linears, attention = products
     costs = [Cost(linears + attention, 0), Cost(3 * linears + 3.5 * attention, 0)]
     targets: dict[str, Any] = {"limit": Limit(plain, 1.1), "tolerance": 0.2} if plain else {"tolerance": 2e-3}
+    targets["backward_speedup"] = {3.5: 3, 2.5: 2}.get(speedup)
     return Row(
         name, operands, partial(run, True), {"eager": partial(run, False)}, costs, speedup, taxed=False, **targets
     )

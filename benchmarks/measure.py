@@ -95,8 +95,9 @@ def measure_tenfold(sizes: tuple[Row, Callable[[], Row]], rounds: int) -> list[d
 
 def _missed(row: Row, figures: Mapping[str, Any], tax: float) -> Iterator[str]:
     if figures["efficiency"] < GOOD_EFFICIENCY:
-        if row.speedup and figures["speedup"] < row.speedup:
-            yield f"{row.speedup}×"
+        speedup = (figures["backward"] and row.backward_speedup) or row.speedup
+        if speedup and figures["speedup"] < speedup:
+            yield f"{speedup}×"
         yield from (f"{x}× {how}" for how, x in row.peer_speedups.items() if figures["peer_speedups"][how] < x)
     if row.efficiency and figures["efficiency"] < row.efficiency:
         yield f"efficiency {row.efficiency}"

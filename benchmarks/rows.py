@@ -44,6 +44,8 @@ class Row:
     """Whether the layout tax is measured."""
     tolerance: float | None = None
     """Of the check against the peers, if the dtype's is too tight."""
+    backward_speedup: float | None = None
+    """The target with backward, if that is another."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import pydoc
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -63,7 +64,7 @@ def _delta_rule(length: int, heads: int = 16, width: int = 128, per_key: bool = 
         functions = scan.chunk_kda, _fallback("kimi_linear", "chunk_kimi_delta_attention")
     cost = Cost(6 * length * heads * width**2, 4 * heads * width * (4 * length + 2 * width))
     name = f"{'Kimi delta attention' if per_key else 'Gated delta rule'}, {_steps(length)}"
-    return _row(name, draw, call, functions, cost, 2 if length == 1 else 4, length == 1)
+    return replace(_row(name, draw, call, functions, cost, 2 if length == 1 else 4, length == 1), backward_speedup=6)
 
 
 def _steps(length: int) -> str:
@@ -99,7 +100,7 @@ def _mamba2(length: int = 1024, heads: int = 24, width: int = 64, state: int = 1
 
     functions = scan.mamba_chunk_scan_combined, _fallback("mamba2", "mamba2_chunk_scan")
     cost = Cost(4 * length * heads * width * state, 8 * length * heads * width)
-    return _row(f"Mamba-2, {length} steps", draw, call, functions, cost, 7)
+    return replace(_row(f"Mamba-2, {length} steps", draw, call, functions, cost, 7), backward_speedup=5)
 
 
 def _mamba(length: int = 256, channels: int = 1536, state: int = 16) -> Row:
@@ -113,7 +114,7 @@ def _mamba(length: int = 256, channels: int = 1536, state: int = 16) -> Row:
 
     functions = scan.selective_scan_fn, _fallback("mamba", "mamba_selective_scan")
     cost = Cost(6 * length * channels * state, 16 * length * channels)
-    return _row(f"Mamba, {length} steps", draw, call, functions, cost, 20)
+    return replace(_row(f"Mamba, {length} steps", draw, call, functions, cost, 20), backward_speedup=80)
 
 
 def _update(model: str, channels: tuple[int, ...], state: int) -> Row:
