@@ -33,7 +33,7 @@ from anystride.jit.prefetch import Lines
 from anystride.jit.routine import Routine
 from anystride.jit.scratch import Scratch
 from anystride.jit.summation import carry
-from anystride.jit.tiles import fill, rescale, vectors_of
+from anystride.jit.tiles import accumulators, fill, rescale, vectors_of
 from anystride.jit.values import (
     Index,
     Number,
@@ -77,6 +77,7 @@ __all__ = [
     "Value",
     "Var",
     "View",
+    "accumulators",
     "any_lane",
     "at_most",
     "carry",

@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator
 
-from anystride.jit.control import loop
+from anystride.jit.control import Var, loop
 from anystride.jit.routine import Routine
-from anystride.jit.values import Index, Value
+from anystride.jit.values import Index, Value, constant
 from anystride.jit.views import View
+
+
+def accumulators(like: View, count: int) -> list[Var]:
+    """So many vectors of this tile's type, to sum into. They start as zeros."""
+    return [Var(constant(0, like.dtype, like.lanes)) for _ in range(count)]
 
 
 def vectors_of(columns: Value, lanes: int, together: int = 4) -> Iterator[tuple[Value, int]]:

@@ -21,8 +21,8 @@ from anystride.jit import (
     Routine,
     Tile,
     Value,
-    Var,
     View,
+    accumulators,
     constant,
     fill,
     first_lanes,
@@ -188,10 +188,6 @@ class DifferentiatedBranch(Branch):
         self._side.weight.load(self._by_result, 1, self._width, self.features)
 
 
-def _zeros(like: View, count: int = ROWS_TOGETHER) -> list[Var]:
-    return [Var(constant(0, like.dtype, like.lanes)) for _ in range(count)]
-
-
 @Routine
 def _fold(weights: View, biases: View, norm: View, features: Value, width: Value) -> None:
     for r in loop(0, features):
@@ -203,7 +199,7 @@ def _fold(weights: View, biases: View, norm: View, features: Value, width: Value
 @Routine
 def _unfold(sums: View, d_bias: View, weights: View, norm: View, width: Value, features: Value) -> None:
     for c in loop(0, features, sums.lanes):
-        d_gamma, d_beta = _zeros(sums, 2)
+        d_gamma, d_beta = accumulators(sums, 2)
         for r in loop(0, width):
             d_gamma.value += sums[r, c] * weights[r, c]
             d_beta.value += d_bias.broadcast(r) * weights[r, c]
@@ -218,7 +214,11 @@ def _centre(out: View, source: View, scales: View, rows: Value, features: Value,
     whole, inside = features & -lanes, first_lanes(features % lanes, lanes)
     for top in loop(0, rows, ROWS_TOGETHER):
         group = [source.part(minimum(top + r, rows - 1)).pinned() for r in range(ROWS_TOGETHER)]
-        outs, sums, squares = [out.part(top + r).pinned() for r in range(ROWS_TOGETHER)], _zeros(source), _zeros(source)
+        outs, sums, squares = (
+            [out.part(top + r).pinned() for r in range(ROWS_TOGETHER)],
+            accumulators(source, ROWS_TOGETHER),
+            accumulators(source, ROWS_TOGETHER),
+        )
         for c in loop(0, features, lanes):
             for row, total in zip(group, sums, strict=True):
                 total.value += row[c]
@@ -242,7 +242,7 @@ def _through_norm(gradient: View, centred: View, scales: View, rows: Value, feat
     lanes, share = gradient.lanes, 1 / features.to(gradient.dtype)
     for top in loop(0, rows, ROWS_TOGETHER):
         group = [(gradient.part(top + r), centred.part(top + r)) for r in range(ROWS_TOGETHER)]
-        sums, products = _zeros(gradient), _zeros(gradient)
+        sums, products = accumulators(gradient, ROWS_TOGETHER), accumulators(gradient, ROWS_TOGETHER)
         for c in loop(0, features, lanes):
             for (row, source), total, product in zip(group, sums, products, strict=True):
                 total.value += row[c]
@@ -268,7 +268,7 @@ def _scale_and_shift(tile: View, scales: View, biases: View, rows: Value, column
 @Routine
 def _sum_and_scale(tile: View, scales: View, sums: View, rows: Value, columns: Value) -> None:
     for c in loop(0, columns, tile.lanes):
-        (total,) = _zeros(tile, 1)
+        (total,) = accumulators(tile, 1)
         for r in loop(0, rows):
             total.value += tile[r, c]
             tile[r, c] *= scales.broadcast(r)

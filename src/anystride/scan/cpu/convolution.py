@@ -213,7 +213,7 @@ class _Sweep:
         by_channels = settings.channels_last or length < _VECTOR
         self.along_steps = not (by_channels or backward or "seq_idx" in tensors)
         steps, most = _ALONG_STEPS if self.along_steps else _TILES[by_channels]
-        self.steps = steps = sym_max(sym_min(sym_max(steps, kept), length), 1)
+        steps = sym_max(sym_min(sym_max(steps, kept), length), 1)
         work = (steps + kept) * (width + 32) * (3 if backward else 1)
         self._plan, self._grid, self._dtype = plan, Grid(even=True), compute_type(settings.dtype)
         self._threads = threads_for(batch * channels * ceil_div(length, steps) * work, plan.threads)

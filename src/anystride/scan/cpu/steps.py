@@ -9,7 +9,7 @@ The rows are *interleaved*: the first vector of each, then the second of each, a
 
 from collections.abc import Sequence
 
-from anystride.jit import Routine, Value, Var, View, constant, local, loop, sum_lanes
+from anystride.jit import Routine, Value, Var, View, accumulators, constant, local, loop, sum_lanes
 from anystride.jit.lanes import sum_each
 from anystride.jit.transcendental import exp
 from anystride.jit.values import join
@@ -25,10 +25,6 @@ def interleave(together: View, rows: View, keys: Value, *, back: bool = False) -
                 rows[r, c] = together[(c + r) * rows.lanes]
             else:
                 together[(c + r) * rows.lanes] = rows[r, c]
-
-
-def _zeros(like: View, count: int) -> list[Var]:
-    return [Var(constant(0, like.dtype, like.lanes)) for _ in range(count)]
 
 
 def _by_row(sums: Sequence[Var]) -> Value:
@@ -77,13 +73,13 @@ def advance(
         step, value, result, error = (by_row.part(n).part(t) for n in range(4))
         before, after, unexplained = states.part(t), states.part(t + 1), value[0]
         if delta_rule:
-            sums = _zeros(states, lanes)
+            sums = accumulators(states, lanes)
             for c in loop(0, keys, lanes):
                 decayed, rows = key[c] * decay[c], before.at(c * lanes).pinned()
                 for r, total in enumerate(sums):
                     total.value += rows[r * lanes] * decayed
             unexplained -= _by_row(sums)
-        error[0], written[0], sums = unexplained, unexplained * step[0], _zeros(states, lanes)
+        error[0], written[0], sums = unexplained, unexplained * step[0], accumulators(states, lanes)
         if elementwise:
             decays.begin(step)
         for c in loop(0, keys, lanes):
@@ -128,7 +124,7 @@ def retreat(
         d_step, d_value, d_result = (d_by_row.part(n).part(t) for n in range(3))
 
         # The state's gradient gains d_result ⊗ query. Here that is added to its product with the key instead.
-        *sums, overlap = _zeros(states, lanes + 1)
+        *sums, overlap = accumulators(states, lanes + 1)
         for c in loop(0, keys, lanes):
             gradient, k = d_state.at(c * lanes).pinned(), key[c]
             overlap.value += query[c] * k
@@ -139,7 +135,7 @@ def retreat(
         numbers[0, 0], numbers[1, 0], numbers[2, 0] = d_result[0], written, -d_value[0]
         read_back = sum_lanes(d_result[0] * written).splat(lanes)
 
-        sums = _zeros(states, lanes if elementwise else 0)
+        sums = accumulators(states, lanes if elementwise else 0)
         if elementwise:
             decays.begin(step)
         for c in loop(0, keys, lanes):
