@@ -8,7 +8,7 @@ QUICK := src tests/test_signatures.py tests/core tests/runtime tests/expr tests/
 	tests/lazy/test_solve.py tests/compat/test_patch.py tests/folding/test_outer_product.py \
 	tests/scan/test_values.py::test_every_dtype
 
-.PHONY: demo lint quick test benchmark gpu
+.PHONY: demo lint quick test benchmark gpu gpu-benchmark gpu-test
 
 demo: .venv/installed
 	$(BIN)/python examples/founding_cases.py
@@ -32,13 +32,21 @@ test: lint
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks
 
-# For a machine with a GPU and no network. It installs nothing, ends within ten minutes, and times even if a test fails.
-gpu: export PYTHONPATH := src
+# For a machine with a GPU and no network. They install nothing, and each ends within five minutes.
 gpu:
+	$(MAKE) --keep-going gpu-benchmark gpu-test
+
+gpu-benchmark gpu-test: export PYTHONPATH := src
+gpu-benchmark gpu-test: export ANYSTRIDE_CACHE_DIR ?= build/kernels
+
+gpu-benchmark:
+	timeout 290 $(PYTHON) -m benchmarks.gpu --tiles
+
+# An interrupted pytest still reports the failures so far.
+gpu-test:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
-	timeout 290 $(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu --ignore tests/gpu/test_compile.py \
-		--numprocesses logical --maxprocesses 16; tested=$$?; \
-	timeout 290 $(PYTHON) -m benchmarks.gpu && exit $$tested
+	OMP_NUM_THREADS=1 timeout --signal INT --kill-after 10 280 $(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu \
+		--ignore tests/gpu/test_compile.py --numprocesses logical --maxprocesses 16 --dist worksteal
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

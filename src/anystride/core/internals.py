@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,15 @@ IN_PROJECTIONS = "_in_projection", "_in_projection_packed"
 """The functions through which multi-head attention calls `linear`."""
 REPLICATE = "_replicate_for_data_parallel"
 _modules = torch.nn.modules.module
+
+
+def cpu_capabilities() -> Mapping[str, Any]:
+    """`torch.cpu.get_capabilities`, or before PyTorch 2.11 those of its entries that can be had."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    cpu: Any = torch._C._cpu
+    amx = {"amx_bf16": cpu._is_amx_tile_supported(), "amx_fp16": cpu._is_amx_fp16_supported()}
+    return {"l2_cache_size": cpu._L2_cache_size(), **amx}
 
 
 def parameters_of(module: Any) -> dict[str, Any]:
@@ -64,13 +73,15 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 def tensor_offsets() -> tuple[int, int]:
     """Where a Python tensor holds its C++ one, and where that holds its dispatch keys. Both are found by looking."""
 
-    def places(address: int, words: int, word: int) -> set[int]:
-        return {8 * n for n, found in enumerate((ctypes.c_uint64 * words).from_address(address)) if found == word}
+    def place(words: Mapping[int, int]) -> int:
+        """The first at which each of these objects holds its word. Nothing past it is read."""
+        read = ctypes.c_uint64.from_address
+        return next(n for n in range(0, 256, 8) if all(read(start + n).value == x for start, x in words.items()))
 
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         probes = [torch.empty(1, device="cpu"), torch.empty(1, device="meta")]
-    keys = [places(x._cdata, 22, torch._C._dispatch_keys(x).raw_repr()) for x in probes]
-    return min(places(id(probes[0]), 6, probes[0]._cdata)), min(keys[0] & keys[1])
+    keys = {x._cdata: torch._C._dispatch_keys(x).raw_repr() for x in probes}
+    return place({id(x): x._cdata for x in probes}), place(keys)
 
 
 def within_a_custom_forward() -> bool:

@@ -27,9 +27,7 @@ def launch(plan: Plan, kernel: Any, tiling: Tiling, bind: Bind, traced: bool = T
     Only the compiler knows whether a tiling fits, and by then a trace has ended. So a plan that is `traced` binds all
     the smaller ones now.
     """
-    machine, tilings = machine_for(plan.device), [tiling]
-    while smaller := tilings[-1].smaller():
-        tilings.append(smaller)
+    machine, tilings = machine_for(plan.device), candidates(kernel, tiling)
 
     def bound(tiling: Tiling) -> Any:
         programs, (*arguments, mode) = bind(tiling)
@@ -48,6 +46,14 @@ def launch(plan: Plan, kernel: Any, tiling: Tiling, bind: Bind, traced: bool = T
         raise RuntimeError(f"no tiling of {kernel.__name__} fits {machine.device}")
 
     plan.steps.append(run)
+
+
+def candidates(kernel: Any, tiling: Tiling) -> list[Tiling]:
+    """In the order in which they are tried."""
+    tilings = [tiling]
+    while smaller := tilings[-1].smaller():
+        tilings.append(smaller)
+    return tilings
 
 
 def _run(kernel: Any, machine: Machine, tiling: Tiling, programs: int, *arguments: Any) -> None:

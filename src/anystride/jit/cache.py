@@ -38,7 +38,7 @@ class Code:
 def directory() -> Path:
     if named := os.environ.get("ANYSTRIDE_CACHE_DIR"):
         return Path(named).expanduser()
-    import platformdirs  # which a GPU can do without
+    import platformdirs  # which need not be installed if the directory is named
 
     return Path(platformdirs.user_cache_dir("anystride"))
 

@@ -10,6 +10,8 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
+from anystride.core.internals import cpu_capabilities
+
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, since it is in the key of every plan
 class Target:
@@ -54,7 +56,7 @@ TARGETS = {
 @functools.cache
 def runnable() -> dict[str, Target]:
     """The targets that this processor runs, widest first. The widest is tuned for this very model."""
-    triple, reported = llvm.get_process_triple(), torch.cpu.get_capabilities().get("l2_cache_size")
+    triple, reported = llvm.get_process_triple(), cpu_capabilities().get("l2_cache_size")
     own: dict[str, Any] = {"triple": triple, "cache_bytes": min(max(reported or 0, 256 << 10), 2 << 20)}
     if triple.startswith(("aarch64", "arm64")):
         return {"neon": replace(TARGETS["neon"], **own)}

@@ -24,7 +24,7 @@ def _slower_types() -> frozenset[torch.dtype]:
     """Those for which this processor has instructions that PyTorch's products use, and ours do not."""
     if platform.system() == "Darwin" and platform.machine() == "arm64":
         return frozenset(FLOATING)
-    has = torch.cpu.get_capabilities()
+    has = internals.cpu_capabilities()
     features = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16", "avx512_fp16", "fp16_arith")}
     return frozenset(dtype for dtype, names in features.items() if any(map(has.get, names)))
 

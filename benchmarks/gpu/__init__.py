@@ -1,0 +1,1 @@
+"""The benchmarks of the Triton back end: `rows` declares them, `entries` measures one contestant, `workers` many."""
