@@ -19,6 +19,7 @@ from anystride.runtime import program
 from benchmarks.gpu.rows import OURS, ROWS, Problem
 
 _SAMPLES, _ROUNDS, _ROUND_SECONDS = 1000, 5, 0.015
+_HEAD_START = 15_000_000  # cycles for which the device waits, so that the host has queued a whole step
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,6 @@ class Entry:
 
             del result
             samples = list(map(_sample, step()))
-            if self.contestant == OURS and self.device == "cuda":
-                _kernel_seconds(step)  # The profiler is slow to start.
         torch.cuda.empty_cache()
 
         def measure() -> dict[str, Any]:
@@ -99,12 +98,17 @@ def _seconds(run: Callable[[], object], repeats: int) -> tuple[float, float]:
 
 
 def _kernel_seconds(run: Callable[[], object]) -> dict[str, list[float]]:
-    """Of each launch, by the kernel's name."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
-        torch.cuda.synchronize()
-    seconds = defaultdict(list)
-    for event in profile.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            seconds[event.name[:60]].append(event.device_time / 1e6)
-    return dict(seconds)
+    """Of each of our launches, by its kernel's name; and of the whole step if the host were infinitely fast."""
+    events, original = defaultdict(list), launch.Launch.__call__
+
+    def timed(name: str, function: Callable[..., object], *arguments: Any) -> None:
+        events[name].append(pair := [torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        pair[0].record()
+        function(*arguments)
+        pair[1].record()
+
+    torch.cuda._sleep(_HEAD_START)
+    with mock.patch.object(launch.Launch, "__call__", lambda *call: timed(call[0].name, original, *call)):
+        timed("device", run)
+    torch.cuda.synchronize()
+    return {name: [start.elapsed_time(stop) / 1e3 for start, stop in pairs] for name, pairs in events.items()}

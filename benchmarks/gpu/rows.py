@@ -94,7 +94,8 @@ def _pair(row_of: Callable[[int], cpu_rows.Row], tokens: int) -> Row:
 
 def _contraction(equation: str, **short: int) -> Row:
     def build(shrink: int) -> Problem:
-        a, b = (_randn(*[max(short.get(x, 384) // shrink, 2) for x in term]) for term in equation.split("->")[0].split(","))
+        terms = equation.partition("->")[0].split(",")
+        a, b = (_randn(*[max(short.get(x, 384) // shrink, 2) for x in term]) for term in terms)
         contestants = {OURS: anystride.einsum, "eager": torch.einsum}
         return Problem({"a": a, "b": b}, {how: lambda a, b, f=f: f(equation, a, b) for how, f in contestants.items()})
 

@@ -71,7 +71,8 @@ def test_the_pair_operators():
 
 @pytest.mark.parametrize("equation", ["adb,cd->cba", "dac,bcd->ba"])
 def test_contractions(equation):
-    verify(contraction.subject(equation), contraction.operands_for(equation, dict(a=200, b=144, c=96, d=208), HALF))
+    sizes = {"a": 200, "b": 144, "c": 96, "d": 208}
+    verify(contraction.subject(equation), contraction.operands_for(equation, sizes, HALF))
 
 
 def test_a_ragged_product():

@@ -4,6 +4,7 @@ Triton 3.6 cannot return a structure that holds None, so a view never changes. P
 The interpreter spreads a scalar comparison as integers, so one is never combined with a mask: it is an `if`.
 """
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,12 +15,15 @@ from anystride.gpu.views import View
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
-INFINITY = tl.constexpr(float("inf"))
+INFINITY, LOG2E = tl.constexpr(math.inf), tl.constexpr(math.log2(math.e))
 
 
 def on_gpu(function: _Function) -> _Function:
-    """Triton evaluates annotations, so all but its own types and named tuples are given as strings."""
-    return triton.jit(function)  # type: ignore[no-any-return]
+    """Triton evaluates annotations, so all but its own types and named tuples are given as strings.
+
+    A kernel is not compiled again for another value of its `first_program`.
+    """
+    return triton.jit(function, do_not_specialize=["first_program"])  # type: ignore[no-any-return]
 
 
 @on_gpu
@@ -104,10 +108,38 @@ def dot_factor(x: tl.tensor) -> tl.tensor:
 
 
 @on_gpu
-def gemm(a: tl.tensor, b: tl.tensor, total: tl.tensor, types: tl.constexpr) -> tl.tensor:
-    """total + a b, on the matrix unit where the types allow."""
+def gemm(a: tl.tensor, b: tl.tensor, total: tl.tensor, types: tl.constexpr, swapped: tl.constexpr = False) -> tl.tensor:
+    """total + a b, on the matrix unit where the types allow. If `swapped`, it rounds as bᵀ aᵀ does when not."""
     a, b = dot_factor(a.to(types.factor)), dot_factor(b.to(types.factor))
-    return tl.dot(a, b, total, input_precision=types.precision, out_dtype=types.accumulator)
+    if types.precision == "tf32x3":
+        a_high, b_high = _tf32(a), _tf32(b)
+        left, right = ((a_high, a - a_high), (b - b_high, b_high))
+        rest = tl.dot(left[0 + swapped], right[0 + swapped], input_precision="tf32")
+        rest = tl.dot(left[1 - swapped], right[1 - swapped], rest, input_precision="tf32")
+        # An infinite factor makes the small terms NaN. And the matrix unit's own sums are not rounded to nearest.
+        total += tl.dot(a_high, b_high, tl.where(tl.abs(rest) < INFINITY, rest, 0), input_precision="tf32")
+    else:
+        total = tl.dot(a, b, total, input_precision=types.precision, out_dtype=types.accumulator)
+    return total
+
+
+@on_gpu
+def _tf32(x: tl.tensor) -> tl.tensor:
+    """Rounded to the digits that the matrix unit reads, unless it is NaN or could become infinite."""
+    rounded = ((x.to(tl.int32, bitcast=True) + 4096) & -8192).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(x) < 3.4e38, rounded, x)
+
+
+@on_gpu
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a b + c, in the shape of a."""
+    return tl.fma(a, tl.broadcast(a, b)[1], tl.broadcast(a, c)[1])
+
+
+@on_gpu
+def exp(x: tl.tensor) -> tl.tensor:
+    """Unlike `tl.exp`, it gains from `Types.flushes`."""
+    return tl.exp(x) if x.dtype == tl.float64 else tl.exp2(x * LOG2E)
 
 
 @on_gpu
@@ -123,6 +155,13 @@ def carry(sums: tl.tensor, total: tl.tensor, step: tl.tensor, types: tl.constexp
             error = (total - (rounded - taken)) + (sums - taken)
             sums, total = tl.where(error == error, error, 0), rounded
     return sums, total
+
+
+@on_gpu
+def with_carried(sums: tl.tensor, total: tl.tensor, types: tl.constexpr) -> tl.tensor:
+    if types.long:
+        sums += total
+    return sums
 
 
 @on_gpu
@@ -148,9 +187,14 @@ def softmax_step(scores: tl.tensor, row_max: tl.tensor) -> tuple[tl.tensor, tl.t
     higher = tl.max(scores, 1).to(row_max.dtype)
     higher = tl.where(higher > row_max, higher, row_max)
     shift = finite_max(higher)
-    return tl.exp(scores - shift[:, None]), tl.exp(row_max - shift), higher
+    return exp(scores - shift[:, None]), exp(row_max - shift), higher
 
 
 @on_gpu
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-x))
+def sigmoid(x: tl.tensor, types: tl.constexpr) -> tl.tensor:
+    if types.factor.primitive_bitwidth == 16:  # A division takes three times the instructions.
+        root = tl.rsqrt(1 + exp(-x))
+        y = root * root
+    else:
+        y = 1 / (1 + exp(-x))
+    return y

@@ -65,11 +65,18 @@ class Types(NamedTuple):
     index: tl.dtype
     long: bool = False
     """Whether a program's sums have so many terms that they must be carried."""
+    flushes: bool = False
+    """Whether the library's functions may take a denormal for 0. That halves the cost of an exponential."""
 
     def summing(self, terms: int) -> "Types":
         """For a kernel in which a thread adds so many terms to one number."""
-        coarse = self.factor_bytes == 2 or self.precision == "tf32"
-        return self._replace(long=terms > (_COARSE_CHAIN if coarse else _CHAIN) and self.accumulator != tl.float64)
+        chain = _COARSE_CHAIN if self.coarse else _CHAIN
+        return self._replace(long=terms > chain and self.accumulator != tl.float64)
+
+    @property
+    def coarse(self) -> bool:
+        """Whether a product's factors have no more digits than a half type."""
+        return self.factor_bytes == 2 or self.precision == "tf32"
 
     @property
     def factor_bytes(self) -> int:
@@ -88,8 +95,10 @@ def types_for(
     layouts: Iterable[Layout],
     counts: Sequence[int] = (),
     precision: str | None = None,
+    usual: str = "ieee",
 ) -> Types:
-    """The fastest that give the precision of the type `needed`, or the one that is named.
+    """The fastest that give the precision of the type `needed`, or the one that is named. Float32 factors are
+    otherwise multiplied in the `usual` way.
 
     Indices have 64 bits only if a tensor's extent, or one of the counts, needs them.
     """
@@ -105,7 +114,8 @@ def types_for(
     else:  # Float16 could overflow. TF32 has its digits and float32's range.
         factor = torch.float32
         precision = "tf32" if needed == torch.float16 or (precision is None and machine.tf32) else precision
+        precision = precision or usual
     if INTERPRETED and factor == torch.bfloat16:  # which it multiplies wrongly
-        factor = torch.float32
+        factor, precision = torch.float32, "tf32"
     supported = factor == torch.float32 and precision in machine.precisions
     return Types(tl.float32, TYPES[factor], str(precision) if supported else "ieee", index)

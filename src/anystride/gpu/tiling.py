@@ -18,12 +18,14 @@ class Tiling(NamedTuple):
     warps: int = 4
     stages: int = 2
     """How many tiles are on their way from memory at once."""
+    registers: int = 0
+    """The most that a thread may use on an NVIDIA GPU, so that more programs run at once. 0 leaves it open."""
 
     def smaller(self) -> "Tiling | None":
         """The next to try, when this one doesn't fit."""
         if self.stages > 2:
             return self._replace(stages=self.stages - 1)
-        rows, columns, depth, warps, stages = self
+        rows, columns, depth, warps, stages, _ = self
         if rows >= max(columns, depth // 4) and rows > SMALLEST:
             return self._replace(rows=rows // 2, warps=min(warps, 4))
         if columns >= depth // 4 and columns > SMALLEST:

@@ -19,6 +19,19 @@ class Strides(NamedTuple):
     """None where the tensor doesn't vary."""
     key: int | None
     feature: int
+    eights: int | None = None
+    """1 if the width and all strides but the features' are multiples of 8. Triton itself notices only 16."""
+    panel: tuple[int, int, int] | None = None
+    """Of a packed term: the strips in a panel, the elements of one, and the stride along the axis that they cut."""
+
+
+class Order(NamedTuple):
+    """The digits of a program's number, lowest first. The last is its point of the axes outside a strip."""
+
+    blocks: int
+    """Of a strip. Without panels, one strip holds the whole sweep."""
+    points: int
+    strips: int
 
 
 class Sizes(NamedTuple):
@@ -62,7 +75,8 @@ class Views(NamedTuple):
     grad_statistics: Slot = None
     sink_delta: Slot = None
     delta: Slot = None
-    """Of each row's weights' gradients: the dot product of the result and its gradient."""
+    """Of each row's weights' gradients: the dot product of the result and its gradient. For a quick loop, there
+    follows the row's log-sum-exp in base 2, which is NaN unless the row is moderate."""
     grad_query: Slot = None
     grad_key: Slot = None
     grad_value: Slot = None
@@ -88,6 +102,8 @@ class Mode(NamedTuple):
     padded: bool
     """Whether the mask hides keys alike from all queries, so that whole blocks can be skipped."""
     from_end: bool
+    quick: bool
+    """Whether there is a quick loop, as `scores.py` describes it."""
     score_mod: Any
     mask_mod: Any
     add_gradients: Any
@@ -116,6 +132,8 @@ class Span(NamedTuple):
     low: Any
     high: Any
     """Its own band."""
+    strip: Any
+    strip_start: Any
 
 
 class Place(NamedTuple):

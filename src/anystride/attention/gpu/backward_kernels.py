@@ -5,15 +5,20 @@
 Each forms the tiles of P and dS that it needs anew, so that every gradient is summed by one program, in one order.
 """
 
+from typing import Any
+
 import triton.language as tl
 
-from anystride.attention.gpu.arguments import Block, Numbers, Place, Sizes, Span, Views
+from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sizes, Span, Views
 from anystride.attention.gpu.scores import (
+    MODERATE,
     aligned,
+    around,
     bias_pointers,
     fetch,
     fetch_cached,
     in_band,
+    interior,
     is_edge,
     is_seen,
     kept,
@@ -22,25 +27,43 @@ from anystride.attention.gpu.scores import (
     pointers_to,
     products,
     put,
+    quick_scores,
     run_mod,
     scores_of,
     tile_of,
     unpadded,
 )
-from anystride.gpu.language import carry, coordinates, count, finite_max, gemm, indices, load, on_gpu, program, store
+from anystride.gpu.language import (
+    LOG2E,
+    carry,
+    coordinates,
+    count,
+    exp,
+    finite_max,
+    fma,
+    gemm,
+    indices,
+    load,
+    on_gpu,
+    program,
+    store,
+    with_carried,
+)
 from anystride.gpu.views import View
+
+_SCAN = tl.constexpr(2048)  # queries whose log-sum-exps are read at once
 
 
 @on_gpu
 def row_deltas(
-    first: tl.tensor, x: Views, sizes: Sizes, table: "tl.tensor | None", blocks: tl.tensor, C: tl.constexpr
+    first_program: tl.tensor, x: Views, sizes: Sizes, table: "tl.tensor | None", order: Order, C: tl.constexpr
 ) -> None:
     """delta = Σ result · G, over the features, less row_sum · its gradient. A program owns a block of queries.
 
     They are the diagonal of a product, so that they round as G Vᵀ does, and cancel it where one key has all the weight.
     """
-    number = program(first, C.types)
-    own, first_query, span = locate(number, blocks, table, sizes, C)
+    number = program(first_program, C.types)
+    own, first_query, span = locate(number, order, table, sizes, C)
     at, i = Place(own, (0 * number,), Span(*span)), indices(first_query, C.tile.rows, C.types)
     inside, total = i < at.span.queries, tl.zeros((C.tile.rows, C.tile.rows), C.types.accumulator)
     for start in range(0, sizes.value_width, C.value_depth):
@@ -59,15 +82,19 @@ def row_deltas(
     if x.grad_statistics is not None:
         delta -= row_sum * _statistic(x.grad_statistics, at, i, 1, C)
     tl.store(pointers_to(x.delta, at, i), delta, inside)
+    if C.quick:
+        highest = _statistic(x.statistics, at, i, 0, C) * LOG2E
+        lse = tl.where((tl.abs(highest) < MODERATE) & (row_sum > 0), highest + tl.log2(row_sum), float("nan"))
+        tl.store(pointers_to(x.delta, at, i) + x.delta.strides.feature, lse, inside)
 
 
 @on_gpu
 def query_gradient(
-    first: tl.tensor,
+    first_program: tl.tensor,
     x: Views,
     sizes: Sizes,
     table: "tl.tensor | None",
-    blocks: tl.tensor,
+    order: Order,
     scale: tl.float64,
     penalty: tl.float64,
     gain: tl.float64,
@@ -75,66 +102,101 @@ def query_gradient(
 ) -> None:
     """A program owns a block of dQ, and walks the keys. It also writes dS for a term that nothing shares, and adds
     to the captured tensors' gradients."""
-    number, numbers = program(first, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
+    number, numbers = program(first_program, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
     piece = number % C.slices
-    own, first_query, span = locate(number // C.slices, blocks, table, sizes, C)
+    own, first_query, span = locate(number // C.slices, order, table, sizes, C)
+    if first_query >= span[1]:
+        return
     features = indices(piece * C.depth, C.depth, C.types)
     value_features = indices(piece * C.value_depth, C.value_depth, C.types)
     i, total = indices(first_query, C.tile.rows, C.types), tl.zeros((C.tile.rows, C.depth), C.types.accumulator)
-    carried = tl.zeros_like(total)
+    sums = total, total
 
     for point in range(count(sizes.shared, C.types)):
         at = Place(own, coordinates(0 * number + point, sizes.shared), Span(*span))
-        shift, inverse, delta, live = _rows(x, at, i, C)
         query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
+        live = _live(x, at, i, C)
         grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
         start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, at.span.low, at.span.high, at.span.keys, C), C)
         start = aligned(start, stop, C)
-        for first_key in range(start, stop, C.tile.columns):
-            j = indices(first_key, C.tile.columns, C.types)
-            if C.mask_mod is None or is_seen(x, at, i[:, None], j[None, :], C):
-                key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
-                value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
-                edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, at.span, C)
-                dots = products(query, key, C)
-                scores, slope = scores_of(dots, x, at, i[:, None], j[None, :], edge, numbers, C)
-                weights = tl.exp(scores - shift[:, None]) * inverse[:, None]
-                d_weights = products(grad_output, value, C)
-                d_scores = _pull(weights, d_weights, delta[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
-                total = gemm(d_scores * slope, key.tile, total, C.types)
-                total, carried = carry(total, carried, (first_key - start) // C.tile.columns, C.types)
-                if C.slices == 1 or piece == 0:
-                    _store_bias_gradients(x, at, i[:, None], j[None, :], d_scores, numbers, C)
-                    if C.add_gradients is not None:
-                        run_mod(C.add_gradients, dots * numbers.scale, d_scores, x, at, i[:, None], j[None, :], C)
+        gap = 0 * start, 0 * start
+        if C.quick:
+            lse = _statistic(x.delta, at, i, 1, C)
+            end = tl.where(tl.max((lse != lse).to(tl.int32)) > 0, 0, stop)
+            gap = interior(first_query, at.span.low, at.span.high, start, end, numbers.scale, C)
+            if gap[1] > 0:
+                sums = _walk_keys(sums, query, grad_output, x, sizes, at, first_query, piece, gap, None, numbers, C)
+        rest = start, stop - start - gap[1]
+        if rest[1] > 0:
+            sums = _walk_keys(sums, query, grad_output, x, sizes, at, first_query, piece, rest, gap, numbers, C)
 
-    at = Place(own, coordinates(0 * number, sizes.shared), Span(*span))
+    at, total = Place(own, coordinates(0 * number, sizes.shared), Span(*span)), with_carried(*sums, C.types)
     if x.grad_query is not None:
-        put(x.grad_query, at, i, i < at.span.queries, features, sizes.width, (total + carried) * numbers.scale)
+        put(x.grad_query, at, i, i < at.span.queries, features, sizes.width, total * numbers.scale)
+
+
+@on_gpu
+def _walk_keys(
+    sums: "tuple[tl.tensor, tl.tensor]",
+    query: Block,
+    grad_output: Block,
+    x: Views,
+    sizes: Sizes,
+    at: Place,
+    first_query: tl.tensor,
+    piece: tl.tensor,
+    keys: "tuple[tl.tensor, tl.tensor]",
+    gap: "Any",
+    numbers: Numbers,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The careful loop over some keys, from their start and number. Without a gap, it is the quick loop."""
+    total, carried = sums
+    i, features = indices(first_query, C.tile.rows, C.types), indices(piece * C.depth, C.depth, C.types)
+    value_features = indices(piece * C.value_depth, C.value_depth, C.types)
+    rows = _rows(x, at, i[:, None], gap is None, C)
+    for done in range(0, keys[1], C.tile.columns):
+        first_key = keys[0] + done if gap is None else around(keys[0] + done, gap)
+        j = indices(first_key, C.tile.columns, C.types)
+        if C.mask_mod is None or is_seen(x, at, i[:, None], j[None, :], C):
+            key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
+            value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
+            edge = None if gap is None else is_edge(first_query, C.tile.rows, first_key, C.tile.columns, at.span, C)
+            dots, d_weights = products(query, key, C), products(grad_output, value, C)
+            _, d_scores, slope = _pull(dots, d_weights, rows, x, sizes, at, i[:, None], j[None, :], edge, numbers, C)
+            total = gemm(d_scores * slope, key.tile, total, C.types)
+            total, carried = carry(total, carried, done // C.tile.columns, C.types)
+            if C.slices == 1 or piece == 0:
+                _store_bias_gradients(x, at, i[:, None], j[None, :], d_scores, numbers, C)
+                if C.add_gradients is not None:
+                    run_mod(C.add_gradients, dots * numbers.scale, d_scores, x, at, i[:, None], j[None, :], C)
+    return total, carried
 
 
 @on_gpu
 def key_gradients(
-    first: tl.tensor,
+    first_program: tl.tensor,
     x: Views,
     sizes: Sizes,
     table: "tl.tensor | None",
-    blocks: tl.tensor,
+    order: Order,
     scale: tl.float64,
     penalty: tl.float64,
     gain: tl.float64,
     C: tl.constexpr,
 ) -> None:
     """A program owns a block of dK, of dV or of both, and walks the queries. Its tiles have a row for each key."""
-    number, numbers = program(first, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
+    number, numbers = program(first_program, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
     piece = number % C.slices
-    own, first_key, span = locate(number // C.slices, blocks, table, sizes, C)
+    own, first_key, span = locate(number // C.slices, order, table, sizes, C)
+    if first_key >= span[3]:
+        return
     features = indices(piece * C.depth, C.depth, C.types)
     value_features = indices(piece * C.value_depth, C.value_depth, C.types)
     j = indices(first_key, C.tile.rows, C.types)
     d_key = tl.zeros((C.tile.rows, C.depth), C.types.accumulator)
     d_value = tl.zeros((C.tile.rows, C.value_depth), C.types.accumulator)
-    carried_key, carried_value = tl.zeros_like(d_key), tl.zeros_like(d_value)
+    sums = d_key, d_key, d_value, d_value
 
     for point in range(count(sizes.shared, C.types)):
         at = Place(own, coordinates(0 * number + point, sizes.shared), Span(*span))
@@ -144,30 +206,17 @@ def key_gradients(
         seen = unpadded(x, at, first_key, tl.minimum(first_key + C.tile.rows, at.span.keys), C)
         stop = tl.where(seen[0] < seen[1], stop, 0)
         start = aligned(start, stop, C)
-        for first_query in range(start, stop, C.tile.columns):
-            i = indices(first_query, C.tile.columns, C.types)
-            if C.mask_mod is None or is_seen(x, at, i[None, :], j[:, None], C):
-                shift, inverse, delta, live = _rows(x, at, i, C)
-                query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
-                grad_output = Block(
-                    x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C)
-                )
-                edge = is_edge(first_query, C.tile.columns, first_key, C.tile.rows, at.span, C)
-                scores, slope = scores_of(products(key, query, C), x, at, i[None, :], j[:, None], edge, numbers, C)
-                weights = tl.exp(scores - shift[None, :]) * inverse[None, :]
-                d_weights = products(value, grad_output, C)
-                used, d_scores = _pull(
-                    weights, d_weights, delta[None, :], x, sizes, at, i[None, :], j[:, None], numbers
-                )
-                step = (first_query - start) // C.tile.columns
-                if x.grad_value is not None:
-                    d_value = gemm(used, grad_output.tile, d_value, C.types)
-                    d_value, carried_value = carry(d_value, carried_value, step, C.types)
-                if x.grad_key is not None:
-                    d_key = gemm(d_scores * slope, query.tile, d_key, C.types)
-                    d_key, carried_key = carry(d_key, carried_key, step, C.types)
+        gap = 0 * start, 0 * start
+        if C.quick:
+            end = _moderate_until(x, at, start, stop, C)
+            gap = interior(first_key, -at.span.high, -at.span.low, start, end, numbers.scale, C)
+            if gap[1] > 0:
+                sums = _walk_queries(sums, key, value, x, sizes, at, first_key, piece, gap, None, numbers, C)
+        rest = start, stop - start - gap[1]
+        if rest[1] > 0:
+            sums = _walk_queries(sums, key, value, x, sizes, at, first_key, piece, rest, gap, numbers, C)
 
-    d_key, d_value = d_key + carried_key, d_value + carried_value
+    d_key, d_value = with_carried(sums[0], sums[1], C.types), with_carried(sums[2], sums[3], C.types)
     at = Place(own, coordinates(0 * number, sizes.shared), Span(*span))
     if x.grad_key is not None:
         put(x.grad_key, at, j, j < at.span.keys, features, sizes.width, d_key * numbers.scale)
@@ -177,12 +226,64 @@ def key_gradients(
 
 
 @on_gpu
+def _moderate_until(x: Views, at: Place, start: tl.tensor, stop: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The first query of a range that is not moderate, or else its end."""
+    ends = stop + tl.zeros((_SCAN,), stop.dtype)
+    for first in range(start, stop, _SCAN):
+        i = indices(first, _SCAN, C.types)
+        lse = _statistic(x.delta, at, i, 1, C)
+        ends = tl.where(lse != lse, tl.minimum(ends, i), ends)
+    return tl.min(ends)
+
+
+@on_gpu
+def _walk_queries(
+    sums: "tuple[tl.tensor, ...]",
+    key: Block,
+    value: Block,
+    x: Views,
+    sizes: Sizes,
+    at: Place,
+    first_key: tl.tensor,
+    piece: tl.tensor,
+    queries: "tuple[tl.tensor, tl.tensor]",
+    gap: "Any",
+    numbers: Numbers,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """As `_walk_keys`."""
+    d_key, carried_key, d_value, carried_value = sums
+    j, features = indices(first_key, C.tile.rows, C.types)[:, None], indices(piece * C.depth, C.depth, C.types)
+    value_features = indices(piece * C.value_depth, C.value_depth, C.types)
+    for done in range(0, queries[1], C.tile.columns):
+        first_query = queries[0] + done if gap is None else around(queries[0] + done, gap)
+        i = indices(first_query, C.tile.columns, C.types)
+        if C.mask_mod is None or is_seen(x, at, i[None, :], j, C):
+            rows, live = (
+                _rows(x, at, i[None, :], gap is None, C),
+                i < at.span.queries if gap is None else _live(x, at, i, C),
+            )
+            query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
+            grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
+            edge = None if gap is None else is_edge(first_query, C.tile.columns, first_key, C.tile.rows, at.span, C)
+            dots, d_weights = products(key, query, C, True), products(value, grad_output, C, True)
+            used, d_scores, slope = _pull(dots, d_weights, rows, x, sizes, at, i[None, :], j, edge, numbers, C)
+            if x.grad_value is not None:
+                d_value = gemm(used, grad_output.tile, d_value, C.types)
+                d_value, carried_value = carry(d_value, carried_value, done // C.tile.columns, C.types)
+            if x.grad_key is not None:
+                d_key = gemm(d_scores * slope, query.tile, d_key, C.types)
+                d_key, carried_key = carry(d_key, carried_key, done // C.tile.columns, C.types)
+    return d_key, carried_key, d_value, carried_value
+
+
+@on_gpu
 def bias_gradient(
-    first: tl.tensor,
+    first_program: tl.tensor,
     x: Views,
     sizes: Sizes,
     table: "tl.tensor | None",
-    blocks: tl.tensor,
+    order: Order,
     scale: tl.float64,
     penalty: tl.float64,
     gain: tl.float64,
@@ -190,7 +291,7 @@ def bias_gradient(
 ) -> None:
     """A program owns a tile of a mask's or a bias's gradient, and sums dS over all that shares it: points of the
     batch, and blocks of the queries or the keys if the term doesn't vary along those."""
-    number, numbers = program(first, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
+    number, numbers = program(first_program, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
     strides = x.grad_bias.strides if x.grad_bias is not None else x.grad_mask.strides
     query_blocks, key_blocks = tl.cdiv(sizes.queries, C.tile.rows), tl.cdiv(sizes.keys, C.tile.columns)
     first_key, points = 0 * number, count(sizes.shared, C.types)
@@ -198,31 +299,24 @@ def bias_gradient(
         number, first_key, key_blocks = number // key_blocks, number % key_blocks * C.tile.columns, 1
     if strides.query is not None:
         query_blocks = 1
-    own, first_query, span = locate(number, blocks, table, sizes, C)
+    own, first_query, span = locate(number, order, table, sizes, C)
+    if first_query >= span[1]:
+        return
     if C.banded and strides.key is not None and strides.query is not None:
         start, stop = in_band(first_query, C.tile.rows, sizes.low, sizes.high, span[3], C)
         points = tl.where((first_key < stop) & (first_key + C.tile.columns > start), points, 0)
 
-    features, value_features = indices(0, C.depth, C.types), indices(0, C.value_depth, C.types)
-    total = tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator)
-    carried = tl.zeros_like(total)
-    for step in range(points * query_blocks * key_blocks):
-        key_block, query_block, point = coordinates(0 * number + step, (key_blocks, query_blocks, points))
-        at = Place(own, coordinates(point, sizes.shared), Span(*span))
-        top, left = first_query + query_block * C.tile.rows, first_key + key_block * C.tile.columns
-        i, j = indices(top, C.tile.rows, C.types), indices(left, C.tile.columns, C.types)
-        shift, inverse, delta, live = _rows(x, at, i, C)
-        query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
-        grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
-        key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
-        value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
-        edge = is_edge(top, C.tile.rows, left, C.tile.columns, at.span, C)
-        scores = scores_of(products(query, key, C), x, at, i[:, None], j[None, :], edge, numbers, C)[0]
-        weights, d_weights = tl.exp(scores - shift[:, None]) * inverse[:, None], products(grad_output, value, C)
-        total += _pull(weights, d_weights, delta[:, None], x, sizes, at, i[:, None], j[None, :], numbers)[1]
-        total, carried = carry(total, carried, step, C.types)
+    total, done = tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator), 0 * number
+    blocks, corner = (key_blocks, query_blocks, points), (first_query, first_key)
+    if C.quick and strides.key is not None and strides.query is not None:  # What lies past an end is never stored.
+        done = _moderate_points(x, sizes, own, Span(*span), first_query, points, C)
+        done = tl.where((numbers.scale > 0) & (numbers.scale < MODERATE), done, 0)
+        if C.banded:
+            done = tl.where(is_edge(first_query, C.tile.rows, first_key, C.tile.columns, Span(*span), C), 0, done)
+        total = _walk_points(total, x, sizes, own, Span(*span), corner, blocks, (0 * done, done), True, numbers, C)
+    steps = done, points * query_blocks * key_blocks
+    total = _walk_points(total, x, sizes, own, Span(*span), corner, blocks, steps, False, numbers, C)
 
-    total += carried
     if strides.query is None:
         total = tl.sum(total, 0)[None, :]
     if strides.key is None:
@@ -233,41 +327,106 @@ def bias_gradient(
 
 
 @on_gpu
+def _moderate_points(
+    x: Views, sizes: Sizes, own: "Any", span: Span, first_query: tl.tensor, points: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The first shared point at which a block of queries is not moderate, or else their number."""
+    i, ends = indices(first_query, C.tile.rows, C.types)[None, :], points + tl.zeros((16, C.tile.rows), points.dtype)
+    for first in range(0, points, 16):
+        point = tl.minimum(indices(first, 16, C.types), points - 1)[:, None]
+        lse = _statistic(x.delta, Place(own, coordinates(point, sizes.shared), span), i, 1, C)
+        ends = tl.where(lse != lse, tl.minimum(ends, point), ends)
+    return tl.min(ends)
+
+
+@on_gpu
+def _walk_points(
+    total: tl.tensor,
+    x: Views,
+    sizes: Sizes,
+    own: "Any",
+    span: Span,
+    corner: "tuple[tl.tensor, tl.tensor]",
+    blocks: "tuple[tl.tensor, ...]",
+    steps: "tuple[tl.tensor, tl.tensor]",
+    quick: tl.constexpr,
+    numbers: Numbers,
+    C: tl.constexpr,
+) -> tl.tensor:
+    features, value_features = indices(0, C.depth, C.types), indices(0, C.value_depth, C.types)
+    carried = tl.zeros_like(total)
+    for step in range(steps[0], steps[1]):
+        key_block, query_block, point = coordinates(0 * steps[0] + step, blocks)
+        at = Place(own, coordinates(point, sizes.shared), span)
+        top, left = corner[0] + query_block * C.tile.rows, corner[1] + key_block * C.tile.columns
+        i, j = indices(top, C.tile.rows, C.types), indices(left, C.tile.columns, C.types)
+        rows, live = _rows(x, at, i[:, None], quick, C), i < span.queries if quick else _live(x, at, i, C)
+        query = Block(x.query, *fetch(x.query, at, i, i < span.queries, features, sizes.width, C))
+        grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
+        key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
+        value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
+        edge = None if quick else is_edge(top, C.tile.rows, left, C.tile.columns, span, C)
+        dots, d_weights = products(query, key, C), products(grad_output, value, C)
+        total += _pull(dots, d_weights, rows, x, sizes, at, i[:, None], j[None, :], edge, numbers, C)[1]
+        total, carried = carry(total, carried, step, C.types)
+    return with_carried(total, carried, C.types)
+
+
+@on_gpu
 def _statistic(view: View, at: Place, i: tl.tensor, entry: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     return load(view, pointers_to(view, at, i) + entry * view.strides.feature, i < at.span.queries, C.types.accumulator)
 
 
 @on_gpu
-def _rows(x: Views, at: Place, i: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For each query: the shift and the factor of its weights, its mean, and whether to read its gradient.
+def _rows(x: Views, at: Place, i: tl.tensor, quick: tl.constexpr, C: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """For each query: its delta, the shift of its weights, and in the careful loop their factor."""
+    rows: "tuple[tl.tensor, ...]" = (_statistic(x.delta, at, i, 0, C),)
+    if quick:
+        rows = rows + (_statistic(x.delta, at, i, 1, C),)
+    else:
+        row_max, row_sum = _statistic(x.statistics, at, i, 0, C), _statistic(x.statistics, at, i, 1, C)
+        rows = rows + (finite_max(row_max), 1 / tl.where(row_sum == 0, 1, row_sum))
+    return rows
 
-    An empty row takes none, not even the NaN that a norm sends back to its zeros.
-    """
-    row_max, row_sum = _statistic(x.statistics, at, i, 0, C), _statistic(x.statistics, at, i, 1, C)
+
+@on_gpu
+def _live(x: Views, at: Place, i: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Whether to read a query's gradient. An empty row takes none, not even the NaN that a norm sends back to it."""
     live = i < at.span.queries
     if C.banded or x.mask is not None or x.bias is not None or x.query_index is not None:
-        live = live & (row_sum != 0)
-    return finite_max(row_max), 1 / tl.where(row_sum == 0, 1, row_sum), _statistic(x.delta, at, i, 0, C), live
+        live = live & (_statistic(x.statistics, at, i, 1, C) != 0)
+    return live
 
 
 @on_gpu
 def _pull(
-    weights: tl.tensor,
+    dots: tl.tensor,
     d_weights: tl.tensor,
-    delta: tl.tensor,
+    rows: "tuple[tl.tensor, ...]",
     x: Views,
     sizes: Sizes,
     at: Place,
     i: tl.tensor,
     j: tl.tensor,
+    edge: "tl.tensor | None",
     numbers: Numbers,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The weights that dropout kept, before its gain; and dS."""
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weights that dropout kept, before its gain; dS; and the scores' slope. The quick loop has no `edge`."""
+    if edge is None:
+        scores, unit = quick_scores(dots, x, at, i, j, numbers, C)
+        powers, slope = fma(scores, unit, -rows[1]), tl.full((1, 1), 1, C.types.accumulator)
+        if x.bias is not None or (x.mask is not None and (C.mask == "additive" or C.mask == "penalty")):
+            powers = tl.maximum(powers, -MODERATE)  # which drops NaN. In a moderate row, only a hidden score is NaN.
+        weights = tl.exp2(powers)
+    else:
+        scores, slope = scores_of(dots, x, at, i, j, edge, numbers, C)
+        weights = exp(scores - rows[1]) * rows[2]
     used = weights
     if x.seed is not None:
         keeps = kept(x, sizes, at, i, j).to(weights.dtype)
         used, d_weights = weights * keeps, d_weights * (keeps * numbers.gain)
-    return used, weights * (d_weights - delta)
+    return used, weights * (d_weights - rows[0]), slope
 
 
 @on_gpu

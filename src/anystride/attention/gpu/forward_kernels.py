@@ -1,13 +1,18 @@
 """Attention's forward kernels."""
 
+from typing import Any
+
 import triton.language as tl
 
-from anystride.attention.gpu.arguments import Block, Numbers, Place, Sizes, Span, Views
+from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sizes, Span, Views
 from anystride.attention.gpu.scores import (
+    MODERATE,
     aligned,
+    around,
     fetch,
     fetch_cached,
     in_band,
+    interior,
     is_edge,
     is_seen,
     kept,
@@ -16,14 +21,17 @@ from anystride.attention.gpu.scores import (
     pointers_to,
     products,
     put,
+    quick_scores,
     scores_of,
     tile_of,
     unpadded,
 )
 from anystride.gpu.language import (
     INFINITY,
+    LOG2E,
     carry,
     finite_max,
+    fma,
     gemm,
     indices,
     load,
@@ -31,17 +39,18 @@ from anystride.gpu.language import (
     program,
     rescaled,
     softmax_step,
+    with_carried,
 )
 from anystride.gpu.views import View
 
 
 @on_gpu
 def attend(
-    first: tl.tensor,
+    first_program: tl.tensor,
     x: Views,
     sizes: Sizes,
     table: "tl.tensor | None",
-    blocks: tl.tensor,
+    order: Order,
     scale: tl.float64,
     penalty: tl.float64,
     gain: tl.float64,
@@ -52,62 +61,101 @@ def attend(
     A program owns a block of queries, and walks the keys. Where queries are too few to fill the device, the one shared
     axis cuts the keys into parts, each with programs and results of its own.
     """
-    number = program(first, C.types)
+    number = program(first_program, C.types)
     numbers = Numbers(*numbers_of(scale, penalty, gain, C))
     parts = sizes.shared[0]
     piece, part = number % C.slices, number // C.slices % parts
-    own, first_query, span = locate(number // C.slices // parts, blocks, table, sizes, C)
+    own, first_query, span = locate(number // C.slices // parts, order, table, sizes, C)
     at = Place(own, (part,), Span(*span))
-    features = indices(piece * C.depth, C.depth, C.types)
-    value_features = indices(piece * C.value_depth, C.value_depth, C.types)
-
-    i = indices(first_query, C.tile.rows, C.types)
+    if first_query >= at.span.queries:  # The last strip may reach past the end.
+        return
+    i, features = indices(first_query, C.tile.rows, C.types), indices(piece * C.depth, C.depth, C.types)
     query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
     start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, at.span.low, at.span.high, at.span.keys, C), C)
     start = aligned(start, stop, C)
     length = tl.cdiv(tl.maximum(stop - start, 0), parts * C.tile.columns) * C.tile.columns
+    start += part * length
+    stop, gap = tl.minimum(start + length, stop), (0 * start, 0 * start)
+    zeros = tl.zeros((C.tile.rows,), C.types.accumulator)
+    row_max, row_sum, total = zeros - INFINITY, zeros, tl.zeros((C.tile.rows, C.value_depth), C.types.accumulator)
+    if C.quick:
+        gap = interior(first_query, at.span.low, at.span.high, start, stop, numbers.scale, C)
+        highest = zeros - MODERATE
+        if gap[1] > 0:
+            state = highest, row_sum, total
+            highest, row_sum, total = _walk(state, query, x, sizes, at, first_query, piece, gap, None, numbers, C)
+        # A row whose scores all lie below the bound has a small sum. Any that is not moderate means starting again.
+        moderate = ((highest < MODERATE) & (row_sum > 0.5)) | (i >= at.span.queries)
+        if tl.min(moderate.to(tl.int32)) > 0:
+            row_max = highest * (1 / LOG2E)
+        else:
+            row_sum, total, gap = zeros, tl.zeros_like(total), (gap[0], 0 * gap[1])
+    rest = start, stop - start - gap[1]
+    if rest[1] > 0:
+        state = row_max, row_sum, total
+        row_max, row_sum, total = _walk(state, query, x, sizes, at, first_query, piece, rest, gap, numbers, C)
 
-    row_max, row_sum = (
-        tl.full((C.tile.rows,), -INFINITY, C.types.accumulator),
-        tl.zeros((C.tile.rows,), C.types.accumulator),
-    )
-    if x.sinks is not None:  # A sink is a first score, which has no value.
+    if x.sinks is not None:  # A sink is one more score, which has no value.
         sinks = load(x.sinks, pointers_to(x.sinks, at, i), i < at.span.queries, C.types.accumulator)
-        row_max = tl.where(part + 0 * i == 0, sinks, row_max)
-        row_sum = tl.exp(row_max - finite_max(row_max))
-    total = tl.zeros((C.tile.rows, C.value_depth), C.types.accumulator)
-    carried, carried_sum, start = tl.zeros_like(total), tl.zeros_like(row_sum), start + part * length
-    for first_key in range(start, tl.minimum(start + length, stop), C.tile.columns):
-        j = indices(first_key, C.tile.columns, C.types)
-        if C.mask_mod is None or is_seen(x, at, i[:, None], j[None, :], C):
-            key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
-            edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, at.span, C)
-            scores = scores_of(products(query, key, C), x, at, i[:, None], j[None, :], edge, numbers, C)[0]
-            weights, factor, row_max = softmax_step(scores, row_max)
-            row_sum = row_sum * factor + tl.sum(weights, 1)
-            if x.seed is not None:
-                weights *= kept(x, sizes, at, i[:, None], j[None, :]).to(C.types.accumulator)
-            value = fetch_cached(x, True, at, j, value_features, sizes.value_width, C)[3]
-            total = gemm(weights, value, total * factor[:, None], C.types)
-            carried, carried_sum = rescaled(carried, factor[:, None], C.types), rescaled(carried_sum, factor, C.types)
-        step = (first_key - start) // C.tile.columns
-        total, carried = carry(total, carried, step, C.types)
-        row_sum, carried_sum = carry(row_sum, carried_sum, step, C.types)
-
-    total, row_sum = total + carried, row_sum + carried_sum
+        weight, factor, row_max = softmax_step(tl.where(part + 0 * i == 0, sinks, -INFINITY)[:, None], row_max)
+        row_sum, total = row_sum * factor + tl.sum(weight, 1), total * factor[:, None]
     if x.seed is not None:
         total *= numbers.gain
     _finish(x.result, x.statistics, sizes, at, i, piece, total, row_max, row_sum, C)
 
 
 @on_gpu
+def _walk(
+    state: "tuple[tl.tensor, tl.tensor, tl.tensor]",
+    query: Block,
+    x: Views,
+    sizes: Sizes,
+    at: Place,
+    first_query: tl.tensor,
+    piece: tl.tensor,
+    keys: "tuple[tl.tensor, tl.tensor]",
+    gap: "Any",
+    numbers: Numbers,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The careful loop over some keys, from their start and number. Without a gap, it is the quick loop."""
+    row_max, row_sum, total = state
+    carried, carried_sum = tl.zeros_like(total), tl.zeros_like(row_sum)
+    i, features = indices(first_query, C.tile.rows, C.types)[:, None], indices(piece * C.depth, C.depth, C.types)
+    value_features = indices(piece * C.value_depth, C.value_depth, C.types)
+    for done in range(0, keys[1], C.tile.columns):
+        first_key = keys[0] + done if gap is None else around(keys[0] + done, gap)
+        j = indices(first_key, C.tile.columns, C.types)
+        if C.mask_mod is None or is_seen(x, at, i, j[None, :], C):
+            dots = products(query, Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C)), C)
+            if gap is None:
+                scores, unit = quick_scores(dots, x, at, i, j[None, :], numbers, C)
+                higher = tl.maximum(row_max, tl.max(scores, 1) * unit)
+                weights, factor = tl.exp2(fma(scores, unit, -higher[:, None])), tl.exp2(row_max - higher)
+                row_max = higher
+            else:
+                edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, at.span, C)
+                scores = scores_of(dots, x, at, i, j[None, :], edge, numbers, C)[0]
+                weights, factor, row_max = softmax_step(scores, row_max)
+            row_sum = row_sum * factor + tl.sum(weights, 1)
+            if x.seed is not None:
+                weights *= kept(x, sizes, at, i, j[None, :]).to(C.types.accumulator)
+            value = fetch_cached(x, True, at, j, value_features, sizes.value_width, C)[3]
+            total = gemm(weights, value, total * factor[:, None], C.types)
+            carried, carried_sum = rescaled(carried, factor[:, None], C.types), rescaled(carried_sum, factor, C.types)
+        total, carried = carry(total, carried, done // C.tile.columns, C.types)
+        row_sum, carried_sum = carry(row_sum, carried_sum, done // C.tile.columns, C.types)
+    return row_max, with_carried(row_sum, carried_sum, C.types), with_carried(total, carried, C.types)
+
+
+@on_gpu
 def merge_parts(
-    first: tl.tensor, x: Views, sizes: Sizes, table: "tl.tensor | None", blocks: tl.tensor, C: tl.constexpr
+    first_program: tl.tensor, x: Views, sizes: Sizes, table: "tl.tensor | None", order: Order, C: tl.constexpr
 ) -> None:
     """The result from those of the parts of the keys, in order. A program owns a block of queries."""
-    number = program(first, C.types)
+    number = program(first_program, C.types)
     piece = number % C.slices
-    own, first_query, span = locate(number // C.slices, blocks, table, sizes, C)
+    own, first_query, span = locate(number // C.slices, order, table, sizes, C)
     i, features = indices(first_query, C.tile.rows, C.types), indices(piece * C.value_depth, C.value_depth, C.types)
     inside = i < span[1]
 

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy
 
 from anystride.attention import dropout
-from anystride.attention.gpu import arguments, backward_kernels, forward_kernels, mods
-from anystride.attention.gpu.plan import Step, Sweep, plan_backward, plan_forward, tiling_for, with_rows
+from anystride.attention.gpu import arguments, backward_kernels, forward_kernels, mods, panels
+from anystride.attention.gpu.plan import Step, Sweep, plan_backward, plan_forward, tiling_for
 from anystride.attention.mods import Mod, captured_sums, own_sums, table_of
 from anystride.attention.problem import Settings, clear_uncovered, read_sequences
 from anystride.attention.space import BIASES, COUNTERS, GRAD_CAPTURED, KEYS, QUERIES, Space, packed_space, unpaged
@@ -20,7 +21,7 @@ from anystride.core.operands import compute_type
 from anystride.core.plan import Buffer, Buffers, Plan, by_name
 from anystride.core.segments import Integers, numbered
 from anystride.core.symbolic import sym_max, sym_min
-from anystride.gpu.launch import launch
+from anystride.gpu.launch import Launch
 from anystride.gpu.machine import machine_for, types_for
 from anystride.gpu.tiling import Tiling, side
 from anystride.gpu.views import on_device, sizes_of, strides_of, view_of
@@ -34,6 +35,9 @@ _KERNELS = {
     Step.KEY: backward_kernels.key_gradients,
     Step.BIAS: backward_kernels.bias_gradient,
 }
+QUICK_LENGTH = 128
+"""The fewest queries and keys for which a quick loop is worth compiling."""
+
 _TEMPORARIES = ("delta", "part_result", "part_statistics")
 _SCORED = ("query", "key", "value", "mask", "bias", "seed", "row", *COUNTERS)
 _READ = {
@@ -78,11 +82,21 @@ class _Binding:
         settings: Settings,
         sequences: Integers | None,
     ) -> None:
-        self._sums = sums
         machine = machine_for(plan.device)
-        self._plan, self._settings, self._machine, self._sequences = plan, settings, machine, sequences
+        self._plan, self._settings, self._machine = plan, settings, machine
+        self._sums, self._sequences, self._mask = sums, sequences, settings.mask_rule(tensors.get("mask"))
+        factors = [tensors[name].dtype for name in ("query", "key", "value")]
+        modded = bool(settings.score_mod or settings.mask_mod)
+        rows, blocks = math.prod(space.sizes[:KEYS]), math.prod(ceil_div(n, 16) for n in space.sizes[QUERIES:])
+        steps = math.prod(space.sizes[:QUERIES]) * blocks if sequences is None else 0
+        self._slow = panels.slow_terms(space, tensors)
+        padded = math.prod(n + panels.UNIT for n in space.sizes[QUERIES:]) if self._slow else 0
+        counts = steps, sum(space.sizes[QUERIES:]), 2 * rows, padded
+        types = types_for(machine, settings.dtype, factors, tensors.values(), counts, usual="tf32x3")
+        self._types = types._replace(flushes=not modded)
+        self._quick = types.coarse and not modded and sym_min(*self._longest(space)) >= QUICK_LENGTH
         if "grad_result" in tensors:
-            self._sweeps = list(plan_backward(with_rows(space, "delta", 1)))
+            self._sweeps = list(plan_backward(space, self._quick, self._slow))
         else:
             self._sweeps = plan_forward(space, machine, sequences is not None)
         space, accumulator = self._sweeps[0].space, compute_type(settings.dtype)
@@ -92,25 +106,25 @@ class _Binding:
             if name in space.operands
         }
         self._tensors = {**tensors, **temporaries}
-        steps = math.prod(space.sizes[:QUERIES]) * math.prod(ceil_div(n, 16) for n in space.sizes[QUERIES:])
-        factors = [tensors[name].dtype for name in ("query", "key", "value")]
-        counts = steps if sequences is None else 0, sum(space.sizes[QUERIES:])
-        self._types = types_for(machine, settings.dtype, factors, self._tensors.values(), counts)
-        self._mask = settings.mask_rule(tensors.get("mask"))
 
     def launch(self) -> None:
-        for sweep in self._sweeps:
+        slow = [{name: self._tensors[name] for name in self._names(x) if name in self._slow} for x in self._sweeps]
+        cuts = list(map(panels.panels_for, self._sweeps, slow))
+        scratch = panels.scratch_for(self._plan, list(filter(None, cuts)), self._tensors)
+        for sweep, cut in zip(self._sweeps, cuts, strict=True):
             space = sweep.space
             biases = [x for x in ("mask", "bias") if x in self._tensors and all(space.operands[x].along[QUERIES:])]
             bias_bytes = sum(self._tensors[name].dtype.itemsize for name in biases)
             tiling = tiling_for(sweep, self._longest(space), self._types, self._machine, bias_bytes)
-            if sweep.step is Step.QUERY and (
-                space.banded or space.masked or self._is_padded(space)
-            ):  # It skips some of their tiles.
-                for name in filter(BIASES.__contains__, sweep.written):
-                    self._plan.zero(self._tensors[name])
-            bind = functools.partial(self._bind, sweep, self._views(sweep))
-            launch(self._plan, _KERNELS[sweep.step], tiling, bind, traced=self._sequences is None)
+            skips_tiles = sweep.step is Step.QUERY and (space.banded or space.masked or self._is_padded(space))
+            for name in filter(BIASES.__contains__, sweep.written) if skips_tiles else ():
+                self._plan.zero(self._tensors[name])
+            bind = functools.partial(self._bind, sweep, cut, self._views(sweep, cut, scratch))
+            step = Launch(self._plan, _KERNELS[sweep.step], tiling, bind, traced=self._sequences is None)
+            if cut:
+                panels.launch_in_panels(self._plan, cut, step, self._tensors, scratch, self._types)
+            else:
+                self._plan.steps.append(step)
 
     def _is_padded(self, space: Space) -> bool:
         if self._mask not in ("boolean", "lengths"):
@@ -118,7 +132,9 @@ class _Binding:
         by_query, by_key = space.operands["mask"].along[QUERIES:]
         return not by_query and (self._mask == "boolean" or not by_key)
 
-    def _bind(self, sweep: Sweep, viewed: _Viewed, tiling: Tiling) -> tuple[int, Sequence[Any]]:
+    def _bind(
+        self, sweep: Sweep, cut: panels.Panels | None, viewed: _Viewed, tiling: Tiling
+    ) -> tuple[int, Sequence[Any]]:
         space, step, settings, (views, own, shared) = sweep.space, sweep.step, self._settings, viewed
         widths = int(space.operands["query"].width), int(space.operands["value"].width)
         threshold = dropout.threshold(settings.dropout_p) if settings.dropout_p else 0
@@ -130,7 +146,7 @@ class _Binding:
         slices = ceil_div(widths[1] if step is Step.MERGE else max(widths), tiling.depth)
         depths = side(widths[0], tiling.depth), side(widths[1], tiling.depth)
         banded = (settings.left, settings.right) != (None, None) if settings.from_end else space.banded
-        flags = banded, self._is_padded(space), settings.from_end, *self._mods(step)
+        flags = banded, self._is_padded(space), settings.from_end, self._quick, *self._mods(step)
         types = self._types.summing(self._additions(sweep, math.prod(shared)))
         mode = arguments.Mode(types, tiling, *depths, slices, self._mask, *flags)
 
@@ -145,13 +161,17 @@ class _Binding:
         if step is Step.BIAS:
             by_query, by_key = space.operands[sweep.written[0]].along[QUERIES:]
             blocks, each = blocks if by_query else 1, ceil_div(keys, tiling.columns) if by_key else 1
+        order = arguments.Order(blocks, sweep.points, 1)
+        if cut:
+            outside = cut.strips // cut.along
+            order = arguments.Order(cut.height // tiling.rows, sweep.points // outside, cut.along)
         reals = (
             settings.scale_for(widths[0]),
             float(settings.penalty or 0),
             dropout.gain(settings.dropout_p),
         )
         scalars = () if step in (Step.MERGE, Step.DELTA) else reals
-        return sweep.points * blocks * each, (views, sizes, table, blocks, *scalars, mode)
+        return sweep.points * order.blocks * order.strips * each, (views, sizes, table, order, *scalars, mode)
 
     def _mods(self, step: Step) -> tuple[Any, Any, Any, bool]:
         score_mod, mask_mod = self._settings.score_mod, self._settings.mask_mod
@@ -197,25 +217,34 @@ class _Binding:
             return keys // shared_points
         return shared_points * {Step.QUERY: keys, Step.KEY: queries}.get(sweep.step, 0)
 
-    def _views(self, sweep: Sweep) -> _Viewed:
-        space = sweep.space
-        names = [
-            name
-            for name in (*_READ[sweep.step], *sweep.written)
-            if name in self._tensors or (name in ("row", *COUNTERS) and name in space.operands)
-        ]
+    def _names(self, sweep: Sweep) -> list[str]:
+        """Of what a sweep reads, writes and counts."""
+        counted = [name for name in ("row", *COUNTERS) if name in sweep.space.operands]
+        return [name for name in (*_READ[sweep.step], *sweep.written) if name in self._tensors or name in counted]
+
+    def _views(self, sweep: Sweep, cut: panels.Panels | None, scratch: Mapping[str, Buffer]) -> _Viewed:
+        names, packed, outer = self._names(sweep), cut.packed if cut else {}, cut.outer if cut else []
+        operands = {**sweep.space.operands, **packed}
         axes = [
-            Axis(n, tuple([space.operands[x].along[a] for x in names])) for a, n in enumerate(space.sizes[:QUERIES])
+            Axis(n, tuple([operands[x].along[a] for x in names])) for a, n in enumerate(sweep.space.sizes[:QUERIES])
         ]
-        own, shared = (merged(x for n, x in enumerate(axes) if (n in sweep.own) == side) for side in (True, False))
+        inner = merged(axes[n] for n in sweep.own if n not in outer)
+        # Programs that read the same part of a mask run together, so that it comes from memory once.
+        terms = [names.index(x) for x in ("mask", "bias") if x in names and all(operands[x].along[QUERIES:])]
+        own = sorted(inner, key=lambda x: any(x.strides[n] for n in terms)) + [axes[n] for n in outer]
+        shared = merged(x for n, x in enumerate(axes) if n not in sweep.own)
         views = self._unplaced(sweep.step)
         for position, name in enumerate(names):
-            (query, key), feature = space.operands[name].along[QUERIES:], space.operands[name].feature
+            (query, key), feature = operands[name].along[QUERIES:], operands[name].feature
             groups = strides_of(own, position), strides_of(shared, position)
             if name not in self._tensors:
                 views[name] = arguments.Strides(*groups, query if name == "row" else query or None, None, 0)
-            else:
-                role = name.removeprefix("part_")
-                strides = arguments.Strides(*groups, query or None, key or None, feature)
-                views[role if sweep.step is Step.ATTEND else name] = view_of(self._tensors[name], strides)
+                continue
+            width = int(operands[name].width)
+            eights = width % 16 == 8 and "pages" not in views and not any(x % 8 for x in operands[name].along)
+            panel = cut.placement(name) if cut and name in packed else None
+            strides = arguments.Strides(*groups, query or None, key or None, feature, 1 if eights else None, panel)
+            buffer = self._tensors[name]
+            buffer = replace(scratch[name], negated=buffer.negated) if name in packed else buffer
+            views[name.removeprefix("part_") if sweep.step is Step.ATTEND else name] = view_of(buffer, strides)
         return arguments.Views(**views), sizes_of(own), sizes_of(shared)

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from anystride.attention.space import GRAD_CAPTURED, KEYS, QUERIES, Space, Strides, with_heads_as_queries
@@ -45,15 +45,18 @@ def plan_forward(space: Space, machine: Machine, packed: bool) -> list[Sweep]:
         return [Sweep(Step.ATTEND, space, written, tuple(batch))]
     space = space.reordered([*batch, None, QUERIES, KEYS])
     space = replace(space, sizes=(*space.sizes[:-3], parts, *space.sizes[QUERIES:]))
-    space = with_rows(with_rows(space, "part_result", space.operands["value"].width), "part_statistics", 2)
+    space = _with_rows(_with_rows(space, "part_result", space.operands["value"].width), "part_statistics", 2)
     return [
         Sweep(Step.ATTEND, space, ("part_result", "part_statistics"), tuple(batch)),
         Sweep(Step.MERGE, space, written, tuple(batch)),
     ]
 
 
-def plan_backward(space: Space) -> Iterator[Sweep]:
-    """The space has delta among its operands."""
+def plan_backward(space: Space, quick: bool, packed: Collection[str]) -> Iterator[Sweep]:
+    """`packed` are the terms that pass through panels."""
+    *along, _ = dense_strides((*space.sizes[:KEYS], 1))
+    delta = Strides((*along, 0), 1 + quick, math.prod(space.sizes[:KEYS]))
+    space = replace(space, operands={**space.operands, "delta": delta})
 
     def own(name: str) -> tuple[int, ...]:
         along = space.operands[name].along
@@ -68,7 +71,7 @@ def plan_backward(space: Space) -> Iterator[Sweep]:
         whole = [
             x for x in biases if all(n == 1 or s for n, s in zip(space.sizes, space.operands[x].along, strict=True))
         ]
-        whole = whole if 1 not in space.sizes[QUERIES:] else []
+        whole = [x for x in whole if 1 not in space.sizes[QUERIES:] and x not in packed]
         biases = [name for name in biases if name not in whole]
         yield Sweep(
             Step.QUERY, space, (*wanted("grad_query"), *whole), own("grad_query" if wanted("grad_query") else "delta")
@@ -80,7 +83,7 @@ def plan_backward(space: Space) -> Iterator[Sweep]:
         yield Sweep(Step.BIAS, space, (name,), own(name))
 
 
-def with_rows(space: Space, name: str, width: int) -> Space:
+def _with_rows(space: Space, name: str, width: int) -> Space:
     """With one more operand, a dense one, which has so many numbers for each query."""
     *along, feature = dense_strides((*space.sizes[:KEYS], width))
     return replace(space, operands={**space.operands, name: Strides((*along, 0), width, feature)})

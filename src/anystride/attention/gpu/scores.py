@@ -1,6 +1,12 @@
 """The steps that the attention kernels share: finding a program's work, and forming a tile of scores.
 
 Indices `i` and `j` are two-dimensional and broadcast against each other, so a tile may lie either way round.
+
+Where factors are coarse, a kernel has two loops. The quick one takes the tiles that reach past no edge, and forms a
+weight as 2 ** (score · log₂e - shift), in two instructions. That needs rows whose greatest score is moderate, since
+beside a vast one the shift's rounding would swamp the weight. The careful loop takes all the rest.
+
+Each loop stands under a test that it has steps. Otherwise NVIDIA's assembler may serialise its products.
 """
 
 from typing import Any
@@ -8,12 +14,14 @@ from typing import Any
 import triton.language as tl
 
 from anystride.attention import dropout
-from anystride.attention.gpu.arguments import Block, Numbers, Place, Sizes, Span, Strides, Views
-from anystride.gpu.language import INFINITY, coordinates, gemm, indices, load, offset, on_gpu, store
+from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sizes, Span, Strides, Views
+from anystride.gpu.language import INFINITY, LOG2E, coordinates, fma, gemm, indices, load, offset, on_gpu, store
 from anystride.gpu.views import View
 
 _STEP, _ROW_MIX, _COLUMN_MIX = (tl.constexpr(x) for x in (dropout.STEP, dropout.ROW_MIX, dropout.COLUMN_MIX))
 _SCAN = tl.constexpr(512)  # keys of a padding mask that are read at once
+MODERATE = tl.constexpr(1024.0)
+"""The bound on such a row's greatest score, times log₂e."""
 
 
 @on_gpu
@@ -28,10 +36,12 @@ def numbers_of(scale: tl.tensor, penalty: tl.tensor, gain: tl.tensor, C: tl.cons
 
 @on_gpu
 def locate(
-    number: tl.tensor, blocks: tl.tensor, table: "tl.tensor | None", sizes: Sizes, C: tl.constexpr
+    number: tl.tensor, order: Order, table: "tl.tensor | None", sizes: Sizes, C: tl.constexpr
 ) -> tuple[tuple[tl.tensor, ...], tl.tensor, tuple[tl.tensor, ...]]:
     """A program's own point, its first query or key, and its span. Late blocks go first: causality gives them most."""
-    block, zero = blocks - 1 - number % blocks, tl.full((), 0, C.types.index)
+    block, point, strip = coordinates(number, (order.blocks, order.points, 1))
+    start, zero = strip % order.strips * order.blocks, tl.full((), 0, C.types.index)
+    block = start + order.blocks - 1 - block
     if table is None:
         span = zero, zero + sizes.queries, zero, zero + sizes.keys, zero, zero + 1, zero, zero + sizes.shift
     else:
@@ -41,28 +51,40 @@ def locate(
         span = first_query, queries, first_key, keys, tl.load(entry + 4), queries, tl.load(entry + 6), keys - queries
         block = tl.load(entry + 5).to(C.types.index)
     moved = span[7] if C.from_end else zero
-    return coordinates(number // blocks, sizes.own), block * C.tile.rows, span + (sizes.low + moved, sizes.high + moved)
+    span = span + (sizes.low + moved, sizes.high + moved, strip, start * C.tile.rows)
+    return coordinates(point + strip // order.strips * order.points, sizes.own), block * C.tile.rows, span
+
+
+@on_gpu
+def _known(view: View, number: tl.tensor) -> tl.tensor:
+    """A stride, an offset or a width, with what the compiler needs to know of it to load whole vectors."""
+    if view.strides.eights is not None:
+        number = number // 8 * 8
+    return number
 
 
 @on_gpu
 def origin(view: View, at: Place) -> tl.tensor:
-    pointer = view.pointer + offset(at.own, view.strides.own) + offset(at.shared, view.strides.shared)
+    start = offset(at.own, view.strides.own) + offset(at.shared, view.strides.shared)
     if view.strides.query is not None:
-        pointer += at.span.first_query * view.strides.query
+        start += at.span.first_query * view.strides.query
     if view.strides.key is not None:
-        pointer += at.span.first_key * view.strides.key
-    return pointer
+        start += at.span.first_key * view.strides.key
+    if view.strides.panel is not None:
+        per_panel, elements, stride = view.strides.panel
+        start += at.span.strip % per_panel * elements - at.span.strip_start * stride
+    return view.pointer + _known(view, start)
 
 
 @on_gpu
 def pointers_to(view: View, at: Place, index: tl.tensor) -> tl.tensor:
     """Of some queries or keys, whichever the tensor varies along."""
-    pointers = origin(view, at) + 0 * index
+    offsets = 0 * index
     if view.strides.query is not None:
-        pointers += index * view.strides.query
+        offsets += index * _known(view, view.strides.query)
     if view.strides.key is not None:
-        pointers += index * view.strides.key
-    return pointers
+        offsets += index * _known(view, view.strides.key)
+    return origin(view, at) + offsets
 
 
 @on_gpu
@@ -83,7 +105,7 @@ def tile_of(
     view: View, pointers: tl.tensor, inside: tl.tensor, features: tl.tensor, width: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
     pointers = pointers[:, None] + features[None, :] * view.strides.feature
-    return load(view, pointers, inside[:, None] & (features < width)[None, :], dtype)
+    return load(view, pointers, inside[:, None] & (features < _known(view, width))[None, :], dtype)
 
 
 @on_gpu
@@ -113,21 +135,21 @@ def put(
     view: View, at: Place, index: tl.tensor, inside: tl.tensor, features: tl.tensor, width: tl.tensor, tile: tl.tensor
 ) -> None:
     pointers = pointers_to(view, at, index)[:, None] + features[None, :] * view.strides.feature
-    store(view, pointers, inside[:, None] & (features < width)[None, :], tile)
+    store(view, pointers, inside[:, None] & (features < _known(view, width))[None, :], tile)
 
 
 @on_gpu
-def products(a: Block, b: Block, C: tl.constexpr) -> tl.tensor:
-    """a bᵀ, over all features."""
+def products(a: Block, b: Block, C: tl.constexpr, swapped: tl.constexpr = False) -> tl.tensor:
+    """a bᵀ, over all features. `swapped` is as in `gemm`."""
     total = tl.zeros((a.tile.shape[0], b.tile.shape[0]), C.types.accumulator)
     if C.slices == 1:
-        total = gemm(a.tile, tl.trans(b.tile), total, C.types)
+        total = gemm(a.tile, tl.trans(b.tile), total, C.types, swapped)
     else:
         for start in range(0, a.width, a.tile.shape[1]):
             features = indices(start, a.tile.shape[1], C.types)
             left = tile_of(a.view, a.pointers, a.inside, features, a.width, C.types.factor)
             right = tile_of(b.view, b.pointers, b.inside, features, a.width, C.types.factor)
-            total = gemm(left, tl.trans(right), total, C.types)
+            total = gemm(left, tl.trans(right), total, C.types, swapped)
     return total
 
 
@@ -136,10 +158,18 @@ def bias_pointers(view: View, at: Place, i: tl.tensor, j: tl.tensor) -> tuple[tl
     """Of a mask, a bias or their gradient, with size 1 along an axis that it lacks; and which of them are inside."""
     pointers, inside = origin(view, at) + tl.zeros((1, 1), tl.int32), tl.full((1, 1), 1, tl.int1)
     if view.strides.query is not None:
-        pointers, inside = pointers + i * view.strides.query, inside & (i < at.span.queries)
+        pointers, inside = pointers + i * view.strides.query, inside & (i < _end(view, at.span.queries))
     if view.strides.key is not None:
-        pointers, inside = pointers + j * view.strides.key, inside & (j < at.span.keys)
+        pointers, inside = pointers + j * view.strides.key, inside & (j < _end(view, at.span.keys))
     return pointers, inside
+
+
+@on_gpu
+def _end(view: View, length: tl.tensor) -> tl.tensor:
+    """A panel is padded, so that no vector is cut short."""
+    if view.strides.panel is not None:
+        length = tl.cdiv(length, 16) * 16
+    return length
 
 
 @on_gpu
@@ -186,30 +216,14 @@ def scores_of(
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores, with -inf where they are hidden; and their derivative by the scaled products."""
-    scores, slope, hidden = dots * numbers.scale, tl.full((1, 1), 1, C.types.accumulator), tl.zeros((1, 1), tl.int1)
+    scale, slope = numbers.scale, tl.full((1, 1), 1, C.types.accumulator)
     if C.score_mod is not None:
-        changed, derivative = run_mod(C.score_mod, scores, scores, x, at, i, j, C)
-        scores = tl.broadcast_to(changed, scores.shape)
+        changed, derivative = run_mod(C.score_mod, dots * scale, dots, x, at, i, j, C)
+        dots, scale = tl.broadcast_to(changed, dots.shape), tl.full((), 1, C.types.accumulator)
         if C.sloped:
             slope = derivative
-    if C.mask_mod is not None:
-        hidden = ~run_mod(C.mask_mod, scores, scores, x, at, i, j, C)[0]
-    if x.bias is not None:
-        bias = load(x.bias, *bias_pointers(x.bias, at, i, j), C.types.accumulator)
-        scores, hidden = scores + bias, hidden | (bias == -INFINITY)
-    if x.mask is not None:
-        pointers, inside = bias_pointers(x.mask, at, i, j)
-        if C.mask == "boolean":
-            hidden = hidden | (tl.load(pointers, inside, 0) == 0)
-        elif C.mask == "lengths":
-            hidden = hidden | (j >= load(x.mask, pointers, inside, tl.int64))
-        else:
-            mask = load(x.mask, pointers, inside, C.types.accumulator)
-            if C.mask == "penalty":
-                mask = (mask - 1) * numbers.penalty
-            scores, hidden = scores + mask, hidden | (mask == -INFINITY)
-    if x.bias is not None or x.mask is not None or C.mask_mod is not None:
-        scores = tl.where(hidden, -INFINITY, scores)
+    scores, unit, infinite = _with_terms(dots, scale, x, at, i, j, numbers, C)
+    scores = _unless_hidden(tl.where(infinite, -INFINITY, scores * unit), x, at, i, j, C)
     if edge:
         seen = (i < at.span.queries) & (j < at.span.keys)
         if C.banded:
@@ -218,6 +232,78 @@ def scores_of(
     if C.sloped:
         slope = tl.where(scores == -INFINITY, 0, slope)
     return scores, slope
+
+
+@on_gpu
+def quick_scores(
+    dots: tl.tensor, x: Views, at: Place, i: tl.tensor, j: tl.tensor, numbers: Numbers, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Numbers, and a factor that makes them the scores times log₂e. A term of -inf leaves a NaN as it is."""
+    scores, unit, _ = _with_terms(dots, numbers.scale, x, at, i, j, numbers, C)
+    return _unless_hidden(scores, x, at, i, j, C), unit * LOG2E
+
+
+@on_gpu
+def _with_terms(
+    scores: tl.tensor,
+    unit: tl.tensor,
+    x: Views,
+    at: Place,
+    i: tl.tensor,
+    j: tl.tensor,
+    numbers: Numbers,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add the bias and the mask to scores · unit. Gives the same two factors again, and where a term is -inf."""
+    infinite, one = tl.zeros((1, 1), tl.int1), tl.full((), 1, C.types.accumulator)
+    if x.bias is not None:
+        bias = load(x.bias, *bias_pointers(x.bias, at, i, j), C.types.accumulator)
+        scores, unit, infinite = fma(scores, unit, bias), one, bias == -INFINITY
+    if x.mask is not None and (C.mask == "additive" or C.mask == "penalty"):
+        mask = load(x.mask, *bias_pointers(x.mask, at, i, j), C.types.accumulator)
+        if C.mask == "penalty":
+            if x.mask.pointer.dtype.element_ty == tl.int1:
+                mask = tl.where(mask != 0, 0, -numbers.penalty)
+            else:
+                mask = (mask - 1) * numbers.penalty
+        scores, unit, infinite = fma(scores, unit, mask), one, infinite | (mask == -INFINITY)
+    return scores, unit, infinite
+
+
+@on_gpu
+def _unless_hidden(scores: tl.tensor, x: Views, at: Place, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.mask_mod is not None:
+        scores = tl.where(run_mod(C.mask_mod, scores, scores, x, at, i, j, C)[0], scores, -INFINITY)
+    if C.mask == "boolean":
+        pointers, inside = bias_pointers(x.mask, at, i, j)
+        scores = tl.where(tl.load(pointers, inside, 0) != 0, scores, -INFINITY)
+    elif C.mask == "lengths":
+        scores = tl.where(j < load(x.mask, *bias_pointers(x.mask, at, i, j), tl.int64), scores, -INFINITY)
+    return scores
+
+
+@on_gpu
+def interior(
+    first: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    scale: tl.tensor,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The start and length of the quick loop, within a range, for a program whose row r sees r + low to r + high."""
+    if C.banded:
+        start, stop = tl.maximum(start, first + C.tile.rows - 1 + low), tl.minimum(stop, first + high + 1)
+    start = tl.cdiv(start, C.tile.columns) * C.tile.columns
+    length = tl.where((scale > 0) & (scale < MODERATE), tl.maximum(stop - start, 0), 0)
+    return start, length // C.tile.columns * C.tile.columns
+
+
+@on_gpu
+def around(first: tl.tensor, gap: "tuple[tl.tensor, tl.tensor]") -> tl.tensor:
+    """The careful loop's position, which leaps over the quick loop's start and length."""
+    return first + tl.where(first < gap[0], 0, gap[1])
 
 
 @on_gpu

@@ -57,9 +57,9 @@ class Mode(NamedTuple):
 
 
 @on_gpu
-def total(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
+def total(first_program: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
     """Each thread sums terms of its own, and they are combined once, at the end."""
-    tile, spans = _tile(program(first, C.types), x, C.entries, C)
+    tile, spans = _tile(program(first_program, C.types), x, C.entries, C)
     sums = _repeated(tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator), 2 * C.entries)
     sums = _walk(sums, x, Tile(*tile), spans, before, within, _add, C)
     for n in tl.static_range(C.entries):
@@ -77,9 +77,9 @@ def _add(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: In
 
 
 @on_gpu
-def product(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
+def product(first_program: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
     """A scalar for each pair, times a matrix whose columns are the entries of all rows."""
-    tile, spans = _tile(program(first, C.types), x, C.tile.depth, C)
+    tile, spans = _tile(program(first_program, C.types), x, C.tile.depth, C)
     kept, lanes, inside, _, start, zero = tile
     columns, width = indices(start, C.tile.depth, C.types), (zero + x.sizes.rows) * x.sizes.entry
     entry, row = coordinates(tl.minimum(columns, width - 1), (x.sizes.entry, 1))
@@ -100,9 +100,11 @@ def _gemm(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: I
 
 
 @on_gpu
-def online_softmax(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
+def online_softmax(
+    first_program: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr
+) -> None:
     """The online softmax, with one row_max for all entries or one for each."""
-    tile, spans = _tile(program(first, C.types), x, C.entries, C)
+    tile, spans = _tile(program(first_program, C.types), x, C.entries, C)
     at, zeros = Tile(*tile), tl.zeros((C.tile.rows,), C.types.accumulator)
     state = _repeated(zeros - INFINITY, C.maxima) + _repeated(zeros, 2 * C.entries)
     state = _walk(state, x, at, spans, before, within, _weigh, C)
@@ -137,9 +139,9 @@ def _weigh(state: "tuple[tl.tensor, ...]", values: "tuple[tl.tensor, ...]", at: 
 
 
 @on_gpu
-def top_k(first: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
+def top_k(first_program: tl.tensor, x: Problem, before: tl.constexpr, within: tl.constexpr, C: tl.constexpr) -> None:
     """The least values of one entry. Each pass finds the next few, after the last that the one before it found."""
-    tile, spans = _tile(program(first, C.types), x, 1, C)
+    tile, spans = _tile(program(first_program, C.types), x, 1, C)
     at = Tile(*tile)
     last_key, last_index = topk.start(C)
     for done in range(0, x.keep, C.entries):

@@ -2,6 +2,9 @@
 
 The features are taken a slice at a time. Usually one slice holds them all: the loops then vanish, and the compiler
 merges the repeated loads.
+
+A kernel that walks many tiles of positions folds the norm's weight and bias into the layer's, once. Its tiles have a
+row for each output, so that the weights stay in shared memory and a tile can be the left factor of the next product.
 """
 
 from typing import Any, NamedTuple
@@ -33,6 +36,8 @@ class Slices(NamedTuple):
 
     depth: int
     padded: int
+    whole: bool
+    """Whether the features fill them."""
 
 
 class Source(NamedTuple):
@@ -70,50 +75,90 @@ def measure(
         mean /= branch.width
     for start in range(0, S.padded, S.depth):
         y, present = _read(branch.source, pointers, inside, indices(start, S.depth, C.types), branch.width, C)
-        y = tl.where(present, y - mean, 0)
+        y = y - mean if S.whole else tl.where(present, y - mean, 0)
         variance += tl.sum(y * y, 1)[:, None]
-    return (
-        pointers,
-        inside,
-        branch.width,
-        mean,
-        1 / tl.sqrt(variance / branch.width + tl.full((), eps, C.types.accumulator)),
-    )
+    scale = tl.rsqrt(variance / branch.width + tl.full((), eps, C.types.accumulator))
+    return pointers, inside, branch.width, mean, tl.where(inside, scale, 0)
 
 
 @on_gpu
-def unit(source: Source, features: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def unit(source: Source, features: tl.tensor, S: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """The source with mean 0 and variance 1, and zeros outside."""
     x, inside = _read(source.view, source.pointers, source.inside, features, source.width, C)
-    return tl.where(inside, (x - source.mean) * source.scale, 0)
+    x = (x - source.mean) * source.scale
+    return x if S.whole else tl.where(inside, x, 0)
+
+
+@on_gpu
+def normed(branch: Branch, source: Source, features: tl.tensor, S: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    x = scaled(unit(source, features, S, C), branch, features, C)
+    if branch.norm_bias is not None:
+        x += vector(branch.norm_bias, features, branch.width, C)[None, :]
+    return x.to(C.types.factor)
 
 
 @on_gpu
 def linear(
-    branch: Branch, source: Source, outputs: tl.tensor, width: tl.tensor, S: tl.constexpr, C: tl.constexpr
+    branch: Branch,
+    source: Source,
+    first: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    S: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tensor:
-    """A block of the branch's outputs, of which there are `width`."""
+    """A block of the branch's outputs, of which there are `width`. `first` is the first slice of `normed`."""
     total = tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator)
-    for start in range(0, S.padded, S.depth):
+    total = gemm(first, tl.trans(weights(branch, outputs, width, indices(0, S.depth, C.types), C)), total, C.types)
+    for start in range(S.depth, S.padded, S.depth):
         features = indices(start, S.depth, C.types)
-        normed = _scaled(unit(source, features, C), branch, features, C)
-        if branch.norm_bias is not None:
-            normed += _vector(branch.norm_bias, features, branch.width, C)
-        total = gemm(normed, tl.trans(_weights(branch, outputs, width, features, C)), total, C.types)
+        right = tl.trans(weights(branch, outputs, width, features, C))
+        total = gemm(normed(branch, source, features, S, C), right, total, C.types)
     if branch.bias is not None:
-        total += _vector(branch.bias, outputs, width, C)
+        total += vector(branch.bias, outputs, width, C)[None, :]
     return total
 
 
 @on_gpu
-def to_unit(
-    branch: Branch, grad_output: tl.tensor, outputs: tl.tensor, width: tl.tensor, features: tl.tensor, C: tl.constexpr
+def fold(
+    branch: Branch, outputs: tl.tensor, width: tl.tensor, S: tl.constexpr, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For a block of outputs: the first slice of the weights that apply to `unit`, and the bias that goes with them."""
+    bias = tl.zeros((C.tile.columns,), C.types.accumulator)
+    if branch.bias is not None:
+        bias = vector(branch.bias, outputs, width, C)
+    if branch.norm_bias is not None:
+        for start in range(0, S.padded, S.depth):
+            features = indices(start, S.depth, C.types)
+            shifts = vector(branch.norm_bias, features, branch.width, C)[None, :]
+            bias += tl.sum(weights(branch, outputs, width, features, C).to(C.types.accumulator) * shifts, 1)
+    return _folded(branch, outputs, width, indices(0, S.depth, C.types), C), bias[:, None]
+
+
+@on_gpu
+def linear_by_output(
+    branch: Branch,
+    source: Source,
+    held: "tuple[tl.tensor, tl.tensor]",
+    outputs: tl.tensor,
+    width: tl.tensor,
+    S: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tensor:
-    """What the gradient of a block of outputs adds to that of a slice of `unit`."""
-    zeros = tl.zeros((C.tile.rows, features.shape[0]), C.types.accumulator)
-    return _scaled(
-        gemm(grad_output, _weights(branch, outputs, width, features, C), zeros, C.types), branch, features, C
-    )
+    """The transpose of `linear`, from what `fold` gave."""
+    total = tl.zeros((C.tile.columns, C.tile.rows), C.types.accumulator)
+    total = gemm(held[0], tl.trans(unit(source, indices(0, S.depth, C.types), S, C).to(C.types.factor)), total, C.types)
+    for start in range(S.depth, S.padded, S.depth):
+        features = indices(start, S.depth, C.types)
+        right = tl.trans(unit(source, features, S, C))
+        total = gemm(_folded(branch, outputs, width, features, C), right, total, C.types)
+    return total + held[1]
+
+
+@on_gpu
+def _folded(branch: Branch, outputs: tl.tensor, width: tl.tensor, features: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    found = weights(branch, outputs, width, features, C).to(C.types.accumulator)
+    return scaled(found, branch, features, C).to(C.types.factor)
 
 
 @on_gpu
@@ -125,19 +170,19 @@ def _read(
 
 
 @on_gpu
-def _vector(view: View, index: tl.tensor, width: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return load(view, view.pointer + index * view.strides.feature, index < width, C.types.accumulator)[None, :]
+def vector(view: View, index: tl.tensor, width: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return load(view, view.pointer + index * view.strides.feature, index < width, C.types.accumulator)
 
 
 @on_gpu
-def _scaled(x: tl.tensor, branch: Branch, features: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def scaled(x: tl.tensor, branch: Branch, features: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if branch.norm_weight is not None:
-        x *= _vector(branch.norm_weight, features, branch.width, C)
+        x *= vector(branch.norm_weight, features, branch.width, C)[None, :]
     return x
 
 
 @on_gpu
-def _weights(branch: Branch, outputs: tl.tensor, width: tl.tensor, features: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def weights(branch: Branch, outputs: tl.tensor, width: tl.tensor, features: tl.tensor, C: tl.constexpr) -> tl.tensor:
     view = branch.weight
     pointers = view.pointer + outputs[:, None] * view.strides.output + features[None, :] * view.strides.feature
     return load(view, pointers, (outputs < width)[:, None] & (features < branch.width)[None, :], C.types.factor)

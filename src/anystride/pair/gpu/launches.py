@@ -1,6 +1,7 @@
 """Tiling a projection, and binding it to the kernels."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,13 +16,14 @@ from anystride.core.symbolic import sym_max, sym_min
 from anystride.gpu.launch import launch
 from anystride.gpu.machine import machine_for, types_for
 from anystride.gpu.tiling import Tiling, side
-from anystride.gpu.views import Slot, sizes_of, strides_of, view_of
+from anystride.gpu.views import Slot, View, sizes_of, strides_of, view_of
 from anystride.pair import problem
 from anystride.pair.gpu import kernels
 from anystride.pair.gpu.branch import Branch, Slices, Strides
 from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, SOURCES, Settings
 
-_PARTIAL_BYTES = 16_000_000
+_PARTIAL_BYTES = 32_000_000
+_WARPS = 16  # that a processor runs at once of a kernel on narrow tiles
 
 
 def project(plan: Plan, tensors: Mapping[str, Buffer], settings: Settings, adds: bool) -> None:
@@ -39,7 +41,8 @@ class _Binding:
         self._widths = {side: int(count) for side, count in problem.source_features(tensors).items()}
         self._axes, self._eps = problem.position_axes(tensors), float(settings.eps)
         sources = [tensors[name].dtype for name in SOURCES if name in tensors]
-        self._types = types_for(machine, settings.dtype, sources, tensors.values(), (), settings.precision or None)
+        types = types_for(machine, settings.dtype, sources, tensors.values(), (), settings.precision or None, "tf32x3")
+        self._types = types._replace(flushes=True)
         self._projection = kernels.Projection(
             self._branch("value"),
             self._branch("gate") if "gate" in self._widths else None,
@@ -51,11 +54,14 @@ class _Binding:
         )
 
     def forward(self) -> None:
-        def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
-            programs = ceil_div(self._positions, tiling.rows) * ceil_div(self._width, tiling.columns)
-            return programs, (self._projection, self._eps, self._mode(tiling))
+        start = self._tiling(Tiling(64, 128, 0, 8, 2))
+        num_splits = self._splits(start, 1)
 
-        launch(self._plan, kernels.project, self._tiling(64, 128), bind)
+        def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
+            programs = num_splits * ceil_div(self._width, tiling.columns)
+            return programs, (self._projection, num_splits, self._eps, self._mode(tiling))
+
+        launch(self._plan, kernels.project, start, bind)
 
     def backward(self, adds: bool) -> None:
         shares = "gate" in self._widths and "gate_source" not in self._tensors
@@ -63,9 +69,9 @@ class _Binding:
             self._of_source("value", self._view("grad_mask"), shares, adds)
         if "grad_gate_source" in self._tensors:
             self._of_source("gate", None, True, adds)
-        for name in SIDES:
-            if any(f"grad_{name}_{parameter}" in self._tensors for parameter in PARAMETERS):
-                self._of_parameters(name)
+        wanted = [name for name in SIDES if any(f"grad_{name}_{x}" in self._tensors for x in PARAMETERS)]
+        for width in dict.fromkeys(map(self._widths.get, wanted)):
+            self._of_parameters([name for name in wanted if self._widths[name] == width])
 
     def _of_source(self, side: str, grad_mask: Slot, of_gate: bool, adds: bool) -> None:
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
@@ -73,41 +79,59 @@ class _Binding:
             outputs = self._view(f"grad_{side}_source"), grad_mask
             return ceil_div(self._positions, tiling.rows), (self._projection, *outputs, self._eps, mode)
 
-        launch(self._plan, kernels.source_gradient, self._tiling(64, 32), bind)
+        launch(self._plan, kernels.source_gradient, self._tiling(Tiling(64, 32, 0, 4, 2)), bind)
 
-    def _of_parameters(self, side: str) -> None:
-        accumulator, width, start = compute_type(self._settings.dtype), self._widths[side], self._tiling(64, 64)
-        blocks = ceil_div(self._width, start.columns) * ceil_div(max(width, 1), start.depth)
-        most = _PARTIAL_BYTES // (self._width * (width + 1) * accumulator.itemsize)
-        num_splits = sym_max(
-            1, sym_min(2 * self._machine.processors // blocks, ceil_div(self._positions, start.rows), most)
-        )
-        shapes = [(num_splits, self._width, n) for n in (width, 1)]
-        sums = [self._plan.empty(dense(shape, accumulator)) for shape in shapes]
+    def _of_parameters(self, sides: Sequence[str]) -> None:
+        """Of branches that have as many features."""
+        accumulator, width = compute_type(self._settings.dtype), self._widths[sides[0]]
+        start, shape = self._tiling(Tiling(64, 128, 0, 8, 2)), (len(sides), self._width, (width // 16 + 1) * 16)
+        most = _PARTIAL_BYTES // (math.prod(shape) * accumulator.itemsize)
+        num_splits = sym_max(1, sym_min(self._splits(start, ceil_div(max(width, 1), start.depth)), most))
+        partials, sums = (self._plan.empty(dense(x, accumulator)) for x in ((num_splits, *shape), shape))
 
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
-            mode = self._mode(tiling)._replace(of_value=side == "value", of_gate=side == "gate")
+            mode = self._mode(tiling)._replace(of_value="value" in sides, of_gate="gate" in sides)
             mode = mode._replace(types=self._types.summing(self._positions // num_splits))
             slices = _slices(width, tiling)
             programs = num_splits * ceil_div(self._width, tiling.columns) * slices.padded // slices.depth
-            return programs, (self._projection, *[view_of(x, ()) for x in sums], num_splits, self._eps, mode)
+            return programs, (self._projection, view_of(partials, partials.strides), num_splits, self._eps, mode)
 
         launch(self._plan, kernels.parameter_sums, start, bind)
-        parameters, gradients = ([self._tensors.get(f"{x}{side}_{name}") for name in PARAMETERS] for x in ("", "grad_"))
-        self._plan.then(_add_gradients, parameters, gradients, *sums)
+        self._plan.then(_sum_splits, partials, sums)
+        for number, name in enumerate(sides):
+            self._add_gradients(name, view_of(sums.at(number), sums.strides[1:]))
 
-    def _tiling(self, rows: int, columns: int) -> Tiling:
+    def _add_gradients(self, name: str, sums: View) -> None:
+        branch, types = self._branch(name), self._types._replace(factor=self._types.accumulator)
+        gradients = Branch(None, *[self._view(f"grad_{name}_{x}") for x in PARAMETERS], branch.width)
+
+        def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
+            arguments = branch._replace(source=None), gradients, sums, self._width
+            return ceil_div(max(branch.width, 1), tiling.depth), (*arguments, self._mode(tiling)._replace(types=types))
+
+        launch(self._plan, kernels.parameter_gradients, Tiling(1, side(self._width, 128), 16, stages=1), bind)
+
+    def _splits(self, tiling: Tiling, pieces: int) -> int:
+        """Of the positions, so that the programs fill the device once."""
+        programs = self._machine.processors * _WARPS // tiling.warps // (1 + (tiling.columns > 32))
+        wanted = programs // (pieces * ceil_div(self._width, tiling.columns))
+        return sym_max(1, sym_min(wanted, ceil_div(self._positions, tiling.rows)))
+
+    def _tiling(self, largest: Tiling) -> Tiling:
         types = self._types
-        if not types.tensor_cores:
-            rows, columns = 32, 32 if columns > 64 else 16
+        if types.factor_bytes > 2:
+            largest = Tiling(32, min(largest.columns, 64 if types.tensor_cores else 16), 0, 4, 1)
         depth = side(max(self._widths.values()), 128 if types.factor_bytes <= 4 else 64)
-        tiling = Tiling(side(self._positions, rows), side(self._width, columns), depth, 8 if depth > 64 else 4, 1)
+        rows, columns = side(self._positions, largest.rows), side(self._width, largest.columns)
+        tiling = Tiling(rows, columns, depth, largest.warps if columns == largest.columns else 4, largest.stages)
         each = len(self._widths) * types.factor_bytes
-        return tiling.within(self._machine.shared_bytes, lambda x: (x.rows + x.columns) * x.depth * each)
+        return tiling.within(self._machine.shared_bytes, lambda x: (x.rows * x.stages + x.columns) * x.depth * each)
 
     def _mode(self, tiling: Tiling) -> kernels.Mode:
         value, gate = (_slices(self._widths.get(side, 0), tiling) for side in SIDES)
-        return kernels.Mode(self._types, tiling, value, gate, self._settings.centred)
+        norms = [[self._tensors.get(f"{side}_norm_{name}") for name in ("weight", "bias")] for side in SIDES]
+        one_norm = "gate_source" not in self._tensors and all(map(operator.is_, *norms))
+        return kernels.Mode(self._types, tiling, value, gate, self._settings.centred, one_norm)
 
     def _branch(self, side: str) -> Branch:
         source, norm_weight, norm_bias, weight, bias = (self._view(f"{side}_{name}") for name in BRANCH)
@@ -124,20 +148,9 @@ class _Binding:
 
 def _slices(width: int, tiling: Tiling) -> Slices:
     depth = side(width, tiling.depth)
-    return Slices(depth, max(1, ceil_div(width, depth)) * depth)
+    padded = max(1, ceil_div(width, depth)) * depth
+    return Slices(depth, padded, padded == width)
 
 
-def _add_gradients(parameters: Sequence[Any], gradients: Sequence[Any], moments: Tensor, totals: Tensor) -> None:
-    """The norm's weight and bias came between the unit source and the product, so they are applied to the sums."""
-    (norm_weight, norm_bias, weight, _), (d_norm_weight, d_norm_bias, d_weight, d_bias) = parameters, gradients
-    moments, totals = moments.sum(0), totals.sum(0)
-    with torch.no_grad():
-        if d_norm_weight is not None:
-            d_norm_weight += (weight * moments).sum(0)
-        if d_norm_bias is not None:
-            d_norm_bias += (weight * totals).sum(0)
-        if d_weight is not None:
-            moments = moments if norm_weight is None else moments.mul_(norm_weight)
-            d_weight += moments if norm_bias is None else moments.addcmul_(totals, norm_bias)
-        if d_bias is not None:
-            d_bias += totals[:, 0]
+def _sum_splits(partials: Tensor, sums: Tensor) -> None:
+    torch.sum(partials, 0, out=sums)

@@ -1,0 +1,115 @@
+"""The quick loop and the panels, which only long calls take."""
+
+import math
+
+import pytest
+import torch
+
+import anystride
+from anystride.attention.gpu import launches, panels
+from anystride.testing.verify import assert_close
+from tests.attention.cases import formula, qkv, randn, subject
+from tests.testing.layouts import LAYOUTS
+
+HALF = torch.float16
+
+
+def check(operands, **options):
+    subject(operands, "triton", **options).verify(operands, measure=False)
+
+
+def long(batch=(), queries=150, keys=200, width=16, dtype=HALF, **options):
+    assert min(queries, keys) >= launches.QUICK_LENGTH
+    return qkv(batch, queries, keys, width, width, dtype, **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True}, {"window": (200, 30)}, {"scale": -0.3}, {"scale": 0.0}, {"dropout_p": 0.3}]
+)
+def test_the_quick_loop_between_edges(options):
+    check(long(queries=400, keys=390, width=24), **options)
+
+
+def test_the_quick_loop_with_terms_and_shared_keys():
+    operands = long((2,), key_batch=(1,)) | {"bias": randn(2, 150, 200, dtype=HALF)}
+    check(operands | {"attn_mask": torch.rand(150, 200) > 0.2})
+    check(operands | {"attn_mask": (torch.arange(200) > 70) & (torch.arange(200) % 7 > 0)})
+
+
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min, -1e9])
+def test_rows_that_are_hidden_at_first_or_altogether(fill):
+    operands, mask = long(queries=300), torch.zeros(300, 200)
+    mask[:, :140], mask[290] = fill, fill
+    if fill == -math.inf:
+        return check(operands | {"attn_mask": mask})
+    found = anystride.scaled_dot_product_attention(**operands, attn_mask=mask, backend="triton")
+    assert_close(found[:290], formula(*[x.double() for x in operands.values()], mask.double())[:290], 3e-3)
+    assert_close(found[290], operands["value"].double().mean(0), 3e-3)
+    (gradient,) = torch.autograd.grad(found[290].sum(), operands["value"])
+    assert_close(gradient, torch.full_like(gradient, 1 / 200), 3e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_vast_scores_give_one_key_all_the_weight(sign, dtype):
+    query, key, value = long(dtype=dtype).values()
+    query, key = (sign * 1e6 * query.abs()).detach().requires_grad_(), 1e6 * key.detach().abs()
+    found = anystride.scaled_dot_product_attention(query, key, value, scale=0.3, backend="triton")
+    chosen = (query.double() @ key.double().T).argmax(1)
+    d_query, d_value = torch.autograd.grad(found, (query, value), torch.ones_like(found))
+    assert torch.equal(found, value[chosen]) and not d_query.any()
+    assert torch.equal(d_value[:, 0], chosen.bincount(minlength=200).to(dtype))
+
+
+def test_a_hidden_key_may_hold_anything_and_a_seen_nan_spoils_only_its_row():
+    (query, key, value), mask = long().values(), torch.zeros(150, 200, dtype=HALF)
+    mask[:, 5] = -math.inf
+    spoilt = key.detach().index_fill(0, torch.tensor([5]), math.nan)
+    found = anystride.scaled_dot_product_attention(query.detach(), spoilt, value, mask, backend="triton")
+    expected = formula(query.double(), key.double(), value.double(), mask.double())
+    assert_close(found, expected, 3e-3)
+    assert_close(*[torch.autograd.grad(x, value, query.detach().to(x.dtype))[0] for x in (found, expected)], 3e-3)
+    mask[7, 9] = math.nan
+    found = anystride.scaled_dot_product_attention(query, key, value, mask, backend="triton")
+    assert found.isnan().any(1).nonzero().tolist() == [[7]]
+
+
+@pytest.fixture
+def cuts(monkeypatch, fresh_plans):
+    """The strips, and those of a panel, for each sweep that is planned in panels during a test."""
+    found, plan = [], panels.launch_in_panels
+
+    def noted(*call):
+        found.append((int(call[1].strips), int(call[1].per_panel)))
+        plan(*call)
+
+    monkeypatch.setattr(panels, "LEAST_SCORES", 0)
+    monkeypatch.setattr(panels, "launch_in_panels", noted)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "scratch", "expected"),
+    [
+        ((1, 2, 150, 200), (0, 2, 3, 1), 1 << 18, [(1, 1), (1, 1), (1, 1), (2, 1)]),
+        ((1, 2, 150, 200), (0, 3, 2, 1), 1 << 17, [(2, 1), (2, 1), (2, 1)]),
+        ((3, 2, 150, 200), (0, 2, 3, 1), 1 << 19, [(3, 2), (3, 2), (3, 2), (3, 1)]),
+    ],
+)
+def test_a_mask_with_heads_innermost_passes_through_panels(shape, order, scratch, expected, cuts, monkeypatch):
+    monkeypatch.setattr(panels, "SCRATCH_BYTES", scratch)
+    mask = torch.empty_permuted(shape, order, dtype=HALF).normal_().requires_grad_()
+    check(long((shape[0], 2), key_batch=(shape[0], 1)) | {"attn_mask": mask}, enable_gqa=True, is_causal=True)
+    assert cuts == expected
+
+
+def test_two_packed_terms_of_other_types(cuts):
+    mask = (torch.rand(40, 50, 2) > 0.3).movedim(-1, 0)
+    bias = LAYOUTS["negative bit"](torch.randn(40, 50)).requires_grad_()
+    check(qkv((4, 2), 40, 50) | {"attn_mask": mask, "bias": bias}, dropout_p=0.2)
+    assert len(cuts) == 4
+
+
+def test_a_gradient_that_is_summed_over_the_queries_beside_a_packed_term(cuts):
+    check(qkv((2,), 40, 50) | {"attn_mask": torch.randn(40, 50, 2).movedim(-1, 0), "bias": randn(50)})
+    assert len(cuts) == 3
