@@ -9,7 +9,7 @@ _PRODUCTS = [(128, 256, 8, 3), (256, 128, 8, 3), (128, 128, 4, 4), (128, 128, 8,
 _CANDIDATES = {
     **dict.fromkeys(("attend", "query_gradient", "key_gradients", "bias_gradient"), _SCORES),
     **dict.fromkeys(("project", "source_gradient", "parameter_sums"), _PROJECTIONS),
-    **dict.fromkeys(("contract", "grouped_gemm"), _PRODUCTS),
+    **dict.fromkeys(("contract", "packed_gemm"), _PRODUCTS),
     "total": [(128, 4, 4, 1), (128, 16, 4, 1), (64, 16, 4, 1), (32, 32, 4, 1), (16, 128, 4, 1), (32, 64, 8, 1)],
 }
 

@@ -87,3 +87,14 @@ def test_a_half_result_does_not_overflow_on_the_way():
     x, y = torch.full((2, 20, 20), 300.0).half(), torch.full((20, 20), 1e-4).half()
     found = anystride.einsum("eab,ebc,cd->dea", x, x, y, optimize=False, backend="triton")
     assert_close(found, torch.einsum("eab,ebc,cd->dea", x.double(), x.double(), y.double()), 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("equation", "expected"), [("dace,becd->ba", "depth"), ("adb,cd->cba", "rows"), ("cd,aedb->cbea", "columns")]
+)
+def test_tensors_that_are_contiguous_along_different_axes_of_one_group(equation, expected, monkeypatch, fresh_plans):
+    found, cross = [], launches.crossed
+    monkeypatch.setattr(launches, "crossed", lambda *call: found.append(cross(*call)[0].group) or cross(*call))
+    operands = operands_for(equation, {"a": 48, "b": 24, "c": 40, "d": 16, "e": 8}, torch.float16)
+    subject(equation, "triton").verify(operands, measure=False)
+    assert expected in found[:3]

@@ -4,12 +4,14 @@ The default device is the CPU here, as it is in most programs, and no function m
 """
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 
 import anystride
-from anystride import LazyTensor, ragged
+from anystride import LazyTensor, Vi, Vj, ragged
+from anystride.testing.verify import assert_close
 from tests.attention import cases as attention
 from tests.contraction import cases as contraction
 from tests.pair import cases as pair
@@ -106,18 +108,48 @@ def drawn():
     return moved(attention.qkv((2, 4), 200, 200, 32, 32) | {"attn_mask": attention.randn(4, 200, 200)})
 
 
-def test_a_graph_replays_forward_and_backward_on_new_values():
-    operands, graph, stream = drawn(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+def recorded(function, operands):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        step(layer, operands)
+        step(function, operands)
     with torch.cuda.graph(graph, stream=stream):
-        captured = step(layer, operands)
+        return graph, step(function, operands)
+
+
+def test_a_graph_replays_forward_and_backward_on_new_values():
+    graph, captured = recorded(layer, operands := drawn())
     with torch.no_grad():
         for x in operands.values():
             x.normal_()
     graph.replay()
     torch.testing.assert_close(captured, step(layer, operands), rtol=0, atol=0)
+
+
+def experts(x, weights, offsets):
+    attended = ragged.varlen_attention(x, x, x, offsets, offsets, is_causal=True)
+    return ragged.segment_matmul(attended.flatten(1), offsets, weights)
+
+
+def test_a_graph_replays_on_new_offsets():
+    operands = moved({"x": attention.randn(900, 2, 32, dtype=HALF), "weights": attention.randn(3, 64, 48, dtype=HALF)})
+    offsets = torch.tensor([0, 300, 300, 900], device="cuda")
+    function = functools.partial(experts, offsets=offsets)
+    graph, captured = recorded(function, operands)
+    offsets.copy_(torch.tensor([5, 7, 650, 888]))
+    graph.replay()
+    for found, expected in zip(captured, step(function, operands), strict=True):
+        assert_close(found, expected, 2e-2)
+
+
+def test_the_compiler_keeps_a_call_that_waits_out_of_its_graphs():
+    def softmin(x):
+        return 2 * (Vi(x.sin()) | Vj(x)).logsumexp(1)
+
+    compiled = torch.compile(softmin, mode="reduce-overhead")
+    for _ in range(4):
+        x = torch.randn(300, 3, device="cuda")
+        torch.testing.assert_close(compiled(x), softmin(x))
 
 
 def test_the_compiler_with_graphs():

@@ -62,6 +62,8 @@ class Rules:
     """In place of `compute` where no derivative can follow. It may leave out the constant results, which come last."""
     constant_results: tuple[int, ...] = ()
     """The positions of results that have no derivative."""
+    waits: bool = False
+    """Whether a call may read a table on the host, so that the compiler must keep it out of CUDA graphs."""
 
 
 class Operator:
@@ -71,7 +73,8 @@ class Operator:
         self._rules, self._count, self._single = rules, tensors.count(",") + 1, results == 1
         returns = ", ".join(["Tensor"] * results)
         # Results take their strides from the operands', so the compiler must pass those that it traced with.
-        _library.define(f"{name}({tensors}, {settings}) -> ({returns})", tags=[torch.Tag.needs_exact_strides])
+        tags = [torch.Tag.needs_exact_strides, *[torch.Tag.cudagraph_unsafe] * rules.waits]
+        _library.define(f"{name}({tensors}, {settings}) -> ({returns})", tags=tags)
         self.overload = getattr(torch.ops.anystride, name).default
         self._derivatives, self._alone = _derivatives(name, rules), rules.alone or rules.compute
 

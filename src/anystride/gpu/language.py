@@ -191,10 +191,5 @@ def softmax_step(scores: tl.tensor, row_max: tl.tensor) -> tuple[tl.tensor, tl.t
 
 
 @on_gpu
-def sigmoid(x: tl.tensor, types: tl.constexpr) -> tl.tensor:
-    if types.factor.primitive_bitwidth == 16:  # A division takes three times the instructions.
-        root = tl.rsqrt(1 + exp(-x))
-        y = root * root
-    else:
-        y = 1 / (1 + exp(-x))
-    return y
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))

@@ -177,7 +177,14 @@ def _registered(name: str, results: int, kept_results: tuple[int, ...]) -> Opera
         "ScalarType dtype, str backend",
         results=results,
         rules=Rules(
-            _compute, _fake, _batch, _backward, _tangents, kept_results, constant_results=tuple(range(1, results))
+            _compute,
+            _fake,
+            _batch,
+            _backward,
+            _tangents,
+            kept_results,
+            constant_results=tuple(range(1, results)),
+            waits=True,
         ),
     )
 

@@ -175,5 +175,5 @@ _operator = Operator(
     "int[] first_labels, int[] second_labels, int[] addend_labels, int[] labels, int[] packed, SymInt[] shape, "
     "int[] order, Scalar? padding, ScalarType dtype, str backend, str names",
     results=1,
-    rules=Rules(_compute, _fake, _batch, _backward, _tangents, held=(_COUNT + TABLES.index("grad_table"),)),
+    rules=Rules(_compute, _fake, _batch, _backward, _tangents, held=(_COUNT + TABLES.index("grad_table"),), waits=True),
 )

@@ -128,6 +128,7 @@ _operator = register(
         plan_backward=_plan_backward,
         run_time=("shape",),
         keeps_result=True,
+        waits=True,
         held=(_OPERANDS.index("grad_table"),),
     )
 )

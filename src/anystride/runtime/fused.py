@@ -71,7 +71,8 @@ class Definition(Generic[_Settings]):
     batch: Callable[[Operator, int, Sequence[int | None], Tensors, Sequence[Any]], Results] = one_by_one
     """The rule for `vmap`, of forward and of backward."""
     unread: Callable[[Sequence[bool], Any], Sequence[int]] | None = None
-    """As in `Rules`."""
+    waits: bool = False
+    """These two are as in `Rules`."""
     copied: Callable[[Tensors, _Settings], int] | None = None
     """The bytes of operands that the formulas copy, beyond casting them."""
     traced_as: str = ""
@@ -115,6 +116,7 @@ class _Fused(Generic[_Settings]):
                 unread=definition.unread,
                 alone=self._compute_alone if definition.saves_on_demand else None,
                 constant_results=tuple(range(self._varying, 1 + len(saved))),
+                waits=definition.waits,
             ),
         )
         self._gradients = Operator(
@@ -128,6 +130,7 @@ class _Fused(Generic[_Settings]):
                 lambda *call: definition.batch(self._gradients, *call),
                 self._second_backward,
                 self._gradient_tangents,
+                waits=definition.waits,
             ),
         )
 

@@ -1,5 +1,6 @@
 """Attention in Triton: `plan` gives each output its owners, `launches` binds them, and the rest are the kernels."""
 
-from anystride.attention.gpu.launches import attend, attend_packed
+from anystride.attention.gpu.launches import attend
+from anystride.attention.gpu.packed import attend_packed
 
 __all__ = ["attend", "attend_packed"]

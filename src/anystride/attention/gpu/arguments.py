@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from anystride.core.layouts import Shape
 from anystride.gpu.machine import Types
+from anystride.gpu.segments import Segments
 from anystride.gpu.tiling import Tiling
 from anystride.gpu.views import Slot, View
 
@@ -49,6 +50,16 @@ class Sizes(NamedTuple):
     """Dropout's."""
     shift: int
     """As in `Space`."""
+
+
+class Sequences(NamedTuple):
+    """The tables of packed ones."""
+
+    queries: Segments
+    keys: Segments
+    own: Segments
+    """Whichever of the two a program has a block of."""
+    heads: int
 
 
 class Views(NamedTuple):
@@ -118,7 +129,7 @@ class Numbers(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The sequence that a program works on: a row of the table of packed ones, or else all of the call."""
+    """The sequence that a program works on: one of the packed ones, or else all of the call."""
 
     first_query: Any
     queries: Any

@@ -9,7 +9,7 @@ from typing import Any
 
 import triton.language as tl
 
-from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sizes, Span, Views
+from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sequences, Sizes, Span, Views
 from anystride.attention.gpu.scores import (
     MODERATE,
     aligned,
@@ -56,7 +56,7 @@ _SCAN = tl.constexpr(2048)  # queries whose log-sum-exps are read at once
 
 @on_gpu
 def row_deltas(
-    first_program: tl.tensor, x: Views, sizes: Sizes, table: "tl.tensor | None", order: Order, C: tl.constexpr
+    first_program: tl.tensor, x: Views, sizes: Sizes, table: "Sequences | None", order: Order, C: tl.constexpr
 ) -> None:
     """delta = Σ result · G, over the features, less row_sum · its gradient. A program owns a block of queries.
 
@@ -93,7 +93,7 @@ def query_gradient(
     first_program: tl.tensor,
     x: Views,
     sizes: Sizes,
-    table: "tl.tensor | None",
+    table: "Sequences | None",
     order: Order,
     scale: tl.float64,
     penalty: tl.float64,
@@ -178,7 +178,7 @@ def key_gradients(
     first_program: tl.tensor,
     x: Views,
     sizes: Sizes,
-    table: "tl.tensor | None",
+    table: "Sequences | None",
     order: Order,
     scale: tl.float64,
     penalty: tl.float64,
@@ -282,7 +282,7 @@ def bias_gradient(
     first_program: tl.tensor,
     x: Views,
     sizes: Sizes,
-    table: "tl.tensor | None",
+    table: "Sequences | None",
     order: Order,
     scale: tl.float64,
     penalty: tl.float64,

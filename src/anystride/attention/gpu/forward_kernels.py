@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sizes, Span, Views
+from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sequences, Sizes, Span, Views
 from anystride.attention.gpu.scores import (
     MODERATE,
     aligned,
@@ -49,7 +49,7 @@ def attend(
     first_program: tl.tensor,
     x: Views,
     sizes: Sizes,
-    table: "tl.tensor | None",
+    table: "Sequences | None",
     order: Order,
     scale: tl.float64,
     penalty: tl.float64,
@@ -150,7 +150,7 @@ def _walk(
 
 @on_gpu
 def merge_parts(
-    first_program: tl.tensor, x: Views, sizes: Sizes, table: "tl.tensor | None", order: Order, C: tl.constexpr
+    first_program: tl.tensor, x: Views, sizes: Sizes, table: "Sequences | None", order: Order, C: tl.constexpr
 ) -> None:
     """The result from those of the parts of the keys, in order. A program owns a block of queries."""
     number = program(first_program, C.types)

@@ -6,26 +6,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy
-
 from anystride.attention import dropout
 from anystride.attention.gpu import arguments, backward_kernels, forward_kernels, mods, panels
 from anystride.attention.gpu.plan import Step, Sweep, plan_backward, plan_forward, tiling_for
-from anystride.attention.mods import Mod, captured_sums, own_sums, table_of
-from anystride.attention.problem import Settings, clear_uncovered, read_sequences
-from anystride.attention.space import BIASES, COUNTERS, GRAD_CAPTURED, KEYS, QUERIES, Space, packed_space, unpaged
+from anystride.attention.mods import Mod, captured_sums, table_of
+from anystride.attention.problem import Settings
+from anystride.attention.space import BIASES, COUNTERS, GRAD_CAPTURED, KEYS, QUERIES, Space
 from anystride.core.axes import Axis, merged
 from anystride.core.division import ceil_div
 from anystride.core.layouts import Layout
 from anystride.core.operands import compute_type
-from anystride.core.plan import Buffer, Buffers, Plan, by_name
-from anystride.core.segments import Integers, numbered
+from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_max, sym_min
 from anystride.gpu.launch import Launch
 from anystride.gpu.machine import machine_for, types_for
+from anystride.gpu.segments import segments_of
 from anystride.gpu.tiling import Tiling, side
-from anystride.gpu.views import on_device, sizes_of, strides_of, view_of
-from anystride.runtime.program import run_once
+from anystride.gpu.views import sizes_of, strides_of, view_of
 
 _KERNELS = {
     Step.ATTEND: forward_kernels.attend,
@@ -53,26 +50,10 @@ _Viewed = tuple[arguments.Views, tuple[int, ...], tuple[int, ...]]
 def attend(plan: Plan, tensors: Mapping[str, Buffer], space: Space, settings: Settings) -> None:
     short = GRAD_CAPTURED in space.operands and all(space.operands[GRAD_CAPTURED].along[QUERIES:])
     with captured_sums(plan, tensors, 1, short, settings) as sums:
-        _Binding(plan, tensors, sums, space, settings, None).launch()
+        Binding(plan, tensors, sums, space, settings, None).launch()
 
 
-def attend_packed(plan: Plan, tensors: Mapping[str, Buffer], settings: Settings) -> None:
-    plan.then(_run_packed, dict(tensors), settings)
-
-
-def _run_packed(tensors: Mapping[str, Any], settings: Settings) -> None:
-    sequences = read_sequences(tensors)
-    clear_uncovered(tensors, *sequences[:, 1::2].sum(0))
-
-    def plan_packed(plan: Plan, buffers: Buffers) -> None:
-        named = unpaged(by_name(list(tensors), buffers))
-        space = packed_space(named, (1, named["query"].shape[0], max(named["key"].shape[0], 1)), settings)
-        _Binding(plan, named, own_sums(named), space, settings, sequences).launch()
-
-    run_once(plan_packed, list(tensors.values()))
-
-
-class _Binding:
+class Binding:
     def __init__(
         self,
         plan: Plan,
@@ -80,25 +61,27 @@ class _Binding:
         sums: Mapping[int, Buffer],
         space: Space,
         settings: Settings,
-        sequences: Integers | None,
+        longest: Sequence[int] | None,
     ) -> None:
+        """`longest` bounds the queries and keys of a packed sequence."""
         machine = machine_for(plan.device)
         self._plan, self._settings, self._machine = plan, settings, machine
-        self._sums, self._sequences, self._mask = sums, sequences, settings.mask_rule(tensors.get("mask"))
+        self._sums, self._packed, self._mask = sums, longest, settings.mask_rule(tensors.get("mask"))
         factors = [tensors[name].dtype for name in ("query", "key", "value")]
         modded = bool(settings.score_mod or settings.mask_mod)
         rows, blocks = math.prod(space.sizes[:KEYS]), math.prod(ceil_div(n, 16) for n in space.sizes[QUERIES:])
-        steps = math.prod(space.sizes[:QUERIES]) * blocks if sequences is None else 0
+        steps = math.prod(space.sizes[:QUERIES]) * blocks if longest is None else 0
         self._slow = panels.slow_terms(space, tensors)
         padded = math.prod(n + panels.UNIT for n in space.sizes[QUERIES:]) if self._slow else 0
-        counts = steps, sum(space.sizes[QUERIES:]), 2 * rows, padded
+        sequences = tensors["query_segments"].shape[0] if longest else 0
+        counts = steps, sum(space.sizes[QUERIES:]), 2 * rows, padded, sequences * math.prod(space.sizes[:QUERIES]) * 128
         types = types_for(machine, settings.dtype, factors, tensors.values(), counts, usual="tf32x3")
         self._types = types._replace(flushes=not modded)
         self._quick = types.coarse and not modded and sym_min(*self._longest(space)) >= QUICK_LENGTH
         if "grad_result" in tensors:
             self._sweeps = list(plan_backward(space, self._quick, self._slow))
         else:
-            self._sweeps = plan_forward(space, machine, sequences is not None)
+            self._sweeps = plan_forward(space, machine, longest is not None)
         space, accumulator = self._sweeps[0].space, compute_type(settings.dtype)
         temporaries = {
             name: plan.empty(Layout((math.prod(space.sizes[:KEYS]) * space.operands[name].width,), (1,), accumulator))
@@ -120,7 +103,7 @@ class _Binding:
             for name in filter(BIASES.__contains__, sweep.written) if skips_tiles else ():
                 self._plan.zero(self._tensors[name])
             bind = functools.partial(self._bind, sweep, cut, self._views(sweep, cut, scratch))
-            step = Launch(self._plan, _KERNELS[sweep.step], tiling, bind, traced=self._sequences is None)
+            step = Launch(self._plan, _KERNELS[sweep.step], tiling, bind)
             if cut:
                 panels.launch_in_panels(self._plan, cut, step, self._tensors, scratch, self._types)
             else:
@@ -151,12 +134,13 @@ class _Binding:
         mode = arguments.Mode(types, tiling, *depths, slices, self._mask, *flags)
 
         table, blocks = None, ceil_div(keys if step is Step.KEY else queries, tiling.rows)
-        if self._sequences is not None:
-            owners, numbers = numbered(-(-self._sequences[:, 3 if step is Step.KEY else 1] // tiling.rows))
-            rows = self._sequences[owners]
-            listed = numpy.column_stack([rows, rows[:, 0] * self._tensors["query"].shape[1], numbers, owners])
-            listed = listed[numpy.argsort(rows[:, 1 if step is Step.KEY else 3], kind="stable")]  # The last go first.
-            table, blocks = on_device(listed, self._machine.device), len(listed)
+        if self._packed:
+            query, key = (segments_of(self._tensors[f"{name}_segments"]) for name in ("query", "key"))
+            own_table = key if step is Step.KEY else query
+            table, blocks = (
+                arguments.Sequences(query, key, own_table, self._tensors["query"].shape[1]),
+                blocks + query.count,
+            )
         each = {Step.ATTEND: slices * shared[0], Step.DELTA: 1}.get(step, slices)
         if step is Step.BIAS:
             by_query, by_key = space.operands[sweep.written[0]].along[QUERIES:]
@@ -205,7 +189,7 @@ class _Binding:
 
     def _longest(self, space: Space) -> Sequence[int]:
         """Queries and keys of one sequence."""
-        return space.sizes[QUERIES:] if self._sequences is None else list(map(int, self._sequences[:, 1::2].max(0)))
+        return self._packed or space.sizes[QUERIES:]
 
     def _additions(self, sweep: Sweep, shared_points: int) -> int:
         """How many a program sums into one number."""

@@ -14,8 +14,9 @@ from typing import Any
 import triton.language as tl
 
 from anystride.attention import dropout
-from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sizes, Span, Strides, Views
+from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sequences, Sizes, Span, Strides, Views
 from anystride.gpu.language import INFINITY, LOG2E, coordinates, fma, gemm, indices, load, offset, on_gpu, store
+from anystride.gpu.segments import owner, segment
 from anystride.gpu.views import View
 
 _STEP, _ROW_MIX, _COLUMN_MIX = (tl.constexpr(x) for x in (dropout.STEP, dropout.ROW_MIX, dropout.COLUMN_MIX))
@@ -36,7 +37,7 @@ def numbers_of(scale: tl.tensor, penalty: tl.tensor, gain: tl.tensor, C: tl.cons
 
 @on_gpu
 def locate(
-    number: tl.tensor, order: Order, table: "tl.tensor | None", sizes: Sizes, C: tl.constexpr
+    number: tl.tensor, order: Order, table: "Sequences | None", sizes: Sizes, C: tl.constexpr
 ) -> tuple[tuple[tl.tensor, ...], tl.tensor, tuple[tl.tensor, ...]]:
     """A program's own point, its first query or key, and its span. Late blocks go first: causality gives them most."""
     block, point, strip = coordinates(number, (order.blocks, order.points, 1))
@@ -45,11 +46,11 @@ def locate(
     if table is None:
         span = zero, zero + sizes.queries, zero, zero + sizes.keys, zero, zero + 1, zero, zero + sizes.shift
     else:
-        entry = table + 7 * block.to(tl.int64)
-        first_query, queries = tl.load(entry).to(C.types.index), tl.load(entry + 1).to(C.types.index)
-        first_key, keys = tl.load(entry + 2).to(C.types.index), tl.load(entry + 3).to(C.types.index)
-        span = first_query, queries, first_key, keys, tl.load(entry + 4), queries, tl.load(entry + 6), keys - queries
-        block = tl.load(entry + 5).to(C.types.index)
+        sequence, block = owner(table.own, block, C.tile.rows, C.types)
+        first_query, queries = segment(table.queries, sequence, C.types)
+        first_key, keys = segment(table.keys, sequence, C.types)
+        first_row = first_query.to(tl.int64) * table.heads
+        span = first_query, queries, first_key, keys, first_row, queries, sequence.to(tl.int64), keys - queries
     moved = span[7] if C.from_end else zero
     span = span + (sizes.low + moved, sizes.high + moved, strip, start * C.tile.rows)
     return coordinates(point + strip // order.strips * order.points, sizes.own), block * C.tile.rows, span

@@ -8,7 +8,7 @@ import torch
 from anystride.contraction import library
 from anystride.contraction.axes import RESULT, Axis, Problem
 from anystride.contraction.gpu import kernel
-from anystride.contraction.gpu.plan import Groups, Mode, Schedule, plan_contraction, tiles_of
+from anystride.contraction.gpu.plan import Groups, Mode, Schedule, crossed, plan_contraction, tiles_of
 from anystride.core.axes import extent, typical
 from anystride.core.operands import HALF
 from anystride.core.plan import Plan
@@ -54,15 +54,22 @@ def _launch(
     """`stride` is that between the splits' results. A kernel counts a complex tensor's strides in its parts."""
     parts, update = [1 + bool(x and x.dtype.is_complex) for x in problem.tensors], problem.update
     axes = [Axis(x.size, tuple([n * unit for n, unit in zip(x.strides, parts, strict=True)])) for x in problem.axes]
-    groups = [[axes[n] for n in group] for group in schedule.groups]
-    views = [
-        x and view_of(x, Groups(*(strides_of(group, position) for group in groups)))
-        for position, x in enumerate(problem.tensors)
-    ]
+    given = [[axes[n] for n in group] for group in schedule.groups]
+    plain = schedule.route == "product" and not problem.complex and not update.beta
 
     def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
+        cuts = [
+            crossed(name, group, length * plain)
+            for name, group, length in zip(Groups._fields[1:], given[1:], tiling[:3], strict=True)
+        ]
+        groups, (rows, columns, depth) = [given[0], *[group for _, group in cuts]], [x for x, _ in cuts]
+        views = [
+            x and view_of(x, Groups(*(strides_of(group, position) for group in groups)))
+            for position, x in enumerate(problem.tensors)
+        ]
         terms = extent(groups[-1]) // num_splits // (tiling.depth if schedule.route == "sum" else 1)
-        mode = Mode(types.summing(terms), tiling, schedule.route, update.alpha, update.beta)
+        crossings = rows if rows.group else columns, depth
+        mode = Mode(types.summing(terms), tiling, schedule.route, update.alpha, update.beta, *crossings)
         programs = tiles_of(Groups(*map(extent, groups)), tiling) * num_splits
         sizes = Groups(*map(sizes_of, groups))
         return programs, (*views, sizes, num_splits, stride * parts[RESULT], *update.factors, mode)

@@ -16,6 +16,8 @@ from anystride.gpu.machine import Machine, Types
 from anystride.gpu.tiling import SMALLEST, Tiling, side
 
 _LEAST_USE = 1 / 12  # of the smallest product's tile, below which most of its work would be on padding
+_VECTOR = 8  # elements of a half type that a thread moves at once
+_LONG_SPLIT = 2048  # of the depth, which repays a large tile of partial results
 _STREAMED = 2048  # elements of a tile outside the product
 
 
@@ -28,6 +30,17 @@ class Groups(NamedTuple):
     depth: Any
 
 
+class Crossing(NamedTuple):
+    """A group in which two tensors are contiguous along different axes. A tile then has a piece of each axis."""
+
+    group: str = ""
+    near: int = 1
+    """The length of the piece along which the tile runs."""
+    far: int = 1
+    """And of the other. The tensor that is contiguous there is moved in its own order, and turned in registers: the
+    first factor in the depth, and otherwise the result."""
+
+
 class Mode(NamedTuple):
     """The kernel's constants."""
 
@@ -38,6 +51,8 @@ class Mode(NamedTuple):
     """"real", "complex", or "" for 1."""
     beta: str = ""
     """Likewise, with "" for 0."""
+    kept: Crossing = Crossing()
+    summed: Crossing = Crossing()
 
 
 @dataclass(frozen=True)
@@ -95,12 +110,23 @@ def plan_contraction(axes: Sequence[Axis], types: Types, complex_: bool, machine
 def _product_tiling(sizes: Groups, types: Types, complex_: bool, machine: Machine, copies: int) -> Tiling:
     most = 128 if types.tensor_cores and not complex_ else 32 if complex_ and not types.tensor_cores else 64
     rows, columns = side(sizes.rows, most), side(sizes.columns, most)
-    if copies * tiles_of(sizes, Tiling(rows, columns, 1)) < machine.processors:
+    splits = max(1, sizes.depth // _LONG_SPLIT)
+    if copies * splits * tiles_of(sizes, Tiling(rows, columns, 1)) < machine.processors:
         rows, columns = min(rows, 64), min(columns, 64)
     depth = side(sizes.depth, 128 // types.factor_bytes if types.tensor_cores else SMALLEST)
     tiling = Tiling(rows, columns, depth, 8 if rows * columns > 64 * 128 else 4, 3)
     each = types.factor_bytes * (1 + complex_)
     return tiling.within(machine.shared_bytes, lambda x: (x.rows + x.columns) * x.depth * x.stages * each)
+
+
+def crossed(name: str, group: Sequence[Axis], length: int) -> tuple[Crossing, Sequence[Axis]]:
+    """A product's group, with its two axes first if it has a crossing that fits a tile's side of this length."""
+    held, turned = {"rows": (FIRST, RESULT), "columns": (SECOND, RESULT), "depth": (SECOND, FIRST)}[name]
+    near, far = (next((x for x in group if x.strides[tensor] == 1), None) for tensor in (held, turned))
+    if near is None or far is None or near is far or length < _VECTOR**2 or near.size % _VECTOR or far.size % _VECTOR:
+        return Crossing(), group
+    crossing = Crossing(name, _VECTOR, _VECTOR * (1 + (length > _VECTOR**2 and far.size % (2 * _VECTOR) == 0)))
+    return crossing, [near, far, *[x for x in group if x is not near and x is not far]]
 
 
 def tiles_of(sizes: Groups, tiling: Tiling) -> Any:

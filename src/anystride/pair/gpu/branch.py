@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from anystride.core.layouts import Shape
-from anystride.gpu.language import gemm, indices, load, offset, on_gpu
+from anystride.gpu.language import exp, gemm, indices, load, offset, on_gpu, sigmoid
 from anystride.gpu.views import Slot, View
 
 
@@ -153,6 +153,17 @@ def linear_by_output(
         right = tl.trans(unit(source, features, S, C))
         total = gemm(_folded(branch, outputs, width, features, C), right, total, C.types)
     return total + held[1]
+
+
+@on_gpu
+def opening(x: tl.tensor, types: tl.constexpr) -> tl.tensor:
+    """A gate's sigmoid. For a half type it does without the division, which takes three times the instructions."""
+    if types.factor.primitive_bitwidth == 16:
+        root = tl.rsqrt(1 + exp(-x))
+        y = root * root
+    else:
+        y = sigmoid(x)
+    return y
 
 
 @on_gpu

@@ -17,7 +17,6 @@ from anystride.gpu.language import (
     load,
     on_gpu,
     program,
-    sigmoid,
     store,
     with_carried,
 )
@@ -33,6 +32,7 @@ from anystride.pair.gpu.branch import (
     linear_by_output,
     measure,
     normed,
+    opening,
     pointers_to,
     scaled,
     unit,
@@ -145,7 +145,7 @@ def _to_unit(x: Projection, at: Positions, features: tl.tensor, C: tl.constexpr)
         opened = load(x.result, pointers, at.inside & (outputs < x.width)[None, :], C.types.accumulator)
         values = linear(x.value, at.value, of_value, outputs, x.width, C.value_slices, C)
         if x.gate is not None:
-            sigmoids = sigmoid(linear(x.gate, at.gate, of_gate, outputs, x.width, C.gate_slices, C), C.types)
+            sigmoids = opening(linear(x.gate, at.gate, of_gate, outputs, x.width, C.gate_slices, C), C.types)
             opened *= sigmoids
         d_mask += tl.sum(opened * values, 1)[:, None]
         opened *= mask
@@ -304,6 +304,6 @@ def _by_output(
         mask = load(x.mask, pointers_to(x.mask, index), inside, C.types.accumulator)
     values = linear_by_output(x.value, at.value, held[0], outputs, x.width, C.value_slices, C)
     if x.gate is not None:
-        gates = sigmoid(linear_by_output(x.gate, at.gate, held[1], outputs, x.width, C.gate_slices, C), C.types)
+        gates = opening(linear_by_output(x.gate, at.gate, held[1], outputs, x.width, C.gate_slices, C), C.types)
     pointers = pointers_to(x.result, index) + outputs[:, None] * x.result.strides.feature
     return values, gates, mask, pointers, inside & (outputs < x.width)[:, None]

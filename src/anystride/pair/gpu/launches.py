@@ -54,14 +54,12 @@ class _Binding:
         )
 
     def forward(self) -> None:
-        start = self._tiling(Tiling(64, 128, 0, 8, 2))
-        num_splits = self._splits(start, 1)
-
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
+            num_splits = self._splits(tiling, 1)
             programs = num_splits * ceil_div(self._width, tiling.columns)
             return programs, (self._projection, num_splits, self._eps, self._mode(tiling))
 
-        launch(self._plan, kernels.project, start, bind)
+        launch(self._plan, kernels.project, self._tiling(Tiling(64, 128, 0, 8, 2)), bind)
 
     def backward(self, adds: bool) -> None:
         shares = "gate" in self._widths and "gate_source" not in self._tensors

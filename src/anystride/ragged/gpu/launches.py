@@ -11,7 +11,7 @@ from torch import Tensor
 from anystride.contraction.axes import Axis
 from anystride.contraction.gpu.plan import Groups, Mode, Schedule, plan_contraction, tiles_of
 from anystride.core.layouts import layout_of
-from anystride.core.operands import HALF, compute_type
+from anystride.core.operands import compute_type
 from anystride.core.plan import Buffers, Plan, by_name
 from anystride.core.segments import Integers, numbered
 from anystride.gpu.launch import launch
@@ -19,9 +19,9 @@ from anystride.gpu.machine import Machine, Types, machine_for, types_for
 from anystride.gpu.tiling import Tiling, side
 from anystride.gpu.views import on_device, view_of
 from anystride.ragged.geometry import COMPONENT, Geometry, Placed, Term, Terms, geometry_of
-from anystride.ragged.gpu import kernels
-from anystride.ragged.gpu.tables import Strides, Table, evened
-from anystride.ragged.problem import OPERANDS, TENSORS
+from anystride.ragged.gpu import kernels, packed
+from anystride.ragged.gpu.tables import Strides, Table, evened, needed_type
+from anystride.ragged.problem import TENSORS
 from anystride.runtime.program import run_once
 
 _PARTIAL_BYTES = 16_000_000
@@ -29,7 +29,10 @@ _SOFTMAX_TILE = 2048
 
 
 def product(plan: Plan, terms: Terms, padding: float | None) -> None:
-    plan.then(_run_product, list(terms.items()), padding)
+    if padding is None and packed.takes(plan, terms):
+        packed.product(plan, terms)
+    else:
+        plan.then(_run_product, list(terms.items()), padding)
 
 
 def softmax(plan: Plan, terms: Terms, label: int) -> None:
@@ -47,11 +50,9 @@ def _run_product(terms: Sequence[tuple[str, Term]], padding: float | None) -> No
     if not len(present):
         return
 
-    machine, factors = machine_for(result.device), [named[name].dtype for name in OPERANDS[:2] if name in named]
+    machine = machine_for(result.device)
+    types = _types(machine, *needed_type({name: x.dtype for name, x in named.items()}), named, geometry)
     accumulator = max((compute_type(x.dtype) for x in named.values()), key=lambda dtype: dtype.itemsize)
-    # Factors differ in type only under autocast, or beside a result of another type. Then a half type's digits do.
-    coarse = next((dtype for dtype in factors if dtype in HALF), accumulator if len(factors) < 2 else result.dtype)
-    types = _types(machine, accumulator if accumulator == torch.float64 else coarse, factors, named, geometry)
     _gemm(named, _among(geometry, present), bool(shared), accumulator, types, machine)
 
 

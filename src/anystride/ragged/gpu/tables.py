@@ -1,11 +1,13 @@
 """The sizes, starts and strides of components, as a kernel reads them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy
+import torch
 
 from anystride.contraction.gpu.plan import Groups
+from anystride.core.operands import HALF
 from anystride.core.segments import Integers
 
 
@@ -43,6 +45,17 @@ class Table:
 
     def add_groups(self, by_label: Integers, groups: Sequence[Sequence[int]], absent: int) -> Groups:
         return Groups(*(tuple([self.add(by_label[n]) for n in group]) or (Listed(absent, None),) for group in groups))
+
+
+def needed_type(dtypes: Mapping[str, torch.dtype]) -> tuple[torch.dtype, list[torch.dtype]]:
+    """The type whose digits a product needs, and its factors'.
+
+    Factors differ in type only under autocast, or beside a result of another type. Then a half type's digits do.
+    """
+    factors = [dtypes[name] for name in ("first", "second") if name in dtypes]
+    if torch.float64 in dtypes.values():
+        return torch.float64, factors
+    return next((x for x in factors if x in HALF), torch.float32 if len(factors) < 2 else dtypes["result"]), factors
 
 
 def evened(strides: Integers, sizes: Integers) -> Integers:
