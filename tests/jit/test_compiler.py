@@ -295,3 +295,40 @@ def test_the_entries_used_longest_ago_are_dropped_and_nothing_else(folder, monke
         os.utime(folder / entry(number).symbol, (number, number))
         assert cache.read(entry(0).symbol) == entry(0)
     assert {x.name for x in folder.iterdir()} == {"notes.txt", *(entry(n).symbol for n in (0, *range(22, 30)))}
+
+
+def test_a_linker_that_fails_means_one_warning_and_the_reference(python):
+    script = """
+        import warnings, llvmlite.binding, pytest, torch
+
+        def refuse(*_):
+            raise RuntimeError("no executable memory")
+
+        llvmlite.binding.JITLibraryBuilder.link = refuse
+        import anystride
+        from anystride.cli import doctor
+
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            anystride.matmul(torch.ones(2, 2), torch.ones(2, 2))
+            print(*[x.message for x in warned])
+        print({doctor._checked(family, torch.device("cpu"))[1][:12] for family in doctor.FAMILIES.values()})
+        with pytest.raises(RuntimeError, match="cannot load compiled code"):
+            anystride.einsum("i,i", torch.ones(2), torch.ones(2), backend="cpu")
+    """
+    warning, outcomes = python(script).splitlines()
+    assert "'reference' back end" in warning and "(no executable memory)" in warning
+    assert outcomes == "{'on reference'}"
+
+
+def test_a_later_failure_to_link_says_what_failed(python):
+    script = """
+        import anystride, llvmlite.binding, pytest, torch
+
+        def refuse(*_):
+            raise RuntimeError("relocation out of range")
+
+        llvmlite.binding.JITLibraryBuilder.link = refuse
+        print(pytest.raises(RuntimeError, anystride.einsum, "i,i", torch.ones(2), torch.ones(2)).value)
+    """
+    assert "cannot load compiled code into this process (relocation out of range)" in python(script)

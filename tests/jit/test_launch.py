@@ -1,7 +1,6 @@
 """Grids, slices, threads and the debug mode."""
 
 import dataclasses
-import sys
 
 import pytest
 import torch
@@ -39,7 +38,6 @@ def test_every_task_runs_once_and_its_steps_in_order(monkeypatch, pool, cells_in
     assert (numbers == 123456).all()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back to plain threads")
 def test_pytorchs_pool_is_found():
     assert threads.openmp() is not None
 

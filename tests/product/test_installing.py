@@ -79,7 +79,7 @@ def test_importing_loads_no_compiler_and_no_kernel(python):
 def test_the_doctor_reports_each_family(capsys, monkeypatch):
     assert cli.main(["doctor", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("ok      on cpu") == 6
+    assert printed.count("ok      on cpu") == 7
     assert all(word in printed for word in ("torch", "llvmlite", "vector target", "threads", "kernel cache", "triton"))
 
     operator, formula, shapes = doctor.FAMILIES["lazy"]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 import anystride
+from anystride import scan
 from anystride.core import backends
 
 Pair = tuple[Callable[..., Tensor], Callable[..., Tensor], list[tuple[int, ...]]]
@@ -38,6 +39,18 @@ def _update_formula(x: Tensor, w: Tensor) -> Tensor:
     return torch.layer_norm(t, (4,)) @ w[:, :4].T * h.sigmoid()
 
 
+def _scan(x: Tensor, decay: Tensor, b: Tensor) -> Tensor:
+    return scan.selective_scan_fn(x, x.square(), -decay.exp(), b, b)  # type: ignore[return-value]
+
+
+def _scan_formula(x: Tensor, decay: Tensor, b: Tensor) -> Tensor:
+    state, results = torch.zeros_like(decay), []
+    for now, along in zip(x[..., None].unbind(2), b[:, None].unbind(3), strict=True):
+        state = (-decay.exp() * now.square()).exp() * state + now**3 * along
+        results.append((state * along).sum(-1))
+    return torch.stack(results, -1)
+
+
 FAMILIES: dict[str, Pair] = {
     "attention": (
         lambda q, k, bias: anystride.scaled_dot_product_attention(q, k, k, bias),
@@ -55,6 +68,7 @@ FAMILIES: dict[str, Pair] = {
         [(37, 21), (19, 21)],
     ),
     "pair operators": (_update, _update_formula, [(9, 9, 8), (8, 8)]),
+    "scans": (_scan, _scan_formula, [(2, 9, 21), (9, 5), (2, 5, 21)]),
     "ragged": (
         lambda x, w: anystride.ragged.segment_matmul(x, torch.tensor([0, 3, 40], device=x.device), w),
         lambda x, w: torch.cat([x[:3] @ w[0], x[3:] @ w[1]]),
@@ -108,7 +122,8 @@ def _facts(devices: list[torch.device]) -> Iterator[tuple[str, str]]:
         yield "vector target", f"{chosen.name}{checks} (this processor runs {', '.join(target.runnable())})"
     except (RuntimeError, ValueError) as error:
         yield "vector target", str(error)
-    yield "threads", f"{torch.get_num_threads()}, {'in the OpenMP pool' if threads.has_pool() else 'plain ones'}"
+    pooled = backends.HAS_CPU_KERNELS and threads.has_pool()
+    yield "threads", f"{torch.get_num_threads()}, {'in the OpenMP pool' if pooled else 'plain ones'}"
     yield "kernel cache", _cache(cache.directory)
     for name in backends.NAMES:
         obstacles = {str(x): backends.obstacle(name, x.type, x.index) for x in devices}

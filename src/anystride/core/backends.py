@@ -27,6 +27,13 @@ default = _Default()
 
 _MACHINE = platform.machine()
 HAS_CPU_KERNELS = _MACHINE.lower() in ("x86_64", "amd64", "aarch64", "arm64")
+"""Triton's launches need them too, since their plans are replayed by machine code."""
+_why_not = f"there are no kernels for {_MACHINE} processors"
+
+
+def disable_kernels(reason: str) -> None:
+    global HAS_CPU_KERNELS, _why_not
+    HAS_CPU_KERNELS, _why_not = False, reason
 
 
 @contextmanager
@@ -91,11 +98,11 @@ def obstacle(name: str, device_type: str, index: int | None) -> str | None:
     """Why a back end cannot run on a device, or None if it can."""
     if name == "reference" or device_type == "meta":
         return None
+    if not HAS_CPU_KERNELS:
+        return _why_not
     if name == "triton":
         return _against_triton(device_type, index)
-    if device_type != "cpu":
-        return f"the operands are on {device_type}"
-    return None if HAS_CPU_KERNELS else f"there are no kernels for {_MACHINE} processors"
+    return None if device_type == "cpu" else f"the operands are on {device_type}"
 
 
 @functools.cache

@@ -88,15 +88,39 @@ def link(symbol: str) -> int:
             for name in (bounds.SYMBOL, *code.callees):
                 library.import_symbol(name, link(name))
             _libraries.append(None)  # reserves a fresh name, even if an earlier attempt was interrupted
-            _libraries[-1] = loaded = library.link(_linker(), f"library{len(_libraries)}")
+            try:
+                _libraries[-1] = loaded = library.link(_linker(), f"library{len(_libraries)}")
+            except RuntimeError as error:
+                raise RuntimeError(f"{_cannot_link(error)}. `backend='reference'` needs no linking") from error
             _addresses[symbol] = loaded[symbol]
         return _addresses[symbol]
 
 
+def link_failure() -> str | None:
+    """Why no code can be loaded into this process, if an empty function cannot.
+
+    llvmlite no longer tests the linker that we use, and some systems forbid executable memory.
+    """
+    try:
+        triple, text = llvm.get_process_triple(), "define void @probe() { ret void }"
+        image = _machine(triple, "", "").emit_object(llvm.parse_assembly(text, llvm.create_context()))
+        _libraries.append(
+            llvm.JITLibraryBuilder().add_object_img(image).export_symbol("probe").link(_linker(), "probe")
+        )
+    except (AttributeError, RuntimeError, TypeError) as error:
+        return _cannot_link(error)
+    return None
+
+
+def _cannot_link(error: Exception) -> str:
+    return f"llvmlite {llvmlite.__version__} cannot load compiled code into this process ({error})"
+
+
 @functools.cache
 def _c_libraries() -> list[ctypes.CDLL]:
-    """A search of PyTorch's library covers those that it links against, such as its OpenMP."""
-    found = Path(torch.__file__).with_name("lib").glob("*torch_cpu.*")
+    """A search of PyTorch's library covers those that it links against, such as its OpenMP, except on Windows."""
+    folder = Path(torch.__file__).with_name("lib")
+    found = *folder.glob("*torch_cpu.*"), *folder.glob("libiomp5md.dll")
     of_torch = [ctypes.CDLL(str(path)) for path in found if path.suffix in (".so", ".dylib", ".dll")]
     return [*of_torch, ctypes.pythonapi, ctypes.CDLL("ucrtbase" if os.name == "nt" else None)]
 

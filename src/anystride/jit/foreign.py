@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from llvmlite import ir
 
 from anystride.jit import compiler
-from anystride.jit.function import INDEX, POINTER, Function, current
-from anystride.jit.target import runnable
+from anystride.jit.function import INDEX, POINTER, VOID, Function, current
+from anystride.jit.target import Target, runnable
 from anystride.jit.values import TYPES, Number, Value, lift
 from anystride.jit.views import View
 
@@ -25,13 +26,31 @@ def call(name: str, *arguments: Number, returns: torch.dtype = torch.int64) -> V
     return Value(function.call(symbol, TYPES[returns], [lift(x).ir for x in arguments]))
 
 
+def callback(source: Callable[..., None]) -> str:
+    """Compile a function of integers for C to call, and give its symbol."""
+    target = _host()
+    symbol, parameters = compiler.symbol_for(source, (), target), [INDEX] * source.__code__.co_argcount
+    compiler.obtain(symbol, parameters, lambda function: source(*map(Value, function.definition.args)), target)
+    return symbol
+
+
+def address_of(symbol: str) -> Value:
+    function = current()
+    function.callees.append(symbol)
+    return Value(function.builder.ptrtoint(ir.Function(function.module, ir.FunctionType(VOID, []), symbol), INDEX))
+
+
+def _host() -> Target:
+    return dataclasses.replace(next(iter(runnable().values())), checked=False)
+
+
 class _MethodDef(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
 @functools.cache
 def _definition(source: Callable[[Value, View], Value]) -> _MethodDef:
-    target = dataclasses.replace(next(iter(runnable().values())), checked=False)
+    target = _host()
 
     def write(function: Function) -> None:
         bound, arguments, _ = function.definition.args

@@ -1,5 +1,6 @@
 """Running one function on several threads at once."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import Any
 
 from anystride.core import process
 from anystride.jit import compiler
-from anystride.jit.foreign import builtin, call
+from anystride.jit.foreign import address_of, builtin, call, callback
 from anystride.jit.routine import call_at
 from anystride.jit.values import Value, where
 from anystride.jit.views import View
@@ -37,13 +38,24 @@ def _invoker() -> Callable[[int, int, int, int], Any]:
     return builtin(_invoke)
 
 
+def _task(thread: Value, bound: Value, entry: Value, argument: Value) -> None:
+    call_at(entry, argument)
+
+
+def _fork(entry: Value, argument: Value, threads: Value) -> None:
+    """`GOMP_parallel`, for Intel's library on Windows, which lacks it."""
+    call("__kmpc_push_num_threads", 0, call("__kmpc_global_thread_num", 0), threads)
+    call("__kmpc_fork_call", 0, 2, address_of(callback(_task)), entry, argument)
+
+
 @functools.cache
 def openmp() -> int | None:
     """The way into PyTorch's own pool. A second pool would fight its spinning workers for the cores."""
-    try:
+    with contextlib.suppress(LookupError):
         return compiler.c_function("GOMP_parallel")
-    except LookupError:
-        return None
+    with contextlib.suppress(LookupError):
+        return compiler.link(callback(_fork))
+    return None
 
 
 def has_pool() -> bool:

@@ -22,14 +22,15 @@ from anystride.core.operands import autocast_type, flag, is_integer
 from anystride.core.operators import is_jit_tracing
 from anystride.core.sharding import is_sharded
 from anystride.dense import api as products
-from anystride.routing import flex
+from anystride.routing import cuda, flex
 from anystride.routing.calls import reason_to_leave, tried
 
 
 @contextlib.contextmanager
 def accelerate(*, dense: bool = False) -> Iterator[None]:
     """Within the block, this thread's calls of PyTorch's attention, `flex_attention` on the CPU, `einsum`, `tensordot`,
-    nested `bmm` and `grouped_mm` run on anystride. A call that anystride does not support goes to PyTorch.
+    nested `bmm` and `grouped_mm` run on anystride. A call that anystride does not support goes to PyTorch, and so does
+    one on a GPU for which PyTorch has a fused kernel.
 
     >>> import anystride, torch
     >>> layer, x = torch.nn.TransformerEncoderLayer(32, 4, batch_first=True), torch.randn(2, 10, 32)
@@ -166,6 +167,8 @@ def _routed(function: Callable[..., Any], arguments: Sequence[Any], keywords: Ma
         reason = reason_to_leave(factors, _width(factors, function is functional.linear))
     else:
         reason = _unsuited(tensors)
+        if reason is None and tensors[0].is_cuda and backends.named(None) is None:
+            reason = cuda.reason_to_leave(function, arguments, keywords)
     name = "" if torch.compiler.is_compiling() else function.__name__.strip("_")
     result = tried(name, reason, (_DENSE if dense else _ROUTES)[function], arguments, keywords)
     return function(*arguments, **keywords) if result is None else result
