@@ -1,5 +1,7 @@
 import dataclasses
+import importlib.util
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -117,3 +119,10 @@ def python():
         return done.stdout.strip()
 
     return run
+
+
+def pytest_collection_modifyitems(items):
+    """Triton exists only for Linux."""
+    for item in () if importlib.util.find_spec("triton") else items:
+        if "triton" in re.split(r"[][-]", item.name):
+            item.add_marker(pytest.mark.skip(reason="Triton is not installed"))

@@ -45,7 +45,7 @@ fi
 export PYTHONPYCACHEPREFIX=$root/bytecode
 if [ "$platform" = windows ]; then
     # Wine's own C library lacks functions that NumPy calls, and Intel's OpenMP cannot read Wine's processors.
-    export WINEPREFIX=$root/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b" KMP_AFFINITY=disabled
+    export WINEPREFIX=$root/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d" KMP_AFFINITY=disabled
     export PYTHONPATH="Z:$PWD/src;Z:$root/packages" WINEPATH="Z:$root/python/Library/bin"
     # Python under Wine cannot use every kind of stream, but it can use pipes.
     : | wine "$root/python/python.exe" "$@" 2>&1 | cat

@@ -7,6 +7,9 @@ from triton.backends.compiler import GPUTarget
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024, 108),
+    "sm_86": (GPUTarget("cuda", 86, 32), 99 * 1024, 82),
+    "sm_89": (GPUTarget("cuda", 89, 32), 99 * 1024, 128),
+    "sm_120": (GPUTarget("cuda", 120, 32), 99 * 1024, 170),
     "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024, 132),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024, 304),
 }

@@ -63,6 +63,7 @@ def pair(new):
 def packed(new):
     offsets = torch.tensor([0, 1000, 1000, 1037, 8192])
     yield ragged.segment_matmul(new(8192, 512), offsets, new(4, 512, 512)).detach()
+    yield ragged.matmul(torch.nested.nested_tensor_from_jagged(new(8192, 64).detach(), offsets), new(64, 64)).values()
     yield ragged.softmax(torch.nested.nested_tensor_from_jagged(new(8192, 64).detach(), offsets), 1)
 
 
@@ -104,15 +105,31 @@ def describe(kernel):
     }
 
 
+def loops_of(kernel):
+    """The opcodes of each innermost loop that multiplies matrices, in an NVIDIA kernel's machine code."""
+    opcodes, labels, spans = [], {}, []
+    for line in _on_cubin(kernel, triton.knobs.nvidia.nvdisasm.path, "-c").splitlines():
+        if label := re.match(r"(\.L_x_\d+):", line):
+            labels[label[1]] = len(opcodes)
+        elif instruction := re.match(r"\s+/\*\w+\*/\s+(?:@\S+ )?([\w.]+)(?:.*(\.L_x_\d+))?", line):
+            opcodes.append(instruction[1])
+            spans += [(labels[instruction[2]], len(opcodes))] if instruction[2] in labels else []
+    innermost = [opcodes[a:b] for a, b in spans if not any(a <= c and d <= b and (a, b) != (c, d) for c, d in spans)]
+    return [loop for loop in innermost if any(opcode.startswith(("HMMA", "HGMMA")) for opcode in loop)]
+
+
+def _on_cubin(kernel, *command):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([*command, file.name], text=True)
+
+
 def _spilled_bytes(kernel):
     """For each thread."""
     if "amdgcn" in kernel.asm:
         return int(re.search(r"private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])[1])
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+    return int(re.search(r"STACK:(\d+)", _on_cubin(kernel, triton.knobs.nvidia.cuobjdump.path, "-res-usage"))[1])
 
 
 def pretend(target):

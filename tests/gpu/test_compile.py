@@ -1,9 +1,10 @@
-"""Every kernel compiles for three GPUs that need not be there."""
+"""Every kernel compiles for GPUs that need not be there, and its machine code is of the intended kind."""
 
 import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,11 @@ from tests.gpu.absent_device import TARGETS
 
 KERNELS = {
     *("attend", "merge_parts", "row_deltas", "query_gradient", "key_gradients", "bias_gradient"),
-    *("contract", "project", "source_gradient", "parameter_sums", "grouped_gemm", "softmax"),
+    *("move_panel", "contract", "project", "source_gradient", "parameter_sums", "parameter_gradients"),
+    *("grouped_gemm", "packed_gemm", "softmax"),
     *("total", "product", "online_softmax", "top_k"),
 }
+WALKING = "attend", "query_gradient", "key_gradients"
 
 
 def printed(*arguments):
@@ -24,18 +27,20 @@ def printed(*arguments):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("target", "dtype"), [*[(x, "bfloat16") for x in TARGETS], *[(x, "float32") for x in ("sm_86", "sm_90", "gfx942")]]
+)
 def test_every_kernel_compiles(target, dtype):
     kernels = printed("-m", "tests.gpu.ahead_of_time", target, "--types", dtype)
     assert {x["kernel"] for x in kernels} == KERNELS
     assert [x for x in kernels if x["shared"] > TARGETS[target][1] or x["atomics"]] == []
     products = [x for x in kernels if x["products"]]
-    assert len({x["kernel"] for x in products}) == 11
+    assert len({x["kernel"] for x in products}) == 12
     if dtype == "bfloat16":
         assert [x for x in products if not x["matrix"]] == []
     elif target != "gfx942":  # whose matrix unit multiplies float32 exactly
-        assert [x for x in products if x["matrix"]] == []
+        exact = {x["kernel"] for x in products if not x["matrix"]}
+        assert exact == {"contract", "grouped_gemm", "packed_gemm", "product"}
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
@@ -117,3 +122,55 @@ def test_no_product_may_be_fused_with_a_sum_and_long_sums_compile():
             print(json.dumps(re.findall(r"\\b(?:add|sub)(?:\\.rn)?\\.f32", kernel.asm["ptx"])))
     """
     assert {word for words in printed("-c", script) for word in words} == {"add.rn.f32", "sub.rn.f32"}
+
+
+def loops(call):
+    """For each kernel of one call on sm_90 in bfloat16, with backward: a count of the opcodes in its first loop."""
+    script = f"""if True:
+        import collections, json, torch, anystride
+        from anystride import einsum, scaled_dot_product_attention as attention
+        from tests.gpu import ahead_of_time
+
+        ahead_of_time.pretend("sm_90")
+        for kernel in ahead_of_time.compiled_by(lambda new: [{call}], torch.bfloat16):
+            for loop in ahead_of_time.loops_of(kernel)[:1]:
+                print(json.dumps([kernel.name, collections.Counter(loop)]))
+    """
+    return [(name, Counter(opcodes)) for name, opcodes in printed("-c", script)]
+
+
+def count(opcodes, prefix):
+    return sum(n for opcode, n in opcodes.items() if opcode.startswith(prefix))
+
+
+def reads_ahead_in_vectors(opcodes):
+    """Tiles come through the copies into shared memory, 16 bytes at a time. Only float32 statistics may not."""
+    return opcodes["LDGSTS.E.BYPASS.128"] > 0 and not count(opcodes, ("LDG.E.U", "LDG.E.128"))
+
+
+@pytest.mark.parametrize("mask", ["new(1024, 1024, 16).permute(2, 0, 1)", "new(16, 1024, 1024).mT.detach()"])
+def test_a_strided_mask_is_read_ahead_in_vectors_and_softmax_is_computed_once(mask):
+    found = dict(loops(f"attention(*new(3, 2, 16, 1024, 64), {mask})"))
+    assert count(found["attend"], "MUFU.EX2") == 128 * 64 // 256 + 2  # for a thread's scores, and its two rows
+    assert all(map(reads_ahead_in_vectors, [found["attend"]] if "mT" in mask else map(found.get, WALKING)))
+
+
+@pytest.mark.parametrize("width", [24, 40, 72])
+def test_heads_of_a_multiple_of_8_are_read_in_vectors(width):
+    ((_, forward),) = loops(f"attention(*new(3, 2, 512, 3, {width}).detach().transpose(2, 3))")
+    assert reads_ahead_in_vectors(forward)
+
+
+def test_the_quick_loops_are_short_and_keep_the_matrix_unit_running():
+    found = dict(loops("attention(*new(3, 4, 8, 1024, 64), is_causal=True)"))
+    for opcodes in map(found.get, WALKING):
+        assert opcodes.total() < 12 * count(opcodes, "MUFU.EX2") and not count(opcodes, ("FSEL", "LDL", "STL"))
+        assert reads_ahead_in_vectors(opcodes) and count(opcodes, "WARPGROUP.DEPBAR") < count(opcodes, "HGMMA") / 2
+
+
+@pytest.mark.parametrize(
+    "operands", ["'adb,cd->cba', new(64, 64, 64), new(96, 64)", "'dac,bcd->ba', *new(2, 64, 64, 64)"]
+)
+def test_both_factors_of_a_contraction_are_read_in_vectors(operands):
+    found = loops(f"einsum({operands})")
+    assert len(found) == 3 and all(reads_ahead_in_vectors(opcodes) for _, opcodes in found)

@@ -5,6 +5,7 @@ import functools
 import math
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,9 @@ if USE_HUGE_PAGES is not None:
 
 
 def _system_memory() -> float:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its own size
+        return int(status[1]) if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else math.inf
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError):

@@ -72,7 +72,12 @@ def converted(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @on_gpu
 def load(view: View, pointers: tl.tensor, inside: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Values, or real parts, with zeros outside."""
-    x = converted(tl.load(pointers, inside, 0), dtype)
+    return value_of(view, tl.load(pointers, inside, 0), dtype)
+
+
+@on_gpu
+def value_of(view: View, stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    x = converted(stored, dtype)
     if view.negated is not None:
         x = -x
     return x

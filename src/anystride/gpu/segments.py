@@ -19,7 +19,8 @@ _WAYS = tl.constexpr(128)  # of the search
 
 class Segments(NamedTuple):
     pointer: Any
-    count: int
+    size: int
+    """Their number."""
     stride: int
     ends: int | None
     """1 if the table lacks the first offset, which is 0."""
@@ -76,12 +77,12 @@ def segment(table: Segments, number: tl.tensor, types: tl.constexpr) -> tuple[tl
 @on_gpu
 def owner(table: Segments, slot: tl.tensor, unit: tl.constexpr, types: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A slot's segment, and its number among that segment's. The number of an idle slot lies past the segment's end."""
-    number, span = 0 * slot, 0 * slot + table.count
+    number, span = 0 * slot, 0 * slot + table.size
     while span > 1:
         span = tl.cdiv(span, _WAYS)
         tried = number + indices(0, _WAYS, types) * span
-        firsts = _starts(table, tl.minimum(tried, table.count - 1), types) // unit + tried
-        number = tl.max(tl.where((tried < table.count) & (firsts <= slot), tried, number))
+        firsts = _starts(table, tl.minimum(tried, table.size - 1), types) // unit + tried
+        number = tl.max(tl.where((tried < table.size) & (firsts <= slot), tried, number))
     start, length = segment(table, number, types)
     place = slot - start // unit - number
     return number, tl.where(place < 0, tl.cdiv(length, unit), place)

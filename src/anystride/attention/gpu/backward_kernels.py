@@ -10,26 +10,26 @@ from typing import Any
 import triton.language as tl
 
 from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sequences, Sizes, Span, Views
+from anystride.attention.gpu.score_gradients import is_live, pull, row_numbers, statistic, store_bias_gradients
 from anystride.attention.gpu.scores import (
     MODERATE,
     aligned,
     around,
-    bias_pointers,
+    below,
+    endless,
     fetch,
     fetch_cached,
     in_band,
     interior,
     is_edge,
     is_seen,
-    kept,
     locate,
     numbers_of,
     pointers_to,
     products,
     put,
-    quick_scores,
     run_mod,
-    scores_of,
+    terms_of,
     tile_of,
     unpadded,
 )
@@ -38,18 +38,12 @@ from anystride.gpu.language import (
     carry,
     coordinates,
     count,
-    exp,
-    finite_max,
-    fma,
     gemm,
     indices,
-    load,
     on_gpu,
     program,
-    store,
     with_carried,
 )
-from anystride.gpu.views import View
 
 _SCAN = tl.constexpr(2048)  # queries whose log-sum-exps are read at once
 
@@ -75,15 +69,15 @@ def row_deltas(
         grad_output = tile_of(x.grad_result, pointers, inside, features, sizes.value_width, C.types.accumulator)
         total = gemm(grad_output, tl.trans(result), total, C.types)
     total = tl.where(i[:, None] == i[None, :], total, 0)
-    row_sum = _statistic(x.statistics, at, i, 1, C)
+    row_sum = statistic(x.statistics, at, i, 1, C)
     delta = tl.where(row_sum == 0, 0, tl.sum(total, 1))
     if x.sink_delta is not None:
         tl.store(pointers_to(x.sink_delta, at, i), delta / tl.where(row_sum == 0, 1, row_sum), inside)
     if x.grad_statistics is not None:
-        delta -= row_sum * _statistic(x.grad_statistics, at, i, 1, C)
+        delta -= row_sum * statistic(x.grad_statistics, at, i, 1, C)
     tl.store(pointers_to(x.delta, at, i), delta, inside)
     if C.quick:
-        highest = _statistic(x.statistics, at, i, 0, C) * LOG2E
+        highest = statistic(x.statistics, at, i, 0, C) * LOG2E
         lse = tl.where((tl.abs(highest) < MODERATE) & (row_sum > 0), highest + tl.log2(row_sum), float("nan"))
         tl.store(pointers_to(x.delta, at, i) + x.delta.strides.feature, lse, inside)
 
@@ -115,13 +109,13 @@ def query_gradient(
     for point in range(count(sizes.shared, C.types)):
         at = Place(own, coordinates(0 * number + point, sizes.shared), Span(*span))
         query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
-        live = _live(x, at, i, C)
+        live = is_live(x, at, i, C)
         grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
         start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, at.span.low, at.span.high, at.span.keys, C), C)
         start = aligned(start, stop, C)
         gap = 0 * start, 0 * start
         if C.quick:
-            lse = _statistic(x.delta, at, i, 1, C)
+            lse = statistic(x.delta, at, i, 1, C)
             end = tl.where(tl.max((lse != lse).to(tl.int32)) > 0, 0, stop)
             gap = interior(first_query, at.span.low, at.span.high, start, end, numbers.scale, C)
             if gap[1] > 0:
@@ -152,9 +146,11 @@ def _walk_keys(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The careful loop over some keys, from their start and number. Without a gap, it is the quick loop."""
     total, carried = sums
+    if gap is None:
+        at = Place(at.own, at.shared, Span(*endless(at.span, True)))
     i, features = indices(first_query, C.tile.rows, C.types), indices(piece * C.depth, C.depth, C.types)
     value_features = indices(piece * C.value_depth, C.value_depth, C.types)
-    rows = _rows(x, at, i[:, None], gap is None, C)
+    rows = row_numbers(x, at, i[:, None], gap is None, C)
     for done in range(0, keys[1], C.tile.columns):
         first_key = keys[0] + done if gap is None else around(keys[0] + done, gap)
         j = indices(first_key, C.tile.columns, C.types)
@@ -162,12 +158,15 @@ def _walk_keys(
             key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
             value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
             edge = None if gap is None else is_edge(first_query, C.tile.rows, first_key, C.tile.columns, at.span, C)
+            terms = terms_of(x, at, i[:, None], j[None, :], C)
             dots, d_weights = products(query, key, C), products(grad_output, value, C)
-            _, d_scores, slope = _pull(dots, d_weights, rows, x, sizes, at, i[:, None], j[None, :], edge, numbers, C)
+            _, d_scores, slope = pull(
+                dots, d_weights, terms, rows, x, sizes, at, i[:, None], j[None, :], edge, numbers, C
+            )
             total = gemm(d_scores * slope, key.tile, total, C.types)
             total, carried = carry(total, carried, done // C.tile.columns, C.types)
             if C.slices == 1 or piece == 0:
-                _store_bias_gradients(x, at, i[:, None], j[None, :], d_scores, numbers, C)
+                store_bias_gradients(x, at, i[:, None], j[None, :], d_scores, numbers, C)
                 if C.add_gradients is not None:
                     run_mod(C.add_gradients, dots * numbers.scale, d_scores, x, at, i[:, None], j[None, :], C)
     return total, carried
@@ -231,7 +230,7 @@ def _moderate_until(x: Views, at: Place, start: tl.tensor, stop: tl.tensor, C: t
     ends = stop + tl.zeros((_SCAN,), stop.dtype)
     for first in range(start, stop, _SCAN):
         i = indices(first, _SCAN, C.types)
-        lse = _statistic(x.delta, at, i, 1, C)
+        lse = statistic(x.delta, at, i, 1, C)
         ends = tl.where(lse != lse, tl.minimum(ends, i), ends)
     return tl.min(ends)
 
@@ -253,6 +252,8 @@ def _walk_queries(
 ) -> tuple[tl.tensor, ...]:
     """As `_walk_keys`."""
     d_key, carried_key, d_value, carried_value = sums
+    if gap is None:
+        at = Place(at.own, at.shared, Span(*endless(at.span, False)))
     j, features = indices(first_key, C.tile.rows, C.types)[:, None], indices(piece * C.depth, C.depth, C.types)
     value_features = indices(piece * C.value_depth, C.value_depth, C.types)
     for done in range(0, queries[1], C.tile.columns):
@@ -260,14 +261,15 @@ def _walk_queries(
         i = indices(first_query, C.tile.columns, C.types)
         if C.mask_mod is None or is_seen(x, at, i[None, :], j, C):
             rows, live = (
-                _rows(x, at, i[None, :], gap is None, C),
-                i < at.span.queries if gap is None else _live(x, at, i, C),
+                row_numbers(x, at, i[None, :], gap is None, C),
+                below(i, at.span.queries) if gap is None else is_live(x, at, i, C),
             )
-            query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
+            query = Block(x.query, *fetch(x.query, at, i, below(i, at.span.queries), features, sizes.width, C))
             grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
             edge = None if gap is None else is_edge(first_query, C.tile.columns, first_key, C.tile.rows, at.span, C)
+            terms = terms_of(x, at, i[None, :], j, C)
             dots, d_weights = products(key, query, C, True), products(value, grad_output, C, True)
-            used, d_scores, slope = _pull(dots, d_weights, rows, x, sizes, at, i[None, :], j, edge, numbers, C)
+            used, d_scores, slope = pull(dots, d_weights, terms, rows, x, sizes, at, i[None, :], j, edge, numbers, C)
             if x.grad_value is not None:
                 d_value = gemm(used, grad_output.tile, d_value, C.types)
                 d_value, carried_value = carry(d_value, carried_value, done // C.tile.columns, C.types)
@@ -275,167 +277,3 @@ def _walk_queries(
                 d_key = gemm(d_scores * slope, query.tile, d_key, C.types)
                 d_key, carried_key = carry(d_key, carried_key, done // C.tile.columns, C.types)
     return d_key, carried_key, d_value, carried_value
-
-
-@on_gpu
-def bias_gradient(
-    first_program: tl.tensor,
-    x: Views,
-    sizes: Sizes,
-    table: "Sequences | None",
-    order: Order,
-    scale: tl.float64,
-    penalty: tl.float64,
-    gain: tl.float64,
-    C: tl.constexpr,
-) -> None:
-    """A program owns a tile of a mask's or a bias's gradient, and sums dS over all that shares it: points of the
-    batch, and blocks of the queries or the keys if the term doesn't vary along those."""
-    number, numbers = program(first_program, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
-    strides = x.grad_bias.strides if x.grad_bias is not None else x.grad_mask.strides
-    query_blocks, key_blocks = tl.cdiv(sizes.queries, C.tile.rows), tl.cdiv(sizes.keys, C.tile.columns)
-    first_key, points = 0 * number, count(sizes.shared, C.types)
-    if strides.key is not None:
-        number, first_key, key_blocks = number // key_blocks, number % key_blocks * C.tile.columns, 1
-    if strides.query is not None:
-        query_blocks = 1
-    own, first_query, span = locate(number, order, table, sizes, C)
-    if first_query >= span[1]:
-        return
-    if C.banded and strides.key is not None and strides.query is not None:
-        start, stop = in_band(first_query, C.tile.rows, sizes.low, sizes.high, span[3], C)
-        points = tl.where((first_key < stop) & (first_key + C.tile.columns > start), points, 0)
-
-    total, done = tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator), 0 * number
-    blocks, corner = (key_blocks, query_blocks, points), (first_query, first_key)
-    if C.quick and strides.key is not None and strides.query is not None:  # What lies past an end is never stored.
-        done = _moderate_points(x, sizes, own, Span(*span), first_query, points, C)
-        done = tl.where((numbers.scale > 0) & (numbers.scale < MODERATE), done, 0)
-        if C.banded:
-            done = tl.where(is_edge(first_query, C.tile.rows, first_key, C.tile.columns, Span(*span), C), 0, done)
-        total = _walk_points(total, x, sizes, own, Span(*span), corner, blocks, (0 * done, done), True, numbers, C)
-    steps = done, points * query_blocks * key_blocks
-    total = _walk_points(total, x, sizes, own, Span(*span), corner, blocks, steps, False, numbers, C)
-
-    if strides.query is None:
-        total = tl.sum(total, 0)[None, :]
-    if strides.key is None:
-        total = tl.sum(total, 1)[:, None]
-    at = Place(own, coordinates(0 * number, sizes.shared), Span(*span))
-    i, j = indices(first_query, C.tile.rows, C.types), indices(first_key, C.tile.columns, C.types)
-    _store_bias_gradients(x, at, i[:, None], j[None, :], total, numbers, C)
-
-
-@on_gpu
-def _moderate_points(
-    x: Views, sizes: Sizes, own: "Any", span: Span, first_query: tl.tensor, points: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
-    """The first shared point at which a block of queries is not moderate, or else their number."""
-    i, ends = indices(first_query, C.tile.rows, C.types)[None, :], points + tl.zeros((16, C.tile.rows), points.dtype)
-    for first in range(0, points, 16):
-        point = tl.minimum(indices(first, 16, C.types), points - 1)[:, None]
-        lse = _statistic(x.delta, Place(own, coordinates(point, sizes.shared), span), i, 1, C)
-        ends = tl.where(lse != lse, tl.minimum(ends, point), ends)
-    return tl.min(ends)
-
-
-@on_gpu
-def _walk_points(
-    total: tl.tensor,
-    x: Views,
-    sizes: Sizes,
-    own: "Any",
-    span: Span,
-    corner: "tuple[tl.tensor, tl.tensor]",
-    blocks: "tuple[tl.tensor, ...]",
-    steps: "tuple[tl.tensor, tl.tensor]",
-    quick: tl.constexpr,
-    numbers: Numbers,
-    C: tl.constexpr,
-) -> tl.tensor:
-    features, value_features = indices(0, C.depth, C.types), indices(0, C.value_depth, C.types)
-    carried = tl.zeros_like(total)
-    for step in range(steps[0], steps[1]):
-        key_block, query_block, point = coordinates(0 * steps[0] + step, blocks)
-        at = Place(own, coordinates(point, sizes.shared), span)
-        top, left = corner[0] + query_block * C.tile.rows, corner[1] + key_block * C.tile.columns
-        i, j = indices(top, C.tile.rows, C.types), indices(left, C.tile.columns, C.types)
-        rows, live = _rows(x, at, i[:, None], quick, C), i < span.queries if quick else _live(x, at, i, C)
-        query = Block(x.query, *fetch(x.query, at, i, i < span.queries, features, sizes.width, C))
-        grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
-        key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
-        value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
-        edge = None if quick else is_edge(top, C.tile.rows, left, C.tile.columns, span, C)
-        dots, d_weights = products(query, key, C), products(grad_output, value, C)
-        total += _pull(dots, d_weights, rows, x, sizes, at, i[:, None], j[None, :], edge, numbers, C)[1]
-        total, carried = carry(total, carried, step, C.types)
-    return with_carried(total, carried, C.types)
-
-
-@on_gpu
-def _statistic(view: View, at: Place, i: tl.tensor, entry: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return load(view, pointers_to(view, at, i) + entry * view.strides.feature, i < at.span.queries, C.types.accumulator)
-
-
-@on_gpu
-def _rows(x: Views, at: Place, i: tl.tensor, quick: tl.constexpr, C: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For each query: its delta, the shift of its weights, and in the careful loop their factor."""
-    rows: "tuple[tl.tensor, ...]" = (_statistic(x.delta, at, i, 0, C),)
-    if quick:
-        rows = rows + (_statistic(x.delta, at, i, 1, C),)
-    else:
-        row_max, row_sum = _statistic(x.statistics, at, i, 0, C), _statistic(x.statistics, at, i, 1, C)
-        rows = rows + (finite_max(row_max), 1 / tl.where(row_sum == 0, 1, row_sum))
-    return rows
-
-
-@on_gpu
-def _live(x: Views, at: Place, i: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Whether to read a query's gradient. An empty row takes none, not even the NaN that a norm sends back to it."""
-    live = i < at.span.queries
-    if C.banded or x.mask is not None or x.bias is not None or x.query_index is not None:
-        live = live & (_statistic(x.statistics, at, i, 1, C) != 0)
-    return live
-
-
-@on_gpu
-def _pull(
-    dots: tl.tensor,
-    d_weights: tl.tensor,
-    rows: "tuple[tl.tensor, ...]",
-    x: Views,
-    sizes: Sizes,
-    at: Place,
-    i: tl.tensor,
-    j: tl.tensor,
-    edge: "tl.tensor | None",
-    numbers: Numbers,
-    C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weights that dropout kept, before its gain; dS; and the scores' slope. The quick loop has no `edge`."""
-    if edge is None:
-        scores, unit = quick_scores(dots, x, at, i, j, numbers, C)
-        powers, slope = fma(scores, unit, -rows[1]), tl.full((1, 1), 1, C.types.accumulator)
-        if x.bias is not None or (x.mask is not None and (C.mask == "additive" or C.mask == "penalty")):
-            powers = tl.maximum(powers, -MODERATE)  # which drops NaN. In a moderate row, only a hidden score is NaN.
-        weights = tl.exp2(powers)
-    else:
-        scores, slope = scores_of(dots, x, at, i, j, edge, numbers, C)
-        weights = exp(scores - rows[1]) * rows[2]
-    used = weights
-    if x.seed is not None:
-        keeps = kept(x, sizes, at, i, j).to(weights.dtype)
-        used, d_weights = weights * keeps, d_weights * (keeps * numbers.gain)
-    return used, weights * (d_weights - rows[0]), slope
-
-
-@on_gpu
-def _store_bias_gradients(
-    x: Views, at: Place, i: tl.tensor, j: tl.tensor, tile: tl.tensor, numbers: Numbers, C: tl.constexpr
-) -> None:
-    if x.grad_bias is not None:
-        pointers, inside = bias_pointers(x.grad_bias, at, i, j)
-        store(x.grad_bias, pointers, inside, tile)
-    if x.grad_mask is not None:
-        pointers, inside = bias_pointers(x.grad_mask, at, i, j)
-        store(x.grad_mask, pointers, inside, tile * numbers.penalty if C.mask == "penalty" else tile)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from anystride.attention import dropout
-from anystride.attention.gpu import arguments, backward_kernels, forward_kernels, mods, panels
+from anystride.attention.gpu import arguments, backward_kernels, bias_kernel, forward_kernels, mods, panels
 from anystride.attention.gpu.plan import Step, Sweep, plan_backward, plan_forward, tiling_for
 from anystride.attention.mods import Mod, captured_sums, table_of
 from anystride.attention.problem import Settings
@@ -19,7 +19,7 @@ from anystride.core.operands import compute_type
 from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_max, sym_min
 from anystride.gpu.launch import Launch
-from anystride.gpu.machine import machine_for, types_for
+from anystride.gpu.machine import INTERPRETED, machine_for, types_for
 from anystride.gpu.segments import segments_of
 from anystride.gpu.tiling import Tiling, side
 from anystride.gpu.views import sizes_of, strides_of, view_of
@@ -30,7 +30,7 @@ _KERNELS = {
     Step.DELTA: backward_kernels.row_deltas,
     Step.QUERY: backward_kernels.query_gradient,
     Step.KEY: backward_kernels.key_gradients,
-    Step.BIAS: backward_kernels.bias_gradient,
+    Step.BIAS: bias_kernel.bias_gradient,
 }
 QUICK_LENGTH = 128
 """The fewest queries and keys for which a quick loop is worth compiling."""
@@ -77,7 +77,8 @@ class Binding:
         counts = steps, sum(space.sizes[QUERIES:]), 2 * rows, padded, sequences * math.prod(space.sizes[:QUERIES]) * 128
         types = types_for(machine, settings.dtype, factors, tensors.values(), counts, usual="tf32x3")
         self._types = types._replace(flushes=not modded)
-        self._quick = types.coarse and not modded and sym_min(*self._longest(space)) >= QUICK_LENGTH
+        two_loops = machine.nvidia or INTERPRETED  # AMD's compiler aborts on some kernels that have them.
+        self._quick = two_loops and types.coarse and not modded and sym_min(*self._longest(space)) >= QUICK_LENGTH
         if "grad_result" in tensors:
             self._sweeps = list(plan_backward(space, self._quick, self._slow))
         else:
@@ -139,7 +140,7 @@ class Binding:
             own_table = key if step is Step.KEY else query
             table, blocks = (
                 arguments.Sequences(query, key, own_table, self._tensors["query"].shape[1]),
-                blocks + query.count,
+                blocks + query.size,
             )
         each = {Step.ATTEND: slices * shared[0], Step.DELTA: 1}.get(step, slices)
         if step is Step.BIAS:

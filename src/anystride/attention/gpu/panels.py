@@ -47,7 +47,8 @@ def slow_terms(space: Space, tensors: Mapping[str, Buffer]) -> list[str]:
         along = space.operands[name].along
         if not all(along[QUERIES:]):
             return False
-        if 1 not in along[QUERIES:]:
+        # Triton cannot fetch a transposed tile ahead. In forward it would then compute softmax twice, in two layouts.
+        if 1 not in (along[QUERIES:] if "grad_result" in tensors else along[KEYS:]):
             return True
         reads = math.prod(size for size, stride in zip(space.sizes, along, strict=True) if not stride)
         numbers = [x for x in along if x != 1] + [space.sizes[KEYS if along[KEYS] == 1 else QUERIES]]
@@ -110,8 +111,8 @@ def panels_for(sweep: Sweep, terms: Mapping[str, Buffer]) -> Panels | None:
     sides = {axis: height * UNIT, KEYS + QUERIES - axis: walked * UNIT}
 
     def packed(name: str) -> Strides:
-        along, given, stride = [0] * len(space.sizes), space.operands[name].along, 1
-        for n in (*sorted((KEYS, QUERIES), key=given.__getitem__), *within[name]):
+        along, stride = [0] * len(space.sizes), 1
+        for n in (KEYS + QUERIES - axis, axis, *within[name]):
             along[n], stride = stride, stride * (sides[n] if n < 0 else space.sizes[n])
         return Strides(tuple(along))
 
@@ -144,41 +145,43 @@ def launch_in_panels(
 
 
 class _Axes(NamedTuple):
-    """Sizes, or a tensor's strides. Of the queries and the keys, the `fast` ones lie closer together."""
+    """Sizes, or a tensor's strides. In the scratch, the queries or keys that a program walks lie side by side."""
 
     inner: Shape
     outer: Shape
-    slow: int
-    fast: int
+    own: int
+    walked: int
 
 
 class _Mode(NamedTuple):
-    """A tile's rows are slow, its columns fast, and its depth is inner."""
+    """A tile's rows are own, its columns walked, and its depth is inner."""
 
     types: Types
     tile: Tiling
-    cuts_slow: bool
     unpacks: bool
 
 
 def _mover(plan: Plan, panels: Panels, name: str, term: Buffer, scratch: Buffer, types: Types) -> Launch:
     space = panels.sweep.space
     given, packed = space.operands[name].along, panels.packed[name].along
-    fast, slow = (KEYS, QUERIES) if packed[KEYS] == 1 else (QUERIES, KEYS)
+    own, walked = panels.axis, KEYS + QUERIES - panels.axis
     batch = [Axis(size, (given[n], packed[n])) for n, size in enumerate(space.sizes[:QUERIES])]
     inner = sorted(merged(x for x in batch if x.strides[1]), key=lambda x: x.strides[0])
     outer = [batch[n] for n in panels.outer]
-    sizes = _Axes(sizes_of(inner), sizes_of(outer), space.sizes[slow], space.sizes[fast])
+    sizes = _Axes(sizes_of(inner), sizes_of(outer), space.sizes[own], space.sizes[walked])
     views = [
-        view_of(x, _Axes(strides_of(inner, n), strides_of(outer, n), along[slow], along[fast]))
+        view_of(x, _Axes(strides_of(inner, n), strides_of(outer, n), along[own], along[walked]))
         for n, (x, along) in enumerate(((term, given), (scratch, packed)))
     ]
-    sides = [panels.height if n == panels.axis else ceil_div(space.sizes[n], UNIT) * UNIT for n in (slow, fast)]
-    depth = side(extent(inner), 16, 1) if inner and inner[0].strides[0] < given[fast] else 1
+    depth = side(extent(inner), 16, 1) if inner and inner[0].strides[0] < sym_min(*given[QUERIES:]) else 1
 
     def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
-        blocks = ceil_div(extent(inner), tiling.depth), sides[1] // tiling.columns, sides[0] // tiling.rows
-        mode = _Mode(types, tiling, slow == panels.axis, name.startswith("grad_"))
+        blocks = (
+            ceil_div(extent(inner), tiling.depth),
+            ceil_div(sizes.walked, UNIT) * (UNIT // tiling.columns),
+            panels.height // tiling.rows,
+        )
+        mode = _Mode(types, tiling, name.startswith("grad_"))
         strip = panels.height, panels.along, panels.per_panel, panels.elements[name]
         return math.prod(blocks) * panels.strips, (*views, sizes, (*blocks, 1), strip, mode)
 
@@ -196,21 +199,18 @@ def move_panel(
     C: tl.constexpr,
 ) -> None:
     """Copy a tile's bits into the scratch, with zeros past the term's ends, or out of it."""
-    inner, fast, slow, strip = coordinates(program(first_program, C.types), blocks)
+    inner, walked, own, strip = coordinates(program(first_program, C.types), blocks)
     height, along, per_panel, elements = strips
-    slow = indices(slow * C.tile.rows, C.tile.rows, C.types)[:, None, None]
-    fast = indices(fast * C.tile.columns, C.tile.columns, C.types)[None, :, None]
+    own = indices(own * C.tile.rows, C.tile.rows, C.types)[:, None, None]
+    walked = indices(walked * C.tile.columns, C.tile.columns, C.types)[None, :, None]
     inner = indices(inner * C.tile.depth, C.tile.depth, C.types)[None, None, :]
     index, present = coordinates(inner, sizes.inner), inner < count(sizes.inner, C.types)
     packed = scratch.pointer + strip % per_panel * elements + offset(index, scratch.strides.inner)
-    packed += slow * scratch.strides.slow + fast * scratch.strides.fast
-    if C.cuts_slow:
-        slow += strip % along * height
-    else:
-        fast += strip % along * height
+    packed += own * scratch.strides.own + walked * scratch.strides.walked
+    own += strip % along * height
     given = term.pointer + offset(coordinates(strip // along, sizes.outer), term.strides.outer)
-    given += offset(index, term.strides.inner) + slow * term.strides.slow + fast * term.strides.fast
-    inside = present & (slow < sizes.slow) & (fast < sizes.fast)
+    given += offset(index, term.strides.inner) + own * term.strides.own + walked * term.strides.walked
+    inside = present & (own < sizes.own) & (walked < sizes.walked)
     if C.unpacks:
         tl.store(given, tl.load(packed, present), inside)
     else:

@@ -13,6 +13,7 @@ from anystride.gpu.machine import Machine, Types
 from anystride.gpu.tiling import Tiling, side
 
 _SHORTEST_PART, _PARTS_ELEMENTS = 256, 2_000_000  # keys, and numbers held for all parts together
+_HOPPER_BYTES = 227 * 1024  # of shared memory
 
 
 class Step(enum.Enum):
@@ -93,25 +94,13 @@ def tiling_for(sweep: Sweep, lengths: Sequence[int], types: Types, machine: Mach
     """`lengths` are the longest queries and keys, and `bias_bytes` what is read of masks and biases for a score."""
     width = max(sweep.space.operands[name].width for name in ("query", "value"))
     depth = side(width, 512 // types.factor_bytes)
-    row_bytes, light = depth * types.factor_bytes, not bias_bytes and "seed" not in sweep.space.operands
-    if sweep.step in (Step.MERGE, Step.DELTA):
-        tiling = Tiling(32, 32, min(depth, 128), stages=1)
-    elif not types.tensor_cores:
-        tiling = Tiling(32, 32 if row_bytes <= 256 else 16, depth, 4 if row_bytes <= 128 else 8)
-    elif sweep.step is Step.ATTEND:
-        tiling = Tiling(128 if depth <= 128 else 64, 64, depth, 4 if depth <= 64 and light else 8, 3)
-    elif sweep.step is Step.QUERY:
-        tiling = (
-            Tiling(128, 64 if light and depth <= 64 else 32, depth, 8, 3) if depth <= 128 else Tiling(64, 32, depth, 8)
-        )
-    elif sweep.step is Step.KEY:
-        tiling = Tiling(128 if depth <= 128 else 32, 32, depth, 4 if depth <= 32 else 8, 3 if depth <= 128 else 2)
-    else:
-        tiling = Tiling(64, 32, depth, 4, 3 if row_bytes <= 128 else 2)
-
+    own, walked = lengths[::-1] if sweep.step is Step.KEY else lengths
+    involved = "seed" in sweep.space.operands or "query_index" in sweep.space.operands or types.summing(walked).long
+    tiling = _largest(sweep.step, depth, types, light=not bias_bytes and not involved)
+    if involved or machine.shared_bytes < _HOPPER_BYTES:  # Older matrix units hold their factors in registers.
+        tiling = tiling._replace(registers=0)
     if sweep.space.masked or GRAD_CAPTURED in sweep.space.operands:  # Their 64-bit indices take many registers.
         tiling = tiling._replace(rows=min(tiling.rows, 64), columns=min(tiling.columns, 32))
-    own, walked = lengths[::-1] if sweep.step is Step.KEY else lengths
     tiling = tiling._replace(rows=side(own, tiling.rows), columns=side(walked, tiling.columns))
     if tiling.rows > 64 and sweep.points * ceil_div(own, tiling.rows) < machine.processors:
         tiling = tiling._replace(rows=64)
@@ -124,3 +113,27 @@ def tiling_for(sweep: Sweep, lengths: Sequence[int], types: Types, machine: Mach
         return (held + walking) * tile.depth * types.factor_bytes + of_biases
 
     return tiling.within(machine.shared_bytes, shared_bytes)
+
+
+def _largest(step: Step, depth: int, types: Types, light: bool) -> Tiling:
+    """Where it can, a tiling lets two programs share a processor, so that one's softmax overlaps the other's products.
+
+    A `light` kernel reads no tile of a mask, and has no mod, dropout or carried sum.
+    """
+    row_bytes = depth * types.factor_bytes
+    if step in (Step.MERGE, Step.DELTA):
+        return Tiling(32, 32, min(depth, 128), stages=1)
+    if not types.tensor_cores:
+        return Tiling(32, 32 if row_bytes <= 256 else 16, depth, 4 if row_bytes <= 128 else 8)
+    if types.factor_bytes == 4:
+        return Tiling(64, 16 if step in (Step.KEY, Step.BIAS) or depth > 64 else 32, depth)
+    if step is Step.BIAS:
+        return Tiling(64, 32, depth, 4, 3 if depth <= 64 else 2)
+    if depth > 128:
+        return Tiling(32 if step is Step.KEY else 64, 64 if step is Step.ATTEND else 32, depth, 8)
+    if step is Step.KEY:
+        return Tiling(64, 64 if light and depth <= 64 else 32, depth, 4, 3)
+    columns = 64 if step is Step.ATTEND or light else 32
+    if depth <= 64:
+        return Tiling(128, columns, depth, 8, 3, 128)
+    return Tiling(128, 128 if step is Step.ATTEND and light else columns, depth, 8, 3)

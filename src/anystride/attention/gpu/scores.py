@@ -15,7 +15,19 @@ import triton.language as tl
 
 from anystride.attention import dropout
 from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sequences, Sizes, Span, Strides, Views
-from anystride.gpu.language import INFINITY, LOG2E, coordinates, fma, gemm, indices, load, offset, on_gpu, store
+from anystride.gpu.language import (
+    INFINITY,
+    LOG2E,
+    coordinates,
+    fma,
+    gemm,
+    indices,
+    load,
+    offset,
+    on_gpu,
+    store,
+    value_of,
+)
 from anystride.gpu.segments import owner, segment
 from anystride.gpu.views import View
 
@@ -52,8 +64,24 @@ def locate(
         first_row = first_query.to(tl.int64) * table.heads
         span = first_query, queries, first_key, keys, first_row, queries, sequence.to(tl.int64), keys - queries
     moved = span[7] if C.from_end else zero
-    span = span + (sizes.low + moved, sizes.high + moved, strip, start * C.tile.rows)
-    return coordinates(point + strip // order.strips * order.points, sizes.own), block * C.tile.rows, span
+    more = sizes.low + moved, sizes.high + moved, strip, start * C.tile.rows
+    return coordinates(point + strip // order.strips * order.points, sizes.own), block * C.tile.rows, span + more
+
+
+@on_gpu
+def endless(span: Span, keys: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The span for a quick loop over its keys, or its queries, which needs no test of their end."""
+    infinite = tl.full((), INFINITY, tl.float32)
+    return (span[0], span[1] if keys else infinite, span[2], infinite if keys else span[3]) + span[4:]
+
+
+@on_gpu
+def below(index: tl.tensor, length: tl.tensor) -> tl.tensor:
+    if length.dtype == tl.float32:
+        inside = tl.full(index.shape, 1, tl.int1)
+    else:
+        inside = index < length
+    return inside
 
 
 @on_gpu
@@ -96,7 +124,7 @@ def cached(x: Views, values: tl.constexpr, at: Place, j: tl.tensor) -> tl.tensor
         pointers = pointers_to(view, at, j)
     else:
         rows, columns, size = x.pages.strides[0], x.pages.strides[1], x.pages.strides[2]
-        page = tl.load(x.pages.pointer + at.span.number * rows + j // size * columns, j < at.span.keys, 0)
+        page = tl.load(x.pages.pointer + at.span.number * rows + j // size * columns, below(j, at.span.keys), 0)
         pointers = pointers_to(view, at, j % size - at.span.first_key) + page * x.pages.strides[3 + values]
     return pointers
 
@@ -122,7 +150,7 @@ def fetch(
 def fetch_cached(
     x: Views, values: tl.constexpr, at: Place, j: tl.tensor, features: tl.tensor, width: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    pointers, inside = cached(x, values, at, j), j < at.span.keys
+    pointers, inside = cached(x, values, at, j), below(j, at.span.keys)
     return (
         pointers,
         inside,
@@ -159,16 +187,16 @@ def bias_pointers(view: View, at: Place, i: tl.tensor, j: tl.tensor) -> tuple[tl
     """Of a mask, a bias or their gradient, with size 1 along an axis that it lacks; and which of them are inside."""
     pointers, inside = origin(view, at) + tl.zeros((1, 1), tl.int32), tl.full((1, 1), 1, tl.int1)
     if view.strides.query is not None:
-        pointers, inside = pointers + i * view.strides.query, inside & (i < _end(view, at.span.queries))
+        pointers, inside = pointers + i * view.strides.query, inside & below(i, _end(view, at.span.queries))
     if view.strides.key is not None:
-        pointers, inside = pointers + j * view.strides.key, inside & (j < _end(view, at.span.keys))
+        pointers, inside = pointers + j * view.strides.key, inside & below(j, _end(view, at.span.keys))
     return pointers, inside
 
 
 @on_gpu
 def _end(view: View, length: tl.tensor) -> tl.tensor:
     """A panel is padded, so that no vector is cut short."""
-    if view.strides.panel is not None:
+    if view.strides.panel is not None and length.dtype != tl.float32:
         length = tl.cdiv(length, 16) * 16
     return length
 
@@ -206,8 +234,23 @@ def is_seen(x: Views, at: Place, i: tl.tensor, j: tl.tensor, C: tl.constexpr) ->
 
 
 @on_gpu
+def terms_of(x: Views, at: Place, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of the bias and of the mask, as they are stored. Either is a placeholder if it is absent.
+
+    Called before the scores' product, its loads are under way while that runs.
+    """
+    bias, mask = i, i
+    if x.bias is not None:
+        bias = tl.load(*bias_pointers(x.bias, at, i, j), 0)
+    if x.mask is not None:
+        mask = tl.load(*bias_pointers(x.mask, at, i, j), 0)
+    return bias, mask
+
+
+@on_gpu
 def scores_of(
     dots: tl.tensor,
+    terms: "tuple[tl.tensor, tl.tensor]",
     x: Views,
     at: Place,
     i: tl.tensor,
@@ -223,8 +266,10 @@ def scores_of(
         dots, scale = tl.broadcast_to(changed, dots.shape), tl.full((), 1, C.types.accumulator)
         if C.sloped:
             slope = derivative
-    scores, unit, infinite = _with_terms(dots, scale, x, at, i, j, numbers, C)
-    scores = _unless_hidden(tl.where(infinite, -INFINITY, scores * unit), x, at, i, j, C)
+    scores, unit, infinite = _with_terms(dots, scale, terms, x, j, numbers, C)
+    if C.mask_mod is not None:
+        infinite = infinite | ~run_mod(C.mask_mod, scores, scores, x, at, i, j, C)[0]
+    scores = tl.where(infinite, -INFINITY, scores * unit)
     if edge:
         seen = (i < at.span.queries) & (j < at.span.keys)
         if C.banded:
@@ -237,31 +282,33 @@ def scores_of(
 
 @on_gpu
 def quick_scores(
-    dots: tl.tensor, x: Views, at: Place, i: tl.tensor, j: tl.tensor, numbers: Numbers, C: tl.constexpr
+    dots: tl.tensor, terms: "tuple[tl.tensor, tl.tensor]", x: Views, j: tl.tensor, numbers: Numbers, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Numbers, and a factor that makes them the scores times log₂e. A term of -inf leaves a NaN as it is."""
-    scores, unit, _ = _with_terms(dots, numbers.scale, x, at, i, j, numbers, C)
-    return _unless_hidden(scores, x, at, i, j, C), unit * LOG2E
+    scores, unit, _ = _with_terms(dots, numbers.scale, terms, x, j, numbers, C)
+    return scores, unit * LOG2E
 
 
 @on_gpu
 def _with_terms(
     scores: tl.tensor,
     unit: tl.tensor,
+    terms: "tuple[tl.tensor, tl.tensor]",
     x: Views,
-    at: Place,
-    i: tl.tensor,
     j: tl.tensor,
     numbers: Numbers,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add the bias and the mask to scores · unit. Gives the same two factors again, and where a term is -inf."""
+    """Apply the bias and the mask to scores · unit. Gives the same two factors again, and where the score is -inf."""
     infinite, one = tl.zeros((1, 1), tl.int1), tl.full((), 1, C.types.accumulator)
     if x.bias is not None:
-        bias = load(x.bias, *bias_pointers(x.bias, at, i, j), C.types.accumulator)
+        bias = value_of(x.bias, terms[0], C.types.accumulator)
         scores, unit, infinite = fma(scores, unit, bias), one, bias == -INFINITY
-    if x.mask is not None and (C.mask == "additive" or C.mask == "penalty"):
-        mask = load(x.mask, *bias_pointers(x.mask, at, i, j), C.types.accumulator)
+    if C.mask == "boolean" or C.mask == "lengths":
+        seen = terms[1] != 0 if C.mask == "boolean" else j < value_of(x.mask, terms[1], tl.int64)
+        scores, infinite = tl.where(seen, scores, -INFINITY), infinite | ~seen
+    elif x.mask is not None:
+        mask = value_of(x.mask, terms[1], C.types.accumulator)
         if C.mask == "penalty":
             if x.mask.pointer.dtype.element_ty == tl.int1:
                 mask = tl.where(mask != 0, 0, -numbers.penalty)
@@ -269,18 +316,6 @@ def _with_terms(
                 mask = (mask - 1) * numbers.penalty
         scores, unit, infinite = fma(scores, unit, mask), one, infinite | (mask == -INFINITY)
     return scores, unit, infinite
-
-
-@on_gpu
-def _unless_hidden(scores: tl.tensor, x: Views, at: Place, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    if C.mask_mod is not None:
-        scores = tl.where(run_mod(C.mask_mod, scores, scores, x, at, i, j, C)[0], scores, -INFINITY)
-    if C.mask == "boolean":
-        pointers, inside = bias_pointers(x.mask, at, i, j)
-        scores = tl.where(tl.load(pointers, inside, 0) != 0, scores, -INFINITY)
-    elif C.mask == "lengths":
-        scores = tl.where(j < load(x.mask, *bias_pointers(x.mask, at, i, j), tl.int64), scores, -INFINITY)
-    return scores
 
 
 @on_gpu

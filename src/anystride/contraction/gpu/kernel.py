@@ -95,7 +95,7 @@ def _index(
     if crossed:
         pieces = (number // X.far % X.near, number % X.far) if turned else (number % X.near, number // X.near % X.far)
         number, across, down = number // (X.near * X.far), sizes[0] // X.near, sizes[1] // X.far
-        index = pieces[0] + number % across * X.near, pieces[1] + number // across % down * X.far
+        index: "tuple[Any, ...]" = pieces[0] + number % across * X.near, pieces[1] + number // across % down * X.far
         number = number // across // down
         for axis in tl.static_range(2, len(sizes)):
             index, number = index + (number % sizes[axis],), number // sizes[axis]

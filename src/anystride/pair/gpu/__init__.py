@@ -1,4 +1,4 @@
-"""The fused projection in Triton: `launches` tiles and binds it, and `kernels` run the steps in `branch`."""
+"""The fused projection in Triton: `launches` tiles and binds the kernels, which share `projection` and `branch`."""
 
 from anystride.pair.gpu.launches import project
 

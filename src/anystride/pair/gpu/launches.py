@@ -18,8 +18,9 @@ from anystride.gpu.machine import machine_for, types_for
 from anystride.gpu.tiling import Tiling, side
 from anystride.gpu.views import Slot, View, sizes_of, strides_of, view_of
 from anystride.pair import problem
-from anystride.pair.gpu import kernels
+from anystride.pair.gpu import kernels, parameter_kernels
 from anystride.pair.gpu.branch import Branch, Slices, Strides
+from anystride.pair.gpu.projection import Mode, Projection
 from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, SOURCES, Settings
 
 _PARTIAL_BYTES = 32_000_000
@@ -43,7 +44,7 @@ class _Binding:
         sources = [tensors[name].dtype for name in SOURCES if name in tensors]
         types = types_for(machine, settings.dtype, sources, tensors.values(), (), settings.precision or None, "tf32x3")
         self._types = types._replace(flushes=True)
-        self._projection = kernels.Projection(
+        self._projection = Projection(
             self._branch("value"),
             self._branch("gate") if "gate" in self._widths else None,
             self._view("gate_source") or self._view("value_source"),
@@ -94,20 +95,20 @@ class _Binding:
             programs = num_splits * ceil_div(self._width, tiling.columns) * slices.padded // slices.depth
             return programs, (self._projection, view_of(partials, partials.strides), num_splits, self._eps, mode)
 
-        launch(self._plan, kernels.parameter_sums, start, bind)
+        launch(self._plan, parameter_kernels.parameter_sums, start, bind)
         self._plan.then(_sum_splits, partials, sums)
         for number, name in enumerate(sides):
             self._add_gradients(name, view_of(sums.at(number), sums.strides[1:]))
 
     def _add_gradients(self, name: str, sums: View) -> None:
         branch, types = self._branch(name), self._types._replace(factor=self._types.accumulator)
-        gradients = Branch(None, *[self._view(f"grad_{name}_{x}") for x in PARAMETERS], branch.width)
+        gradients = self._branch(name, "grad_")._replace(source=None)
 
         def bind(tiling: Tiling) -> tuple[int, Sequence[Any]]:
             arguments = branch._replace(source=None), gradients, sums, self._width
             return ceil_div(max(branch.width, 1), tiling.depth), (*arguments, self._mode(tiling)._replace(types=types))
 
-        launch(self._plan, kernels.parameter_gradients, Tiling(1, side(self._width, 128), 16, stages=1), bind)
+        launch(self._plan, parameter_kernels.parameter_gradients, Tiling(1, side(self._width, 128), 16, stages=1), bind)
 
     def _splits(self, tiling: Tiling, pieces: int) -> int:
         """Of the positions, so that the programs fill the device once."""
@@ -125,14 +126,14 @@ class _Binding:
         each = len(self._widths) * types.factor_bytes
         return tiling.within(self._machine.shared_bytes, lambda x: (x.rows * x.stages + x.columns) * x.depth * each)
 
-    def _mode(self, tiling: Tiling) -> kernels.Mode:
+    def _mode(self, tiling: Tiling) -> Mode:
         value, gate = (_slices(self._widths.get(side, 0), tiling) for side in SIDES)
         norms = [[self._tensors.get(f"{side}_norm_{name}") for name in ("weight", "bias")] for side in SIDES]
         one_norm = "gate_source" not in self._tensors and all(map(operator.is_, *norms))
-        return kernels.Mode(self._types, tiling, value, gate, self._settings.centred, one_norm)
+        return Mode(self._types, tiling, value, gate, self._settings.centred, one_norm)
 
-    def _branch(self, side: str) -> Branch:
-        source, norm_weight, norm_bias, weight, bias = (self._view(f"{side}_{name}") for name in BRANCH)
+    def _branch(self, side: str, prefix: str = "") -> Branch:
+        source, norm_weight, norm_bias, weight, bias = (self._view(f"{prefix}{side}_{name}") for name in BRANCH)
         return Branch(source, norm_weight, norm_bias, weight, bias, self._widths[side])
 
     def _view(self, name: str) -> Slot:

@@ -98,7 +98,8 @@ def _run(program: Program[_Lengths], tensors: Sequence[Any], name: str, table: A
 def _program(roles: Sequence[tuple[str, tuple[int, ...], int]]) -> Program[_Lengths]:
     def planned(plan: Plan, buffers: Buffers, known: _Lengths) -> None:
         *tensors, table = filter(None, buffers)
-        _plan(plan, {key: Term("", x, *role) for (key, *role), x in zip(roles, tensors, strict=True)}, table, known)
+        terms = {key: Term("", x, labels, axis) for (key, labels, axis), x in zip(roles, tensors, strict=True)}
+        _plan(plan, terms, table, known)
 
     return Program(planned)
 
@@ -112,15 +113,15 @@ def _plan(plan: Plan, terms: Terms, table: Buffer, known: _Lengths) -> None:
     cut = next(x.labels[x.packed] for x in terms.values() if x.packed >= 0)
     labels = [n for n, size in sizes.items() if n != COMPONENT and (n == cut or size > 1)]
     tensors = {key: x.tensor for key, x in terms.items()}
-    extents = [*sizes.values(), segments.count * 128 + sizes[cut], math.prod(sizes[n] for n in labels) // 256]
+    extents = [*sizes.values(), segments.size * 128 + sizes[cut], math.prod(sizes[n] for n in labels) // 256]
     types = types_for(machine, *needed_type({key: x.dtype for key, x in tensors.items()}), tensors.values(), extents)
 
     def stride(key: str, label: int) -> int:
         return terms[key].stride(label) if label in terms[key].labels else 0
 
-    usual = sizes | {cut: sym_max(2, sizes[cut] // segments.count, known.longest // 4)}
+    usual = sizes | {cut: sym_max(2, sizes[cut] // segments.size, known.longest // 4)}
     axes = [Axis(usual[n], tuple([stride(key, n) for key in ("first", "second", "result")])) for n in labels]
-    schedule = plan_contraction(typical(axes, 0), types, False, machine, bucket(segments.count))
+    schedule = plan_contraction(typical(axes, 0), types, False, machine, bucket(segments.size))
     groups = Groups(*([labels[n] for n in group] for group in schedule.groups))
 
     def grouped(of: Any, absent: int) -> Groups:
@@ -137,7 +138,7 @@ def _plan(plan: Plan, terms: Terms, table: Buffer, known: _Lengths) -> None:
         extent = Groups(*map(math.prod, grouped((sizes | {cut: unit or known.longest}).get, 1)))
         summing = types.summing(extent.depth // (tiling.depth if schedule.route == "sum" else 1))
         mode = _Mode(summing, Mode(summing, tiling, schedule.route), unit, known.aligned)
-        slots, per_slot = segments.count + (sizes[cut] // unit if unit else 0), tiles_of(extent, tiling)
+        slots, per_slot = segments.size + (sizes[cut] // unit if unit else 0), tiles_of(extent, tiling)
         return slots * per_slot, (*views, grouped((sizes | {cut: None}).get, 1), segments, per_slot, mode)
 
     launch(plan, packed_gemm, schedule.tiling, bind)
