@@ -1,14 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4
-QUICK := src tests/test_signatures.py tests/core tests/runtime tests/expr tests/jit/test_launch.py \
-	tests/product/test_arguments.py $(wildcard tests/*/test_errors.py) tests/attention/test_values.py \
-	tests/attention/test_keywords.py \
-	tests/contraction/test_networks.py tests/pair/test_triangle_update.py tests/ragged/test_padding.py \
-	tests/lazy/test_solve.py tests/compat/test_patch.py tests/folding/test_outer_product.py \
-	tests/scan/test_values.py::test_every_dtype
 
-.PHONY: demo lint quick test benchmark gpu gpu-benchmark gpu-test
+.PHONY: demo lint quick test test-windows test-arm benchmark gpu gpu-benchmark gpu-test
 
 demo: .venv/installed
 	$(BIN)/python examples/founding_cases.py
@@ -24,10 +18,17 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 quick: lint
-	$(PYTEST) $(QUICK)
+	$(PYTEST) @tests/quick.txt
 
 test: lint
 	$(PYTEST)
+
+# Under Wine and QEMU, on x86-64 Linux.
+test-windows:
+	OMP_WAIT_POLICY=passive tests/emulate.sh windows -m pytest --numprocesses 2 @tests/quick.txt
+
+test-arm:
+	OMP_WAIT_POLICY=passive tests/emulate.sh arm -m pytest @tests/slow_machine.txt
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks

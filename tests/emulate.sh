@@ -2,7 +2,7 @@
 # Run Python for another platform on x86-64 Linux, with this checkout on its path:
 #
 #     tests/emulate.sh windows -m anystride doctor
-#     tests/emulate.sh arm -m pytest tests/cli/test_doctor.py
+#     tests/emulate.sh arm -m pytest tests/jit/test_launch.py
 #
 # It needs micromamba and pip, and Wine or qemu-user, which it installs with apt-get if it is run as root. What it
 # downloads is kept under build/.
@@ -44,8 +44,10 @@ fi
 
 export PYTHONPYCACHEPREFIX=$root/bytecode
 if [ "$platform" = windows ]; then
-    # Wine's own C library lacks functions that NumPy calls, and Intel's OpenMP cannot read Wine's processors.
-    export WINEPREFIX=$root/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d" KMP_AFFINITY=disabled
+    # Wine's C library lacks functions that NumPy calls, its C++ one crashes on an exception in backward, and its
+    # debugger would wait for ever. Intel's OpenMP cannot read Wine's processors.
+    export WINEPREFIX=$root/wine WINEDEBUG=-all KMP_AFFINITY=disabled
+    export WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d"
     export PYTHONPATH="Z:$PWD/src;Z:$root/packages" WINEPATH="Z:$root/python/Library/bin"
     # Python under Wine cannot use every kind of stream, but it can use pipes.
     : | wine "$root/python/python.exe" "$@" 2>&1 | cat

@@ -1,5 +1,7 @@
-import triton
-import triton.language as tl
+import pytest
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import functools
 
 import pytest
 import torch
+from torch.nn import functional
 
 import anystride
 from anystride import LazyTensor, Vi, Vj, ragged
@@ -158,3 +159,16 @@ def test_the_compiler_with_graphs():
         operands = drawn()
         torch.compiler.cudagraph_mark_step_begin()
         torch.testing.assert_close([x.clone() for x in step(compiled, operands)], step(layer, operands))
+
+
+def test_accelerate_takes_only_what_pytorch_has_no_kernel_for():
+    (q, k, v), mask = torch.randn(3, 1, 4, 64, 32, device="cuda", dtype=HALF), torch.randn(64, 64, 4, device="cuda")
+    x, weights = torch.randn(2, 32, 32, device="cuda", dtype=HALF), torch.randn(2, 32, 32, device="cuda")
+    ends = torch.tensor([16, 32], device="cuda", dtype=torch.int32)
+    with anystride.trace(skipped=True) as launches, anystride.accelerate():
+        functional.scaled_dot_product_attention(q, k, v)
+        functional.scaled_dot_product_attention(q, k, v, mask.to(HALF).movedim(-1, 0)[None])
+        functional.grouped_mm(x[0], x, offs=ends)
+        functional.grouped_mm(weights[0], weights, offs=ends)
+    grouped = "torch" if torch.cuda.get_device_capability()[0] in (9, 10) else "triton"
+    assert [launch.backend for launch in launches] == ["torch", "triton", grouped, "triton"]

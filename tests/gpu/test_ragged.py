@@ -5,6 +5,8 @@ import torch
 
 import anystride
 from anystride import ragged
+from anystride.gpu.segments import check_on_device
+from anystride.runtime import program
 from tests.ragged.cases import check_by_component, jagged, offsets_of, randn, spans, strided_nested
 from tests.testing.subjects import Subject
 
@@ -104,3 +106,42 @@ def test_offsets_are_read_once_for_forward_and_backward(monkeypatch):
     values, weights, offsets = randn(9, 4), randn(2, 4, 3), offsets_of([4, 5])
     ragged.segment_matmul(values, offsets, weights, backend="triton").sum().backward()
     assert len(reads) == 1
+
+
+def test_a_program_finds_its_segment_among_many():
+    lengths = torch.randint(3, (140,)) * (torch.arange(140) % 50 > 3)
+    lengths[130] = 70
+    offsets, owners = offsets_of(lengths.tolist(), 21), torch.arange(140).repeat_interleave(lengths)
+
+    def gathered(values, weights):
+        return torch.nn.functional.pad((values[21:-2, None] @ weights[owners])[:, 0], (0, 0, 21, 2))
+
+    subject = Subject(functools.partial(ragged.segment_matmul, offsets=offsets), gathered, "triton")
+    subject.verify({"values": randn(len(owners) + 23, 8), "weights": randn(140, 8, 8).detach()}, measure=False)
+
+
+def test_new_offsets_need_no_new_plan(fresh_plans):
+    x, weights, counts = torch.randn(40, 1, 16), torch.randn(2, 16, 16), []
+    for cut in (17, 18, 23):
+        offsets = torch.tensor([0, cut, 40])
+        with anystride.use_backend("triton"):
+            attended = ragged.varlen_attention(x, x, x, offsets, offsets)
+            found = ragged.segment_matmul(attended[:, 0], offsets, weights)
+        parts = [(y @ y.T / 4).softmax(1) @ y @ w for y, w in zip(x[:, 0].tensor_split([cut]), weights, strict=True)]
+        torch.testing.assert_close(found, torch.cat(parts), rtol=1e-4, atol=1e-4)
+        counts.append(program.traces)
+    assert counts[0] == counts[-1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion leaves a GPU unusable")
+@pytest.mark.parametrize("table", [[0, 5, 4], [-1, 2, 3], [0, 3, 10], [[4], [2]], [[0, 4], [3, 1]], [[0, 1], [5, -1]]])
+def test_the_check_that_a_graph_records(table):
+    assert check_on_device(torch.tensor([[1, 2], [3, 6]]), 9).tolist() == [2, 6]
+    with pytest.raises(RuntimeError, match="offsets that are out of range"):
+        check_on_device(torch.tensor(table), 9)
+
+
+def test_calls_that_wait_for_the_device_are_tagged_for_the_compiler():
+    waiting = ["ragged_product", "ragged_softmax", "ragged_softmax_backward", "lazy_sum", "lazy_reduction"]
+    for name in (*waiting, "attention", "varlen_attention"):
+        assert (torch.Tag.cudagraph_unsafe in getattr(torch.ops.anystride, name).default.tags) == (name in waiting)

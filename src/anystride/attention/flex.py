@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
+from torch.nn.attention import flex_attention as pytorchs
+from torch.nn.attention.flex_attention import BlockMask
 
 from anystride.attention.api import attend_with_mods
 from anystride.attention.mods import INDICES, Leaf, leaves, text_of
@@ -23,6 +24,7 @@ from anystride.expr.tracer.values import any_of, untraceable
 from anystride.expr.typed import cast, load, whole
 
 _PARTIAL, _FULL = 1, 2  # the states of a block that is not hidden
+_REQUEST: Any = getattr(pytorchs, "AuxRequest", ())  # which came in PyTorch 2.9
 _LONGEST = 1 << 30
 
 
@@ -37,7 +39,7 @@ def flex_attention(
     return_lse: bool = False,
     kernel_options: Any = None,
     *,
-    return_aux: AuxRequest | None = None,
+    return_aux: "pytorchs.AuxRequest | None" = None,
     mask_mod: Callable[..., Any] | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -84,7 +86,7 @@ def _flex_attention(
     scale: float | None,
     enable_gqa: bool,
     return_lse: bool,
-    return_aux: AuxRequest | None,
+    return_aux: "pytorchs.AuxRequest | None",
     mask_mod: Callable[..., Any] | None,
     backend: str | None,
 ) -> Any:
@@ -94,7 +96,7 @@ def _flex_attention(
     for name, x in operands.items():
         if x.ndim != 4:
             raise ValueError(f"{name} has shape {tuple(x.shape)}, but (batch, heads, length, head_dim) is expected")
-    if return_aux is not None and (flag("return_lse", return_lse) or not isinstance(return_aux, AuxRequest)):
+    if return_aux is not None and (flag("return_lse", return_lse) or not isinstance(return_aux, _REQUEST)):
         raise ValueError(f"return_aux is {return_aux!r}, but an AuxRequest is expected, and no return_lse beside it")
     dtype = result_type({name: x.dtype for name, x in operands.items()}, autocast_type(device.type))
     grouped, factor = flag("enable_gqa", enable_gqa), checked_numbers(scale, None, 0.0)[0]
@@ -106,7 +108,7 @@ def _flex_attention(
     result, statistics = attend_with_mods([query, key, value, None, None], settings, mods, None, with_rows)
     if return_aux is not None:
         lse = log_sum_exp(statistics) if return_aux.lse else None
-        return result, AuxOutput(lse, greatest_scores(statistics) if return_aux.max_scores else None)
+        return result, pytorchs.AuxOutput(lse, greatest_scores(statistics) if return_aux.max_scores else None)
     return (result, log_sum_exp(statistics)) if with_rows else result
 
 

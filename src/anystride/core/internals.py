@@ -10,23 +10,10 @@ import torch.utils.checkpoint
 
 EMPTY_STRIDED_CPU: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-GROUPED_MM = torch._grouped_mm
-"""What `torch.nn.functional.grouped_mm` calls. A mode sees only this one."""
-
-
 IN_PROJECTIONS = "_in_projection", "_in_projection_packed"
 """The functions through which multi-head attention calls `linear`."""
 REPLICATE = "_replicate_for_data_parallel"
 _modules = torch.nn.modules.module
-
-
-def cpu_capabilities() -> Mapping[str, Any]:
-    """`torch.cpu.get_capabilities`, or before PyTorch 2.11 those of its entries that can be had."""
-    if hasattr(torch.cpu, "get_capabilities"):
-        return torch.cpu.get_capabilities()
-    cpu: Any = torch._C._cpu
-    amx = {"amx_bf16": cpu._is_amx_tile_supported(), "amx_fp16": cpu._is_amx_fp16_supported()}
-    return {"l2_cache_size": cpu._L2_cache_size(), **amx}
 
 
 def parameters_of(module: Any) -> dict[str, Any]:

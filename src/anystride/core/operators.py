@@ -17,6 +17,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from anystride.core import versions
 from anystride.core.layouts import may_overlap
 
 Tensors: TypeAlias = Sequence[torch.Tensor | None]
@@ -73,7 +74,7 @@ class Operator:
         self._rules, self._count, self._single = rules, tensors.count(",") + 1, results == 1
         returns = ", ".join(["Tensor"] * results)
         # Results take their strides from the operands', so the compiler must pass those that it traced with.
-        tags = [torch.Tag.needs_exact_strides, *[torch.Tag.cudagraph_unsafe] * rules.waits]
+        tags = [versions.EXACT_STRIDES, *versions.NOT_IN_GRAPHS * rules.waits]
         _library.define(f"{name}({tensors}, {settings}) -> ({returns})", tags=tags)
         self.overload = getattr(torch.ops.anystride, name).default
         self._derivatives, self._alone = _derivatives(name, rules), rules.alone or rules.compute
@@ -252,7 +253,7 @@ def pull_back(
     # `torch.func` refuses to run under saved-tensor hooks, such as `save_on_cpu`'s, so they are set aside meanwhile.
     autograd, hooks = torch._C._autograd, []
     try:
-        while (top := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        while (top := versions.top_saved_tensor_hooks(True)) is not None:
             autograd._pop_saved_tensors_default_hooks()
             hooks.append(top)
         results, backward, *_ = torch.func.vjp(reached, varied)
@@ -274,7 +275,7 @@ _UNUSUAL_FOR_TENSOR = UNUSUAL_FOR_CPU & ~dispatch_keys("CUDA", "AutogradCUDA", "
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _keys_of_thread, _keys_of_tensor = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_keys
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+_grad_enabled, _any_requires_grad = torch.is_grad_enabled, versions.any_requires_grad
 _profiling, _in_function_mode = torch._C._autograd._profiler_enabled, torch._C._is_torch_function_mode_enabled
 
 

@@ -42,7 +42,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
 
 def symbol_for(source: Callable[..., object], variant: object, target: Target) -> str:
     """A name that changes with anything that could change the code."""
-    versions = llvmlite.__version__, llvm.llvm_version_info
+    versions = llvmlite.__version__, llvm.llvm_version_info, str(torch.__version__)
     identity = _PACKAGE, process.salt, _origin(source), variant, target, versions
     return f"{source.__name__.strip('_')}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
 

@@ -10,7 +10,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
-from anystride.core.internals import cpu_capabilities
+from anystride.core.versions import cpu_capabilities
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, since it is in the key of every plan

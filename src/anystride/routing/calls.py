@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from anystride.attention.api import scaled_dot_product_attention
-from anystride.core import backends, internals, tracing
+from anystride.core import backends, internals, tracing, versions
 from anystride.core.operands import FLOATING, autocast_type
 from anystride.core.operators import are_plain, is_jit_tracing
 from anystride.dense.api import GATED_MLP, LINEAR, NORM
@@ -24,7 +24,7 @@ def _slower_types() -> frozenset[torch.dtype]:
     """Those for which this processor has instructions that PyTorch's products use, and ours do not."""
     if platform.system() == "Darwin" and platform.machine() == "arm64":
         return frozenset(FLOATING)
-    has = internals.cpu_capabilities()
+    has = versions.cpu_capabilities()
     features = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16", "avx512_fp16", "fp16_arith")}
     return frozenset(dtype for dtype, names in features.items() if any(map(has.get, names)))
 

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn import functional
 
-from anystride.core import internals
+from anystride.core import internals, versions
 from anystride.core.operands import autocast_type
 
 
 def reason_to_leave(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str | None:
     if function is functional.scaled_dot_product_attention:
         fused = _fuses_attention(*arguments, **keywords)
-    elif function is internals.GROUPED_MM:
+    elif function is versions.GROUPED_MM:
         fused = _fuses_groups(*arguments, **keywords)
     else:  # Its nested products pad their operands, or raise.
         fused = function not in (torch.bmm, Tensor.bmm)

@@ -16,7 +16,7 @@ from anystride import ragged
 from anystride.attention.api import is_causal_bias, scaled_dot_product_attention
 from anystride.attention.flex import flex_attention
 from anystride.contraction.api import einsum, tensordot
-from anystride.core import backends, internals
+from anystride.core import backends, internals, versions
 from anystride.core.layouts import broadcast
 from anystride.core.operands import autocast_type, flag, is_integer
 from anystride.core.operators import is_jit_tracing
@@ -95,7 +95,7 @@ _ROUTES: dict[Callable[..., Any], Callable[..., Tensor]] = {
     torch.tensordot: _tensordot,
     torch.bmm: _bmm,
     Tensor.bmm: _bmm,
-    internals.GROUPED_MM: _grouped_mm,
+    versions.GROUPED_MM: _grouped_mm,
 }
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import torch
 
-from anystride.core import internals
+from anystride.core import internals, versions
 from anystride.core.operators import UNUSUAL_FOR_CPU, dispatch_keys
 from anystride.jit import Value, Var, View, cases, local, loop, when
 from anystride.jit.foreign import call
@@ -43,7 +43,10 @@ def read(rules: View, numbers: Value, tensors: Value, append: Callable[[Value], 
             for n in loop(0, length):
                 append(out.elsewhere(address).get(n))
 
-    append(ask("torch_get_num_threads"))
+    if versions.THREADS_IN_C:
+        append(ask("torch_get_num_threads"))
+    else:
+        append(call(versions.THREADS_IN_CPP, returns=torch.int32).to(torch.int64))
     append(count)
     append_all(call("PyBytes_AsString", numbers), call("PyBytes_Size", numbers) >> 3)
     for position in loop(0, count):

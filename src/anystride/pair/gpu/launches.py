@@ -119,7 +119,7 @@ class _Binding:
     def _tiling(self, largest: Tiling) -> Tiling:
         types = self._types
         if types.factor_bytes > 2:
-            largest = Tiling(32, min(largest.columns, 64 if types.tensor_cores else 16), 0, 4, 1)
+            largest = Tiling(16, 32, 0, 8, 1) if types.tensor_cores else Tiling(32, 16, 0, 4, 1)
         depth = side(max(self._widths.values()), 128 if types.factor_bytes <= 4 else 64)
         rows, columns = side(self._positions, largest.rows), side(self._width, largest.columns)
         tiling = Tiling(rows, columns, depth, largest.warps if columns == largest.columns else 4, largest.stages)
