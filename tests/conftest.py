@@ -1,5 +1,6 @@
 import dataclasses
 import importlib.util
+import itertools
 import os
 import re
 import subprocess
@@ -121,8 +122,17 @@ def python():
     return run
 
 
+_LEAST_TORCH = {
+    "fresh_compiler|test_export": "2.11",  # Older compilers cannot trace all of our Python.
+    "save_on_cpu|saved_tensor_hooks|test_jit_trace_does_not_freeze": "2.8",
+    r"routed_or_left_alone\[ragged_product": "2.10",
+}
+
+
 def pytest_collection_modifyitems(items):
-    """Triton exists only for Linux."""
-    for item in () if importlib.util.find_spec("triton") else items:
-        if "triton" in re.split(r"[][-]", item.name):
-            item.add_marker(pytest.mark.skip(reason="Triton is not installed"))
+    """Skip what needs Triton, which exists only for Linux, or a later PyTorch."""
+    needs = {pattern: f"PyTorch {least}" for pattern, least in _LEAST_TORCH.items() if torch.__version__ < least}
+    needs |= {} if importlib.util.find_spec("triton") else {r"[\[-]triton[\]-]": "Triton"}
+    for item, (pattern, missing) in itertools.product(items, needs.items()):
+        if re.search(pattern, " ".join([item.name, *getattr(item, "fixturenames", ())])):
+            item.add_marker(pytest.mark.skip(reason=f"it needs {missing}"))

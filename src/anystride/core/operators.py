@@ -372,7 +372,8 @@ def size_hint(size: int) -> int:
         return size
     from torch.fx.experimental import symbolic_shapes  # slow to import
 
-    hint: int = (getattr(symbolic_shapes, "optimization_hint", None) or symbolic_shapes.size_hint)(size)  # type: ignore[attr-defined]
+    older = getattr(symbolic_shapes, "size_hint", None) or getattr(symbolic_shapes, "hint_int", None)
+    hint: int = getattr(symbolic_shapes, "optimization_hint", older)(size)  # type: ignore[misc]
     return hint
 
 

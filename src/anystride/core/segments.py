@@ -38,7 +38,7 @@ def count_segments(name: str, table: Any) -> int:
         raise TypeError(f"the offsets of {name} have dtype {table.dtype}, but int32 or int64 is expected")
     if shape[1:] not in ((1,), (2,)) and (len(shape) != 1 or shape[0] < 1):
         raise ValueError(f"the segments of {name} have shape {shape}, but (B + 1,), (B, 1) or (B, 2) is expected")
-    return shape[0] - (len(shape) == 1)
+    return shape[0] - 1 if len(shape) == 1 else shape[0]
 
 
 def starts_and_lengths(table: Tensor) -> tuple[Integers, Integers]:

@@ -189,7 +189,7 @@ def _unsuited(tensors: Sequence[Tensor]) -> str | None:
     """Another library's subclass may mean something else by a call, and PyTorch is better than our `reference`."""
     if not tensors or not (tensors[0].is_floating_point() or tensors[0].is_complex()):
         return "its operands are integers"
-    if not all([internals.is_ordinary(x) or x.is_nested or is_sharded(x) or is_causal_bias(x) for x in tensors]):  # noqa: C419
+    if not all([internals.is_ordinary(x) or is_causal_bias(x) or x.is_nested or is_sharded(x) for x in tensors]):  # noqa: C419
         return "an operand is of a subclass of Tensor"
     return backends.untuned(tensors[0].device)
 
