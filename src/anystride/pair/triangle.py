@@ -168,7 +168,8 @@ def triangle_multiplicative_update(
         g_out_weight: (C, C).
         eps: Both norms'.
         precision: How a GPU multiplies float32: "ieee", "tf32", "tf32x3" or "bfloat16", as a name or a member of an
-            enum. The default follows PyTorch's TF32 setting. It has no effect on the CPU.
+            enum. The default is "tf32" if PyTorch's setting allows it, and else "tf32x3" in the projections and "ieee"
+            between them. It has no effect on the CPU.
         backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
 
     Returns:
