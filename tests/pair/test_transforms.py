@@ -1,5 +1,7 @@
 """The operators under PyTorch's toolchain."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
@@ -124,3 +126,62 @@ def test_samples_that_share_their_weights_take_one_call():
         found = vmap(grad(loss), 1)(xs)
     assert [x.op for x in launches if x.op != "contraction"] == ["triangle_update", "triangle_update_backward"]
     torch.testing.assert_close(found, torch.stack([grad(loss)(x) for x in xs.unbind(1)]))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
+@pytest.mark.parametrize("own", [("x",), ("p_in_weight", "norm_out_bias"), ("x", "mask", "g_out_weight")])
+def test_samples_with_weights_or_weight_gradients_of_their_own_take_one_call(own, backend):
+    samples = [cases.update_operands((), 4, dtype=torch.float64) for _ in range(3)]
+    operands = {
+        n: (torch.stack([y[n] for y in samples], -1) if n in own else x).detach() for n, x in samples[0].items()
+    }
+    mask, axes = operands.pop("mask"), {name: -1 if name in own else None for name in samples[0]}
+
+    def gradients(update):
+        of_one = grad(lambda x, mask: update(**x, mask=mask).sin().sum())
+        return vmap(of_one, ({name: axes[name] for name in operands}, axes["mask"]))(operands, mask)
+
+    with anystride.use_backend(backend), anystride.trace() as launches:
+        found = gradients(anystride.triangle_multiplicative_update)
+    calls = [(x.op, x.backend) for x in launches if x.op != "contraction"]
+    assert calls == [("triangle_update", backend), ("triangle_update_backward", backend)]
+    torch.testing.assert_close(found, gradients(cases.update_formula))
+
+
+@pytest.mark.parametrize("sizes", [(2, 3), (0, 2), (1, 1)])
+@pytest.mark.parametrize("weights_outside", [True, False])
+def test_an_ensemble_over_a_batch_and_its_second_derivatives(weights_outside, sizes):
+    operands = {name: x.detach() for name, x in cases.pair_bias_operands(B=1, dtype=torch.float64).items()}
+    weights, zs = (
+        torch.randn(n, *operands[name].shape).double() for n, name in zip(sizes, ("w_proj_z", "z"), strict=True)
+    )
+
+    def derivatives(function):
+        def loss(weight, z):
+            return function(**operands | {"w_proj_z": weight, "z": z, "inf": 30.0})[1].sin().sum()
+
+        inner, outer = ((None, 0), (0, None)) if weights_outside else ((0, None), (None, 0))
+        varied = [x.clone().requires_grad_() for x in (weights, zs)]
+        first = vmap(vmap(grad(loss, (0, 1)), inner), outer)(*varied)
+        return *first, *torch.autograd.grad(sum(x.square().sum() for x in first), varied)
+
+    torch.testing.assert_close(derivatives(cases.pair_bias), derivatives(cases.pair_bias_formula))
+
+
+def test_many_samples_of_wide_weights_on_two_threads():
+    torch.set_num_threads(2)
+    operands = {name: x.detach() for name, x in cases.update_operands((5,), 6, 600, 300).items() if name != "mask"}
+    xs = operands.pop("x")
+
+    def gradients(update):
+        return vmap(grad(lambda w, x: update(x, **w).sin().sum()), (None, 0))(operands, xs)
+
+    found, expected = gradients(anystride.triangle_multiplicative_update), gradients(cases.update_formula)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_the_jacobian_by_x_alone():
+    operands = {name: x.detach() for name, x in cases.update_operands((), 3, dtype=torch.float64).items()}
+    x = operands.pop("x")
+    updates = anystride.triangle_multiplicative_update, cases.update_formula
+    torch.testing.assert_close(*[jacrev(partial(update, **operands))(x) for update in updates])

@@ -143,6 +143,15 @@ def test_vmap_of_grad(name):
 
 
 @unnested
+def test_vmap_of_backward_alone(name):
+    """As in `jacrev`. All that forward saved is then shared by the samples."""
+    function, (first, *others) = of_floats(name)
+    result, backward = torch.func.vjp(lambda x: function(x, *others), first)
+    incoming = torch.randn(3, *result.shape, dtype=result.dtype)
+    assert_close(torch.vmap(backward)(incoming)[0], torch.stack([backward(x)[0] for x in incoming]))
+
+
+@unnested
 def test_jvp(name):
     function, floats = of_floats(name)
     tangents = tuple(map(torch.randn_like, floats))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from anystride.core.operators import Operator, Results, Tensors, one_by_one
+from anystride.core.operators import Operator, Results, Tensors
 from anystride.pair import problem, reference, steps
 from anystride.runtime.fused import Definition, register
 
@@ -12,11 +12,14 @@ from anystride.runtime.fused import Definition, register
 def _batch(
     names: Sequence[str], operator: Operator, size: int, axes: Sequence[int | None], tensors: Tensors, settings: Any
 ) -> Results:
-    """Samples that share their parameters are one more leading axis, unless each needs their gradients for itself."""
+    """The samples are one more leading axis. The parameters get it too, if each sample has its own or their gradients,
+    or if they have such an axis already."""
     shared = [n for n, name in enumerate(names) if name.endswith(("weight", "bias", "_z"))]
     wanted = settings[-1] if len(tensors) > len(names) else None
-    if any(axes[n] is not None or (wanted and wanted[n]) for n in shared):
-        return one_by_one(operator, size, axes, tensors, settings)
+    if any(
+        axes[n] is not None or (wanted and wanted[n]) or ((x := tensors[n]) is not None and x.ndim > 2) for n in shared
+    ):
+        shared = []
     stacked = [
         x if x is None or n in shared else x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
         for n, (x, axis) in enumerate(zip(tensors, axes, strict=True))

@@ -5,6 +5,8 @@ All that is not attention or a contraction is one fused step, a projection of ea
     result = Linear(LayerNorm(source)) · sigmoid(Linear'(LayerNorm'(source'))) · mask
 
 The gate and the mask may be absent. Pair bias takes this step once, and the triangle update twice.
+
+Under `vmap`, the parameters may have leading axes of samples. All the other tensors then begin with those too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,6 +17,7 @@ import torch
 from anystride.core.axes import Axis, merged
 from anystride.core.layouts import Layout, Shape, dense, dense_strides, memory_order
 from anystride.core.operands import compute_type
+from anystride.core.plan import Buffer
 
 _Part = TypeVar("_Part")
 
@@ -66,7 +69,22 @@ def result_shape(layouts: Mapping[str, Layout]) -> Shape:
 
 def source_features(layouts: Mapping[str, Layout]) -> dict[str, int]:
     """Of each side that is present."""
-    return {side: layouts[f"{side}_weight"].shape[1] for side in SIDES if f"{side}_weight" in layouts}
+    return {side: layouts[f"{side}_weight"].shape[-1] for side in SIDES if f"{side}_weight" in layouts}
+
+
+def sample_shape(layouts: Mapping[str, Layout]) -> Shape:
+    return layouts["value_weight"].shape[:-2]
+
+
+def of_sample(tensors: Mapping[str, Buffer], index: Sequence[int]) -> dict[str, Buffer]:
+    """Its entries may be coordinates of a grid."""
+    rank = len(index)
+    offsets = {
+        name: sum(n * stride for n, stride in zip(index, x.strides, strict=False)) for name, x in tensors.items()
+    }
+    return {
+        name: x.strided(x.strides[rank:], offsets[name], x.shape[rank:]) if rank else x for name, x in tensors.items()
+    }
 
 
 def position_axes(layouts: Mapping[str, Layout]) -> list[Axis]:
@@ -79,10 +97,11 @@ def position_axes(layouts: Mapping[str, Layout]) -> list[Axis]:
 
 def check_projection(layouts: Mapping[str, Layout], result: Shape) -> None:
     """The operators can be called directly, and no shape of theirs may lead a kernel outside a tensor."""
-    expected = {"mask": result[:-1], "result": result}
+    expected, samples = {"mask": result[:-1], "result": result}, result[:-1][: len(sample_shape(layouts))]
     for side in SIDES:
         width = layouts.get(f"{side}_source", layouts["value_source"]).shape[-1]
-        shapes = (*result[:-1], width), (width,), (width,), (result[-1], width), result[-1:]
+        parameters = (width,), (width,), (result[-1], width), result[-1:]
+        shapes = (*result[:-1], width), *[(*samples, *shape) for shape in parameters]
         expected |= {f"{side}_{name}": shape for name, shape in zip(BRANCH, shapes, strict=True)}
     for name, layout in layouts.items():
         if layout.shape != expected[name.removeprefix("grad_")]:
@@ -105,7 +124,7 @@ def pair_bias_layouts(operands: Sequence[Layout | None], settings: Settings) -> 
     """The projection, (..., H, U, V). Its last two axes lie in the order of z's."""
     z, weight = operands[0], operands[PAIR_BIAS.index("w_proj_z")]
     assert z is not None and weight is not None
-    shape = (*z.shape[:-3], weight.shape[0], *z.shape[-3:-1])
+    shape = (*z.shape[:-3], weight.shape[-2], *z.shape[-3:-1])
     pair = dense_strides(shape[-2:], memory_order(z.shape[-3:-1], z.strides[-3:-1]))
     return (Layout(shape, (*dense_strides(shape)[:-2], *pair), settings.dtype),)
 
@@ -113,7 +132,7 @@ def pair_bias_layouts(operands: Sequence[Layout | None], settings: Settings) -> 
 def projection_layouts(operands: Sequence[Layout | None], settings: Settings) -> tuple[Layout, ...]:
     source, weight = operands[0], operands[PROJECTION.index("value_weight")]
     assert source is not None and weight is not None
-    shape = (*source.shape[:-1], weight.shape[0])
+    shape = (*source.shape[:-1], weight.shape[-2])
     return (dense(shape, settings.dtype),)
 
 
@@ -122,7 +141,7 @@ def update_layouts(operands: Sequence[Layout | None], settings: Settings) -> tup
     x, weight = operands[0], operands[UPDATE.index("p_in_weight")]
     assert x is not None and weight is not None
     dtype = product_type(settings.dtype, settings.backend)
-    hidden = (_by_channel(x, width, dtype) for width in (weight.shape[0], weight.shape[0] // 2))
+    hidden = (_by_channel(x, width, dtype) for width in (weight.shape[-2], weight.shape[-2] // 2))
     return dense(x.shape, settings.dtype), *hidden
 
 

@@ -67,37 +67,44 @@ def _widened(operands: Tensors, settings: Settings) -> Tensors:
     return [None if x is None else x.to(compute_type(settings.dtype)) for x in operands]
 
 
-def _over_positions(x: Tensor) -> Tensor:
-    return x.flatten(0, -2).sum(0)
-
-
 class _Branch:
     """Linear(LayerNorm(source))."""
 
     def __init__(self, operands: Tensors, settings: Settings) -> None:
         source, norm_weight, norm_bias, weight, bias = operands
         assert source is not None and weight is not None
-        self._norm_weight, self._weight = 1 if norm_weight is None else norm_weight, weight
-        self._centres = settings.centred
+        self._weight, self._rank, self._centres = weight, weight.ndim - 2, settings.centred
         centred = self._centred(source)
         self._scale = torch.rsqrt(centred.square().mean(-1, keepdim=True) + settings.eps)
         self._unit = centred * self._scale
-        self._normed = self._unit * self._norm_weight + (0 if norm_bias is None else norm_bias)
-        self.result = self._normed @ weight.T + (0 if bias is None else bias)
+        self._norm_weight = self._spread(norm_weight, 1)
+        self._normed = self._unit * self._norm_weight + self._spread(norm_bias, 0)
+        self.result = self._times(self._normed, weight.mT) + self._spread(bias, 0)
 
     def gradients(self, grad_output: Tensor) -> list[Tensor]:
         grad_output = grad_output.to(self._unit.dtype)
         deep = deep_sum_type(grad_output.dtype, math.prod(grad_output.shape[:-1]), grad_output.device)
-        d_normed = grad_output @ self._weight
+        d_normed = self._times(grad_output, self._weight)
         d_unit = d_normed * self._norm_weight
         along_unit = self._unit * (d_unit * self._unit).mean(-1, keepdim=True)
         return [
             self._scale * (self._centred(d_unit) - along_unit),
-            _over_positions(d_normed * self._unit),
-            _over_positions(d_normed),
-            grad_output.flatten(0, -2).T.to(deep) @ self._normed.flatten(0, -2).to(deep),
-            _over_positions(grad_output),
+            self._rows(d_normed * self._unit).sum(-2),
+            self._rows(d_normed).sum(-2),
+            self._rows(grad_output).mT.to(deep) @ self._rows(self._normed).to(deep),
+            self._rows(grad_output).sum(-2),
         ]
+
+    def _rows(self, x: Tensor) -> Tensor:
+        """A matrix for each sample, with a row for each position."""
+        return x.reshape(*x.shape[: self._rank], math.prod(x.shape[self._rank : -1]), x.shape[-1])
+
+    def _times(self, x: Tensor, matrix: Tensor) -> Tensor:
+        return (self._rows(x) @ matrix).reshape(*x.shape[:-1], matrix.shape[-1])
+
+    def _spread(self, vector: Tensor | None, absent: int) -> Tensor | int:
+        """Over the positions."""
+        return absent if vector is None else vector[(..., *[None] * (self._unit.ndim - vector.ndim), slice(None))]
 
     def _centred(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self._centres else x

@@ -48,12 +48,13 @@ def update_backward(
     """x feeds both projections. The second to be differentiated adds to its gradient, so that only one exists."""
     ab, t = filter(None, saved)
     _clear(plan, gradients[2:])
-    d_t = plan.empty(t)
+    _, ab_layout, t_layout = problem.update_layouts(operands, settings)  # Under `vmap`, the saved ones may be expanded.
+    d_t = plan.empty(t_layout)
     (entering, leaving), (d_entering, d_leaving) = update_steps(operands, t), update_steps(gradients, d_t)
     _project(plan, (*leaving, None, grad_output, *d_leaving), settings)
     if not any(d_entering):
         return
-    d_ab = plan.empty(ab)
+    d_ab = plan.empty(ab_layout)
     (a, b), (d_a, d_b) = _halves(ab), _halves(d_ab)
     of_a, of_b, of_t = triangle_labels(len(t.shape), settings.incoming)
     _contract(plan, (d_t, b, d_a), (of_t, of_b, of_a), settings)

@@ -14,10 +14,21 @@ from anystride.jit import Added, Grid, Scratch, at_most
 from anystride.pair.cpu import kernels
 from anystride.pair.cpu.branch import ROWS_TOGETHER
 from anystride.pair.cpu.plan import Tiling, plan_projection
-from anystride.pair.problem import BRANCH, MOVING, PARAMETERS, SIDES, SOURCES, Settings, result_shape, source_features
+from anystride.pair.problem import (
+    BRANCH,
+    MOVING,
+    PARAMETERS,
+    SIDES,
+    SOURCES,
+    Settings,
+    of_sample,
+    result_shape,
+    sample_shape,
+    source_features,
+)
 
 _WEIGHT_BYTES = 3_000_000  # in each thread's scratch
-_ALONG_WIDTH = {"result": -1, **{f"{side}_{name}": 0 for side in SIDES for name in ("weight", "bias")}}
+_ALONG_WIDTH = {"result": -1, **{f"{side}_{name}": n for side in SIDES for name, n in (("weight", -2), ("bias", -1))}}
 
 
 def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: bool) -> None:
@@ -39,7 +50,9 @@ def project(plan: Plan, given: Mapping[str, Buffer], settings: Settings, adds: b
 
 
 def _launch(plan: Plan, given: Mapping[str, Buffer], settings: Settings, added: set[str]) -> None:
-    tensors, backward, dtype = dict(given), "grad_result" in given, compute_type(settings.dtype)
+    grid, samples, backward, dtype = Grid(), sample_shape(given), "grad_result" in given, compute_type(settings.dtype)
+    index = [grid.axis(size) for size in samples]
+    tensors = of_sample(given, index)
     if "grad_mask" in tensors:  # whose sum needs the value itself
         tensors.pop("result", None)
     for name in ("mask", "grad_mask"):
@@ -50,21 +63,22 @@ def _launch(plan: Plan, given: Mapping[str, Buffer], settings: Settings, added: 
     summed = [name for side in SIDES for x in PARAMETERS if (name := f"grad_{side}_{x}") in tensors]
     count = sum(math.prod(tensors[name].shape) for name in summed)
     moving = {name: tensors[name] for name in MOVING if name in tensors}
-    tiling, grid = plan_projection(moving, work, count, dtype, plan.threads), Grid()
+    tiling = plan_projection(moving, work, count, dtype, plan.threads, math.prod(samples))
     split_id = grid.axis(tiling.num_splits)
     first_tile = (split_id * tiling.steps + grid.axis(tiling.steps, serial=True)) * tiling.tiles_per_program
 
-    partials, start = {}, 0
+    partials, start, copies = {}, 0, (tiling.num_splits, *samples)
     if summed:
-        memory = plan.zero(plan.workspace((tiling.num_splits, count), tiling.partial_type))
+        memory = plan.zero(plan.workspace((*copies, count), tiling.partial_type))
         for name in summed:
             shape = tensors[name].shape
-            partials[name] = memory.strided((count, *dense_strides(shape)), start, (tiling.num_splits, *shape))
+            partials[name] = memory.strided((*memory.strides[:-1], *dense_strides(shape)), start, (*copies, *shape))
             start += math.prod(shape)
+    own_partials = of_sample(partials, [split_id, *index])
 
     def block(name: str) -> Buffer | Added | None:
         if name in partials:
-            return Added(partials[name].strided(partials[name].strides[1:], split_id * count))
+            return Added(own_partials[name])
         if name not in moving:
             return tensors.get(name)
         rows, planes = (axis.strides[MOVING.index(name)] for axis in tiling.axes[:2])
@@ -110,8 +124,8 @@ def _launch(plan: Plan, given: Mapping[str, Buffer], settings: Settings, added: 
         arguments["grad_output"] = Scratch(1, positions, tiling.block)
     kernel = kernels.project_backward if backward else kernels.project
     kernel.launch(plan, grid, dtype, tiling.program_work, tiling.threads, **arguments)
-    for name, copies in partials.items():
-        plan.then(add_partials, tensors[name], copies, True)
+    for name, parts in partials.items():
+        plan.then(add_partials, given[name], parts, True)
 
 
 def _axes(tiling: Tiling, moving: Mapping[str, Buffer]) -> list[list[int]]:

@@ -39,8 +39,13 @@ class Tiling(NamedTuple):
     """Of the splits' copies: float64 if many programs add to one."""
 
 
-def plan_projection(moving: Mapping[str, Layout], work: int, summed: int, dtype: torch.dtype, threads: int) -> Tiling:
-    """`work` is the multiply-adds for one position, and `summed` the elements of the parameters' gradients."""
+def plan_projection(
+    moving: Mapping[str, Layout], work: int, summed: int, dtype: torch.dtype, threads: int, samples: int
+) -> Tiling:
+    """`work` is the multiply-adds for one position, and `summed` the elements of the parameters' gradients.
+
+    The tiling is that of one of the `samples` that have parameters of their own, but for its threads.
+    """
     widest = sym_max(1, *[x.shape[-1] for name, x in moving.items() if name.endswith("source")])
     positions = sym_max(_FEWEST_POSITIONS, sym_min(_TILE_BYTES // (widest * dtype.itemsize), _MOST_POSITIONS))
     positions = sym_max(positions // _POSITION_MULTIPLE * _POSITION_MULTIPLE, sym_min(positions, _POSITION_MULTIPLE))
@@ -48,21 +53,22 @@ def plan_projection(moving: Mapping[str, Layout], work: int, summed: int, dtype:
     tiles = math.prod(ceil_div(axis.size, length) for axis, length in zip(axes, tile, strict=True))
     tile_work = math.prod(tile) * work
 
-    threads = sym_min(threads_for(tiles * tile_work // 2, threads), tiles)
+    together = sym_min(threads_for(samples * tiles * tile_work // 2, threads), samples * tiles)
+    threads = ceil_div(together, samples)
     per_program = sym_max(_FEWEST_TILES, sym_min(_PROGRAM_WORK // tile_work, tiles // (16 * threads), _MOST_TILES))
     programs = ceil_div(ceil_div(tiles, per_program), threads) * threads
     partial_type = torch.float64 if programs > _MOST_TILES * threads else dtype
     num_splits = programs
     if summed:
         num_splits = sym_min(
-            programs, threads * sym_max(1, sym_min(_PARTIAL_BYTES // (summed * partial_type.itemsize), 8))
+            programs, threads * sym_max(1, sym_min(_PARTIAL_BYTES // (samples * summed * partial_type.itemsize), 8))
         )
     steps = programs // num_splits
     per_program = ceil_div(tiles, num_splits * steps)
     width = result_shape(moving)[-1]
     block = piece_size(width, ceil_div(width, _BLOCK), 16)
     program_work = per_program * tile_work
-    return Tiling(axes, tile, tiles, block, per_program, num_splits, steps, threads, program_work, partial_type)
+    return Tiling(axes, tile, tiles, block, per_program, num_splits, steps, together, program_work, partial_type)
 
 
 def _tiled(moving: Mapping[str, Layout], positions: int) -> tuple[tuple[Axis, ...], Shape]:

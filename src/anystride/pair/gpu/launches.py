@@ -1,7 +1,7 @@
 """Tiling a projection, and binding it to the kernels."""
 
+import itertools
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,10 +28,12 @@ _WARPS = 16  # that a processor runs at once of a kernel on narrow tiles
 
 
 def project(plan: Plan, tensors: Mapping[str, Buffer], settings: Settings, adds: bool) -> None:
-    if "grad_result" in tensors:
-        _Binding(plan, {name: x for name, x in tensors.items() if name != "result"}, settings).backward(adds)
-    else:
-        _Binding(plan, tensors, settings).forward()
+    for index in itertools.product(*map(range, problem.sample_shape(tensors))):
+        own = problem.of_sample(tensors, index)
+        if "grad_result" in own:
+            _Binding(plan, {name: x for name, x in own.items() if name != "result"}, settings).backward(adds)
+        else:
+            _Binding(plan, own, settings).forward()
 
 
 class _Binding:
@@ -129,7 +131,9 @@ class _Binding:
     def _mode(self, tiling: Tiling) -> Mode:
         value, gate = (_slices(self._widths.get(side, 0), tiling) for side in SIDES)
         norms = [[self._tensors.get(f"{side}_norm_{name}") for name in ("weight", "bias")] for side in SIDES]
-        one_norm = "gate_source" not in self._tensors and all(map(operator.is_, *norms))
+        one_norm = "gate_source" not in self._tensors and all(
+            (a and (a.slot, a.offset)) == (b and (b.slot, b.offset)) for a, b in zip(*norms, strict=True)
+        )
         return Mode(self._types, tiling, value, gate, self._settings.centred, one_norm)
 
     def _branch(self, side: str, prefix: str = "") -> Branch:
