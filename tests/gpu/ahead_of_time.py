@@ -64,6 +64,7 @@ def packed(new):
     offsets = torch.tensor([0, 1000, 1000, 1037, 8192])
     yield ragged.segment_matmul(new(8192, 512), offsets, new(4, 512, 512)).detach()
     yield ragged.matmul(torch.nested.nested_tensor_from_jagged(new(8192, 64).detach(), offsets), new(64, 64)).values()
+    yield ragged.segment_matmul(new(100, 64).detach(), torch.tensor([0, 100]), new(1, 64, 64).detach())
     yield ragged.softmax(torch.nested.nested_tensor_from_jagged(new(8192, 64).detach(), offsets), 1)
 
 

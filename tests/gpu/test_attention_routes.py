@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import AuxRequest
 
 import anystride
 from anystride.attention.gpu import launches, panels
@@ -113,3 +114,12 @@ def test_two_packed_terms_of_other_types(cuts):
 def test_a_gradient_that_is_summed_over_the_queries_beside_a_packed_term(cuts):
     check(qkv((2,), 40, 50) | {"attn_mask": torch.randn(40, 50, 2).movedim(-1, 0), "bias": randn(50)})
     assert len(cuts) == 3
+
+
+@pytest.mark.parametrize("score", [-712, -709, 709, 712])
+def test_the_greatest_score_on_either_side_of_the_moderate_ones(score):
+    query, key = torch.zeros(1, 1, 128, 16, dtype=HALF), torch.zeros(1, 1, 256, 16, dtype=HALF)
+    query[..., 0], key[..., 0], wanted = score, 1, AuxRequest(lse=True, max_scores=True)
+    _, found = anystride.flex_attention(query, key, key, scale=1.0, return_aux=wanted, backend="triton")
+    assert_close(found.max_scores, torch.full_like(found.lse, score), 1e-6)
+    assert_close(found.lse, torch.full_like(found.lse, score + math.log(256)), 1e-6)

@@ -134,6 +134,13 @@ class Plan:
         """A tensor that the plan keeps."""
         return self._made(layout_of(tensor), lambda _: tensor)
 
+    def full(self, number: float, dtype: torch.dtype) -> Buffer:
+        """A scalar. On a GPU it is filled in each call, since a graph that is being captured would put off the fill."""
+        if self.device.type == "cpu":
+            return self.constant(torch.full((), number, dtype=dtype, device=self.device))
+        self.then(Tensor.fill_, scalar := self.empty(dense((), dtype)), number)
+        return scalar
+
     def zero(self, buffer: Buffer) -> Buffer:
         self.then(Tensor.zero_, buffer)
         return buffer

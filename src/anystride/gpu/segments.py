@@ -78,11 +78,12 @@ def segment(table: Segments, number: tl.tensor, types: tl.constexpr) -> tuple[tl
 def owner(table: Segments, slot: tl.tensor, unit: tl.constexpr, types: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A slot's segment, and its number among that segment's. The number of an idle slot lies past the segment's end."""
     number, span = 0 * slot, 0 * slot + table.size
-    while span > 1:
-        span = tl.cdiv(span, _WAYS)
-        tried = number + indices(0, _WAYS, types) * span
-        firsts = _starts(table, tl.minimum(tried, table.size - 1), types) // unit + tried
-        number = tl.max(tl.where((tried < table.size) & (firsts <= slot), tried, number))
+    if table.size > 1:  # Triton 3.6 crashes on a loop that it knows to be dead.
+        while span > 1:
+            span = tl.cdiv(span, _WAYS)
+            tried = number + indices(0, _WAYS, types) * span
+            firsts = _starts(table, tl.minimum(tried, table.size - 1), types) // unit + tried
+            number = tl.max(tl.where((tried < table.size) & (firsts <= slot), tried, number))
     start, length = segment(table, number, types)
     place = slot - start // unit - number
     return number, tl.where(place < 0, tl.cdiv(length, unit), place)

@@ -115,8 +115,8 @@ def _gradients(tensors: Sequence[Any], settings: Settings, needed: Sequence[bool
         elif padding is not None:
             terms = ABSENT, ABSENT, grad_output
         else:
-            one = torch.ones((), dtype=settings.dtype, device=plan.device if plan else x.device)
-            terms = Term("ones", plan.constant(one) if plan else one, ()), grad_output, ABSENT
+            one = plan.full(1, settings.dtype) if plan else torch.ones((), dtype=settings.dtype, device=x.device)
+            terms = Term("ones", one, ()), grad_output, ABSENT
         order = gradient_order(x) if plan else gradient_order_of(x)
         return run((*terms, operand), tuple(x.shape), x.dtype, settings.backend, order, padding)
 

@@ -85,8 +85,8 @@ def attend(
         if gap[1] > 0:
             state = highest, row_sum, total
             highest, row_sum, total = _walk(state, query, x, sizes, at, first_query, piece, gap, None, numbers, C)
-        # A row whose scores all lie below the bound has a small sum. Any that is not moderate means starting again.
-        moderate = ((highest < MODERATE) & (row_sum > 0.5)) | (i >= at.span.queries)
+        # A row that is not moderate, or whose sum is NaN, means starting again.
+        moderate = ((tl.abs(highest) < MODERATE) & (row_sum > 0)) | (i >= at.span.queries)
         if tl.min(moderate.to(tl.int32)) > 0:
             row_max = highest * (1 / LOG2E)
         else:

@@ -77,11 +77,7 @@ def endless(span: Span, keys: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 @on_gpu
 def below(index: tl.tensor, length: tl.tensor) -> tl.tensor:
-    if length.dtype == tl.float32:
-        inside = tl.full(index.shape, 1, tl.int1)
-    else:
-        inside = index < length
-    return inside
+    return tl.full(index.shape, 1, tl.int1) if length.dtype == tl.float32 else index < length
 
 
 @on_gpu
