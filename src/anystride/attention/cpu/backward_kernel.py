@@ -6,6 +6,7 @@ from anystride.attention.cpu.arguments import ScoreTile, Scoring, SharedTiles
 from anystride.attention.cpu.forward_kernel import ROW_MAX, ROW_SUM
 from anystride.attention.cpu.scores import Dropout, Scores
 from anystride.jit import (
+    Flag,
     Input,
     Kernel,
     Lines,
@@ -32,11 +33,12 @@ from anystride.jit import (
     when,
     where,
 )
+from anystride.jit.lanes import sum_lanes
 from anystride.jit.routine import call_at
 from anystride.jit.streams import Streams
 
 SHIFT, DELTA = ROW_MAX, ROW_SUM  # what backward keeps in the places of a row's statistics
-_SPARE = 2
+_SPARE, _INVERSE = 2, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +74,7 @@ def attend_backward(
     grad_statistics: MaybeInput,
     sink_delta: MaybeOutput,
     gradients: Gradients,
+    has_all_keys: Flag,
 ) -> None:
     """Any of the five gradients, from five products for each tile.
 
@@ -83,8 +86,11 @@ def attend_backward(
 
     A program sums its span's query gradient over all its keys, and a block's key and value gradients over all its
     queries, in scratch. The plan lets no other thread write where a program does, and says whether each store adds.
+
+    If one tile holds whole rows, delta comes from that tile, as Σ E · W · G Vᵀ / row_sum, and the result is not read.
+    If it holds whole columns, their gradients are written straight to memory.
     """
-    backward = _Backward(scoring, tiles, gradients)
+    backward = _Backward(scoring, tiles, gradients, has_all_keys & ~sink_delta.present)
     scores = backward.scores
     with when(scoring.position.along_splits > 0):
         backward.start_span(*map(scores.extent.of_queries, (result, statistics, grad_result)))
@@ -97,7 +103,7 @@ def attend_backward(
             packed = Var(False)
             for tile, visible in scores.tiles(start, count):
                 with when(visible & ~packed.value):
-                    backward.start_block(start, count)
+                    backward.start_block(start, count, tile)
                     packed.value = True
                 for member in loop(0, where(visible, scores.members, 0)):
                     backward.differentiate(tile, member)
@@ -113,31 +119,46 @@ class _Gradient:
     def __init__(self, operand: Operand, sums: View, members: Value) -> None:
         self.wanted, self.sums = operand.present, sums
         self.overwritten = operand.present & ~operand.adds
-        self._operand, self._members = operand, members
+        self._operand, self.members, self._direct = operand, members, Var(False)
 
     def lines(self, tile: ScoreTile, member: Value) -> Lines:
         """A member's share of the lines of a term's gradient that this tile will be stored to."""
-        return Lines.of(self._operand.at(0, tile.top, tile.left), member, self._members, tile.height, tile.width)
+        return Lines.of(self._operand.at(0, tile.top, tile.left), member, self.members, tile.height, tile.width)
 
     def clear(self, rows: Value, columns: Value) -> None:
-        for member in loop(0, where(self.wanted, self._members, 0)):
+        for member in loop(0, where(self.wanted, self.members, 0)):
             fill(self.sums.part(member), rows, columns, constant(0, self.sums.dtype))
+
+    def start(self, rows: Value, columns: Value, at_once: Value) -> None:
+        """Sums that a single product gives `at_once` need no scratch, if it can write to the operand."""
+        self._direct.value = at_once & self.overwritten & self._operand.needs_no_loading(self.sums.dtype, columns)
+        with when(~self._direct.value):
+            self.clear(rows, columns)
+
+    def add(
+        self, tile: ScoreTile, member: Value, left: View, right: View, width: Value, lines: Lines | None = None
+    ) -> None:
+        """To the sums of a tile's keys."""
+        memory = self._operand.at(0, tile.left).as_view(self.sums.dtype).part(member)
+        out = self.sums.part(member).at(tile.inset).unless(self._direct.value, memory)
+        gemm(out, left.T, right, tile.width, width, tile.height, add=~self._direct.value, prefetch=lines)
 
     def store(self, top: Value | int, left: Value | int, rows: Value, columns: Value, formed: Value) -> None:
         """Store the sums. If they were not `formed` they are zeros, which need storing only where nothing adds."""
         with when(~formed & self.overwritten):
             self.clear(rows, columns)
-        with when(formed & self.wanted | self.overwritten):
-            self._operand.at(0, top, left).store(self.sums, self._members, rows, columns)
+        with when((formed & self.wanted | self.overwritten) & ~(formed & self._direct.value)):
+            self._operand.at(0, top, left).store(self.sums, self.members, rows, columns)
 
 
 class _Backward:
     """The steps of `attend_backward`."""
 
-    def __init__(self, scoring: Scoring, tiles: Tiles, gradients: Gradients) -> None:
+    def __init__(self, scoring: Scoring, tiles: Tiles, gradients: Gradients, may_own_rows: Value) -> None:
         self.scores, self._tiles, self._few = Scores(scoring, tiles), tiles, scoring.few
         extent = self.scores.extent
         self._dropout, self._members, self._queries = Dropout(scoring, extent), self.scores.members, extent.queries
+        self._whole_rows = may_own_rows & (extent.keys <= scoring.tiling.key_block)
         self._width, self._value_width = scoring.tiling.width, scoring.tiling.value_width
         self._key, self._value, self._add_gradients = self.scores.key, self.scores.value, scoring.mods.add_gradients
         self._keys, self._values = tiles.keys, tiles.values_transposed
@@ -167,7 +188,7 @@ class _Backward:
         statistics.T.load(self._row_numbers, members, 2, queries)
         for member in loop(0, members):
             _prepare_rows(self._grad_output.part(member), self._row_numbers.part(member), queries, width)
-        for top in loop(0, queries, self.scores.tiling.tile_rows):
+        for top in loop(0, where(self._whole_rows, 0, queries), self.scores.tiling.tile_rows):
             self._find_deltas(result.at(0, top), top, minimum(self.scores.tiling.tile_rows, queries - top))
         self._d_query.clear(queries, self._width)
 
@@ -221,13 +242,14 @@ class _Backward:
                 for r in loop(0, self._queries, numbers.lanes):
                     numbers[member, DELTA, r] -= numbers[member, _SPARE, r]
 
-    def start_block(self, start: Value, count: Value) -> None:
+    def start_block(self, start: Value, count: Value, tile: ScoreTile) -> None:
         self.scores.pack_keys(start, count)
         self._value.pack(self._values, start, count, transposed=True)
         with when(self._d_query.wanted):
             self._key.pack(self._keys, start, count)
-        self._d_key.clear(count, self._width)
-        self._d_value.clear(count, self._value_width)
+        only_tile = (self._queries <= self.scores.tiling.tile_rows) & (tile.width == count)
+        for gradient, width in ((self._d_key, self._width), (self._d_value, self._value_width)):
+            gradient.start(count, width, only_tile & (gradient.members == self._members))
 
     def differentiate(self, tile: ScoreTile, member: Value) -> None:
         """Add one member's share of one tile to every gradient."""
@@ -242,29 +264,23 @@ class _Backward:
         )
         self._dropout.apply(d_scores, tile, member)
         row_numbers = self._row_numbers.part(member).at(0, tile.top)
-        _through_softmax(weights, d_scores, row_numbers, height, count, self.scores.streams.table)
+        with cases() as case:
+            with case(self._whole_rows):
+                _through_whole_softmax(weights, d_scores, row_numbers, height, count, self.scores.streams.table)
+            with case():
+                _through_softmax(weights, d_scores, row_numbers, height, count, self.scores.streams.table)
 
         with when(self._d_value.wanted):
             self._dropout.apply(weights, tile, member)
-            d_values = self._d_value.sums.part(member).at(tile.inset)
-            gemm(d_values, weights.T, grad_output, count, value_width, height, add=True)
+            self._d_value.add(tile, member, weights, grad_output, value_width)
 
         self.scores.run(self._add_gradients, [self._products, d_scores], tile, member)
         with when(self.scores.mods.sloped):
             _through_mod(self._slopes, d_scores, height, count)
         d_products = d_scores.unless(self.scores.mods.sloped, self._slopes)
         with when(self._d_key.wanted):
-            d_keys, queries = self._d_key.sums.part(member), self.scores.scaled_queries.part(member)
-            gemm(
-                d_keys.at(tile.inset),
-                d_products.T,
-                queries.at(tile.top),
-                count,
-                width,
-                height,
-                add=True,
-                prefetch=self._d_bias.lines(tile, member),
-            )
+            queries = self.scores.scaled_queries.part(member).at(tile.top)
+            self._d_key.add(tile, member, d_products, queries, width, self._d_bias.lines(tile, member))
         with when(self._d_query.wanted):
             d_queries, upcoming = self._d_query.sums.part(member).at(tile.top), self._d_mask.lines(tile, member)
             self._key.add_times(d_queries, d_products, self._keys, self._few.add_keys, tile, member, upcoming)
@@ -296,6 +312,8 @@ def _prepare_rows(grad_output: View, numbers: View, rows: Value, width: Value) -
         inverse = 1 / row_sum
         for d in loop(0, width, grad_output.lanes):
             grad_output[r, d] = where(row_sum == 0, 0, grad_output[r, d] * inverse)
+        numbers.set((_INVERSE, r), where(row_sum == 0, 0, inverse))
+        numbers.set((DELTA, r), constant(0, numbers.dtype))
         numbers.set((SHIFT, r), finite_max(numbers.get(ROW_MAX, r)))
 
 
@@ -308,6 +326,24 @@ def _through_softmax(scores: View, gradient: View, numbers: View, rows: Value, c
         for c in loop(0, columns, scores.lanes):
             scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)
             gradient[r, c] = weights * (gradient[r, c] - delta)
+
+
+@Routine
+def _through_whole_softmax(
+    scores: View, gradient: View, numbers: View, rows: Value, columns: Value, streams: View
+) -> None:
+    """The same for whole rows, whose deltas so far hold only the part that their row_sum's gradient gives."""
+    for r in loop(0, rows):
+        Streams(streams).advance()
+        shift, total = numbers.broadcast(SHIFT, r), Var(constant(0, scores.dtype, scores.lanes))
+        for c in loop(0, columns, scores.lanes):
+            scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)
+            total.value += where(weights == 0, 0, weights * gradient[r, c])
+        numbers.set((DELTA, r), numbers.get(DELTA, r) + sum_lanes(total.value) * numbers.get(_INVERSE, r))
+    for r in loop(0, rows):
+        delta = numbers.broadcast(DELTA, r)
+        for c in loop(0, columns, scores.lanes):
+            gradient[r, c] = scores[r, c] * (gradient[r, c] - delta)
 
 
 @Routine

@@ -102,6 +102,7 @@ def launch(
             name: operand(name) for name in (*FORWARD_RESULTS, "grad_result", "grad_statistics", "sink_delta")
         }
         arguments["gradients"] = {name.removeprefix("grad_"): output(name) for name in GRADIENTS}
+        arguments["has_all_keys"] = sweep.tiling.key_span >= space.sizes[KEYS]
         attend_backward.launch(plan, grid, dtype, sweep.program_work, sweep.threads, **arguments)
     else:
         arguments |= {name: output(name) for name in FORWARD_RESULTS} | {"sinks": operand("sinks")}

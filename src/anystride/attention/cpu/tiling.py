@@ -46,7 +46,7 @@ def scratch_shapes(tiling: Tiling, space: Space) -> dict[str, Scratch]:
     block, padded_span = block + KEY_MULTIPLE * ("pages" in space.operands), span + KEY_MULTIPLE
     shapes = {
         "queries": Scratch(group, span, width),
-        "row_numbers": Scratch(group, 3, padded_span),
+        "row_numbers": Scratch(group, 4, padded_span),
         "keys_transposed": Scratch(group, width, block),
         "scores": Scratch(1, rows, block),
         "visible": Scratch(int(space.masked), rows, block),
