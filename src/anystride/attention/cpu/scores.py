@@ -252,8 +252,11 @@ def _add_both(scores: View, first: View, second: View, rows: Value, columns: Val
 @Routine
 def _hide_outside(scores: View, rows: Value, columns: Value, first: Value, stop: Value) -> None:
     """Hide all but columns first + r .. stop + r of each row r, and whatever follows the last column."""
-    lanes = scores.lanes
-    for r in loop(0, rows):
+    lanes, uncut = scores.lanes, (first + rows <= 1) & (stop >= columns)
+    last = columns & -lanes
+    for r in loop(0, where(uncut, rows, 0)):
+        scores[r, last] = where(first_lanes(columns - last, lanes), scores[r, last], -math.inf)
+    for r in loop(0, where(uncut, 0, rows)):
         begin, end = clamp(first + r, 0, columns), clamp(stop + r, 0, columns)
         for c in loop(0, begin, lanes):
             scores[r, c] = where(first_lanes(begin - c, lanes), -math.inf, scores[r, c])
