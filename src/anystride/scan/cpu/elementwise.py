@@ -27,7 +27,7 @@ def silu_slope(x: Value, opening: Value) -> Value:
     return opening * (1 + x * (1 - opening))
 
 
-def _dot(a: View, b: View, columns: Value) -> Value:
+def dot(a: View, b: View, columns: Value) -> Value:
     total = Var(constant(0, a.dtype, a.lanes))
     for c in loop(0, columns, a.lanes):
         total.value += a[c] * b[c]
@@ -37,7 +37,7 @@ def _dot(a: View, b: View, columns: Value) -> Value:
 @Routine
 def normalise(tile: View, factors: View, rows: Value, columns: Value) -> None:
     for r in loop(0, rows):
-        factor = 1 / sqrt(_dot(tile.part(r), tile.part(r), columns) + NORM_EPS)
+        factor = 1 / sqrt(dot(tile.part(r), tile.part(r), columns) + NORM_EPS)
         factors.set(r, factor)
         for c in loop(0, columns, tile.lanes):
             tile[r, c] *= factor
@@ -46,7 +46,7 @@ def normalise(tile: View, factors: View, rows: Value, columns: Value) -> None:
 @Routine
 def through_norm(gradient: View, normalised: View, factors: View, rows: Value, columns: Value) -> None:
     for r in loop(0, rows):
-        along, factor = _dot(gradient.part(r), normalised.part(r), columns), factors.get(r)
+        along, factor = dot(gradient.part(r), normalised.part(r), columns), factors.get(r)
         for c in loop(0, columns, gradient.lanes):
             gradient[r, c] = (gradient[r, c] - normalised[r, c] * along) * factor
 

@@ -30,6 +30,7 @@ from anystride.jit import (
     when,
     where,
 )
+from anystride.scan.cpu import chunked
 from anystride.scan.cpu import elementwise as tilewise
 from anystride.scan.cpu.sequences import Chunk, Piece
 from anystride.scan.cpu.steps import advance, interleave, retreat
@@ -81,6 +82,12 @@ class Scan:
     @property
     def has_work(self) -> Value:
         return (self.heads > 0) & (self.rows > 0)
+
+    @property
+    def in_place(self) -> View:
+        """States for `advance` that are all the same memory."""
+        together = self.tiles.interleaved.part(0).at(Square.STATE)
+        return replace(together, strides=(lift(0), together.strides[-1]))
 
     def load_parameters(self, elementwise: bool) -> None:
         for plane, operand in ((Fixed.BIAS, self.bias), (Fixed.SKIP, self.skip)):
@@ -147,8 +154,7 @@ def _forward(
     x: Scan, result: Output, final: Output, carried: Input, saved: MaybeOutput, *, delta_rule: bool, elementwise: bool
 ) -> None:
     """From chunk to chunk the state waits in `final`, which is read back as `carried`."""
-    state, together = x.tiles.square.at(Square.STATE), x.tiles.interleaved.part(0).at(Square.STATE)
-    in_place = replace(together, strides=(lift(0), together.strides[-1]))
+    state, in_place = x.tiles.square.at(Square.STATE), x.in_place
     x.load_parameters(elementwise)
     for piece in x.chunk.pieces():
         x.load_piece(piece, elementwise)
@@ -192,13 +198,16 @@ def _backward(
     gradients: Gradients,
     d: Tiles,
     history: Tile,
+    products: chunked.Products,
     *,
     delta_rule: bool,
     elementwise: bool,
+    in_products: bool,
 ) -> None:
     """Chunks come last first, and the state's gradient waits between them in `carries`, which is read as `carried`.
 
-    A few rows at a time are taken through the chunk again, keeping each state in `history`, and then back.
+    Unless a chunk is taken `in_products`, a few rows at a time go through it again, keeping each state in `history`,
+    and then back.
     """
     state, d_state = (tiles.square.at(Square.STATE) for tiles in (x.tiles, d))
     with when(x.has_work):
@@ -216,7 +225,13 @@ def _backward(
                 with case():
                     x.load_square(carried, lift(True), d_state)
             grad_result.at(0, piece.start).load(d.by_row.at(ByRow.RESULT), 1, piece.count, x.rows)
-            _differentiate(x, d, history.part(0), piece.count, delta_rule, elementwise)
+            with when(x.z.present):
+                tilewise.through_gate(d.by_row.part(ByRow.RESULT), x.tiles.by_row.part(ByRow.Z), piece.count, x.rows)
+            rescale(d.by_row.part(ByRow.RESULT), piece.count, x.rows, x.scale)
+            if in_products:
+                _differentiate_in_products(x, d, products, piece.count, gradients.z.present, delta_rule)
+            else:
+                _differentiate(x, d, history.part(0), piece.count, delta_rule, elementwise)
             with when(~piece.begins):
                 carries.store(d_state, 1, x.rows, x.keys)
             _store(gradients.initial.at(piece.slot), d_state, where(piece.takes_initial, x.rows, 0), x.keys)
@@ -225,11 +240,8 @@ def _backward(
 
 def _differentiate(x: Scan, d: Tiles, history: View, count: Value, delta_rule: bool, elementwise: bool) -> None:
     """Fill `d` with the gradients of what the recurrence reads."""
-    by_row, incoming, lanes = x.tiles.by_row, d.by_row.part(ByRow.RESULT), history.lanes
+    by_row, lanes = x.tiles.by_row, history.lanes
     d_state, d_rates = (d.interleaved.part(0).part(plane) for plane in Square)
-    with when(x.z.present):
-        tilewise.through_gate(incoming, by_row.part(ByRow.Z), count, x.rows)
-    rescale(incoming, count, x.rows, x.scale)
     for plane in ByKey:
         _clear(d.by_key.at(plane), count, x.keys)
     for top in loop(0, x.rows, lanes):
@@ -242,6 +254,21 @@ def _differentiate(x: Scan, d: Tiles, history: View, count: Value, delta_rule: b
         retreat(*squares, *moving, count, x.keys, delta_rule=delta_rule, elementwise=elementwise)
         for square in list(Square)[: 1 + elementwise]:
             interleave(d.interleaved.part(0).part(square), d.square.part(square).at(top), x.keys, back=True)
+
+
+def _differentiate_in_products(
+    x: Scan, d: Tiles, products: chunked.Products, count: Value, needs_result: Value, delta_rule: bool
+) -> None:
+    def terms(tiles: Tiles) -> chunked.Terms:
+        by_row = map(tiles.by_row.part, (ByRow.STEP, ByRow.VALUE))
+        return chunked.Terms(tiles.square.part(Square.STATE), *map(tiles.by_key.part, ByKey), *by_row)
+
+    _clear(d.by_key.at(ByKey.DECAY), count, x.keys)
+    errors, written = map(x.tiles.by_row.part, (ByRow.ERROR, ByRow.RESULT))
+    backward = chunked.Backward(terms(x.tiles), terms(d), errors, written, products, count, x.rows, x.keys)
+    backward.run(d.by_row.part(ByRow.RESULT), delta_rule)
+    for top in loop(0, where(needs_result, x.rows, 0), errors.lanes):
+        x.advance(x.in_place, top, count, delta_rule, False)
 
 
 def _store_gradients(x: Scan, d: Tiles, gradients: Gradients, piece: Piece, elementwise: bool) -> None:
@@ -298,6 +325,8 @@ def _store(gradient: Operand, tile: View, rows: Index, columns: Index) -> None:
 
 
 @functools.cache
-def kernel(backward: bool, delta_rule: bool, elementwise: bool) -> Kernel:
+def kernel(backward: bool, delta_rule: bool, elementwise: bool, in_products: bool) -> Kernel:
     """It is `elementwise` if each element of a state has its own rate of decay."""
-    return Kernel(_backward if backward else _forward, delta_rule=delta_rule, elementwise=elementwise)
+    if backward:
+        return Kernel(_backward, delta_rule=delta_rule, elementwise=elementwise, in_products=in_products)
+    return Kernel(_forward, delta_rule=delta_rule, elementwise=elementwise)

@@ -14,9 +14,13 @@ from anystride.core.splitk import add_partials
 from anystride.core.symbolic import sym_max, sym_min
 from anystride.jit import Added, Grid, Scratch, at_most
 from anystride.jit.target import selected
+from anystride.scan.cpu import chunked
 from anystride.scan.cpu.kernels import ByKey, ByRow, Fixed, Square, kernel
 from anystride.scan.cpu.sequences import table_for
 from anystride.scan.problem import RECURRENCE, TABLES, Recurrence, chunk_length, sizes_of
+
+LEAST_SIDE = 16
+"""Of a chunk and of a state, from which backward takes matrix products."""
 
 _MOST_ROWS, _ROW_MULTIPLE, _SQUARE_ELEMENTS = 128, 16, 1 << 16  # of a program
 _OPERANDS = [name for name in RECURRENCE if name not in TABLES]
@@ -51,6 +55,8 @@ class _Sweep:
             for x in per_row
             for size, stride in list(zip(x.shape, x.strides, strict=True))[3 if len(x.shape) == 4 else 1 :]
         )
+        one_decay = not self._elementwise and ("gate" not in self._tensors or self._tensors["gate"].shape[-1] == 1)
+        self.in_products = self._backward and one_decay and sym_min(self._length, length, values, keys) >= LEAST_SIDE
         self._row_work = sym_min(length, self._length) * (keys + 32) * (12 if self._elementwise else 4)
         self._row_work *= 4 if self._backward else 1
         chunks = ceil_div(length, self._length)
@@ -87,9 +93,24 @@ class _Sweep:
         start += sum(self.corner.get(axis, 0) * stride for axis, stride in strides.items())
         return x.strided([strides[axis] for axis in "ntvk" if axis in strides], start)
 
+    def _padded_sides(self) -> list[int]:
+        lanes, steps = selected().lanes(self.dtype), sym_min(self.sizes["t"], self._length)
+        rows, keys = (ceil_div(sym_max(size, 1), lanes) * lanes for size in (self._rows, self.sizes["k"]))
+        return [ceil_div(steps, lanes) * lanes if self.in_products else steps, rows, keys]
+
+    def products(self) -> dict[str, Scratch]:
+        steps, rows, keys = self._padded_sides() if self.in_products else (0, 0, 0)
+        return {
+            "keys_by_step": Scratch(1, keys, steps),
+            "rows_by_step": Scratch(1, rows, steps),
+            "pairs": Scratch(len(chunked.Pairs), steps, steps),
+            "steps": Scratch(1, len(chunked.Steps), steps),
+            "by_row": Scratch(len(chunked.Rows), steps, rows),
+        }
+
     def tiles(self, planes_by_row: int) -> dict[str, Scratch]:
-        steps, keys, lanes = sym_min(self.sizes["t"], self._length), self.sizes["k"], selected().lanes(self.dtype)
-        rows, keys = (ceil_div(sym_max(size, 1), lanes) * lanes for size in (self._rows, keys))
+        lanes = selected().lanes(self.dtype)
+        steps, rows, keys = self._padded_sides()
         return {
             "by_key": Scratch(len(ByKey), steps, keys),
             "by_row": Scratch(planes_by_row, steps, rows),
@@ -117,7 +138,7 @@ class _Sweep:
             "tiles": self.tiles(len(ByRow)),
             "norms": Scratch(1, 2, self._length),
         }
-        kernel(self._backward, settings.delta_rule, self._elementwise).launch(
+        kernel(self._backward, settings.delta_rule, self._elementwise, self.in_products).launch(
             self._plan, self._grid, self.dtype, self._rows * self._row_work, self._threads, x=scan, **arguments
         )
 
@@ -183,7 +204,8 @@ def backward(
         carries=carried,
         gradients={name: output(name) for name in _OPERANDS},
         d=d,
-        history=Scratch(1, d["by_key"].rows + 1, d["interleaved"].columns),
+        products=sweep.products(),
+        history=Scratch(int(not sweep.in_products), d["by_key"].rows + 1, d["interleaved"].columns),
     )
     for name, sums in partials.items():
         plan.then(add_partials, gradients[name], sums)
