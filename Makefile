@@ -33,7 +33,7 @@ test-arm:
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks
 
-# For a machine with a GPU and no network. They install nothing, and each ends within five minutes.
+# For a machine with a GPU. They install nothing, need no network, and each ends within five minutes.
 gpu:
 	$(MAKE) --keep-going gpu-benchmark gpu-test
 

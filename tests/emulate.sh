@@ -8,8 +8,7 @@
 # downloads is kept under build/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-platform=$1
-shift
+platform=${1:-}
 root=${EMULATION_DIR:-$PWD/build}/$platform
 
 case $platform in
@@ -26,7 +25,12 @@ arm)  # Later wheels of PyTorch for Arm need CUDA's libraries.
     ;;
 esac
 
-command -v $program >/dev/null || { apt-get update && apt-get install --yes --no-install-recommends $debian; }
+shift
+
+if ! command -v $program >/dev/null; then
+    [ $EUID = 0 ] || { echo "$program is missing: install Debian's $debian, or their like" >&2; exit 1; }
+    apt-get update && apt-get install --yes --no-install-recommends $debian
+fi
 
 # Later releases of Python ask Windows for its version in a way that Wine 8 lacks.
 if [ ! -e "$root/installed" ]; then

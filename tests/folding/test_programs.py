@@ -284,3 +284,25 @@ def test_run_passes_on_arguments_and_status_and_says_if_nothing_ran(tmp_path):
     assert script.returncode == 0 and script.stdout.startswith("pytest")
     missing = command("--use", "xformers", sys.executable)
     assert missing.returncode == 2 and "without `python`" in missing.stderr
+
+
+def test_a_patched_outer_product_under_vmap_of_its_mask_or_its_bias_alone():
+    from openfold3.core.model.layers.outer_product_mean import OuterProductMean
+
+    layer, m, masks, biases = (
+        OuterProductMean(12, 16, 4),
+        torch.randn(5, 9, 12),
+        torch.rand(2, 5, 9),
+        torch.randn(2, 16),
+    )
+
+    def both():
+        by_bias = torch.vmap(lambda bias: torch.func.functional_call(layer, {"linear_out.bias": bias}, (m,)))(biases)
+        return by_bias, torch.vmap(lambda mask: layer(m, mask))(masks)
+
+    torch.nn.init.normal_(layer.linear_out.weight)
+    expected = both()
+    anystride.patch(layer)
+    with anystride.trace() as launches:
+        torch.testing.assert_close(both(), expected, rtol=1e-4, atol=1e-4)
+    assert "outer_product" in {launch.op for launch in launches}

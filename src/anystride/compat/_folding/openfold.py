@@ -7,6 +7,7 @@ from torch import Tensor
 from anystride.compat._folding.recognising import heads, linear, norm, stock
 from anystride.contraction.api import einsum
 from anystride.core.operands import autocast_type, compute_type, without_autocast
+from anystride.core.operators import is_eager
 from anystride.folding import blocks
 from anystride.folding.layers import Linear, projected, stacked
 from anystride.folding.outer import outer_product_mean
@@ -52,7 +53,9 @@ def masked_factors(m: Tensor, mask: Tensor | None, normalise: Any, *layers: Any)
         return a, b, a.new_full((), m.shape[-3], dtype=compute_type(a.dtype))
     mask = mask.to(compute_type(a.dtype)).expand(m.shape[:-1])
     with without_autocast(m.device.type):
-        return a.mul_(mask[..., None]), b.mul_(mask[..., None]), einsum("...si,...sj->...ij", mask, mask)
+        kept, in_place = mask[..., None], is_eager([a, b, mask])
+        a, b = (x.mul_(kept) if in_place else (x * kept).to(x.dtype) for x in (a, b))
+        return a, b, einsum("...si,...sj->...ij", mask, mask)
 
 
 def outer_product(module: Any, m: Tensor, mask: Tensor | None) -> Tensor:
@@ -61,6 +64,6 @@ def outer_product(module: Any, m: Tensor, mask: Tensor | None) -> Tensor:
     a, b, count = masked_factors(m, mask, module.layer_norm, module.linear_1, module.linear_2)
     count = count + module.eps
     mean = outer_product_mean(a, b, weight, count=count)
-    return (mean if bias is None else mean.addcdiv_(bias, count.unsqueeze(-1))).to(
-        autocast_type(m.device.type) or m.dtype
-    )
+    if bias is not None:
+        mean = (mean.addcdiv_ if is_eager([mean, bias, count]) else mean.addcdiv)(bias, count.unsqueeze(-1))
+    return mean.to(autocast_type(m.device.type) or m.dtype)

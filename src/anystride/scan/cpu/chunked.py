@@ -74,15 +74,13 @@ class Backward:
         self._x, self._d, self._errors, self._written = x, d, errors, written
         self._count, self._rows, self._keys = sizes
         self._keys_by_step, self._rows_by_step = scratch.keys_by_step.part(0), scratch.rows_by_step.part(0)
-        self._pairs, self._steps = (
-            [scratch.pairs.part(n) for n in Pairs],
-            [scratch.steps.part(0).part(n) for n in Steps],
-        )
+        self._all_pairs, self._all_steps = scratch.pairs, scratch.steps.part(0)
+        self._pairs, self._steps = list(map(self._all_pairs.part, Pairs)), list(map(self._all_steps.part, Steps))
         self._predicted, self._scaled = (scratch.by_row.part(n) for n in Rows)
 
     def run(self, d_result: View, delta_rule: bool) -> None:
         x, count = self._x, self._count
-        _find_decays(self._pairs[Pairs.DECAY], *self._steps[:2], x.decay, count)
+        _find_decays(self._pairs[Pairs.DECAY], self._all_steps, x.decay, count)
         for sums in self._steps[Steps.LATER :]:
             for t in loop(0, count, sums.lanes):
                 sums[t] = 0
@@ -95,7 +93,7 @@ class Backward:
         if delta_rule:
             self._lower_pairs(Pairs.D_CORRECT, self._d.value, self._rows_by_step, self._rows)
         whole = self._through_state(d_result, delta_rule)
-        _through_decays(self._d.decay, *self._pairs, *self._steps[Steps.LATER :], whole, count, delta_rule=delta_rule)
+        _through_decays(self._d.decay, self._all_pairs, self._all_steps, whole, count, delta_rule=delta_rule)
         self._through_pairs(delta_rule)
 
     def _bands(self) -> Iterator[tuple[Value, Value]]:
@@ -197,9 +195,10 @@ class Backward:
 
 
 @Routine
-def _find_decays(pairs: View, from_start: View, to_end: View, decays: View, count: Value) -> None:
+def _find_decays(pairs: View, steps: View, decays: View, count: Value) -> None:
     """What falls below the normal numbers becomes 0, since some processors are very slow with the others."""
     lanes, tiny, running = pairs.lanes, torch.finfo(pairs.dtype).tiny, Var(constant(1, pairs.dtype))
+    from_start, to_end, _, _ = map(steps.part, Steps)
     for c in loop(0, count, lanes):
         to_end[c] = 1
     for t in loop(0, count):
@@ -221,22 +220,10 @@ def _decayed(pairs: View, decays: View, count: Value, diagonal: Value, sign: Val
 
 
 @Routine
-def _through_decays(
-    out: View,
-    _: View,
-    read: View,
-    correct: View,
-    d_read: View,
-    d_correct: View,
-    later: View,
-    earlier: View,
-    whole: Value,
-    count: Value,
-    *,
-    delta_rule: bool,
-) -> None:
+def _through_decays(out: View, pairs: View, steps: View, whole: Value, count: Value, *, delta_rule: bool) -> None:
     """A step's decay lies within each pair whose j is before it and whose i is not."""
     lanes, outer = out.lanes, Var(whole)
+    (_, read, correct, d_read, d_correct), (_, _, later, earlier) = map(pairs.part, Pairs), map(steps.part, Steps)
     for done in loop(0, count):
         t, total = count - 1 - done, Var(constant(0, out.dtype, lanes))
         outer.value += later.get(t)
