@@ -40,11 +40,14 @@ def test_weak_decay_between_strong_ones_keeps_its_digits(strong):
     subject("delta rule").verify(operands("delta rule", 1, 70, 2, 16, 16) | draw(torch.float32, g=g), measure=False)
 
 
-@pytest.mark.parametrize(("name", "poisoned"), [("mamba2", "x"), ("delta rule", "v")])
-def test_a_later_value_changes_no_earlier_value_gradient(name, poisoned):
-    given, found = operands(name, 1, 40, 2, 16, 16), []
+@pytest.mark.parametrize(
+    ("name", "poisoned", "watched"),
+    [("mamba2", "x", "x"), ("mamba2", "B", "C"), ("delta rule", "v", "v"), ("delta rule", "v", "q")],
+)
+def test_a_later_nan_changes_no_earlier_gradient(name, poisoned, watched):
+    given, found = {key: x.detach() for key, x in operands(name, 1, 40, 2, 16, 16).items() if key != "z"}, []
     for poison in (1.0, math.nan):
-        x = given[poisoned].detach().index_fill(1, torch.tensor([25]), poison).requires_grad_()
-        result = run(name, {key: y for key, y in given.items() if key != "z"} | {poisoned: x})[0]
-        found.append(torch.autograd.grad(result[:, :25].sin().sum(), x)[0][:, :25])
-    torch.testing.assert_close(*found, rtol=0, atol=0)
+        changed = given | {poisoned: given[poisoned].index_fill(1, torch.tensor([25]), poison)}
+        x = changed[watched].requires_grad_()
+        found.append(torch.autograd.grad(run(name, changed)[0][:, :25].sin().sum(), x)[0][:, :25])
+    torch.testing.assert_close(*found)

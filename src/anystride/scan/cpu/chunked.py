@@ -22,6 +22,7 @@ from anystride.jit import (
     Value,
     Var,
     View,
+    any_lane,
     constant,
     first_lanes,
     gemm,
@@ -72,7 +73,7 @@ class Backward:
 
     def __init__(self, x: Terms, d: Terms, errors: View, written: View, scratch: Products, *sizes: Value) -> None:
         self._x, self._d, self._errors, self._written = x, d, errors, written
-        self._count, self._rows, self._keys = sizes
+        (self._count, self._rows, self._keys), self._band = sizes, Var(_BAND)
         self._keys_by_step, self._rows_by_step = scratch.keys_by_step.part(0), scratch.rows_by_step.part(0)
         self._all_pairs, self._all_steps = scratch.pairs, scratch.steps.part(0)
         self._pairs, self._steps = list(map(self._all_pairs.part, Pairs)), list(map(self._all_steps.part, Steps))
@@ -80,6 +81,9 @@ class Backward:
 
     def run(self, d_result: View, delta_rule: bool) -> None:
         x, count = self._x, self._count
+        # A band multiplies the zeros beside its diagonal too, which would carry a NaN to steps that it cannot reach.
+        for tile, columns in ((x.query, self._keys), (x.key, self._keys), (d_result, self._rows)):
+            self._band.value = where(_is_finite(tile, count, columns), self._band.value, 1)
         _find_decays(self._pairs[Pairs.DECAY], self._all_steps, x.decay, count)
         for sums in self._steps[Steps.LATER :]:
             for t in loop(0, count, sums.lanes):
@@ -97,8 +101,8 @@ class Backward:
         self._through_pairs(delta_rule)
 
     def _bands(self) -> Iterator[tuple[Value, Value]]:
-        for top in loop(0, self._count, _BAND):
-            yield top, minimum(self._count - top, _BAND)
+        for top in loop(0, self._count, self._band.value):
+            yield top, minimum(self._count - top, self._band.value)
 
     def _lower_pairs(self, plane: Pairs, left: View, right: View, depth: Value) -> None:
         for top, height in self._bands():
@@ -192,6 +196,15 @@ class Backward:
             _decayed(self._pairs[Pairs.D_CORRECT], decays, self._count, lift(0), -one)
             self._add_lower(d.key, Pairs.D_CORRECT, x.key, self._keys)
             self._add_upper(d.key, Pairs.D_CORRECT, x.key, self._keys)
+
+
+def _is_finite(tile: View, rows: Value, columns: Value) -> Value:
+    """Its rows are padded with zeros."""
+    spoilt = Var(first_lanes(0 * rows, tile.lanes))
+    for r in loop(0, rows):
+        for c in loop(0, columns, tile.lanes):
+            spoilt.value |= ~(tile[r, c] * 0 == 0)
+    return ~any_lane(spoilt.value)
 
 
 @Routine
