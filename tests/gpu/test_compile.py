@@ -174,3 +174,28 @@ def test_the_quick_loops_are_short_and_keep_the_matrix_unit_running():
 def test_both_factors_of_a_contraction_are_read_in_vectors(operands):
     found = loops(f"einsum({operands})")
     assert len(found) == 3 and all(reads_ahead_in_vectors(opcodes) for _, opcodes in found)
+
+
+def test_a_repeated_launch_is_given_what_triton_would_give_it():
+    script = """if True:
+        import json, torch, triton, anystride
+        from tests.gpu import absent_device, ahead_of_time
+
+        def flat(x):
+            if isinstance(x, tuple):
+                return [z for y in x for z in flat(y)]
+            return [x.data_ptr()] if hasattr(x, "data_ptr") else [x] if isinstance(x, int | float) else []
+
+        launched, found, run = [], [], triton.JITFunction.run
+        absent_device.Driver.launcher_cls = lambda *_: lambda *call: launched.append(flat(call[:3] + call[9:]))
+        triton.JITFunction.run = lambda *call, **options: found.append(1) or run(*call, **options)
+        ahead_of_time.pretend("sm_90")
+        memory, out = torch.empty(9000), torch.empty(64, 32)
+        for start, length in ((0, 64), (2048, 64), (2048, 64), (2049, 64), (2048, 48)):
+            if len(launched) == 2:
+                anystride.runtime.program.forget()
+            anystride.einsum("ij->ji", memory[start:][: 32 * length].view(32, -1), out=out[:length], backend="triton")
+            print(json.dumps([len(found), launched[-1]]))
+    """
+    counts, (first, replayed, fresh, *_) = zip(*printed("-c", script), strict=True)
+    assert counts == (1, 1, 2, 3, 4) and first != replayed == fresh

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import anystride
+from anystride.core import versions
+from anystride.routing import cuda
 from tests.ragged.cases import jagged, randn, strided_nested
 
 LAYER = torch.nn.MultiheadAttention(8, 2, batch_first=True)
@@ -220,3 +222,21 @@ def test_a_half_product_is_scaled_before_it_is_rounded(routed_whatever_the_speed
     a = torch.full((1, 8, 64), 40.0, dtype=torch.float16)
     with anystride.accelerate(dense=True), anystride.trace() as launches:
         assert (torch.baddbmm(a[0, 0, 0], a, a.mT, beta=0, alpha=0.125) == 12800).all() and launches
+
+
+@pytest.mark.skipif(versions.GROUPED_MM is None, reason="this PyTorch has no grouped_mm")
+def test_which_calls_on_a_gpu_are_left_to_pytorch(monkeypatch):
+    def left(function, *arguments, **keywords):
+        return cuda.reason_to_leave(function, arguments, keywords) is not None
+
+    x, fused = torch.empty(2, 2, 16, 16, dtype=torch.bfloat16), []
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.backends.cuda, "SDPAParams", lambda *call: call)
+    for name in ("cudnn", "flash", "efficient"):
+        monkeypatch.setattr(torch.backends.cuda, f"can_use_{name}_attention", lambda _, name=name: name in fused)
+    assert not left(F.scaled_dot_product_attention, x, x, x, scale=1.0)
+    fused.append("efficient")
+    assert left(F.scaled_dot_product_attention, x, x, x) and left(torch.einsum, "ij,jk", x, x) and not left(torch.bmm)
+    rows, weights = x[0, 0], x[0]
+    taken = (rows.float(), weights.float()), (rows, weights[..., ::2]), (rows, weights, None, rows)
+    assert left(versions.GROUPED_MM, rows, weights.mT) and not any(left(versions.GROUPED_MM, *call) for call in taken)

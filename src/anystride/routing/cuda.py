@@ -46,8 +46,8 @@ def _fuses_attention(
     return any([can_use(call) for can_use in kernels])  # noqa: C419
 
 
-def _fuses_groups(self: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> bool:
+def _fuses_groups(input: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> bool:
     """If not, it reads the offsets and loops over the groups, or raises."""
-    aligned = all(1 in x.stride()[-2:] and all(n == 1 or n % 8 == 0 for n in x.stride()) for x in (self, mat2))
-    plain = {self.dtype, mat2.dtype, out_dtype or self.dtype} == {torch.bfloat16} and bias is None
-    return aligned and plain and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
+    aligned = all(1 in x.stride()[-2:] and all(n == 1 or n % 8 == 0 for n in x.stride()) for x in (input, mat2))
+    plain = {input.dtype, mat2.dtype, out_dtype or input.dtype} == {torch.bfloat16} and bias is None
+    return aligned and plain and torch.cuda.get_device_capability(input.device)[0] in (9, 10)
