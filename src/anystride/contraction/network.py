@@ -8,8 +8,9 @@ from anystride.contraction.notation import Network, tally
 from anystride.contraction.problem import Labels, label_sizes
 from anystride.core.layouts import Shape
 from anystride.core.operands import is_integer
-from anystride.core.operators import evaluated_while_compiling, size_hint
+from anystride.core.operators import evaluated_while_compiling
 from anystride.core.symbolic import bucket
+from anystride.core.versions import size_hint
 
 Path: TypeAlias = tuple[tuple[int, ...], ...]
 """As in opt_einsum: each entry names positions in the list of tensors left, whose product goes to its end."""

@@ -366,17 +366,6 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def size_hint(size: int) -> int:
-    """The value that a dynamic size has now, for a choice that is right for any other too. It adds no guard."""
-    if not torch.compiler.is_compiling() and not isinstance(size, torch.SymInt):
-        return size
-    from torch.fx.experimental import symbolic_shapes  # slow to import
-
-    older = getattr(symbolic_shapes, "size_hint", None) or getattr(symbolic_shapes, "hint_int", None)
-    hint: int = getattr(symbolic_shapes, "optimization_hint", older)(size)  # type: ignore[misc]
-    return hint
-
-
 def evaluated_while_compiling(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -20,6 +20,17 @@ def cpu_capabilities() -> Mapping[str, Any]:
     return {"l2_cache_size": cpu._L2_cache_size(), **amx}
 
 
+def size_hint(size: int) -> int:
+    """The value that a dynamic size has now, for a choice that is right for any other too. It adds no guard."""
+    if not torch.compiler.is_compiling() and not isinstance(size, torch.SymInt):
+        return size
+    from torch.fx.experimental import symbolic_shapes  # slow to import
+
+    older = getattr(symbolic_shapes, "size_hint", None) or getattr(symbolic_shapes, "hint_int", None)
+    hint: int = getattr(symbolic_shapes, "optimization_hint", older)(size)  # type: ignore[misc]
+    return hint
+
+
 # All that follows came in 2.8.
 GROUPED_MM: Any = getattr(torch, "_grouped_mm", None)
 """What `torch.nn.functional.grouped_mm` calls. A mode sees only this one."""

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from anystride.core.operands import summing_type
-from anystride.core.operators import Call, Operator, Results, Rules, Tensors, size_hint
+from anystride.core.operators import Call, Operator, Results, Rules, Tensors
+from anystride.core.versions import size_hint
 
 
 def pick(x: Tensor, indices: Tensor) -> Tensor:

@@ -30,10 +30,10 @@ from anystride.jit import (
     loop,
     minimum,
     rescale,
+    sum_lanes,
     when,
     where,
 )
-from anystride.jit.lanes import sum_lanes
 from anystride.jit.routine import call_at
 from anystride.jit.streams import Streams
 
