@@ -71,3 +71,22 @@ def subject(operands, backend="cpu", **options):
 
 def check(operands, backend="cpu", **options):
     subject(operands, backend, **options).verify(operands)
+
+
+def check_vast_hidden(backend, queries, keys, hide, dtype=torch.float32):
+    """The keys from 30 on are hidden. A finite fill hides only ordinary scores, so it leaves the keys alone."""
+    seen, gradient, found = torch.arange(keys) < 30, 4 * torch.randn(queries, 16, dtype=dtype), []
+    options = {
+        "band": {"window": (None, 30 - queries)},
+        "mask": {"attn_mask": seen},
+        "bias": {"bias": seen.to(dtype).log()},
+        "fill": {"attn_mask": ~seen * torch.tensor(-1e9, dtype=dtype)},
+    }[hide]
+    ordinary = qkv((), queries, keys, 16, 16, dtype)
+    vast = {name: x.detach().clone().requires_grad_() for name, x in ordinary.items()}
+    for name in ["value", "key"][: 1 + (hide != "fill")]:
+        vast[name].detach()[30:] = 3e38 * vast[name].detach()[30:].sign()
+    for operands in (ordinary, vast):
+        result = attention(**operands, **options, backend=backend)
+        found.append((result, *torch.autograd.grad(result, list(operands.values()), gradient)))
+    torch.testing.assert_close(found[1], found[0])

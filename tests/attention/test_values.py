@@ -10,7 +10,7 @@ import anystride
 from anystride import scaled_dot_product_attention as attention
 from anystride.core.operands import FLOATING
 from anystride.testing.verify import assert_close
-from tests.attention.cases import check, formula, qkv, randn
+from tests.attention.cases import check, check_vast_hidden, formula, qkv, randn
 
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])
 
@@ -152,6 +152,13 @@ def test_a_hidden_nan_score_is_ignored(backend, hide):
     poisoned[..., 30:, :] = math.nan
     found = attention(**operands | {"key": poisoned}, **hide, softcap=4.0, backend=backend)
     assert torch.equal(found, attention(**operands, **hide, softcap=4.0, backend=backend))
+
+
+@both
+@pytest.mark.parametrize("keys", [43, 700])
+@pytest.mark.parametrize("hide", ["band", "mask", "bias", "fill"])
+def test_vast_hidden_keys_and_values_change_no_gradient(backend, keys, hide):
+    check_vast_hidden(backend, 21, keys, hide)
 
 
 @pytest.mark.parametrize("hide", [{"is_causal": True}, {"window": (None, 9)}, {"attn_mask": torch.arange(2000) < 100}])

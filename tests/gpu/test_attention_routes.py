@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import AuxRequest
 import anystride
 from anystride.attention.gpu import launches, panels
 from anystride.testing.verify import assert_close
-from tests.attention.cases import formula, qkv, randn, subject
+from tests.attention.cases import check_vast_hidden, formula, qkv, randn, subject
 from tests.testing.layouts import LAYOUTS
 
 HALF = torch.float16
@@ -73,6 +73,11 @@ def test_a_hidden_key_may_hold_anything_and_a_seen_nan_spoils_only_its_row():
     mask[7, 9] = math.nan
     found = anystride.scaled_dot_product_attention(query, key, value, mask, backend="triton")
     assert found.isnan().any(1).nonzero().tolist() == [[7]]
+
+
+@pytest.mark.parametrize(("queries", "hide"), [(21, "band"), (150, "bias")])
+def test_vast_hidden_keys_and_values_change_no_gradient(queries, hide):
+    check_vast_hidden("triton", queries, 200, hide, torch.bfloat16)
 
 
 @pytest.fixture

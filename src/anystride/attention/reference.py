@@ -104,7 +104,7 @@ class Formulas:
         """By the operands' names."""
         # An empty row takes no gradient, not even the NaN that a norm sends back to its zeros.
         g = torch.where(self._row_sum == 0, 0, self._cast(grad_result))
-        d_weights = self._drop(g @ self._v.mT)
+        d_weights = self._drop(torch.where(self._p == 0, 0, g @ self._v.mT))  # A hidden value's may overflow.
         delta = (self._p * d_weights).sum(-1, keepdim=True)
         if grad_statistics is not None:
             delta = delta - self._row_sum * self._cast(grad_statistics[..., 1:])

@@ -317,6 +317,11 @@ def _prepare_rows(grad_output: View, numbers: View, rows: Value, width: Value) -
         numbers.set((SHIFT, r), finite_max(numbers.get(ROW_MAX, r)))
 
 
+def _weighted(weights: Value, x: Value) -> Value:
+    """A weight of zero hides anything, such as a product with a hidden value that overflowed."""
+    return where(weights == 0, 0, weights * x)
+
+
 @Routine
 def _through_softmax(scores: View, gradient: View, numbers: View, rows: Value, columns: Value, streams: View) -> None:
     """Turn scores into unnormalised weights, and the gradient of the weights into that of the scores."""
@@ -325,7 +330,7 @@ def _through_softmax(scores: View, gradient: View, numbers: View, rows: Value, c
         shift, delta = numbers.broadcast(SHIFT, r), numbers.broadcast(DELTA, r)
         for c in loop(0, columns, scores.lanes):
             scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)
-            gradient[r, c] = weights * (gradient[r, c] - delta)
+            gradient[r, c] = _weighted(weights, gradient[r, c] - delta)
 
 
 @Routine
@@ -338,12 +343,12 @@ def _through_whole_softmax(
         shift, total = numbers.broadcast(SHIFT, r), Var(constant(0, scores.dtype, scores.lanes))
         for c in loop(0, columns, scores.lanes):
             scores[r, c] = weights = exp_nonpositive(scores[r, c] - shift)
-            total.value += where(weights == 0, 0, weights * gradient[r, c])
+            total.value += _weighted(weights, gradient[r, c])
         numbers.set((DELTA, r), numbers.get(DELTA, r) + sum_lanes(total.value) * numbers.get(_INVERSE, r))
     for r in loop(0, rows):
         delta = numbers.broadcast(DELTA, r)
         for c in loop(0, columns, scores.lanes):
-            gradient[r, c] = scores[r, c] * (gradient[r, c] - delta)
+            gradient[r, c] = _weighted(scores[r, c], gradient[r, c] - delta)
 
 
 @Routine
@@ -351,4 +356,4 @@ def _through_mod(slopes: View, d_scores: View, rows: Value, columns: Value) -> N
     """Turn the slopes into the products' gradient. Where a score is hidden, its slope may be NaN."""
     for r in loop(0, rows):
         for c in loop(0, columns, slopes.lanes):
-            slopes[r, c] = where(d_scores[r, c] == 0, 0, slopes[r, c] * d_scores[r, c])
+            slopes[r, c] = _weighted(d_scores[r, c], slopes[r, c])

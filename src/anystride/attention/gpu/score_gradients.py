@@ -80,7 +80,8 @@ def pull(
     if x.seed is not None:
         keeps = kept(x, sizes, at, i, j).to(weights.dtype)
         used, d_weights = weights * keeps, d_weights * (keeps * numbers.gain)
-    return used, weights * (d_weights - rows[0]), slope
+    # The product with a hidden value may have overflowed.
+    return used, tl.where(weights == 0, 0, weights * (d_weights - rows[0])), slope
 
 
 @on_gpu
