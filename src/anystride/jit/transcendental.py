@@ -117,6 +117,12 @@ def log1p(x: Value) -> Value:
     return where(near == 1, x, log(near) * where(near == math.inf, 1, x / (near - 1)))
 
 
+def log1p_of_fraction(x: Value) -> Value:
+    """For x from 0 to 1, or NaN. It is 2 atanh(x / (2 + x)), which needs no reduction there."""
+    s, series = x / (x + 2), _economised(tuple(2 / (2 * k + 3) for k in range(24)), 1 / 9, _by_type(x, 4, 10))
+    return s * (2 + s * s * _horner(s * s, series))
+
+
 def expm1(x: Value) -> Value:
     """Near 0 it is 2 t / (1 - t), with t = tanh(x / 2)."""
     t = tanh(x * 0.5)
