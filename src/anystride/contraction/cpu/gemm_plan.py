@@ -217,7 +217,7 @@ def choose_tiling(problem: Matrices, route: Route, dtype: torch.dtype, most_thre
     width, height = piece_size(columns, column_tiles, selected().lanes(dtype)), piece_size(rows, row_tiles, tile_rows)
 
     # Small items go together. Those that share their right factor then share its packing too.
-    own_right = depth * width * sym_min(problem.batch[0].strides[SECOND], 1) if problem.batch else 0
+    own_right = depth * width if problem.batch and problem.batch[0].strides[SECOND] else 0
     fitting = _group_bytes(problem) // ((height * depth + own_right + height * width) * dtype.itemsize)
     return Tiling(sym_max(1, sym_min(inner, fitting, batch // (2 * threads))), height, width, depth, threads)
 
