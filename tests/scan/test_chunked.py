@@ -1,4 +1,4 @@
-"""Backward as matrix products, which needs one decay for each head and a state of some size."""
+"""The routes of long chunks: matrix products where a head has one decay, and Mamba's transposed forward."""
 
 import math
 
@@ -7,31 +7,57 @@ import torch
 
 from anystride.core.operands import FLOATING
 from anystride.scan.cpu import launches
-from tests.scan.cases import draw
+from tests.scan.cases import along_time, draw, initial_name
 from tests.scan.test_values import operands, run, subject
 
-both = pytest.mark.parametrize("name", ["mamba2", "delta rule"])
+every = pytest.mark.parametrize("name", ["mamba", "mamba2", "delta rule"])
 
 
 @pytest.fixture(autouse=True)
-def _in_products(monkeypatch, fresh_plans):
+def _long(monkeypatch, fresh_plans):
     chosen, kernel = [], launches.kernel
     monkeypatch.setattr(launches, "kernel", lambda *options: chosen.append(options) or kernel(*options))
     yield
-    assert {in_products for backward, *_, in_products in chosen if backward} == {True}
+    assert {long for backward, _, elementwise, long in chosen if not (backward and elementwise)} == {True}
 
 
-@both
+@every
 @pytest.mark.parametrize("dtype", FLOATING)
 def test_every_dtype(name, dtype):
     subject(name).verify(operands(name, 2, 101, 2, 21, 17, dtype=dtype), measure=False)
 
 
-@both
+@every
 def test_pieces_of_every_length(name):
     seq_idx = torch.tensor([1, 2, 15, 16, 17, 13, 64, 33, 49]).cumsum(0)
     seq_idx = (torch.arange(210)[:, None] >= seq_idx).sum(1)[None]
     subject(name, seq_idx=seq_idx.int()).verify(operands(name, 1, 210, 2, 16, 18), measure=False)
+
+
+@every
+def test_two_parts_give_what_one_run_gives(name):
+    given = operands(name, 1, 100, 2, 40, 20)
+    whole, (first, state) = run(name, given), run(name, along_time(name, given, slice(37)))
+    second, state = run(name, along_time(name, given, slice(37, None)) | {initial_name(given): state})
+    torch.testing.assert_close((torch.cat([first, second], 1 + (name == "mamba")), state), whole, rtol=1e-4, atol=1e-4)
+
+
+@every
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])
+def test_a_later_step_never_changes_an_earlier_result(name, poison):
+    given = {key: x.detach() for key, x in operands(name, 1, 40, 2, 19, 17).items()}
+    clean, axis = run(name, given)[0], 1 + (name == "mamba")
+    for key, x in along_time(name, given, slice(21, None)).items():
+        if x is not given[key]:
+            x.fill_(poison)
+    assert torch.equal(run(name, given)[0].narrow(axis, 0, 21), clean.narrow(axis, 0, 21))
+
+
+@pytest.mark.parametrize(("name", "step"), [("mamba", "delta"), ("mamba2", "dt")])
+def test_large_steps(name, step):
+    given = operands(name, 1, 70, 2, 16, 16)
+    given[step] = torch.where(torch.rand(given[step].shape) < 0.5, 500, given[step]).detach().requires_grad_()
+    subject(name).verify(given, measure=False)
 
 
 @pytest.mark.parametrize("strong", [-100.0, -1e30, -math.inf])

@@ -268,3 +268,26 @@ def test_updates_compile_whole(fresh_compiler):
         result = function(*states, x, A)
         found.append((result, states, torch.autograd.grad(result.sum(), A)))
     assert_close(*found)
+
+
+def test_a_graph_traced_for_inference_keeps_no_states_and_can_still_be_differentiated():
+    class Layer(torch.nn.Module):
+        def forward(self, given):
+            return run("delta rule", given)[0]
+
+    given = operands("delta rule", 1, 130, 2, 5, 4)
+    graph = torch.export.export(Layer(), ({key: x.detach() for key, x in given.items()},)).module()
+    (call,) = [node for node in graph.graph.nodes if "recurrence" in str(node.target)]
+    assert call.meta["val"][2].numel() == 0
+    found, expected = (torch.autograd.grad(f(given).sin().sum(), [*given.values()]) for f in (graph, Layer()))
+    assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_softplus_keeps_its_digits(dtype):
+    """One step from an empty state, with nothing but ones around it."""
+    delta = torch.cat([torch.linspace(-6, 40, 4000, dtype=dtype), torch.tensor([-torch.inf, 1e30])])[None, :, None]
+    ones = torch.ones_like(delta)
+    found = scan.selective_scan_fn(ones, delta, -ones[0], ones[:, :1], ones[:, :1], delta_softplus=True)
+    exact = torch.logaddexp(delta.double(), torch.zeros(())).to(dtype)
+    assert_close(found, exact, rtol=6 * torch.finfo(dtype).eps, atol=0)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from anystride.core.operands import without_autocast
@@ -19,7 +20,7 @@ _recurrence = register(
         saved=("final", "states"),
         settings=problem.Recurrence,
         schema="ScalarType dtype, str backend, bool delta_rule, float? scale, bool normalises, bool softplus, "
-        "float low, float high, bool time_last",
+        "float low, float high, bool time_last, bool saves",
         layouts=problem.recurrence_layouts,
         formula=reference.recurrence,
         gradient_formula=partial(reference.gradients, reference.recurrence),
@@ -58,5 +59,12 @@ def _run(operator: Operator, formula: Callable[[Tensors, Any], Tensors], operand
     return result.to(settings.dtype).contiguous(), final
 
 
-recurrence = partial(_run, _recurrence, reference.recurrence)
+def recurrence(operands: Tensors, settings: problem.Recurrence) -> Results:
+    """A compiled graph allocates all of an operator's results, so it is told when backward's are not wanted."""
+    if torch.compiler.is_compiling():
+        trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
+        settings = settings._replace(saves=trains)
+    return _run(_recurrence, reference.recurrence, operands, settings)
+
+
 convolution = partial(_run, _convolution, reference.convolution)

@@ -55,6 +55,8 @@ class Recurrence(NamedTuple):
     high: float = math.inf
     time_last: bool = False
     """Whether the result lies so in memory. The delta rule's final state lies with its values innermost."""
+    saves: bool = True
+    """Whether forward keeps the state before each chunk. If it has not, backward finds them again."""
 
     def scale_for(self, keys: int) -> float:
         return float(max(int(keys), 1) ** -0.5) if self.scale is None else self.scale
@@ -98,7 +100,7 @@ def recurrence_layouts(operands: Sequence[Layout | None], settings: Recurrence) 
     sequences = sizes["o"] - 1 if "o" in sizes else batch
     if sizes.get("n", sequences) != sequences or ("o" in sizes and batch != 1) or heads % sym_max(groups, 1):
         raise ValueError(f"a scan's operands have the sizes {sizes}, which do not fit together")
-    chunks = 0 if settings.backend == "reference" else ceil_div(length, chunk_length(keys))
+    chunks = 0 if settings.backend == "reference" or not settings.saves else ceil_div(length, chunk_length(keys))
     return (
         dense((batch, length, heads, values), settings.dtype, (0, 2, 3, 1) if settings.time_last else None),
         dense((sequences, heads, values, keys), summed, (0, 1, 3, 2) if settings.delta_rule else None),

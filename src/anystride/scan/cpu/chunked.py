@@ -33,7 +33,6 @@ from anystride.jit import (
     sum_lanes,
     where,
 )
-from anystride.jit.lanes import transpose
 from anystride.scan.cpu import elementwise as tilewise
 
 Pairs = enum.IntEnum("Pairs", "DECAY READ CORRECT D_READ D_CORRECT", start=0)
@@ -41,7 +40,7 @@ Pairs = enum.IntEnum("Pairs", "DECAY READ CORRECT D_READ D_CORRECT", start=0)
 Steps = enum.IntEnum("Steps", "FROM_START TO_END LATER EARLIER", start=0)
 """The rows of one number for each step: γ, ρ, and what it adds to the gradients of the decays up to it and after it."""
 Rows = enum.IntEnum("Rows", "PREDICTED SCALED", start=0)
-_BAND = 16  # rows of a triangular matrix that are taken as one dense block
+BAND = 16  # rows of a triangular matrix that are taken as one dense block
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +72,7 @@ class Backward:
 
     def __init__(self, x: Terms, d: Terms, errors: View, written: View, scratch: Products, *sizes: Value) -> None:
         self._x, self._d, self._errors, self._written = x, d, errors, written
-        (self._count, self._rows, self._keys), self._band = sizes, Var(_BAND)
+        (self._count, self._rows, self._keys), self._band = sizes, Var(BAND)
         self._keys_by_step, self._rows_by_step = scratch.keys_by_step.part(0), scratch.rows_by_step.part(0)
         self._all_pairs, self._all_steps = scratch.pairs, scratch.steps.part(0)
         self._pairs, self._steps = list(map(self._all_pairs.part, Pairs)), list(map(self._all_steps.part, Steps))
@@ -84,15 +83,15 @@ class Backward:
         # A band multiplies the zeros beside its diagonal too, which would carry a NaN to steps that it cannot reach.
         for tile, columns in ((x.query, self._keys), (x.key, self._keys), (d_result, self._rows)):
             self._band.value = where(_is_finite(tile, count, columns), self._band.value, 1)
-        _find_decays(self._pairs[Pairs.DECAY], self._all_steps, x.decay, count)
+        find_decays(self._pairs[Pairs.DECAY], self._all_steps, x.decay, count)
         for sums in self._steps[Steps.LATER :]:
             for t in loop(0, count, sums.lanes):
                 sums[t] = 0
-        _transpose(self._keys_by_step, x.key, count, self._keys)
+        tilewise.transposed(self._keys_by_step, x.key, count, self._keys)
         self._weighted_pairs(Pairs.READ, x.query, 1)
         self._write(delta_rule)
         self._through_writes(d_result, delta_rule)
-        _transpose(self._rows_by_step, self._written, count, self._rows)
+        tilewise.transposed(self._rows_by_step, self._written, count, self._rows)
         self._lower_pairs(Pairs.D_READ, d_result, self._rows_by_step, self._rows)
         if delta_rule:
             self._lower_pairs(Pairs.D_CORRECT, self._d.value, self._rows_by_step, self._rows)
@@ -111,7 +110,7 @@ class Backward:
     def _weighted_pairs(self, plane: Pairs, left: View, diagonal: int) -> None:
         self._lower_pairs(plane, left, self._keys_by_step, self._keys)
         sign = constant(1 if diagonal else -1, left.dtype)
-        _decayed(self._pairs[plane], self._pairs[Pairs.DECAY], self._count, lift(diagonal), sign)
+        decayed(self._pairs[plane], self._pairs[Pairs.DECAY], self._count, lift(diagonal), sign)
 
     def _add_lower(self, out: View, plane: Pairs, right: View, columns: Value) -> None:
         for top, height in self._bands():
@@ -126,7 +125,7 @@ class Backward:
     def _read_by_keys(self, out: View, state: View, factors: Steps) -> None:
         """out = factors · K stateᵀ."""
         gemm(self._rows_by_step, state, self._keys_by_step, self._rows, self._count, self._keys)
-        _transpose(out, self._rows_by_step, self._rows, self._count)
+        tilewise.transposed(out, self._rows_by_step, self._rows, self._count)
         _scale_rows(out, out, self._steps[factors], constant(1, out.dtype), self._count, self._rows)
 
     def _write(self, delta_rule: bool) -> None:
@@ -189,11 +188,11 @@ class Backward:
 
     def _through_pairs(self, delta_rule: bool) -> None:
         x, d, decays, one = self._x, self._d, self._pairs[Pairs.DECAY], constant(1, self._scaled.dtype)
-        _decayed(self._pairs[Pairs.D_READ], decays, self._count, lift(1), one)
+        decayed(self._pairs[Pairs.D_READ], decays, self._count, lift(1), one)
         self._add_lower(d.query, Pairs.D_READ, x.key, self._keys)
         self._add_upper(d.key, Pairs.D_READ, x.query, self._keys)
         if delta_rule:
-            _decayed(self._pairs[Pairs.D_CORRECT], decays, self._count, lift(0), -one)
+            decayed(self._pairs[Pairs.D_CORRECT], decays, self._count, lift(0), -one)
             self._add_lower(d.key, Pairs.D_CORRECT, x.key, self._keys)
             self._add_upper(d.key, Pairs.D_CORRECT, x.key, self._keys)
 
@@ -208,7 +207,7 @@ def _is_finite(tile: View, rows: Value, columns: Value) -> Value:
 
 
 @Routine
-def _find_decays(pairs: View, steps: View, decays: View, count: Value) -> None:
+def find_decays(pairs: View, steps: View, decays: View, count: Value) -> None:
     """What falls below the normal numbers becomes 0, since some processors are very slow with the others."""
     lanes, tiny, running = pairs.lanes, torch.finfo(pairs.dtype).tiny, Var(constant(1, pairs.dtype))
     from_start, to_end, _, _ = map(steps.part, Steps)
@@ -224,11 +223,11 @@ def _find_decays(pairs: View, steps: View, decays: View, count: Value) -> None:
 
 
 @Routine
-def _decayed(pairs: View, decays: View, count: Value, diagonal: Value, sign: Value) -> None:
+def decayed(pairs: View, decays: View, count: Value, diagonal: Value, sign: Value) -> None:
     """Times sign · D below the diagonal, or on it too. The rest of each band becomes 0."""
     lanes = pairs.lanes
     for t in loop(0, count):
-        for c in loop(0, minimum((t | _BAND - 1) + 1, count), lanes):
+        for c in loop(0, minimum((t | BAND - 1) + 1, count), lanes):
             pairs[t, c] = where(first_lanes(t + diagonal - c, lanes), pairs[t, c] * decays[t, c] * sign, 0)
 
 
@@ -246,15 +245,6 @@ def _through_decays(out: View, pairs: View, steps: View, whole: Value, count: Va
                 earlier[c] += correct[t, c] * d_correct[t, c]
             total.value += where(first_lanes(t - c, lanes), earlier[c], 0)
         out.set((t, 0), outer.value + sum_lanes(total.value))
-
-
-@Routine
-def _transpose(out: View, tile: View, rows: Value, columns: Value) -> None:
-    lanes = tile.lanes
-    for r in loop(0, rows, lanes):
-        for c in loop(0, columns, lanes):
-            for n, vector in enumerate(transpose([tile[r + n, c] for n in range(lanes)])):
-                out[c + n, r] = vector
 
 
 @Routine

@@ -18,7 +18,8 @@ from anystride.jit import (
     when,
     where,
 )
-from anystride.jit.transcendental import exp, log1p
+from anystride.jit.lanes import transpose
+from anystride.jit.transcendental import exp, log1p_of_fraction
 from anystride.scan.problem import NORM_EPS
 
 
@@ -63,7 +64,7 @@ def activate(
             with when(softplus):
                 small = exp_nonpositive(minimum(-x.value, x.value))
                 slope.value = where(x.value < 0, small, 1) / (small + 1)
-                x.value = maximum(0, x.value) + log1p(small)
+                x.value = maximum(0, x.value) + log1p_of_fraction(small)
             steps.at(r, c).write(minimum(high, maximum(low, x.value)))
             slopes.at(r, c).write(where((x.value >= low) & (x.value <= high), slope.value, 0))
         for c in loop(steps.lanes, where(same, columns, 0), steps.lanes):
@@ -103,6 +104,15 @@ def through_gate(gradient: View, z: View, rows: Value, columns: Value) -> None:
             incoming, x = gradient[r, c], z[r, c]
             opening = sigmoid(x)
             gradient[r, c], z[r, c] = incoming * x * opening, incoming * silu_slope(x, opening)
+
+
+@Routine
+def transposed(out: View, tile: View, rows: Value, columns: Value) -> None:
+    lanes = tile.lanes
+    for r in loop(0, rows, lanes):
+        for c in loop(0, columns, lanes):
+            for n, vector in enumerate(transpose([tile[r + n, c] for n in range(lanes)])):
+                out[c + n, r] = vector
 
 
 @Routine

@@ -30,7 +30,7 @@ from anystride.jit import (
     when,
     where,
 )
-from anystride.scan.cpu import chunked
+from anystride.scan.cpu import chunked, prefill
 from anystride.scan.cpu import elementwise as tilewise
 from anystride.scan.cpu.sequences import Chunk, Piece
 from anystride.scan.cpu.steps import advance, interleave, retreat
@@ -50,6 +50,11 @@ class Tiles:
     square: Tile
     interleaved: Tile
     """A row for each plane of `square`."""
+
+    @property
+    def terms(self) -> chunked.Terms:
+        by_row = map(self.by_row.part, (ByRow.STEP, ByRow.VALUE))
+        return chunked.Terms(self.square.part(Square.STATE), *map(self.by_key.part, ByKey), *by_row)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,21 +94,24 @@ class Scan:
         together = self.tiles.interleaved.part(0).at(Square.STATE)
         return replace(together, strides=(lift(0), together.strides[-1]))
 
-    def load_parameters(self, elementwise: bool) -> None:
+    def load_parameters(self, elementwise: bool, transposed: bool = False) -> None:
         for plane, operand in ((Fixed.BIAS, self.bias), (Fixed.SKIP, self.skip)):
             _load_or_clear(operand, operand.present, self.tiles.fixed.at(plane), 1, self.rows)
         rate = self.tiles.square.at(Square.RATE)
         if elementwise:
-            self.load_square(self.rate, lift(True), rate)
+            self.load_square(self.rate, lift(True), rate, transposed)
         else:
             _load_or_clear(self.rate, self.rate.present, rate, 1, 1)
 
-    def load_square(self, operand: Operand, present: Value, tile: View) -> None:
+    def load_square(self, operand: Operand, present: Value, tile: View, transposed: bool = False) -> None:
         """With rows of zeros up to a whole vector's lanes."""
+        if transposed:
+            return _load_or_clear(operand.T, present, tile, self.keys, self.rows)
         _load_or_clear(operand, present, tile, self.rows, self.keys)
         _clear(tile.at(0, self.rows), -self.rows & tile.lanes - 1, self.keys)
 
-    def load_piece(self, piece: Piece, elementwise: bool) -> None:
+    def load_piece(self, piece: Piece, elementwise: bool, one_decay: bool = False) -> None:
+        """If `one_decay`, it is found only for the first key."""
         by_key, by_row, count = self.tiles.by_key, self.tiles.by_row, piece.count
         for plane, operand in ((ByKey.QUERY, self.query), (ByKey.KEY, self.key)):
             operand.at(0, piece.start).load(by_key.at(plane), 1, count, self.keys)
@@ -121,7 +129,7 @@ class Scan:
                 self.gate.at(0, piece.start).load(decays, 1, count, where(same, minimum(self.keys, 1), self.keys))
             for t in loop(0, where(self.gate.present, 0, count)):
                 decays.set((0, t, 0), steps.get(t, 0) * self.tiles.square.get(Square.RATE, 0, 0))
-            tilewise.exponentiate(decays.part(0), count, self.keys, same)
+            tilewise.exponentiate(decays.part(0), count, lift(1) if one_decay else self.keys, same)
 
     def advance(self, states: View, top: Value, count: Value, delta_rule: bool, elementwise: bool) -> None:
         """The rows from `top` on, which are left in the last of the `states`."""
@@ -131,6 +139,12 @@ class Scan:
             interleave(rates, tiles.square.part(Square.RATE).at(top), self.keys)
         by_row = tiles.by_row.at(0, 0, top)
         advance(states, rates, tiles.by_key, by_row, count, self.keys, delta_rule=delta_rule, elementwise=elementwise)
+
+    def advance_all(self, count: Value, delta_rule: bool, elementwise: bool) -> None:
+        state, in_place = self.tiles.square.part(Square.STATE), self.in_place
+        for top in loop(0, self.rows, state.lanes):
+            self.advance(in_place, top, count, delta_rule, elementwise)
+            interleave(in_place.part(0), state.at(top), self.keys, back=True)
 
     def finish(self, count: Value, gated: Value) -> None:
         results, values, z = (self.tiles.by_row.part(n) for n in (ByRow.RESULT, ByRow.VALUE, ByRow.Z))
@@ -151,25 +165,44 @@ def _load_or_clear(operand: Operand, present: Value, tile: View, rows: Index, co
 
 
 def _forward(
-    x: Scan, result: Output, final: Output, carried: Input, saved: MaybeOutput, *, delta_rule: bool, elementwise: bool
+    x: Scan,
+    result: Output,
+    final: Output,
+    carried: Input,
+    saved: MaybeOutput,
+    products: chunked.Products,
+    *,
+    delta_rule: bool,
+    elementwise: bool,
+    transposed: bool,
 ) -> None:
     """From chunk to chunk the state waits in `final`, which is read back as `carried`."""
-    state, in_place = x.tiles.square.at(Square.STATE), x.in_place
-    x.load_parameters(elementwise)
+    state, terms, results = x.tiles.square.at(Square.STATE), x.tiles.terms, x.tiles.by_row.part(ByRow.RESULT)
+
+    def store(target: Operand) -> None:
+        (target.T if transposed else target).store(state, 1, *(x.rows, x.keys)[:: -1 if transposed else 1])
+
+    x.load_parameters(elementwise, transposed)
     for piece in x.chunk.pieces():
-        x.load_piece(piece, elementwise)
+        x.load_piece(piece, elementwise, transposed)
         with cases() as case:
             with case(piece.begins):
-                x.load_square(x.initial.at(piece.slot), x.initial.present & piece.takes_initial, state)
+                x.load_square(x.initial.at(piece.slot), x.initial.present & piece.takes_initial, state, transposed)
             with case():
-                x.load_square(carried.at(piece.slot), lift(True), state)
+                x.load_square(carried.at(piece.slot), lift(True), state, transposed)
         with when(saved.present & (piece.start == x.chunk.first)):
-            saved.store(state, 1, x.rows, x.keys)
-        for top in loop(0, x.rows, state.lanes):
-            x.advance(in_place, top, piece.count, delta_rule, elementwise)
-            interleave(in_place.part(0), state.part(0).at(top), x.keys, back=True)
+            store(saved)
+        sizes = piece.count, x.rows, x.keys
+        if not transposed:
+            x.advance_all(piece.count, delta_rule, elementwise)
+        elif elementwise:
+            rates = x.tiles.square.part(Square.RATE)
+            prefill.step_by_step(terms.state, rates, terms.query, terms.key, terms.step, terms.value, results, *sizes)
+        else:
+            upcoming = [operand.at(0, piece.start + piece.count) for operand in (x.query, x.key, x.value)]
+            prefill.in_products(terms, results, products, upcoming, *sizes, delta_rule=delta_rule)
         with when(piece.gives_final | ~piece.ends):
-            final.at(piece.slot).store(state, 1, x.rows, x.keys)
+            store(final.at(piece.slot))
         x.finish(piece.count, x.z.present)
         result.at(0, piece.start).store(x.tiles.by_row.at(ByRow.RESULT), 1, piece.count, x.rows)
 
@@ -259,13 +292,9 @@ def _differentiate(x: Scan, d: Tiles, history: View, count: Value, delta_rule: b
 def _differentiate_in_products(
     x: Scan, d: Tiles, products: chunked.Products, count: Value, needs_result: Value, delta_rule: bool
 ) -> None:
-    def terms(tiles: Tiles) -> chunked.Terms:
-        by_row = map(tiles.by_row.part, (ByRow.STEP, ByRow.VALUE))
-        return chunked.Terms(tiles.square.part(Square.STATE), *map(tiles.by_key.part, ByKey), *by_row)
-
     _clear(d.by_key.at(ByKey.DECAY), count, x.keys)
     errors, written = map(x.tiles.by_row.part, (ByRow.ERROR, ByRow.RESULT))
-    backward = chunked.Backward(terms(x.tiles), terms(d), errors, written, products, count, x.rows, x.keys)
+    backward = chunked.Backward(x.tiles.terms, d.terms, errors, written, products, count, x.rows, x.keys)
     backward.run(d.by_row.part(ByRow.RESULT), delta_rule)
     for top in loop(0, where(needs_result, x.rows, 0), errors.lanes):
         x.advance(x.in_place, top, count, delta_rule, False)
@@ -325,8 +354,9 @@ def _store(gradient: Operand, tile: View, rows: Index, columns: Index) -> None:
 
 
 @functools.cache
-def kernel(backward: bool, delta_rule: bool, elementwise: bool, in_products: bool) -> Kernel:
-    """It is `elementwise` if each element of a state has its own rate of decay."""
+def kernel(backward: bool, delta_rule: bool, elementwise: bool, long: bool) -> Kernel:
+    """It is `elementwise` if each element of a state has its own rate of decay. Chunks that are `long` enough take the
+    routes of `prefill` and `chunked`."""
     if backward:
-        return Kernel(_backward, delta_rule=delta_rule, elementwise=elementwise, in_products=in_products)
-    return Kernel(_forward, delta_rule=delta_rule, elementwise=elementwise)
+        return Kernel(_backward, delta_rule=delta_rule, elementwise=elementwise, in_products=long)
+    return Kernel(_forward, delta_rule=delta_rule, elementwise=elementwise, transposed=long)

@@ -17,10 +17,10 @@ from anystride.jit.target import selected
 from anystride.scan.cpu import chunked
 from anystride.scan.cpu.kernels import ByKey, ByRow, Fixed, Square, kernel
 from anystride.scan.cpu.sequences import table_for
-from anystride.scan.problem import RECURRENCE, TABLES, Recurrence, chunk_length, sizes_of
+from anystride.scan.problem import RECURRENCE, TABLES, Recurrence, chunk_length, recurrence_layouts, sizes_of
 
 LEAST_SIDE = 16
-"""Of a chunk and of a state, from which backward takes matrix products."""
+"""Of a chunk and of a state, from which it is taken in matrix products."""
 
 _MOST_ROWS, _ROW_MULTIPLE, _SQUARE_ELEMENTS = 128, 16, 1 << 16  # of a program
 _OPERANDS = [name for name in RECURRENCE if name not in TABLES]
@@ -56,7 +56,11 @@ class _Sweep:
             for size, stride in list(zip(x.shape, x.strides, strict=True))[3 if len(x.shape) == 4 else 1 :]
         )
         one_decay = not self._elementwise and ("gate" not in self._tensors or self._tensors["gate"].shape[-1] == 1)
-        self.in_products = self._backward and one_decay and sym_min(self._length, length, values, keys) >= LEAST_SIDE
+        long = sym_min(self._length, length, values) >= LEAST_SIDE
+        self.in_products = one_decay and long and keys >= LEAST_SIDE
+        self._transposed = not self._backward and (
+            self.in_products or (self._elementwise and long and not self._settings.delta_rule)
+        )
         self._row_work = sym_min(length, self._length) * (keys + 32) * (12 if self._elementwise else 4)
         self._row_work *= 4 if self._backward else 1
         chunks = ceil_div(length, self._length)
@@ -98,7 +102,7 @@ class _Sweep:
         rows, keys = (ceil_div(sym_max(size, 1), lanes) * lanes for size in (self._rows, self.sizes["k"]))
         return [ceil_div(steps, lanes) * lanes if self.in_products else steps, rows, keys]
 
-    def products(self) -> dict[str, Scratch]:
+    def _products(self) -> dict[str, Scratch]:
         steps, rows, keys = self._padded_sides() if self.in_products else (0, 0, 0)
         return {
             "keys_by_step": Scratch(1, keys, steps),
@@ -115,7 +119,7 @@ class _Sweep:
             "by_key": Scratch(len(ByKey), steps, keys),
             "by_row": Scratch(planes_by_row, steps, rows),
             "fixed": Scratch(len(Fixed), 1, rows),
-            "square": Scratch(len(Square), rows, keys),
+            "square": Scratch(len(Square), *((keys, rows) if self._transposed else (rows, keys))),
             "interleaved": Scratch(1, len(Square), keys * lanes),
         }
 
@@ -138,8 +142,9 @@ class _Sweep:
             "tiles": self.tiles(len(ByRow)),
             "norms": Scratch(1, 2, self._length),
         }
-        kernel(self._backward, settings.delta_rule, self._elementwise, self.in_products).launch(
-            self._plan, self._grid, self.dtype, self._rows * self._row_work, self._threads, x=scan, **arguments
+        arguments |= {"x": scan, "products": self._products()}
+        kernel(self._backward, settings.delta_rule, self._elementwise, self.in_products or self._transposed).launch(
+            self._plan, self._grid, self.dtype, self._rows * self._row_work, self._threads, **arguments
         )
 
 
@@ -158,8 +163,8 @@ def forward(plan: Plan, operands: Buffers, results: Buffers, settings: Recurrenc
     if sweep.empty or "offsets" in tensors:
         _pass_through(plan, final, tensors.get("initial"))
     if not sweep.empty:
-        final = sweep.block(final, "nhvk")
-        sweep.launch(result=sweep.block(result, "bthv"), final=final, carried=final, saved=sweep.block(saved, "bhcvk"))
+        final, saved = sweep.block(final, "nhvk"), sweep.block(saved if settings.saves else None, "bhcvk")
+        sweep.launch(result=sweep.block(result, "bthv"), final=final, carried=final, saved=saved)
 
 
 def backward(
@@ -174,6 +179,10 @@ def backward(
             plan.zero(gradient)
     if sweep.empty:
         return
+    if not settings.saves:
+        settings = settings._replace(saves=True)
+        *_, states = results = [plan.empty(x) for x in recurrence_layouts(operands, settings)]
+        forward(plan, operands, results, settings)
 
     partials: dict[str, Buffer] = {}
 
@@ -204,7 +213,6 @@ def backward(
         carries=carried,
         gradients={name: output(name) for name in _OPERANDS},
         d=d,
-        products=sweep.products(),
         history=Scratch(int(not sweep.in_products), d["by_key"].rows + 1, d["interleaved"].columns),
     )
     for name, sums in partials.items():
