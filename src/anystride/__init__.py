@@ -13,6 +13,7 @@ with _without_collections():
     from anystride.attention.flex import flex_attention
     from anystride.compat._patch import patch, unpatch
     from anystride.contraction.api import contract_path, einsum, ncon, tensordot, transpose
+    from anystride.contraction.namespace import abs, log10, max, stack  # noqa: F401
     from anystride.core.backends import use_backend
     from anystride.core.tracing import trace
     from anystride.dense.api import gated_mlp, linear, matmul

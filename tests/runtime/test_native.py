@@ -26,7 +26,7 @@ def _unchecked():
 def in_python(monkeypatch):
     """A list with an entry for each call whose steps Python took."""
     calls, finder = [], program.finder
-    monkeypatch.setattr(program, "finder", lambda plain: calls.append(1) or finder(plain))
+    monkeypatch.setattr(program, "finder", lambda *rules: calls.append(1) or finder(*rules))
     return calls
 
 

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy
 import torch
+from numpy import ndarray
 from torch import Tensor
 
-from anystride.contraction import notation
+from anystride.contraction import arrays, notation
 from anystride.contraction.evaluation import (
     Context,
     Maker,
@@ -24,22 +25,51 @@ from anystride.contraction.evaluation import (
 from anystride.contraction.explanation import ExplainedPath, explain
 from anystride.contraction.network import find_path, path_by_labels
 from anystride.core import backends
-from anystride.core.layouts import Shape, dense, layout_of
+from anystride.core.arrays import Array, view_or_copy
+from anystride.core.layouts import Layout, Shape, dense, layout_of
 from anystride.core.operands import autocast_type, check_operands, flag, is_integer
 from anystride.core.operators import are_plain
 from anystride.core.sharding import is_sharded
 from anystride.runtime.program import cached_by_shape
 
+_Operand = TypeVar("_Operand", Tensor, Array)
 
+_NO_COUNTS = bool, float
+
+
+@overload
+def einsum(
+    equation: str,
+    *operands: _Operand | Sequence[_Operand],
+    out: _Operand | None = None,
+    alpha: complex | _Operand = 1,
+    beta: complex | _Operand = 0,
+    optimize: Any = "auto",
+    backend: str | None = None,
+) -> _Operand: ...
+
+
+@overload
 def einsum(
     equation: Any,
     *operands: Any,
-    out: Tensor | None = None,
+    out: Tensor | Array | None = None,
     alpha: complex | Tensor = 1,
     beta: complex | Tensor = 0,
     optimize: Any = "auto",
     backend: str | None = None,
-) -> Tensor:
+) -> Any: ...
+
+
+def einsum(
+    equation: Any,
+    *operands: Any,
+    out: Any = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+    optimize: Any = "auto",
+    backend: str | None = None,
+) -> Any:
     """Sum products of tensors over labelled axes, reading and writing each where it lies.
 
     >>> import anystride, torch
@@ -50,11 +80,12 @@ def einsum(
     tensor(16.)
 
     It takes all that `torch.einsum` takes, and also any Unicode letter, any hashable label in a sublist, and any
-    number of labels. Types are promoted as in elementwise operators.
+    number of labels. Types are promoted as in elementwise operators. If the operands are NumPy arrays, so is the
+    result, and types are promoted as in NumPy.
 
     Args:
         equation: Such as "ij,jk->ik". Or the first operand, if each operand is followed by a list of its labels.
-        operands: The tensors, or one list of them.
+        operands: The tensors or the arrays, or one list of them.
         out: Becomes `beta * out + alpha * result`, and is returned. It may not overlap itself or an operand.
         alpha: A number, or a 0-dimensional tensor, which may need a gradient.
         beta: Likewise. If it is 0, `out` is not read.
@@ -63,16 +94,21 @@ def einsum(
         backend: "cpu", "triton" or "reference". The default is set by `use_backend`, or else by the device.
 
     Returns:
-        A new contiguous tensor, or `out`.
+        A new contiguous tensor or array, or `out`.
     """
     plain = out is None and type(alpha) is int and type(beta) is int and alpha == 1 and beta == 0
     if plain and len(operands) == 2 and type(equation) is str:
-        result: Tensor | None = _einsum_of_pair(list(operands), backend, equation, optimize)
+        if isinstance(operands[0], ndarray):
+            result = _einsum_of_arrays(operands[0], operands[1], backend, (equation, optimize))
+        else:
+            result = _einsum_of_pair(list(operands), backend, equation, optimize)
         if result is not None:
             return result
     spelling, tensors = _split(equation, operands)
     if plain:
         return _contracted(_for_einsum, (spelling, optimize), tensors, backend)
+    if arrays.has_array(tensors):
+        return arrays.contract(_for_einsum, _frozen((spelling, optimize)), tensors, backend, (), out, alpha, beta)
     device = check_operands(_by_name(tensors) if out is None else {**_by_name(tensors), "out": out})
     scalars = [scalar_type("alpha", alpha, device), scalar_type("beta", beta, device)]
     if out is not None and out.is_complex():  # real operands may be added to a complex `out`
@@ -82,7 +118,7 @@ def einsum(
     return evaluate_scaled(steps, tensors, out, alpha, beta)
 
 
-def tensordot(a: Tensor, b: Tensor, axes: Any = 2, *, dims: Any = None, backend: str | None = None) -> Tensor:
+def tensordot(a: _Operand, b: _Operand, axes: Any = 2, *, dims: Any = None, backend: str | None = None) -> _Operand:
     """Sum the products of `a` and `b` over pairs of axes. The result has the other axes of `a`, and then of `b`.
 
     >>> import anystride, torch
@@ -90,13 +126,13 @@ def tensordot(a: Tensor, b: Tensor, axes: Any = 2, *, dims: Any = None, backend:
     torch.Size([3, 5])
 
     Args:
-        a: A tensor.
-        b: Another.
+        a: A tensor, or a NumPy array.
+        b: Another of the same kind, which is also the result's.
         axes: A count, for the last axes of `a` and the first of `b`; or a pair of lists, one for each.
         dims: PyTorch's name for `axes`.
         backend: As for `einsum`.
     """
-    if isinstance(axes, bool | float) or isinstance(dims, bool | float):  # which a cache would take for integers
+    if isinstance(axes, _NO_COUNTS) or isinstance(dims, _NO_COUNTS):  # which a cache would take for integers
         raise TypeError(
             f"axes is {axes if dims is None else dims!r}, but a count or a pair of lists of axes is expected"
         )
@@ -104,33 +140,46 @@ def tensordot(a: Tensor, b: Tensor, axes: Any = 2, *, dims: Any = None, backend:
         if type(axes) is not int or axes != 2:
             raise TypeError(f"axes is {axes!r} and dims is {dims!r}, but only one of them is expected")
         axes = dims
-    return _contracted(_for_tensordot, axes, (a, b), backend)
+    result: _Operand | None = None
+    if isinstance(a, ndarray):
+        result = _tensordot_of_arrays(a, b, backend, axes)
+        if result is None:  # perhaps only because the axes are lists
+            result = _tensordot_of_arrays(a, b, backend, _frozen(axes))
+    if result is None:
+        result = _contracted(_for_tensordot, axes, (a, b), backend)
+    return result
 
 
-def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    """A view with the axes in this order, by default reversed, as in NumPy.
+def transpose(a: _Operand, axes: Sequence[int] | None = None) -> _Operand:
+    """A view of a tensor or an array with the axes in this order, by default reversed, as in NumPy.
 
     >>> import anystride, torch
     >>> anystride.transpose(torch.ones(2, 3, 4)).shape
     torch.Size([4, 3, 2])
     """
-    check_operands({"a": a})
+    if isinstance(a, arrays.KINDS):
+        try:
+            return numpy.asanyarray(a).transpose(axes)
+        except (TypeError, ValueError):  # which are raised again below, in our words
+            pass
+    else:
+        check_operands({"a": a})
     order = tuple(range(a.ndim))[::-1] if axes is None else _frozen(axes)
     if not isinstance(order, tuple | range) or not all(map(is_integer, order)):
         raise TypeError(f"axes is {axes!r}, but a list of axes is expected")
     if sorted([axis + a.ndim if axis < 0 else axis for axis in order]) != list(range(a.ndim)):
         raise ValueError(f"axes is {axes!r}, but a permutation of the axes of shape {tuple(a.shape)} is expected")
-    return a.permute(tuple(order))
+    return a.permute(tuple(order)) if isinstance(a, Tensor) else numpy.asanyarray(a).transpose(order)
 
 
 def ncon(
-    tensors: Sequence[Tensor],
+    tensors: Sequence[_Operand],
     labels: Sequence[Sequence[int]],
     conj: Sequence[bool] | None = None,
     order: Sequence[int] | None = None,
     output: Sequence[int] | None = None,
     backend: str | None = None,
-) -> Tensor:
+) -> _Operand:
     """Contract a network whose axes are labelled with integers: positive ones are summed, and negative ones remain.
 
     >>> import anystride, torch
@@ -138,7 +187,7 @@ def ncon(
     torch.Size([4, 2])
 
     Args:
-        tensors: The network's tensors.
+        tensors: The network's tensors, or NumPy arrays.
         labels: A list for each tensor. Each positive label appears twice, and each negative one once.
         conj: For each tensor, whether to conjugate it. Nothing is copied for that.
         order: The positive labels, in the order in which to sum them. The default is rising.
@@ -147,16 +196,28 @@ def ncon(
     """
     if not isinstance(tensors, list | tuple):
         raise TypeError(f"tensors is of type {type(tensors).__name__}, but a list of tensors is expected")
-    steps = _schedule(_for_ncon, (labels, order, output), tensors, backend)
-    if conj is not None:
-        conj = _frozen(conj)
-        if not isinstance(conj, tuple) or len(conj) != len(tensors) or any(x not in (0, 1) for x in conj):
-            raise ValueError(
-                f"conj is {conj!r}, but a list of {len(tensors)} truth values is expected. "
-                "For the order in which to sum the labels, use order="
-            )
-        tensors = [x.conj() if flag("an entry of conj", chosen) else x for x, chosen in zip(tensors, conj, strict=True)]
-    return evaluate(steps, tensors)
+    operands: Sequence[Any] = tensors
+    result: Any
+    if arrays.has_array(operands):
+        flags = () if conj is None else _conjugations(conj, len(operands))
+        result = arrays.contract(_for_ncon, _frozen((labels, order, output)), operands, backend, flags)
+    else:
+        steps = _schedule(_for_ncon, (labels, order, output), operands, backend)
+        if conj is not None:
+            flags = _conjugations(conj, len(operands))
+            operands = [x.conj() if chosen else x for x, chosen in zip(operands, flags, strict=True)]
+        result = evaluate(steps, operands)
+    return result  # type: ignore[no-any-return]
+
+
+def _conjugations(conj: Any, count: int) -> Sequence[bool]:
+    conj = _frozen(conj)
+    if not isinstance(conj, tuple) or len(conj) != count or any(x not in (0, 1) for x in conj):
+        raise ValueError(
+            f"conj is {conj!r}, but a list of {count} truth values is expected. "
+            "For the order in which to sum the labels, use order="
+        )
+    return [flag("an entry of conj", chosen) for chosen in conj]
 
 
 def contract_path(equation: Any, *operands_or_shapes: Any, optimize: Any = "auto") -> ExplainedPath:
@@ -178,16 +239,23 @@ def contract_path(equation: Any, *operands_or_shapes: Any, optimize: Any = "auto
     """
     lone_shape = len(operands_or_shapes) == 1 and _is_shape(operands_or_shapes[0])
     spelling, given = _split(equation, (operands_or_shapes,) if lone_shape else operands_or_shapes)
-    layouts = []
-    for position, x in enumerate(given):
-        if not isinstance(x, Tensor) and not _is_shape(x):
-            raise TypeError(f"operand {position} is {x!r}, but a tensor or a shape is expected")
-        layouts.append(layout_of(x) if isinstance(x, Tensor) else dense(tuple(map(operator.index, x)), torch.float32))
+    layouts = [_layout(f"operand {position}", x) for position, x in enumerate(given)]
     shapes = [layout.shape for layout in layouts]
     network = _network(_frozen(spelling), shapes)
     explained = explain(network, find_path(network, network.sizes(shapes), _frozen(optimize)), layouts)
     print(explained)
     return explained
+
+
+def _layout(name: str, x: Any) -> Layout:
+    if isinstance(x, arrays.KINDS):
+        (array,) = arrays.checked({name: x})
+        x = view_or_copy(array, numpy.dtype(numpy.int64)).tensor
+    if isinstance(x, Tensor):
+        return layout_of(x)
+    if not _is_shape(x):
+        raise TypeError(f"{name} is {x!r}, but a tensor or a shape is expected")
+    return dense(tuple(map(operator.index, x)), torch.float32)
 
 
 def _is_shape(x: object) -> bool:
@@ -217,6 +285,7 @@ def _for_einsum(options: tuple[Any, Context], shapes: Sequence[Shape]) -> Schedu
 
 
 _einsum_of_pair = pair_program.shortcut(lambda autocast, *arguments: Request(_for_einsum, arguments, autocast))
+_einsum_of_arrays = arrays.pair_shortcut(_for_einsum)
 
 
 def _for_tensordot(options: tuple[Any, Context], shapes: Sequence[Shape]) -> Schedule:
@@ -224,6 +293,9 @@ def _for_tensordot(options: tuple[Any, Context], shapes: Sequence[Shape]) -> Sch
     network = notation.from_axes(axes, *shapes)
     network.sizes(shapes)
     return schedule(network, ((0, 1),), shapes, context)
+
+
+_tensordot_of_arrays = arrays.pair_shortcut(_for_tensordot)
 
 
 def _for_ncon(options: tuple[Any, Context], shapes: Sequence[Shape]) -> Schedule:
@@ -255,11 +327,13 @@ def _schedule(
     return cached_by_shape(make, (_frozen(arguments), context), [tuple(x.shape) for x in tensors])
 
 
-def _contracted(make: Maker, arguments: Any, tensors: Sequence[Any], backend: str | None) -> Tensor:
+def _contracted(make: Maker, arguments: Any, tensors: Sequence[Any], backend: str | None) -> Any:
     if len(tensors) == 2 and backends.named(backend) in (None, "cpu") and are_plain(tensors, 2):
         result = contract_pair(make, _frozen(arguments), tensors)
         if result is not None:
             return result
+    if arrays.has_array(tensors):
+        return arrays.contract(make, _frozen(arguments), tensors, backend)
     return evaluate(_schedule(make, arguments, tensors, backend), tensors)
 
 

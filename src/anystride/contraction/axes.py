@@ -43,6 +43,8 @@ class Update(NamedTuple):
     """Whether BLAS treats alpha and beta as the kernels do."""
     factors: tuple[float, float, float, float] = (1.0, 0.0, 0.0, 0.0)
     """The real and imaginary parts of alpha, and of beta."""
+    reversed: tuple[tuple[int, ...], ...] = ()
+    """For each of the three tensors, the axes along which its values run backwards. It is empty if none has any."""
 
     @staticmethod
     def of(settings: Settings) -> "Update":
@@ -71,11 +73,28 @@ class Problem:
         """The real one computed in."""
         return accumulation_type([x for x in self.tensors[:RESULT] if x], self.result.dtype)
 
+    def forwards(self) -> "Problem":
+        """The same sums, with each axis walked upwards in the tensor where its elements lie closest together.
+
+        Only a stride of +1 is read as vectors. Of tensors with equal strides, the largest decides.
+        """
+        elements = [axes.extent(axis for axis in self.axes if axis.strides[tensor]) for tensor in range(3)]
+        turned, offsets = [], [0, 0, 0]
+        for axis in self.axes:
+            strides = axis.strides
+            holders = [tensor for tensor in range(3) if strides[tensor]]
+            if holders and strides[min(holders, key=lambda n: (abs(strides[n]), -elements[n]))] < 0:
+                offsets = [offset + (axis.size - 1) * stride for offset, stride in zip(offsets, strides, strict=True)]
+                strides = tuple([-stride for stride in strides])
+            turned.append(Axis(axis.size, strides))
+        tensors = [x and replace(x, offset=x.offset + offset) for x, offset in zip(self.tensors, offsets, strict=True)]
+        return Problem(tuple(tensors), axes.merged(turned), self.update)
+
     def split_k(self, plan: Plan, num_splits: int) -> tuple["Problem", "Problem", int]:
         """For a sum that is cut into splits, each with a dense copy of the result: the problem of a split, the one that
         adds up the copies, and the stride between those."""
         scattering, gathering, step = list(self.axes), [], 1
-        for n, axis in sorted(enumerate(self.axes), key=lambda entry: entry[1].strides[RESULT]):
+        for n, axis in sorted(enumerate(self.axes), key=lambda entry: abs(entry[1].strides[RESULT])):
             if not axis.summed:
                 scattering[n] = Axis(axis.size, (axis.strides[FIRST], axis.strides[SECOND], step))
                 gathering.append(Axis(axis.size, (step, 0, axis.strides[RESULT])))

@@ -34,6 +34,8 @@ class Context(NamedTuple):
     scalars: tuple[torch.dtype, ...]
     """The types of alpha and beta, where they are not the integers that they default to."""
     sharded: bool = False
+    result: torch.dtype | None = None
+    """The result's dtype, if it is not for PyTorch's promotion to decide."""
 
 
 Schedule = tuple[tuple[tuple[int, ...], Settings], ...]
@@ -44,7 +46,7 @@ Maker = Callable[[tuple[Any, Context], Sequence[Shape]], Schedule]
 
 def schedule(network: Network, path: Path, shapes: Sequence[Shape], context: Context) -> Schedule:
     steps = steps_of(network, shapes, path)
-    final = promoted(list(zip(shapes, context.dtypes, strict=True)), context.scalars)
+    final = context.result or promoted(list(zip(shapes, context.dtypes, strict=True)), context.scalars)
     if category(final) < 2:
         if backends.choose(context.backend or "reference", context.device) != "reference":
             raise RuntimeError(f"backend is {context.backend!r}, which cannot run this call: all operands are integers")
@@ -115,21 +117,23 @@ def contract_pair(make: Maker, arguments: Any, operands: Sequence[Tensor]) -> Te
     return settings and autograd.contraction.direct(operands, settings)[0]
 
 
-def _only_step(plan: Plan, operands: Any, request: Request) -> Settings | None:
-    context = Context(tuple([x.dtype for x in operands]), plan.device, None, request.autocast, ())
+def only_step(plan: Plan, operands: Any, request: Request, result: torch.dtype | None = None) -> Settings | None:
+    """The settings of a pair's contraction, if that is one step of a CPU kernel."""
+    dtypes = tuple([x.dtype for x in operands])
+    context = Context(dtypes, plan.device, None, request.autocast, (), result=result)
     (tensors, settings), *others = request.make((request.arguments, context), [x.shape for x in operands])
     return None if others or tensors != (0, 1) or settings.backend != "cpu" else settings
 
 
 def _plan_pair(plan: Plan, operands: Buffers, request: Request) -> Buffer | None:
-    if (settings := _only_step(plan, operands, request)) is None:
+    if (settings := only_step(plan, operands, request)) is None:
         return None
     result = programs.plan_fresh(plan, operands, settings)
     plan.record("contraction", "cpu", OPERANDS, operands)
     return result
 
 
-_settings_of_pair, pair_program = Program(_only_step, names=OPERANDS), Program(_plan_pair, names=OPERANDS)
+_settings_of_pair, pair_program = Program(only_step, names=OPERANDS), Program(_plan_pair, names=OPERANDS)
 
 
 def evaluate(steps: Schedule, operands: Sequence[Tensor]) -> Tensor:
@@ -147,11 +151,11 @@ def evaluate_scaled(steps: Schedule, operands: Sequence[Tensor], out: Tensor | N
 
     on_host = all(x.is_cpu for x in scalars)
     if settings.backend != "reference" and on_host and unwatched([*operands, *scalars, out]):
-        settings = settings._replace(alpha=_number(alpha))
+        settings = settings._replace(alpha=as_number(alpha))
         if out is None:
             return autograd.step(_all_but_last(steps, operands), settings)
         torch.autograd.graph.increment_version(out)
-        autograd.accumulate(_all_but_last(steps, operands), settings, out, _number(beta))
+        autograd.accumulate(_all_but_last(steps, operands), settings, out, as_number(beta))
         return out
 
     # Autograd or the compiler has to see each part, and a tensor's value is not read on the host.
@@ -159,7 +163,7 @@ def evaluate_scaled(steps: Schedule, operands: Sequence[Tensor], out: Tensor | N
     if (out is not None or isinstance(alpha, Tensor)) and category(final) >= 2:
         settings = settings._replace(dtype=with_parts_of(final, final.is_complex))  # half types are rounded once
     if not isinstance(alpha, Tensor):
-        settings = settings._replace(alpha=_number(alpha))
+        settings = settings._replace(alpha=as_number(alpha))
     result = autograd.step(_all_but_last(steps, operands), settings)
     if isinstance(alpha, Tensor):
         result = result * alpha
@@ -172,7 +176,7 @@ def evaluate_scaled(steps: Schedule, operands: Sequence[Tensor], out: Tensor | N
     return out.copy_(result.to(final))  # Between float32 and float16, PyTorch's `copy_` overlooks a negative bit.
 
 
-def _number(scalar: Any) -> complex:
+def as_number(scalar: Any) -> complex:
     if isinstance(scalar, Tensor):
         return scalar.item()
     if isinstance(scalar, numbers.Integral):

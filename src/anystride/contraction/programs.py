@@ -26,13 +26,15 @@ def contract(operands: Tensors, settings: Settings) -> Tensor:
     return contract_into(operands, settings, allocate(settings.layout, operands[0].device), 0)
 
 
-def contract_into(operands: Tensors, settings: Settings, out: Tensor, beta: complex) -> Tensor:
-    """out = beta · out + the contraction."""
+def contract_into(
+    operands: Tensors, settings: Settings, out: Tensor, beta: complex, backwards: tuple[tuple[int, ...], ...] = ()
+) -> Tensor:
+    """out = beta · out + the contraction. `backwards` is the update's `reversed`, which only the CPU takes."""
     alpha = settings.alpha
     kinds = ["" if x == plain else "complex" if x.imag else "real" for x, plain in ((alpha, 1), (beta, 0))]
     factors = float(alpha.real), float(alpha.imag), float(beta.real), float(beta.imag)
     update = Update.of(settings)._replace(
-        alpha=kinds[0], beta=kinds[1], blas=library.takes(alpha, beta), factors=factors
+        alpha=kinds[0], beta=kinds[1], blas=library.takes(alpha, beta), factors=factors, reversed=backwards
     )
     _updated((*operands, out), update)
     return out
@@ -44,12 +46,16 @@ def plan_contraction(plan: Plan, tensors: Buffers, update: Update) -> None:
     assert result is not None
     if not (result.dtype.is_floating_point or result.dtype.is_complex):
         raise TypeError(f"the result has dtype {result.dtype}, but a floating or complex one is expected")
+    if update.reversed:
+        tensors = [x and x.flip(backwards) for x, backwards in zip(tensors, update.reversed, strict=True)]
     axes = axes_of(tensors, update.labels)
     # Some of the result may lie outside the sum: off a diagonal, or everywhere if the sum is empty.
     if axes is None or extent(axis for axis in axes if not axis.summed) < math.prod(result.shape):
         plan.then(_scale, result, update.factors[2:]) if update.beta else plan.zero(result)
     if axes is not None:
-        backend_named(update.backend).contract(plan, Problem(tuple(tensors), axes, update))
+        problem = Problem(tuple(tensors), axes, update)
+        descends = update.backend == "cpu" and any(stride < 0 for axis in axes for stride in axis.strides)
+        backend_named(update.backend).contract(plan, problem.forwards() if descends else problem)
 
 
 def _scale(tensor: Tensor, factor: Sequence[float]) -> None:

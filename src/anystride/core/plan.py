@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from anystride.core import allocation, tracing
+from anystride.core import allocation, arrays, tracing
 from anystride.core.layouts import Layout, Shape, dense, layout_of
 from anystride.core.symbolic import Real, Symbol
 
@@ -56,6 +56,11 @@ class Buffer(Layout):
         offset = sum(start * stride for start, stride in zip(index, self.strides, strict=False))
         rest = [size - start for size, start in zip(self.shape, index, strict=False)]
         return self.strided(self.strides, offset, (*rest, *self.shape[len(index) :]))
+
+    def flip(self, axes: Sequence[int]) -> Buffer:
+        """With these axes running backwards, at negative strides. A kernel can take that, but no tensor can view it."""
+        strides = [-stride if axis in axes else stride for axis, stride in enumerate(self.strides)]
+        return self.strided(strides, sum((self.shape[axis] - 1) * self.strides[axis] for axis in axes), self.shape)
 
     def movedim(self, source: int, destination: int) -> Buffer:
         order = list(range(len(self.shape)))
@@ -215,7 +220,11 @@ def by_name(names: Sequence[str], tensors: Sequence[_Tensor | None]) -> dict[str
     return {name: x for name, x in zip(names, tensors, strict=True) if x is not None}
 
 
-def _view(tensor: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
+def _view(tensor: Tensor | arrays.Array, shape: Shape, strides: Shape, offset: int) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        viewed = arrays.view(tensor)
+        assert viewed is not None
+        tensor = viewed.tensor
     return tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
 
 

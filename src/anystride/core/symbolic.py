@@ -145,6 +145,9 @@ class Symbol:
     def __neg__(self) -> Any:
         return 0 - self
 
+    def __abs__(self) -> Any:
+        return -self if self < 0 else self
+
     __radd__, __rmul__ = __add__, __mul__
 
     def __eq__(self, other: object) -> bool:

@@ -57,8 +57,12 @@ def trace(*, skipped: bool = False) -> Iterator[list[Record]]:
 
 def record(op: str, backend: str, names: Sequence[str], tensors: Sequence[torch.Tensor | None], copied: int) -> None:
     layouts = {name: layout_of(x) for name, x in zip(names, tensors, strict=True) if x is not None}
+    add(Record(op, backend, copied, layouts))
+
+
+def add(launch: Record) -> None:
     for launches in list(active.values()):
-        launches.append(Record(op, backend, copied, layouts))
+        launches.append(launch)
 
 
 def skip(op: str, reason: str) -> None:

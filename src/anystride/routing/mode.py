@@ -55,7 +55,8 @@ def accelerate(*, dense: bool = False) -> Iterator[None]:
 def _einsum(equation: str, *operands: Any) -> Tensor:
     if len(_tensors_in(operands)) < 2:
         raise TypeError("PyTorch may return a view of a single operand, and callers write through it")
-    return einsum(equation, *operands)
+    result: Tensor = einsum(equation, *operands)
+    return result
 
 
 def _tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Tensor | None = None) -> Tensor:

@@ -107,8 +107,8 @@ def _compute(op: Value, a: Value, b: Value) -> Value:
 
 
 @functools.cache
-def finder(plain: bool) -> Callable[["array[int]", int, bytes, list[Any]], int]:
-    return builtin(_find, inputs.rules(plain))
+def finder(plain: bool, arrays: bool = False) -> Callable[["array[int]", int, bytes, list[Any]], int]:
+    return builtin(_find, inputs.rules(plain, arrays))
 
 
 class Diverged(Exception):

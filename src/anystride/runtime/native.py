@@ -120,5 +120,5 @@ def _allocate(frame: View, words: View, rules: View, made: Value) -> Value:
 
 
 @functools.cache
-def runner() -> Callable[[int, int, bytes, list[Any], int, int], Any]:
-    return builtin(_run, inputs.rules(plain=True) + array("q", [id(internals.EMPTY_STRIDED_CPU)]).tobytes())
+def runner(arrays: bool = False) -> Callable[[int, int, bytes, list[Any], int, int], Any]:
+    return builtin(_run, inputs.rules(True, arrays) + array("q", [id(internals.EMPTY_STRIDED_CPU)]).tobytes())

@@ -6,18 +6,20 @@ import threading
 import weakref
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeAlias, TypeVar
 
+import numpy
 import torch
 
 from anystride.core import allocation, backends, process, tracing
 from anystride.core.allocation import CPU
+from anystride.core.arrays import DTYPES
 from anystride.core.internals import is_any_autocast_enabled
 from anystride.core.layouts import Layout, Shape, layout_of
 from anystride.core.operands import SIMPLE, autocast_type, is_hashable
 from anystride.core.operators import Tensors, is_jit_tracing, is_plain_inference
-from anystride.core.plan import Buffers, Plan, Step
+from anystride.core.plan import Buffer, Buffers, Plan, Step
 from anystride.core.symbolic import ZERO, Real, Symbol, Trace, word_of
 from anystride.jit.target import selected
 from anystride.runtime import native
@@ -65,6 +67,8 @@ class _Site:
     settings: Any
     tree: Tree = _EMPTY
     """The one that it last found."""
+    arrays: bool = False
+    """Whether NumPy arrays may stand for tensors."""
 
 
 def _site(key: Hashable, numbers: Sequence[Any], record: _Recorder, settings: Any) -> _Site:
@@ -78,12 +82,14 @@ def _call(site: _Site, tensors: list[Any], plain: bool = False) -> Any:
     If they are to be `plain` and are not, nothing is run, and the result is None.
     """
     if (tree := site.tree).noted and not (tracing.active or process.forked):
-        result = native.runner()(tree.address, tree.capacity, site.packed, tensors, _arena.address, _arena.size)
+        result = native.runner(site.arrays)(
+            tree.address, tree.capacity, site.packed, tensors, _arena.address, _arena.size
+        )
         if result is not None:
             return result
     tree, tensors = _trees.get(site.key, _EMPTY), tensors.copy()
     frame = _BLANK * tree.capacity
-    end = finder(plain)(frame, tree.address, site.packed, tensors)
+    end = finder(plain, site.arrays)(frame, tree.address, site.packed, tensors)
     if end == UNREADABLE:
         if plain:
             return None
@@ -91,7 +97,7 @@ def _call(site: _Site, tensors: list[Any], plain: bool = False) -> Any:
     if not end:
         tree = _traced(site, tensors)
         frame = _BLANK * tree.capacity
-        end = finder(plain)(frame, tree.address, site.packed, tensors)
+        end = finder(plain, site.arrays)(frame, tree.address, site.packed, tensors)
     site.tree, (steps, records, returned) = tree, tree.leaves[end]
     for step in steps:
         step(frame, tensors)
@@ -105,7 +111,7 @@ def _traced(site: _Site, tensors: list[Any]) -> Tree:
     global _bytes, traces
     lengths = [1 if x is None else 4 + 2 * x.ndim for x in tensors]
     inputs = _BLANK * (3 + len(site.numbers) + sum(lengths))
-    finder(False)(inputs, 0, site.packed, tensors)
+    finder(False, site.arrays)(inputs, 0, site.packed, tensors)
     trace = Trace(-len(inputs) - 1)
     threads, count, *symbols = (Symbol(trace, n, 0, inputs[n]) for n in range(ZERO - 1, -len(inputs) - 1, -1))
     # Each kind decides where the next lies, so they are the first guards.
@@ -164,8 +170,8 @@ class Program(Generic[_Settings]):
         """A public function's way from its unchecked arguments to a trace, in one lookup.
 
         Call it with the tensors, the `backend` and the other options. It gives None unless they are plain CPU tensors
-        that need no gradient, and simple values. `settings_of` checks those, after autocast's dtype, and its answer
-        is kept. The planning function checks the tensors. Either may give None too.
+        that need no gradient, and simple values or tuples of them. `settings_of` checks those, after autocast's dtype,
+        and its answer is kept. The planning function checks the tensors. Either may give None too.
         """
 
         def short(tensors: list[Any], backend: object, *options: Any) -> Any:
@@ -174,10 +180,28 @@ class Program(Generic[_Settings]):
             autocast = autocast_type("cpu") if is_any_autocast_enabled() else None
             backend = backends.default.name if backend is None else backend
             try:
-                site = _short_site(self, settings_of, selected(), backend, autocast, *options)
+                site = _short_site(self, settings_of, selected(), backend, False, autocast, *options)
             except (TypeError, ValueError):  # The long way raises them, in its own order.
                 return None
             return site and _call(site, tensors, plain=True)
+
+        return short
+
+    def array_shortcut(self, settings_of: Callable[..., _Settings | None]) -> Callable[..., Any]:
+        """As `shortcut`, for NumPy arrays in place of the tensors, and with no autocast. The results are tensors.
+
+        The planning function may be given negative strides. An array that kernels cannot read in place gives None.
+        """
+
+        def short(arrays: list[Any], backend: object, *options: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or not backends.HAS_CPU_KERNELS:
+                return None
+            backend = backends.default.name if backend is None else backend
+            try:
+                site = _short_site(self, settings_of, selected(), backend, True, *options)
+            except (TypeError, ValueError):
+                return None
+            return site and _call(site, arrays, plain=True)
 
         return short
 
@@ -192,7 +216,7 @@ class Program(Generic[_Settings]):
             numbers += setting if type(setting) is tuple else () if setting is None else (setting,)
         return _site(tuple(key), numbers, self._record, settings)
 
-    def _record(self, settings: Any, tensors: Tensors, symbols: Iterator[Any], threads: int) -> tuple[Plan, Any]:
+    def _record(self, settings: Any, tensors: Sequence[Any], symbols: Iterator[Any], threads: int) -> tuple[Plan, Any]:
         for name in self._run_time:
             if (setting := getattr(settings, name)) is not None:
                 symbol = _next(symbols, len(setting)) if type(setting) is tuple else next(symbols)
@@ -203,7 +227,13 @@ class Program(Generic[_Settings]):
                 buffers.append(plan.given(None))
                 continue
             address, offset, held = _next(symbols, 3)
-            layout = Layout(_next(symbols, x.ndim), _next(symbols, x.ndim), x.dtype, x.is_neg(), x.is_conj())
+            shape, strides = _next(symbols, x.ndim), _next(symbols, x.ndim)
+            if isinstance(x, numpy.ndarray):
+                if x.dtype not in DTYPES:
+                    return plan, None
+                buffers.append(_given_array(plan, Layout(shape, strides, DTYPES[x.dtype]), address))
+                continue
+            layout = Layout(shape, strides, x.dtype, x.is_neg(), x.is_conj())
             _check_storage(self._names.get(len(buffers), "a tensor"), layout, offset, held)
             buffers.append(plan.given(layout, address))
         return plan, self._function(plan, buffers, settings)
@@ -211,12 +241,29 @@ class Program(Generic[_Settings]):
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _short_site(
-    program: Program[Any], settings_of: Callable[..., Any], target: Hashable, backend: object, *options: Any
+    program: Program[Any],
+    settings_of: Callable[..., Any],
+    target: Hashable,
+    backend: object,
+    arrays: bool,
+    *options: Any,
 ) -> _Site | None:
-    if not SIMPLE.issuperset(map(type, (backend, *options))):
+    if not _is_simple((backend, *options)):
         raise TypeError  # so that nothing is kept
     settings = settings_of(*options) if backend in (None, "cpu") else None
-    return None if settings is None else program._site(settings, target)
+    return None if settings is None else replace(program._site(settings, target), arrays=arrays)
+
+
+def _given_array(plan: Plan, layout: Layout, address: int) -> Buffer | None:
+    """The buffer's memory starts at the array's lowest element, as that of `core.arrays.view` does."""
+    backwards = [axis for axis, stride in enumerate(layout.strides) if stride < 0]
+    lowest = sum((layout.shape[axis] - 1) * layout.strides[axis] for axis in backwards) * layout.dtype.itemsize
+    buffer = plan.given(replace(layout, strides=tuple(map(abs, layout.strides))), address + lowest)
+    return buffer.flip(backwards) if buffer and backwards else buffer
+
+
+def _is_simple(option: object) -> bool:
+    return all(map(_is_simple, option)) if type(option) is tuple else type(option) in SIMPLE
 
 
 def run_once(function: Callable[..., Any], tensors: Tensors, *arguments: Any) -> Any:
@@ -270,7 +317,7 @@ def _next(symbols: Iterator[Any], count: int) -> Shape:
 
 
 def _device(tensors: Tensors) -> torch.device:
-    return next((x.device for x in tensors if x is not None), CPU)
+    return next((x.device for x in tensors if isinstance(x, torch.Tensor)), CPU)
 
 
 def _check_storage(name: str, layout: Layout, offset: int, held: int) -> None:
