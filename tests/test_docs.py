@@ -21,7 +21,7 @@ def test_block(name, tmp_path, python):
     if "compat.install" in BLOCKS[name]:  # A stand-in would change what later tests import.
         assert python(f"import runpy; print('torch' in runpy.run_path({str(script)!r}))") == "True"
     else:
-        assert "torch" in runpy.run_path(str(script))
+        assert {"torch", "np"} & runpy.run_path(str(script)).keys()
 
 
 def test_the_demo_without_a_network(python, tmp_path):

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
+import numpy
 import torch
 from torch import Tensor
 
+from anystride.testing.arrays import as_array, as_tensor, copied_result, is_plain_array
 from anystride.testing.conditions import accelerators
 from anystride.testing.tensors import has_strides
 from anystride.testing.trees import leaves, replaced
@@ -27,6 +28,8 @@ class Slot:
     name: str
     """What the report calls it."""
     role: Literal["argument", "parameter", "buffer", "gradient"]
+    is_array: bool = False
+    """Whether the function is given a NumPy array over the tensor's memory."""
 
 
 def gradient_slot(result: str) -> Slot:
@@ -42,25 +45,31 @@ class Call:
         self.fn, self.args, self.kwargs = fn, tuple(args), dict(kwargs)
         self.name: str = getattr(fn, "__name__", type(fn).__name__)
         found = self._arguments() | self._state()
-        tensors = {slot: x for slot, x in found.items() if isinstance(x, Tensor)}
-        self.tensors = {slot: x for slot, x in tensors.items() if has_strides(x)}
+        found |= {slot: as_tensor(x) for slot, x in found.items() if slot.is_array}
+        tensors = {slot: x for slot, x in found.items() if isinstance(x, Tensor | numpy.ndarray)}
+        self.tensors = {slot: x for slot, x in tensors.items() if isinstance(x, Tensor) and has_strides(x)}
         self.opaque = [slot for slot in tensors if slot not in self.tensors]
-        """Tensors that are passed as they are."""
+        """Tensors and arrays that are passed as they are."""
         self.generators = [x for x in found.values() if isinstance(x, torch.Generator)]
         self.accelerators = accelerators(self.tensors.values())
         if not self.tensors:
-            raise ValueError(f"the arguments of {self.name} hold no dense or nested tensor, but at least one is needed")
+            raise ValueError(
+                f"the arguments of {self.name} hold no dense or nested tensor and no numeric array, but one is needed"
+            )
 
     def __call__(self, tensors: Mapping[Slot, Tensor]) -> dict[str, Tensor]:
         """Call with these tensors in their slots. Gives every tensor, array and number in the result, by its path."""
-        by_path = {slot.path: x for slot, x in tensors.items()}
+        by_path = {slot.path: as_array(x) if slot.is_array else x for slot, x in tensors.items()}
         args, kwargs = replaced(self.args, "args", by_path), replaced(self.kwargs, "kwargs", by_path)
         state = {slot.path.removeprefix("fn."): x for slot, x in tensors.items() if slot.role != "argument"}
         if state and isinstance(self.fn, torch.nn.Module):
             result = torch.func.functional_call(self.fn, state, args, kwargs)
         else:
             result = self.fn(*args, **kwargs)
-        return {path: x for path, leaf in leaves(result, "result") if (x := _as_tensor(leaf)) is not None}
+        passed = {id(by_path[slot.path]): x for slot, x in tensors.items()}  # A returned argument stays itself.
+        found = {path: passed.get(id(leaf), leaf) for path, leaf in leaves(result, "result")}
+        tensors_found = {path: x if isinstance(x, Tensor) else copied_result(x) for path, x in found.items()}
+        return {path: x for path, x in tensors_found.items() if x is not None}
 
     def _arguments(self) -> dict[Slot, Any]:
         names = _positional_names(self.fn)
@@ -68,11 +77,12 @@ class Call:
             (n, f"args[{n}]", names[n] if n < len(names) else f"args[{n}]", x) for n, x in enumerate(self.args)
         ]
         roots += [(key, f"kwargs[{key!r}]", key, x) for key, x in self.kwargs.items()]
-        return {
-            Slot(root + steps, operand, (root if name in (GRADIENT, ALL) else name) + steps, "argument"): leaf
-            for operand, root, name, tree in roots
-            for steps, leaf in leaves(tree, "")
-        }
+        found = {}
+        for operand, root, name, tree in roots:
+            label = root if name in (GRADIENT, ALL) else name
+            for steps, leaf in leaves(tree, ""):
+                found[Slot(root + steps, operand, label + steps, "argument", is_plain_array(leaf))] = leaf
+        return found
 
     def _state(self) -> dict[Slot, Any]:
         module = self.fn
@@ -94,10 +104,3 @@ def _positional_names(fn: Callable[..., Any]) -> list[str]:
     except (TypeError, ValueError):  # Most functions written in C have no signature.
         return []
     return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
-
-
-def _as_tensor(leaf: object) -> Tensor | None:
-    if isinstance(leaf, bool | int | float | complex | np.ndarray | np.generic):
-        array = np.array(leaf)
-        return torch.from_numpy(array) if array.dtype.kind in "biufc" else None
-    return leaf if isinstance(leaf, Tensor) else None

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from anystride.testing.arrays import unreversed
 from anystride.testing.calls import ALL, Slot
-from anystride.testing.layouts import CONTIGUOUS, RECIPES, Recipe, reaching, recipe_of
+from anystride.testing.layouts import ALL_RECIPES, CONTIGUOUS, Recipe, reaching, recipe_of
 from anystride.testing.options import AGAIN, ALIASED, AS_GIVEN
 from anystride.testing.running import Prepare
 from anystride.testing.tensors import arranged, describe, memory_of, nudged, plain, shares_elements, varied
@@ -55,7 +56,7 @@ class Case:
 
     @property
     def origin(self) -> str:
-        return _ORIGINS.get(self.layout) or RECIPES[self.layout].origin
+        return _ORIGINS.get(self.layout) or ALL_RECIPES[self.layout].origin
 
     @property
     def changes_values(self) -> bool:
@@ -90,7 +91,7 @@ class Case:
         seeds = itertools.count((nudge or 0) * 10_007 + 1)
 
         def prepare(slot: Slot, x: Tensor) -> Tensor:
-            x = in_layout(slot, x) if changed else x
+            x = unreversed(in_layout(slot, x)) if changed else x
             return plain(x if nudge is None else nudged(x, next(seeds)))
 
         return prepare
@@ -124,6 +125,8 @@ def plan(
 def _is_legal(member: Member, written: Collection[Slot], declared: Collection[Slot]) -> bool:
     if member.slot not in written and member.alias_of not in written:
         return True
+    if member.recipe and member.recipe.read_only:
+        return False
     # PyTorch resolves a lazy bit in a copy, and copies back only the writes that it knows of.
     return not member.changes_values and (member.slot in declared or not (member.recipe and member.recipe.bit))
 
@@ -133,8 +136,8 @@ def _members(tensors: Mapping[Slot, Tensor], layout: str) -> Iterator[Member]:
         yield from _aliases(tensors)
         return
     for slot, x in tensors.items():
-        recipe = _given_recipe(slot, x) if layout == AS_GIVEN else RECIPES.get(layout)
-        if recipe and (view := arranged(x, recipe)) is not None:
+        recipe = _given_recipe(slot, x) if layout == AS_GIVEN else ALL_RECIPES.get(layout)
+        if recipe and recipe.suits(slot.is_array) and (view := arranged(x, recipe)) is not None:
             yield Member(slot, describe(view), shares_elements(view), recipe, elements=memory_of(x).numel())
 
 

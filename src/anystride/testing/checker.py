@@ -52,11 +52,12 @@ def check_layouts(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     >>> report.ok, failure.operand, failure.layout, failure.phase, failure.problem
     (False, 0, 'transposed', 'forward', 'error')
 
-    Each tensor in the arguments, each parameter and buffer of a module, and each incoming gradient is varied alone, and
-    then all are together. Gradients are taken with respect to the tensors that require one. `fn` is given copies, and
-    the same random draws at each call. `Checker` has the options.
+    Each tensor or NumPy array in the arguments, each parameter and buffer of a module, and each incoming gradient is
+    varied alone, and then all are together. Gradients are taken with respect to the tensors that require one. `fn` is
+    given copies, and the same random draws at each call. `Checker` has the options.
 
-    Raises ValueError if `fn` fails on contiguous tensors, since there is then nothing to compare with.
+    Raises ValueError if forward fails on contiguous tensors, since there is then nothing to compare with. If backward
+    does, that is one failure, and forward is still checked on every layout.
     """
     return Checker().check_layouts(fn, *args, **kwargs)
 

@@ -1,6 +1,7 @@
 """The time and memory that a layout costs, which is how hidden copies and fallbacks show."""
 
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -16,9 +17,10 @@ Runner = Callable[[Prepare, Around], object]
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 25, 0.05
 _NEAR = 2**13
+_PYTHON_BYTES = 4096  # by which Python's own objects may differ between two runs
 
 
-def cost_of(case: Case, runner: Runner, device: torch.device) -> Cost:
+def cost_of(case: Case, runner: Runner, device: torch.device, has_arrays: bool) -> Cost:
     """The best of several runs. The two layouts take turns, so that a busy spell of the machine slows both."""
     pairs: list[tuple[float, float]] = []
     deadline = time.perf_counter() + _SECONDS
@@ -29,6 +31,9 @@ def cost_of(case: Case, runner: Runner, device: torch.device) -> Cost:
     extra = None
     if device.type in MEASURABLE:
         extra = _bytes(runner, case.preparation(), device) - _bytes(runner, case.contiguous_preparation(), device)
+        if has_arrays:
+            more = _peak_of_numpy(runner, case.preparation()) - _peak_of_numpy(runner, case.contiguous_preparation())
+            extra += more if abs(more) > _PYTHON_BYTES else 0
     return Cost(
         operand=case.operand,
         name=case.name,
@@ -74,3 +79,24 @@ def _bytes(runner: Runner, prepare: Prepare, device: torch.device) -> int:
 
     runner(prepare, counted)
     return sum(x.total for x in phases)
+
+
+def _peak_of_numpy(runner: Runner, prepare: Prepare) -> int:
+    """NumPy reports its memory to `tracemalloc`, which keeps a peak but no total."""
+    peaks = []
+
+    @contextmanager
+    def counted() -> Iterator[None]:
+        ours = not tracemalloc.is_tracing()
+        tracemalloc.start()
+        tracemalloc.reset_peak()
+        held, _ = tracemalloc.get_traced_memory()
+        try:
+            yield
+            peaks.append(tracemalloc.get_traced_memory()[1] - held)
+        finally:
+            if ours:
+                tracemalloc.stop()
+
+    runner(prepare, counted)
+    return sum(peaks)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from anystride.testing import reproducers
-from anystride.testing.calls import ALL, Call, Slot
+from anystride.testing.calls import ALL, GRADIENT, Call, Slot
 from anystride.testing.cases import BASELINE, Case, Member, on_varied_values, plan
 from anystride.testing.comparison import Mismatch, Values, compare
 from anystride.testing.conditions import fresh_memory_is_nan, looks_fresh, washed_memory
@@ -33,7 +33,7 @@ _UNFILLED_RUNS = 4
 
 
 class Examination:
-    """Making one runs the contiguous call. It raises ValueError if that fails, or if the options don't fit the call."""
+    """Making one runs the contiguous call. It raises ValueError if forward fails, or if the options don't fit."""
 
     def __init__(self, call: Call, options: Options, watch: Watch | None = None) -> None:
         self._call, self._options, self._watch = call, options, watch
@@ -41,6 +41,8 @@ class Examination:
         self._outputs: set[Slot] = set()
         self._simple = False
         """Whether the function returns one tensor and writes to none."""
+        self._backward_error: str | None = None
+        """What backward raises on contiguous tensors. Only forward is then run."""
 
         first = self._contiguous_run()
         self._outputs = self._find_outputs(first)
@@ -87,7 +89,9 @@ class Examination:
                 return Verdict(case.name, case.layout, skipped=reason)
         verdict = self._compare(case, self._run(case, case.preparation()), expected, noise)
         if self._options.measure and case.members and not verdict.failure and not verdict.skipped:
-            return Verdict(case.name, case.layout, cost=cost_of(case, partial(self._run, case), self._device))
+            has_arrays = any(slot.is_array for slot in self._call.tensors)
+            cost = cost_of(case, partial(self._run, case), self._device, has_arrays)
+            return Verdict(case.name, case.layout, cost=cost)
         return verdict
 
     def _danger_far_apart(self, case: Case, earlier: Sequence[Verdict]) -> str | None:
@@ -118,16 +122,19 @@ class Examination:
             # A buffer with the strides of a far-apart operand is harmless only while nothing fills it.
             return around() if around else fresh_memory_is_nan(fill=not (on_trial and case.layout == FAR_APART))
 
-        return run(self._call, prepare, enter, self._options.seed + seed, self._outputs)
+        return run(self._call, prepare, enter, self._options.seed + seed, self._outputs, not self._backward_error)
 
     def _contiguous_run(self) -> Run:
         record = self._run(BASELINE, BASELINE.preparation())
-        if record.error:
-            phase, error = record.error
-            raise ValueError(
-                f"{self._call.name} must work on contiguous tensors, but {phase} raised {_summary(error)}"
-            ) from error
-        return record
+        if not record.error:
+            return record
+        phase, error = record.error
+        if phase == "backward":
+            self._backward_error = _summary(error)
+            return self._contiguous_run()
+        raise ValueError(
+            f"{self._call.name} must work on contiguous tensors, but forward raised {_summary(error)}"
+        ) from error
 
     def _noisy_runs(self, case: Case) -> list[Run]:
         """Contiguous runs on values that are off by rounding, which show how much rounding can change the results."""
@@ -186,14 +193,17 @@ class Examination:
         written = self._outputs | {x.slot for x in self._baseline.writes if not x.in_gaps}
         cases = plan(tensors, written, self._baseline.declared, layouts)
         if operands is not None:
-            names = {slot.name for slot in self._select("operands", operands, tensors, ALL)}
+            unchecked = [GRADIENT] * bool(self._backward_error)
+            names = {slot.name for slot in self._select("operands", operands, tensors, ALL, *unchecked)}
             cases = [case for case in cases if case.name in names or (case.name == ALL and ALL in operands)]
-        if not cases:
+        if not cases and not self._backward_error:
             raise ValueError(f"the layouts chosen are {layouts}, but none applies to {list(operands or self.names)}")
         return cases
 
     def _judge_baseline(self) -> Iterator[Verdict]:
         record = self._baseline
+        if self._backward_error:
+            yield self._failed(BASELINE, "backward", "error", self._backward_error)
         for write in self._damage(record):
             case = Case(CONTIGUOUS, (Member(write.slot, describe(record.given[write.slot])),))
             detail = _describe_write(write, record)
@@ -211,7 +221,9 @@ class Examination:
             yield f"Written in place, and compared as results: {written}."
         if self._call.opaque:
             yield f"Passed as they are, having no ordinary strides: {', '.join(x.name for x in self._call.opaque)}."
-        if not any(slot.role == "gradient" for slot in first.given):
+        if self._backward_error:
+            yield "Only forward was checked on other layouts: backward raises even on contiguous tensors."
+        elif not any(slot.role == "gradient" for slot in first.given):
             asked = any(x.requires_grad for x in self._call.tensors.values())
             yield f"Backward was not checked: no {'result' if asked else 'argument'} requires a gradient."
         for phase, values in first.values.items():

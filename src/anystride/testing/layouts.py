@@ -72,6 +72,12 @@ class Recipe:
     strides: Strides
     offset: int = 0
     bit: Literal["negative", "conjugate"] | None = None
+    reverses: slice | None = None
+    """The axes that run backwards. Only a NumPy array can have this, or the next."""
+    read_only: bool = False
+
+    def suits(self, is_array: bool) -> bool:
+        return not (self.bit if is_array else self.reverses or self.read_only)
 
     def arrange(self, x: Tensor, lead: int = MARGIN) -> Tensor | None:
         """A new tensor in this layout, after `lead` elements of poison, or None where the layout doesn't apply."""
@@ -180,3 +186,11 @@ RECIPES: dict[str, Recipe] = {
     "negative bit": Recipe("z.conj().imag, as in a complex backward", dense_strides, bit="negative"),
     "conjugate bit": Recipe("z.conj() or z.mH, as in a complex backward", dense_strides, bit="conjugate"),
 }
+ARRAY_RECIPES: dict[str, Recipe] = {
+    "last axis backwards": Recipe("x[..., ::-1]", _from_rank(1, dense_strides), reverses=slice(-1, None)),
+    "first axis backwards": Recipe("x[::-1], or numpy.flipud", _from_rank(2, dense_strides), reverses=slice(1)),
+    "all axes backwards": Recipe("numpy.flip(x)", _from_rank(2, dense_strides), reverses=slice(None)),
+    "read-only": Recipe("numpy.frombuffer, numpy.broadcast_to, or a memory-mapped file", dense_strides, read_only=True),
+}
+"""Those that no tensor can have."""
+ALL_RECIPES = RECIPES | ARRAY_RECIPES

@@ -4,12 +4,12 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from anystride.testing.layouts import RECIPES
+from anystride.testing.layouts import ALL_RECIPES
 
 AS_GIVEN = "as given"
 ALIASED = "aliased"
 AGAIN = "contiguous again"
-LAYOUT_NAMES = (*RECIPES, AS_GIVEN, ALIASED, AGAIN)
+LAYOUT_NAMES = (*ALL_RECIPES, AS_GIVEN, ALIASED, AGAIN)
 
 
 @dataclass(frozen=True, kw_only=True)

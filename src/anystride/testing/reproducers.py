@@ -22,8 +22,10 @@ def by_checker(case: Case, options: Options) -> str:
 
 
 def can_spell_out(call: Call, case: Case, phase: Phase) -> bool:
-    """Whether the case has one dense tensor in a named layout, and `spelt_out` can reach all it needs."""
+    """Whether the case has one dense tensor in a named layout, and `spelt_out` can reach and compare all it needs."""
     if len(case.members) != 1 or case.layout not in RECIPES or call.generators:
+        return False
+    if any(slot.is_array for slot in call.tensors):
         return False
     slot = case.members[0].slot
     reachable = slot.role == "gradient" or (slot.role == "argument" and slot.path == _root(slot.operand))

@@ -78,7 +78,9 @@ class _Loss(torch.autograd.Function):
         return None, *ctx.incoming
 
 
-def run(call: Call, prepare: Prepare, enter: Enter, seed: int, outputs: Collection[Slot] = ()) -> Run:
+def run(
+    call: Call, prepare: Prepare, enter: Enter, seed: int, outputs: Collection[Slot] = (), backward: bool = True
+) -> Run:
     """Arguments in `outputs` are results too. An exception from the function is recorded, not raised."""
     record = Run()
     leaves = {slot: prepare(slot, x).requires_grad_(x.requires_grad) for slot, x in call.tensors.items()}
@@ -101,7 +103,7 @@ def run(call: Call, prepare: Prepare, enter: Enter, seed: int, outputs: Collecti
         roots = results or {f"result of {slot.name}": x for slot, x in record.given.items() if slot in outputs}
         roots = {path: x for path, x in roots.items() if x.requires_grad and has_strides(x)}
         wanted = {f"gradient of {slot.name}": x for slot, x in leaves.items() if x.requires_grad}
-        if roots and wanted:
+        if roots and wanted and backward:
             slots = [gradient_slot(path) for path in roots]
             for n, slot in enumerate(slots):
                 record.given[slot] = prepare(slot, random_like(roots[slot.path], seed + 1_000_003 + n))

@@ -1,14 +1,19 @@
 """Dense, jagged and strided nested tensors, behind the few operations that the checker needs."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
+import numpy
 import torch
 from torch import Tensor
 
+from anystride.core.arrays import Array
 from anystride.core.layouts import dense_strides, may_overlap, memory_order
 from anystride.core.nested import open_jagged
-from anystride.testing.layouts import CONTIGUOUS, RECIPES, Recipe, places_of, strided
+from anystride.testing.arrays import Form, as_array, as_tensor, form_of, is_plain_array, unreversed, with_form
+from anystride.testing.layouts import ALL_RECIPES, CONTIGUOUS, Recipe, places_of, strided
 
+_Operand = TypeVar("_Operand", Tensor, Array)
 _VARIATION = 1 / 16
 """Enough for eight values of bfloat16."""
 
@@ -30,7 +35,7 @@ def memory_of(x: Tensor) -> Tensor:
 
 def values_of(x: Tensor) -> Tensor:
     """A dense copy to compare. A nested tensor gives its components end to end, without any holes."""
-    x = x.detach()
+    x = unreversed(x).detach()
     if x.is_nested:
         return torch.cat([part.flatten() for part in x.unbind()] or [x.values()])
     dense = x.dequantize() if x.is_quantized else x.to_dense()
@@ -57,8 +62,18 @@ def arranged(x: Tensor, recipe: Recipe) -> Tensor | None:
         return None
     if x.is_nested and not _is_jagged(x):
         return _permuted_components(x.detach(), recipe)
+    if recipe.reverses or recipe.read_only:
+        return _in_array_form(x, recipe)
     view = recipe.arrange(memory_of(x), lead=0)
     return None if view is None else mapped(x, lambda _: view.detach())
+
+
+def _in_array_form(x: Tensor, recipe: Recipe) -> Tensor | None:
+    axes = tuple([axis for axis in range(x.ndim)[recipe.reverses or slice(0)] if x.shape[axis] > 1])
+    if recipe.reverses and not axes:
+        return None
+    view = recipe.arrange(torch.from_numpy(numpy.array(numpy.flip(x.numpy(), axes), order="C")), lead=0)
+    return None if view is None else with_form(view, Form(axes, recipe.read_only))
 
 
 def _permuted_components(x: Tensor, recipe: Recipe) -> Tensor | None:
@@ -78,23 +93,31 @@ def _permuted_components(x: Tensor, recipe: Recipe) -> Tensor | None:
     return nested.detach()
 
 
-def with_layout(x: Tensor, layout: str) -> Tensor:
-    """A copy of `x` in one of the checker's layouts. It is a leaf, and requires a gradient if `x` does.
+def with_layout(x: _Operand, layout: str) -> _Operand:
+    """A copy of a tensor or a NumPy array in one of the checker's layouts.
 
+    A tensor's copy is a leaf, and requires a gradient if `x` does.
     Expanded and overlapping layouts keep only some of the values. Gaps hold NaN.
 
     >>> with_layout(torch.ones(2, 5), "padded rows").stride()
     (8, 1)
     """
-    if not isinstance(x, Tensor) or not has_strides(x):
+    if not (has_strides(x) if isinstance(x, Tensor) else is_plain_array(x)):
         got = f"a {x.layout} {type(x).__name__} on {x.device}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
-        raise TypeError(f"x is {got}, but must be a dense or nested tensor that holds values")
-    if layout not in RECIPES:
-        raise ValueError(f"layout is {layout!r}, but must be one of {', '.join(map(repr, RECIPES))}")
-    view = arranged(x, RECIPES[layout])
+        raise TypeError(f"x is {got}, but must be a dense or nested tensor that holds values, or a plain numeric array")
+    if isinstance(x, Tensor):
+        return _in_layout(x, layout, is_array=False).requires_grad_(x.requires_grad)
+    return as_array(_in_layout(as_tensor(x), layout, is_array=True))
+
+
+def _in_layout(x: Tensor, layout: str, is_array: bool) -> Tensor:
+    recipes = {name: recipe for name, recipe in ALL_RECIPES.items() if recipe.suits(is_array)}
+    if layout not in recipes:
+        raise ValueError(f"layout is {layout!r}, but must be one of {', '.join(map(repr, recipes))}")
+    view = arranged(x, recipes[layout])
     if view is None:
         raise ValueError(f"layout is {layout!r}, which does not apply to x, {describe(x)}; {CONTIGUOUS!r} always does")
-    return view.requires_grad_(x.requires_grad)
+    return view
 
 
 def shares_elements(x: Tensor) -> bool:
@@ -122,10 +145,11 @@ def describe(x: Tensor) -> str:
     """The dtype, shape and layout."""
     if x.is_nested and not _is_jagged(x):
         return "nested, starting with " + "".join(describe(part) for part in x.detach().unbind()[:1])
-    view = memory_of(x)
-    words = [f"{str(x.dtype).removeprefix('torch.')} {tuple(view.shape)} with strides {view.stride()}"]
+    view, form = memory_of(x), form_of(x)
+    strides = tuple([-stride if axis in form.reversed else stride for axis, stride in enumerate(view.stride())])
+    words = [f"{str(x.dtype).removeprefix('torch.')} {tuple(view.shape)} with strides {strides}"]
     words += [f"offset {view.storage_offset()}"] * bool(view.storage_offset())
-    words += ["negated"] * view.is_neg() + ["conjugated"] * view.is_conj()
+    words += ["negated"] * view.is_neg() + ["conjugated"] * view.is_conj() + ["read-only"] * form.read_only
     return "jagged, over " * x.is_nested + ", ".join(words)
 
 
