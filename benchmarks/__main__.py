@@ -20,7 +20,7 @@ from benchmarks.measure import measure_first_call, measure_row, measure_tenfold
 from benchmarks.rows import Row
 
 FAMILIES = ["dense", "attention", "contraction", "pair", "folding", "ragged", "lazy", "scan"]
-JOBS = ["jobs", "generation"]  # which download models
+JOBS = ["jobs", "generation", "dmrg"]  # which download models, or compile with Numba
 _QUICK_ROWS, _QUICK_ROUNDS, _ROUNDS = 2, 3, 11
 
 
