@@ -1,11 +1,28 @@
 """Grids, slices, threads and the debug mode."""
 
+import ctypes
 import dataclasses
+import itertools
 
 import pytest
 import torch
 
-from anystride.jit import Coordinate, Direct, Grid, Input, Int, Kernel, Output, Tile, constant, kernel, threads, when
+from anystride.core import allocation
+from anystride.jit import (
+    Coordinate,
+    Direct,
+    Grid,
+    Input,
+    Int,
+    Kernel,
+    Output,
+    Tile,
+    constant,
+    kernel,
+    slices,
+    threads,
+    when,
+)
 from anystride.jit.scratch import Scratch
 from anystride.jit.target import select, selected
 from anystride.runtime import Program
@@ -13,18 +30,16 @@ from tests.jit.running import run
 
 
 @Kernel
-def append_digit(numbers: Direct, digit: Coordinate):
-    number = numbers.as_view(torch.int64)
+def append_digit(numbers: Direct, digit: Coordinate, kept: Tile):
+    """The number so far passes from step to step in scratch."""
+    number = dataclasses.replace(kept, dtype=torch.int64)
+    with when(digit == 1):
+        number.set(0, numbers.as_view(torch.int64).get())
     number.set(0, number.get() * 10 + digit)
+    numbers.as_view(torch.int64).set(0, number.get())
 
 
-@pytest.mark.parametrize("pool", ["openmp", "plain"])
-@pytest.mark.parametrize("cells_in_a_slice", [0.5, 2, 13, 1e9])
-@pytest.mark.parametrize(("count", "even"), [(1, False), (4, False), (4, True)])
-def test_every_task_runs_once_and_its_steps_in_order(monkeypatch, pool, cells_in_a_slice, count, even):
-    monkeypatch.setattr(kernel, "slice_work", lambda *_: int(cells_in_a_slice * 100))
-    if pool == "plain":
-        monkeypatch.setattr(threads, "openmp", lambda: None)
+def append_digits(count, even=False):
     numbers = torch.zeros(7, 1, 11, dtype=torch.int64)
 
     def plan_launch(plan, tensors, _):
@@ -32,10 +47,45 @@ def test_every_task_runs_once_and_its_steps_in_order(monkeypatch, pool, cells_in
         digit = 1 + 3 * grid.axis(2, serial=True)
         offset = sum(grid.axis(size) * stride for size, stride in zip(x.shape, x.strides, strict=True))
         digit += grid.axis(3, serial=True)
-        append_digit.launch(plan, grid, torch.float32, 100, count, numbers=x.strided((), offset), digit=digit)
+        arguments = {"numbers": x.strided((), offset), "digit": digit, "kept": Scratch(1, 1, 2)}
+        append_digit.launch(plan, grid, torch.float32, 100, count, **arguments)
 
     Program(plan_launch)([numbers])
-    assert (numbers == 123456).all()
+    return numbers
+
+
+@pytest.mark.parametrize("pool", ["openmp", "plain"])
+@pytest.mark.parametrize("programs_per_look", [0, 2, 13, 1e9])
+@pytest.mark.parametrize(("count", "even"), [(1, False), (4, False), (4, True)])
+def test_every_task_runs_once_and_its_steps_in_order(monkeypatch, pool, programs_per_look, count, even):
+    monkeypatch.setattr(kernel, "slice_work", lambda _: int(programs_per_look * 100))
+    monkeypatch.setattr(kernel, "_LOOKS", 1)
+    monkeypatch.setattr(slices, "NANOSECONDS", 0)
+    if pool == "plain":
+        monkeypatch.setattr(threads, "openmp", lambda: None)
+    assert (append_digits(count, even) == 123456).all()
+
+
+@pytest.mark.parametrize(("nanoseconds", "expected"), [(0, 7 * 11 * 6 + 1), (10**15, 1)])
+def test_the_clock_decides_where_slices_end(monkeypatch, nanoseconds, expected):
+    launches, launch = [], threads.run
+    monkeypatch.setattr(kernel, "slice_work", lambda _: 1)
+    monkeypatch.setattr(slices, "NANOSECONDS", nanoseconds)
+    monkeypatch.setattr(threads, "run", lambda *arguments: launches.append(launch(*arguments)))
+    assert (append_digits(1) == 123456).all() and len(launches) == expected
+
+
+def test_slices_survive_a_changing_pool_and_a_handler_that_uses_scratch(monkeypatch):
+    launch, counts = threads.run, itertools.cycle([4, 1, 2])
+
+    def launch_and_interfere(entry, argument, _):
+        launch(entry, argument, next(counts))
+        ctypes.memset(allocation.tiles.reserve(4096), 0xFF, 4096)
+
+    monkeypatch.setattr(kernel, "slice_work", lambda _: 1)
+    monkeypatch.setattr(slices, "NANOSECONDS", 0)
+    monkeypatch.setattr(threads, "run", launch_and_interfere)
+    assert (append_digits(4) == 123456).all()
 
 
 def test_pytorchs_pool_is_found():

@@ -1,5 +1,6 @@
 """Allocation of results, and of working memory."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -7,7 +8,7 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -101,6 +102,17 @@ class Arena(threading.local):
                 self._memory = memory[-memory.data_ptr() % unit :]
             self.address, self.size = self._memory.data_ptr(), size
         return self.address
+
+    @contextlib.contextmanager
+    def lent(self, size: int) -> Iterator[int]:
+        """As `reserve`, but whatever runs meanwhile, such as a signal's handler, is given other memory."""
+        held = self.reserve(size), self._memory, self.size
+        try:
+            self.size, self._memory = -1, None
+            yield held[0]
+        finally:
+            self.size = -1
+            self.address, self._memory, self.size = held
 
     def array(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         self.reserve(count * dtype.itemsize)

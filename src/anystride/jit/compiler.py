@@ -6,9 +6,12 @@ Each function is compiled, cached and linked on its own, so kernels share the ro
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +38,9 @@ _lock = threading.RLock()
 _compiled: dict[str, Code] = {}
 _addresses: dict[str, int] = {bounds.SYMBOL: bounds.ADDRESS}
 _libraries: list[object] = []  # code is unloaded when these are freed
+_numbers = itertools.count()  # A library's name cannot be used again, even if linking it was interrupted.
+_kernels: "dict[str, tuple[weakref.ref[Loaded], Any]]" = {}
+"""What `load` has given out, and its library."""
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compilation
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -78,22 +84,48 @@ def obtain(
 
 
 def link(symbol: str) -> int:
-    """Load code that has been obtained, and return its address. A symbol that we don't provide raises."""
+    """Load code that has been obtained, for good, and return its address. A symbol that we don't provide raises."""
     with _lock:
         if symbol.startswith(FOREIGN):
             return c_function(symbol.removeprefix(FOREIGN))
         if symbol not in _addresses:
-            code = _compiled[symbol]
-            library = llvm.JITLibraryBuilder().add_object_img(code.image).export_symbol(symbol)
-            for name in (bounds.SYMBOL, *code.callees):
-                library.import_symbol(name, link(name))
-            _libraries.append(None)  # reserves a fresh name, even if an earlier attempt was interrupted
-            try:
-                _libraries[-1] = loaded = library.link(_linker(), f"library{len(_libraries)}")
-            except RuntimeError as error:
-                raise RuntimeError(f"{_cannot_link(error)}. `backend='reference'` needs no linking") from error
-            _addresses[symbol] = loaded[symbol]
+            _libraries.append(library := _linked(_compiled[symbol]))
+            _addresses[symbol] = library[symbol]
         return _addresses[symbol]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The address of a kernel, which is good for as long as this object lives."""
+
+    address: int
+
+
+def load(code: Code) -> Loaded:
+    """As `link`, for a function that no other calls, and which can therefore be unloaded.
+
+    Those that are no longer held are unloaded here, and not by a finaliser, which could enter LLVM during a fork.
+    """
+    with _lock:
+        if code.symbol in _kernels and (loaded := _kernels[code.symbol][0]()):
+            return loaded
+        for symbol in [symbol for symbol, (holder, _) in _kernels.items() if holder() is None]:
+            _compiled.pop(symbol, None)
+            _kernels.pop(symbol)[1].close()
+        library = _linked(code)
+        loaded = Loaded(library[code.symbol])
+        _compiled[code.symbol], _kernels[code.symbol] = code, (weakref.ref(loaded), library)
+        return loaded
+
+
+def _linked(code: Code) -> Any:
+    library = llvm.JITLibraryBuilder().add_object_img(code.image).export_symbol(code.symbol)
+    for name in (bounds.SYMBOL, *code.callees):
+        library.import_symbol(name, link(name))
+    try:
+        return library.link(_linker(), f"library{next(_numbers)}")
+    except RuntimeError as error:
+        raise RuntimeError(f"{_cannot_link(error)}. `backend='reference'` needs no linking") from error
 
 
 def link_failure() -> str | None:
