@@ -8,7 +8,7 @@ import torch
 
 from anystride.expr.functions import FUNCTIONS
 from anystride.expr.graph import ALONG_WIDTH, PRODUCTS, Node, ordered
-from anystride.jit import Index, Value, Var, View, constant, lift, local, loop, minimum, where
+from anystride.jit import Index, Routine, Value, Var, View, constant, lift, local, loop, minimum, where
 from anystride.jit.values import multiply_add, rounded_add
 
 NARROW = 8
@@ -16,6 +16,9 @@ NARROW = 8
 DEPTH = 128
 """A wide sum is taken in blocks of so many entries, which stay in the first-level cache. A kernel that forms such a sum
 itself must keep to those blocks and to their order, so that it gives the same bits."""
+_MOST_INLINED, _SHORT = 1000, 12
+"""In vector instructions. Once so many have been inlined at a point, any function that is not short is called instead:
+LLVM's time grows faster than the length of a loop's body."""
 
 
 def evaluate(root: Node, leaves: Sequence[Value]) -> Value:
@@ -40,6 +43,14 @@ def entries(width: int) -> Iterator[Index]:
     return iter(range(width)) if width <= NARROW else loop(0, width)
 
 
+@Routine
+def _apply(vectors: View, width: Index, *, op: str, count: int, lanes: int) -> None:
+    """Replace each entry of the first of a function's arguments by the function's value."""
+    for entry in loop(0, width):
+        arguments = [vectors.at(n * width + entry).read(lanes) for n in range(count)]
+        vectors.at(entry).write(FUNCTIONS[op].cpu(*arguments))
+
+
 class Point:
     """Narrow nodes are computed once, into registers. A wide one is computed entry by entry, wherever it is used."""
 
@@ -57,12 +68,19 @@ class Point:
         self._registers: dict[Node, list[Value]] = {}
         self._spilled: set[Node] = set()
         self._ready = set(known)
+        self._inlined = 0
+        self._called: dict[Node, View] = {}
+        """Read again at each use, so that thousands of values do not compete for registers."""
         for node in ordered(roots, known):
             spilled = spills(node)
             if spilled is node:
                 self._scatter_in_memory(node)
             elif spilled is not None:
                 self._spill(spilled)
+            elif node.width <= NARROW and self._is_called(node):
+                arguments = [[self.at(x, n) for x in node.arguments] for n in range(node.width)]
+                self._called[node] = self._call(node.op, arguments)
+                self._ready.add(node)
             elif node.width <= NARROW and node.arguments:
                 self._registers[node] = self._narrow(node)
                 self._ready.add(node)
@@ -94,6 +112,8 @@ class Point:
             return self._read(node, entry)
         if node in self._registers and isinstance(entry, int):
             return self._registers[node][entry]
+        if node in self._called:
+            return self._called[node].at(entry).read(self._lanes)
         if node in self._spilled:
             return self._memory(node).at(entry).read(self._lanes)
         return self.at(node.arguments[0], 0 if node.arguments[0].width == 1 else node.detail.at(entry))
@@ -101,7 +121,25 @@ class Point:
     def _compute(self, node: Node, entry: Index, arguments: Sequence[Value]) -> Value:
         if node.op == "constant":
             return self._number(node.detail)
-        return self._number(entry) if node.op == "iota" else FUNCTIONS[node.op].cpu(*arguments)
+        if node.op == "iota":
+            return self._number(entry)
+        if self._is_called(node):
+            return self._call(node.op, [arguments]).read(self._lanes)
+        self._inlined += FUNCTIONS[node.op].cost
+        return FUNCTIONS[node.op].cpu(*arguments)
+
+    def _is_called(self, node: Node) -> bool:
+        return self._inlined > _MOST_INLINED and node.op in FUNCTIONS and FUNCTIONS[node.op].cost > _SHORT
+
+    def _call(self, op: str, arguments: Sequence[Sequence[Value]]) -> View:
+        """A function's values, in memory, from its arguments at each entry."""
+        width, count = len(arguments), len(arguments[0])
+        vectors = local(self._dtype, count * width, max(self._lanes, 1))
+        for entry, own in enumerate(arguments):
+            for n, argument in enumerate(own):
+                vectors.at(n * width + entry).write(argument)
+        _apply(vectors, width, op=op, count=count, lanes=self._lanes)
+        return vectors
 
     def _number(self, number: Value | float) -> Value:
         if isinstance(number, Value):
