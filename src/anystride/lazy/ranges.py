@@ -22,6 +22,12 @@ class Blocks(NamedTuple):
     """For each block: its start and end, and the first and the last but one of its ranges."""
     ranges: Integers
 
+    @property
+    def most_terms(self) -> int:
+        """The most entries that the ranges of one block hold."""
+        before = numpy.concatenate([[0], numpy.cumsum(self.ranges[:, 1] - self.ranges[:, 0])])
+        return int((before[self.kept[:, 3]] - before[self.kept[:, 2]]).max(initial=0))
+
     def cut(self, most: int) -> Integers:
         """The rows of `kept`, with long blocks cut."""
         owners, numbers = numbered(-((self.kept[:, 0] - self.kept[:, 1]) // most))

@@ -37,16 +37,20 @@ from anystride.jit import (
     loop,
     maximum,
     minimum,
+    repeat,
     unravel,
     when,
     where,
 )
 from anystride.jit.elementary import FORMATS
 from anystride.jit.summation import RUN
-from anystride.lazy.cpu.tiles import LEFT, OTHER, RUNNING, SUMS, TILE_HEIGHT, TOTAL, VALUES, Tiles
-from anystride.lazy.cpu.topk import empty_key, insert_top_k, recoded
+from anystride.lazy.cpu.tiles import COUNTS, CURSOR, LEFT, OTHER, RUNNING, SUMS, TILE_HEIGHT, TOTAL, VALUES, Tiles
+from anystride.lazy.cpu.topk import MOST_INSERTED, buffer_top_k, empty_key, flush_top_k, insert_top_k, recoded
 from anystride.lazy.plan import Schedule, Varies
 from anystride.lazy.problem import SELECTING
+
+RECENT_KERNELS = 256
+"""So many stay loaded even if no trace refers to them. A reduction with ranges leaves no trace."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +72,12 @@ class Arguments:
     """For each reduced axis but the inner one: its size, and its stride in each leaf."""
     outer_rank: Int
     outer_points: Int
+    step: Coordinate
+    steps: Int
+    terms_per_step: Int
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=RECENT_KERNELS)
 def kernel_for(
     schedule: Schedule, dtype: torch.dtype, lanes: int, vectors: int, has_rows: bool
 ) -> tuple[Kernel, Tiles]:
@@ -83,7 +90,8 @@ def reduce_formula(x: Arguments, *, schedule: Schedule, vectors: int, has_rows: 
 
     For each point of the outer reduced axes, it computes what varies only across the lanes. For each block of the
     inner axis, it computes what varies only along that. Then it takes the pairs a panel at a time, summing the
-    block in registers before it adds that to its results.
+    block in registers before it adds that to its results. A step takes whole blocks, and leaves all in scratch for the
+    next, so the number of steps changes no bit.
     """
     _, tiles = kernel_for(schedule, x.memory.dtype, x.memory.lanes, vectors, has_rows)
     _Reduction(x, schedule, tiles).run()
@@ -108,29 +116,55 @@ class _Reduction:
         """Of the inner axis, that have been added to the sums."""
 
     def run(self) -> None:
-        kind, tiles = self._schedule.kind, self._tiles
+        x, cursor = self._x, replace(self._tile(CURSOR), strides=(8,), dtype=torch.int64)
+        point, number, offset = Var(0), Var(self._ranges[0]), Var(0)
+        kept, is_last, terms = (point, number, offset, self._blocks), x.step == x.steps - 1, Var(0)
+        with when(x.step == 0):
+            self._clear()
+        with when(x.step > 0):
+            for n, word in enumerate(kept):
+                word.value = cursor.get(n)
+        with repeat(lambda: (point.value < x.outer_points) & (is_last | (terms.value < x.terms_per_step))):
+            leaves = self._leaves_at(point.value)
+            with when((number.value == self._ranges[0]) & (offset.value == 0)):
+                self._stage(Varies.NOWHERE, leaves, (0, 0), (1, 1))
+                self._stage(Varies.LANES, leaves, (0, self._first), (1, self._count))
+            first, stop = self._range(number.value)
+            start = first + offset.value
+            count = minimum(self._tiles.inner, stop - start)
+            with when(count > 0):
+                self._take_block(leaves, start, count)
+            terms.value += count
+            offset.value += count
+            with when(start + count == stop):
+                offset.value, number.value = 0, number.value + 1
+            with when(number.value >= self._ranges[1]):
+                number.value, point.value = self._ranges[0], point.value + 1
+        for n, word in enumerate(kept):
+            cursor.set(n, word.value)
+        with when(is_last):
+            self._carry(self._blocks.value + 1, last=True)
+            self._store(self._tiles.width * self._schedule.keep)
+
+    def _clear(self) -> None:
+        kind, tiles, dtype = self._schedule.kind, self._tiles, self._dtype
         planes = tiles.width * self._schedule.keep
-        dtype = self._dtype
         self._fill(SUMS, planes * tiles.rows, empty_key(dtype) if kind in SELECTING else 0)
         if kind in SELECTING:
             self._fill(OTHER, 2 * planes, constant(-1, FORMATS[dtype].integer).bits_as(dtype))
+            self._fill(COUNTS, tiles.width, 0)
         elif kind == "softmax":
             self._fill(OTHER, 2 * planes, -math.inf)
 
-        for leaves in self._outer_points():
-            self._stage(Varies.NOWHERE, leaves, (0, 0), (1, 1))
-            self._stage(Varies.LANES, leaves, (0, self._first), (1, self._count))
-            for start, count in self._inner_blocks():
-                self._stage(Varies.INNER, leaves, (0, start), (1, count))
-                self._stage(Varies.ROWS_AND_INNER, leaves, (self._first_row, start), (self._rows, count))
-                self._stage(Varies.PAIRS, leaves, (start, self._first), (count, self._count))
-                left = self._left_factor(count) if kind == "product" else None
-                for column in loop(0, self._count, self._panel):
-                    self._take_panel(column, start, count, left)
-                self._blocks.value += 1
-                self._carry(self._blocks.value, last=False)
-        self._carry(self._blocks.value + 1, last=True)
-        self._store(planes)
+    def _take_block(self, leaves: Sequence[Operand], start: Value, count: Value) -> None:
+        self._stage(Varies.INNER, leaves, (0, start), (1, count))
+        self._stage(Varies.ROWS_AND_INNER, leaves, (self._first_row, start), (self._rows, count))
+        self._stage(Varies.PAIRS, leaves, (start, self._first), (count, self._count))
+        left = self._left_factor(count) if self._schedule.kind == "product" else None
+        for column in loop(0, self._count, self._panel):
+            self._take_panel(column, start, count, left)
+        self._blocks.value += 1
+        self._carry(self._blocks.value, last=False)
 
     # Memory
 
@@ -157,6 +191,9 @@ class _Reduction:
         sums, others = self._tile(SUMS), self._tile(OTHER)
         outputs = self._x.result, self._x.indices if self._schedule.kind in SELECTING else self._x.row_max
         result, other = (output.at(0, self._first_row, self._first) for output in outputs)
+        if self._schedule.keep > MOST_INSERTED:
+            for entry in loop(0, self._tiles.width):
+                flush_top_k(*self._lists(entry, 0), self._count, lift(self._schedule.keep))
         if self._schedule.kind in SELECTING:
             for plane in loop(0, planes):
                 for c in loop(0, self._count):
@@ -170,26 +207,23 @@ class _Reduction:
             other.store(others.with_any_strides(), self._tiles.roots[0].width, 1, self._count)
         result.store(sums.with_any_strides(), planes, self._rows, self._count)
 
-    # Loops
+    # Places
 
-    def _outer_points(self) -> Iterator[list[Operand]]:
-        """The leaves at each point of the reduced axes but the inner one."""
-        axes = self._x.outer_axes
-        for number in loop(0, self._x.outer_points):
-            offsets = [Var(0) for _ in self._leaves]
-            for axis, index in unravel(number, self._x.outer_rank, axes.get):
-                for n, offset in enumerate(offsets):
-                    offset.value += index * axes.get(axis, 1 + n)
-            yield [leaf.moved(offset.value) for leaf, offset in zip(self._leaves, offsets, strict=True)]
+    def _leaves_at(self, number: Value) -> list[Operand]:
+        """The leaves at one point of the reduced axes but the inner one."""
+        axes, offsets = self._x.outer_axes, [Var(0) for _ in self._leaves]
+        for axis, index in unravel(number, self._x.outer_rank, axes.get):
+            for n, offset in enumerate(offsets):
+                offset.value += index * axes.get(axis, 1 + n)
+        return [leaf.moved(offset.value) for leaf, offset in zip(self._leaves, offsets, strict=True)]
 
-    def _inner_blocks(self) -> Iterator[tuple[Value, Value]]:
+    def _range(self, number: Value) -> tuple[Value, Value]:
+        """The start and the end of a range of the inner axis. A task that has none is given an empty one."""
         ranges = self._x.ranges
-        for number in loop(*self._ranges):
-            first, stop = Var(0), Var(self._x.inner)
-            with when(ranges.present):
-                first.value, stop.value = (ranges.as_view(torch.int64).get(0, number, n) for n in range(2))
-            for start in loop(first.value, stop.value, self._tiles.inner):
-                yield start, minimum(self._tiles.inner, stop.value - start)
+        first, stop = Var(0), Var(where(ranges.present, 0, self._x.inner))
+        with when(ranges.present & (number < self._ranges[1])):
+            first.value, stop.value = (ranges.as_view(torch.int64).get(0, number, n) for n in range(2))
+        return first.value, stop.value
 
     # Stages
 
@@ -248,10 +282,12 @@ class _Reduction:
         kind, (f, *_), tiles = self._schedule.kind, self._tiles.roots, self._tiles
         for node in tiles.tiled:
             self._tile_sum(node, column, count)
-        for node in tiles.early:
+        if tiles.early:
             for row in loop(0, count):
-                self._tile(node).at(0, row).write(self._point([node], row, column).at(node, 0))
-            self._in_panel.add(node)
+                point = self._point(tiles.early, row, column)
+                for node in tiles.early:
+                    self._tile(node).at(0, row).write(point.at(node, 0))
+            self._in_panel.update(tiles.early)
         if kind == "sum":
             sums = self._running(tiles.width)
             for row in loop(0, count):
@@ -345,10 +381,21 @@ class _Reduction:
 
         columns, first = minimum(self._panel, self._count - column), self._schedule.kind == "min"
         for entry in loop(0, width):
-            least, indices = (self._tile(key).at(entry, 0, column) for key in (SUMS, OTHER))
-            least, indices = (replace(x, strides=(lift(x.strides[0] * width), x.strides[2])) for x in (least, indices))
-            values = self._tile(VALUES).part(entry).with_any_strides()
-            insert_top_k(values, numbers, least, indices, listed.value, columns, lift(keep), nan_first=first)
+            values, sizes = self._tile(VALUES).part(entry).with_any_strides(), (listed.value, columns, lift(keep))
+            lists = self._lists(entry, column)
+            if keep > MOST_INSERTED:
+                buffer_top_k(values, numbers, *lists, *sizes, nan_first=first)
+            else:
+                insert_top_k(values, numbers, lists[0], lists[1], *sizes, nan_first=first)
+
+    def _lists(self, entry: Value, column: Index) -> tuple[View, View, View, View]:
+        """For one entry of the width, the keys, indices and ranks of a top-k, and the counts of its buffers."""
+
+        def places(key: Hashable, row: int) -> View:
+            x = self._tile(key).at(entry, row, column)
+            return replace(x, strides=(lift(x.strides[0] * self._tiles.width), x.strides[2]))
+
+        return places(SUMS, 0), places(OTHER, 0), places(OTHER, 1), self._tile(COUNTS).part(entry).part(0).at(column)
 
     def _tile_sum(self, node: Node, column: Value, count: Value) -> None:
         """A wide sum over a panel. A dot product is a GEMM, and any other is tiled like it."""

@@ -11,7 +11,7 @@ from anystride.core.layouts import Shape, moving_strides
 from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_max, sym_min
 from anystride.jit import Grid, Scratch
-from anystride.jit.kernel import slice_work
+from anystride.jit.kernel import brief_work
 from anystride.jit.target import selected
 from anystride.lazy.cpu.kernel import kernel_for
 from anystride.lazy.plan import MOST_LANES, plan_reduction
@@ -48,17 +48,22 @@ def reduce(
     point = {n: grid.axis(sizes[n]) for n in others if n not in summed}
     first_row, own_rows = grid.split(rows, tiles.rows)
     work, threads = int(roles.work * lanes), threads_for(int(roles.work * _INSTRUCTION_WORK), plan.threads)
-    for_interrupts = sym_min(ceil_div(work // grid.tasks, slice_work(dtype)), across)
-    pieces = sym_max(ceil_div(across, tiles.block), for_interrupts)
+    pieces = ceil_div(across, tiles.block)
     if threads > 1:
         pieces = pieces_to_fill(grid.tasks, threads, pieces)
     per_tile = piece_size(across, pieces, tiles.panel)
+    points = math.prod(sizes[n] for n in summed)
+    task_work, terms = work // (grid.tasks * ceil_div(across, per_tile)), points * inner
     first_lane, own_lanes, block, ranges = 0, 0, None, None
     if blocks is None:
         first_lane, own_lanes = grid.split(across, per_tile)
     else:
         block, ranges = (plan.constant(torch.from_numpy(x)) for x in (blocks.cut(per_tile), blocks.ranges))
         block = block.at(grid.axis(block.shape[0]))
+        task_work, terms = task_work * blocks.most_terms // inner, points * blocks.most_terms
+    steps = 1
+    if work > brief_work(dtype):  # A slice of the launch can end between two steps.
+        steps = sym_max(1, sym_min(ceil_div(task_work, brief_work(dtype)), terms // tiles.inner))
 
     def placed(x: Buffer, *axes: int | None) -> Buffer:
         moving = moving_strides(x)
@@ -81,6 +86,9 @@ def reduce(
         "inner": inner,
         "outer_axes": [[sizes[n], *(moving_strides(x)[n] * x.dtype.itemsize for x in used)] for n in summed],
         "outer_rank": len(summed),
-        "outer_points": math.prod(sizes[n] for n in summed),
+        "outer_points": points,
+        "step": grid.axis(steps, serial=True),
+        "steps": steps,
+        "terms_per_step": terms // steps,
     }
-    kernel.launch(plan, grid, dtype, work // grid.tasks, threads, x=arguments)
+    kernel.launch(plan, grid, dtype, task_work // steps, threads, x=arguments)

@@ -1,6 +1,6 @@
 """Which of a formula's nodes a kernel keeps in scratch, and where. All here is pure."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from anystride.core.division import ceil_div
@@ -9,6 +9,7 @@ from anystride.expr.cpu import NARROW, spills
 from anystride.expr.functions import FUNCTIONS
 from anystride.expr.graph import Node, from_text, ordered
 from anystride.jit.views import CACHE_LINE
+from anystride.lazy.cpu.topk import places_for
 from anystride.lazy.plan import MOST_LANES, MOST_ROWS, Schedule, Varies, variation
 from anystride.lazy.problem import SELECTING
 
@@ -17,8 +18,11 @@ SUMS, OTHER, VALUES, RUNNING, LEFT = "sums", "other", "values", "running", "left
 """The tiles of the two results; of the first formula and of a block's sums, over a panel; and of a left factor."""
 TOTAL = "total"
 """Where a long sum is carried to."""
+CURSOR, COUNTS = "cursor", "counts"
+"""How far a task has come, between its steps; and how full the buffers of a top-k are."""
 
-_LONG, _MOST_EARLY = 12, 1
+_LONG, _MOST_EARLY, _MOST_SHARED = 12, 1, 3
+_DIVIDING = "div", "sqrt", "rsqrt"
 _BUDGET = 400_000  # bytes, so that the tiles stay in the second-level cache
 _MOST_INNER = 32 * TILE_HEIGHT
 
@@ -52,6 +56,7 @@ class Tiles:
         fed = dict.fromkeys(y for x in long for y in x.arguments if self.varies[y] == Varies.PAIRS and y.width == 1)
         self.early = [x for x in fed if x.op != "leaf" and x not in self.tiled][:_MOST_EARLY]
         """Arguments of long functions, which get a pass of their own: the processor overlaps short chains better."""
+        self.early += self._sharing_a_division(pairs)
         self.width = max(root.width for root in self.roots)
 
         self.block, self.inner, self.rows = MOST_LANES, _MOST_INNER, MOST_ROWS if has_rows else 1
@@ -67,6 +72,24 @@ class Tiles:
         cone = ordered([terms], set(self.stored))
         elementwise = all(x.op == "constant" or (x.op in FUNCTIONS and x.width == terms.width) for x in cone)
         return terms.width > NARROW and elementwise
+
+    def _sharing_a_division(self, pairs: Sequence[Node]) -> list[Node]:
+        """What else the early pass should leave behind, so that none of its divisions or roots is computed again.
+
+        That pass waits for the divider, so it has time for any short arithmetic on their results too.
+        """
+        known = {*self.stored, *self.tiled}
+        first = set(ordered(self.early, known))
+        ready, shared = first | known, {x for x in first if x.op in _DIVIDING}
+        for x in pairs:
+            is_short = x.op in FUNCTIONS and FUNCTIONS[x.op].cost < FUNCTIONS["div"].cost and x.width == 1
+            if is_short and all(y in ready or y.op == "constant" for y in x.arguments):
+                ready.add(x)
+            if x in ready and not shared.isdisjoint(x.arguments):
+                shared.add(x)
+        used = {*self.roots, *(y for x in pairs if x not in ready for y in x.arguments)}
+        wanted = [x for x in pairs if x in shared and x in used and x not in self.early]
+        return wanted if len(wanted) <= _MOST_SHARED and all(x.width == 1 for x in wanted) else []
 
     def _shrink(self) -> bool:
         """Halve the side that saves most."""
@@ -90,12 +113,14 @@ class Tiles:
         for node in self.varies:
             if (spilled := spills(node)) is not None:
                 wanted["spilled", spilled] = spilled.width, 1, self.panel
-        kind, results = self._schedule.kind, self.width * self._schedule.keep
+        kind, results = self._schedule.kind, self.width * places_for(self._schedule.keep)
         wanted[SUMS] = results, self.rows, self.block
         wanted[OTHER] = 0 if kind in ("sum", "product") else results, 2, self.block
         wanted[VALUES] = self.roots[0].width * (kind != "sum"), self.inner, self.panel
         wanted[RUNNING] = self.width, 1, self.panel
         wanted[LEFT] = self.width * (kind == "product"), self.rows, self.inner
+        wanted[COUNTS] = self.width * (kind in SELECTING), 1, self.block
+        wanted[CURSOR] = 1, 1, CACHE_LINE // self._itemsize
         offset = 0
         for key, (planes, rows, columns) in wanted.items():
             lines = ceil_div(columns * self._itemsize, CACHE_LINE)
