@@ -1,6 +1,7 @@
-"""Lazy reductions, against KeOps and against dense PyTorch. KeOps needs a C++ compiler."""
+"""Lazy reductions, against KeOps and against dense PyTorch. KeOps needs a C++ compiler. faiss is optional."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from functools import cache, partial
@@ -57,8 +58,20 @@ def _log_sum_exp(lazy: Any, x: Tensor, y: Tensor) -> Tensor:
     return (-_distances(lazy, x, y) / 0.7).logsumexp(1)
 
 
-def _nearest(lazy: Any, x: Tensor, y: Tensor) -> Tensor:
-    return _distances(lazy, x, y).Kmin_argKmin(10, 1)[0]
+def _matern(lazy: Any, x: Tensor, y: Tensor, b: Tensor) -> Tensor:
+    scaled = _distances(lazy, x, y).sqrt() * (3**0.5 / 0.7)
+    return ((1 + scaled) * (-scaled).exp()) @ b
+
+
+def _nearest(lazy: Any, x: Tensor, y: Tensor, keep: int = 10) -> Tensor:
+    return _distances(lazy, x, y).Kmin_argKmin(keep, 1)[0]
+
+
+def _flat_index(x: Tensor, y: Tensor) -> Tensor:
+    """The search of faiss's `IndexFlatL2`, without the copy that adding to an index makes."""
+    faiss = importlib.import_module("faiss")
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    return torch.from_numpy(faiss.knn(x.contiguous().numpy(), y.contiguous().numpy(), 10)[0])
 
 
 @cache
@@ -124,22 +137,30 @@ def _gaussian_row(count: int) -> Row:
     return _row(name, partial(_points, count, 3, 1), _gaussian, count**2 * 12, 25, compiled=compiled)
 
 
+def _nearest_row(count: int, width: int, keops: float) -> Row:
+    name, work = f"10 nearest of {count:,}² in {width} dimensions", count**2 * 2 * width
+    chunked = partial(_in_chunks, lambda squares: squares.topk(10, largest=False)[0]), 1.5
+    faiss = {"faiss": (_flat_index, 1.3)} if importlib.util.find_spec("faiss") else {}
+    return _row(name, partial(_points, count, width), _nearest, work, keops, chunked=chunked, **faiss)
+
+
 _GAUSSIAN = _gaussian_row(20_000)
 
 FAMILY = Family(
     rows=[
         _GAUSSIAN,
         _row("Log-sum-exp of the same", partial(_points, 20_000, 3), _log_sum_exp, 20_000**2 * 12, 15),
-        *(
-            _row(
-                f"10 nearest of 20,000² in {width} dimensions",
-                partial(_points, 20_000, width),
-                _nearest,
-                20_000**2 * 2 * width,
-                5,
-                chunked=(partial(_in_chunks, lambda squares: squares.topk(10, largest=False)[0]), 1.5),
-            )
-            for width in (3, 128)
+        _row("Matérn 3/2 product of the same", partial(_points, 20_000, 3, 1), _matern, 20_000**2 * 12, 18),
+        _nearest_row(20_000, 3, keops=5),
+        _nearest_row(20_000, 128, keops=5),
+        _nearest_row(5_000, 768, keops=0),
+        _row(
+            "3,000 nearest of 16 × 100,000 in 3 dimensions",
+            lambda: {"x": torch.randn(16, 3), "y": torch.randn(100_000, 3)},
+            partial(_nearest, keep=3_000),
+            16 * 100_000 * 2 * 3,
+            0,
+            dense=(partial(_in_chunks, lambda squares: squares.topk(3_000, largest=False)[0]), 1),
         ),
         _row(
             "Gaussian product, 10,000² in 256 dimensions, 32 columns",
