@@ -5,6 +5,7 @@ Nothing in PyTorch follows an array, so the steps go straight to the kernels, an
 
 import functools
 import itertools
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from anystride.contraction import programs, reference
 from anystride.contraction.evaluation import Context, Maker, Request, as_number, only_step
-from anystride.contraction.problem import OPERANDS, Settings
+from anystride.contraction.problem import OPERANDS, Settings, label_sizes
 from anystride.contraction.promotion import category
 from anystride.core import backends, internals, tracing
 from anystride.core.allocation import CPU, allocate
@@ -28,6 +29,10 @@ from anystride.runtime.program import Program, cached_by_shape
 KINDS = ndarray, numpy.generic
 _Parameters = ParamSpec("_Parameters")
 _INT64 = numpy.dtype(numpy.int64)
+_THREADED_WORK = 1 << 24
+"""Below this, about half a millisecond, a pair takes one thread. In a NumPy program BLAS's idle threads spin on the
+other cores, and waiting for one of those can take longer than the whole call."""
+_ELEMENT_WORK = 16
 _OVERLAP_WORK = 100_000  # after which two arrays are taken to overlap
 
 
@@ -40,7 +45,19 @@ def _plan_pair(plan: Plan, operands: Buffers, request: Request) -> Buffer | None
     if category(first) < 2 or category(second) < 2:  # Only for inexact dtypes is PyTorch's table also NumPy's.
         return None
     settings = only_step(plan, operands, request, torch.promote_types(first, second))
-    return settings and programs.plan_fresh(plan, operands, settings)
+    if settings is None:
+        return None
+    if _work(operands, settings) < _THREADED_WORK:
+        plan.threads = 1
+    return programs.plan_fresh(plan, operands, settings)
+
+
+def _work(operands: Buffers, settings: Settings) -> int:
+    """In real multiply-adds, with the time that it takes to move each element."""
+    shapes = [x.shape for x in operands if x]
+    sizes = label_sizes(list(zip((settings.first, settings.second), shapes, strict=True)))
+    elements, parts = sum(map(math.prod, (*shapes, settings.shape))), 1 + settings.dtype.is_complex
+    return math.prod(sizes.values()) * parts**2 + _ELEMENT_WORK * elements * parts
 
 
 _pair_program = Program(_plan_pair)
