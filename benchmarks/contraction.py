@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -29,14 +30,14 @@ def _tblis(equation: str) -> dict[str, Operator]:
     return {"TBLIS": lambda **x: torch.from_numpy(pytblis.einsum(equation, *(y.numpy() for y in x.values())))}
 
 
-def _row(
+def contraction_row(
     name: str,
     equation: str,
     sizes: Mapping[str, int],
     dtype: torch.dtype = torch.float32,
     backward: bool = True,
     work: int | None = None,
-    **targets: float,
+    **targets: Any,
 ) -> Row:
     *terms, result = equation.replace("->", ",").split(",")
 
@@ -62,7 +63,7 @@ def _sized(labels: str, *sizes: int) -> dict[str, int]:
 
 
 def _tccg_row(equation: str, *sizes: int) -> Row:
-    return _row(equation, equation, _sized("abcdefg", *sizes), backward=False, speedup=2, efficiency=0.3)
+    return contraction_row(equation, equation, _sized("abcdefg", *sizes), backward=False, speedup=2, efficiency=0.3)
 
 
 _TCCG_ROWS = [_tccg_row(equation, *sizes) for equation, sizes in _TCCG.items()]
@@ -70,13 +71,13 @@ _TCCG_ROWS = [_tccg_row(equation, *sizes) for equation, sizes in _TCCG.items()]
 FAMILY = Family(
     rows=[
         *_TCCG_ROWS,
-        _row("Product of 2048² matrices", "ij,jk->ik", dict.fromkeys("ijk", 2048), speedup=0.9),
-        _row("Matrix of 4096² times vector", "ij,j->i", dict.fromkeys("ij", 4096), speedup=0.9),
-        _row("100,000 products of 4 × 4", "bij,bjk->bik", _sized("bijk", 100_000, 4, 4, 4), speedup=0.9),
-        _row("Dot product of 2²⁴", "i,i->", {"i": 2**24}, speedup=0.9),
-        _row("Outer product of 4096", "i,j->ij", dict.fromkeys("ij", 4096), speedup=0.9),
-        _row("Permutation of 256³", "abc->cab", dict.fromkeys("abc", 256), speedup=0.9),
-        _row(
+        contraction_row("Product of 2048² matrices", "ij,jk->ik", dict.fromkeys("ijk", 2048), speedup=0.9),
+        contraction_row("Matrix of 4096² times vector", "ij,j->i", dict.fromkeys("ij", 4096), speedup=0.9),
+        contraction_row("100,000 products of 4 × 4", "bij,bjk->bik", _sized("bijk", 100_000, 4, 4, 4), speedup=0.9),
+        contraction_row("Dot product of 2²⁴", "i,i->", {"i": 2**24}, speedup=0.9),
+        contraction_row("Outer product of 4096", "i,j->ij", dict.fromkeys("ij", 4096), speedup=0.9),
+        contraction_row("Permutation of 256³", "abc->cab", dict.fromkeys("abc", 256), speedup=0.9),
+        contraction_row(
             "Matrix product state, bond 256, complex128",
             "ab,asc,bsd->cd",
             dict.fromkeys("abcd", 256) | {"s": 2},
@@ -84,13 +85,13 @@ FAMILY = Family(
             work=2 * 2 * 256**3,
             speedup=0.9,
         ),
-        _row(
+        contraction_row(
             "Gate on 20 qubits",
             f"{_QUBITS},XYfm->{_QUBITS.replace('f', 'X').replace('m', 'Y')}",
             dict.fromkeys(_QUBITS + "XY", 2),
             speedup=0.9,
         ),
-        _row("Product of 3 × 3", "ij,jk->ik", dict.fromkeys("ijk", 3), backward=False, overhead=30e-6),
+        contraction_row("Product of 3 × 3", "ij,jk->ik", dict.fromkeys("ijk", 3), backward=False, overhead=30e-6),
     ],
     tenfold=(_TCCG_ROWS[4], lambda: _tccg_row("ce,deba->dcba", 152, 133, 133, 133, 152)),
     first_call='result = anystride.einsum("bij,bkj->bik", x, x)',

@@ -63,3 +63,5 @@ class Family:
     """A statement that sets `result`, from a float32 tensor `x` of shape (2, 64, 64) that needs a gradient."""
     tenfold: tuple[Row, Callable[[], Row]] | None = None
     """One of the rows, and the same with about ten times the work."""
+    summarised: bool = False
+    """Whether the rows are a random sample, of which only a summary is shown."""

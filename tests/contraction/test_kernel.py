@@ -11,6 +11,7 @@ from anystride.contraction.cpu import launches, plan
 from anystride.core import allocation
 from anystride.core.operands import FLOATING
 from anystride.jit import scratch
+from anystride.jit.target import selected
 from anystride.runtime.program import forget
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
@@ -46,7 +47,7 @@ ROUTES = {
 @contextlib.contextmanager
 def small_tiles(size):
     """Make a small problem take many tiles, steps and splits."""
-    budgets = dict.fromkeys(["_STREAMING_BYTES", "_PRODUCT_BYTES", "_DEEP_PRODUCT_BYTES"], size)
+    budgets = dict.fromkeys(["_SHALLOW", "_DEEP"], size / selected().cache_bytes)
     with mock.patch.multiple(plan, _THREAD_CYCLES=1, _SPLIT_CYCLES=1, **budgets):
         forget()
         try:
@@ -161,7 +162,7 @@ def test_a_long_sum_fills_the_threads_and_repeats():
     torch.set_num_threads(4)
     x = torch.rand(5_000_001)
     axes = [plan.Axis(len(x), (4, 4, 0))]
-    assert plan.plan_tiling(axes, (4, 4, 4), plan.Machine(8, 4, 4)).num_splits == 4
+    assert plan.plan_tiling(axes, [plan.Stored(4)] * 3, plan.Machine(8, 4, 4)).num_splits == 4
     sums = {anystride.einsum("i,i", x, x).item() for _ in range(10)}
     assert len(sums) == 1 and sums.pop() == pytest.approx(x.double().square().sum().item(), rel=1e-6)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from anystride.jit.control import Var, loop, when
+from anystride.jit.fetching import Queue
 from anystride.jit.function import current
 from anystride.jit.microkernel import NEAR, TILE_ROWS, Microkernel, block_tile
 from anystride.jit.prefetch import Lines, Prefetcher
@@ -83,6 +84,45 @@ def gemm_block(
     """
     words = depth + 1 >> 1 if paired else depth
     _gemm_block(out, left, right, rows, columns, words, add, streams.table, paired=paired)
+
+
+def gemm_indirect(
+    out: View,
+    left: View,
+    row_offsets: View,
+    depth_offsets: View,
+    right: View,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    factor: Value,
+    add: Value,
+    queue: Queue,
+) -> None:
+    """`gemm_block` for a left factor whose element (i, k) lies row_offsets[i] + depth_offsets[k] bytes on.
+
+    Its rows and its depth may then be any number of axes in any order, and it is never packed. With `add`, the
+    product is multiplied by the factor.
+    """
+    shapes, vectors = Microkernel.of(current().target).block_tiles, (columns + out.lanes - 1) // out.lanes
+    for front in loop(0, depth, DEPTH):
+        count = minimum(depth - front, DEPTH)
+        for height, top, bottom in _row_runs(rows, list(shapes)):
+            for row in loop(top, bottom, height):
+                band = _Tables(row_offsets.at(row), depth_offsets.at(front))
+                for width, first, last in _column_runs(vectors, shapes[height]):
+                    for column in loop(first * out.lanes, last * out.lanes, width * out.lanes):
+                        tile = _RegisterTile(left, right.at(front, column), height, width, rows - row, tables=band)
+                        for done in loop(0, count, _SEGMENT):
+                            terms = minimum(count - done, _SEGMENT)
+                            queue.advance(terms * (height * width // 2))
+                            tile.add_products(terms)
+                        tile.store(out.at(row, column), add | (front > 0), factor)
+
+
+class _Tables(NamedTuple):
+    rows: View
+    depth: View
 
 
 def _row_runs(rows: Value, heights: Sequence[int]) -> Iterator[tuple[int, Value, Value]]:
@@ -188,6 +228,7 @@ class _RegisterTile:
         rows: Value,
         columns: Value | None = None,
         paired: bool = False,
+        tables: _Tables | None = None,
     ) -> None:
         """So many `rows` and `columns` remain. Given those, it touches no result beyond them, and a tile that is one
         vector wide reads nothing of `right` beyond them."""
@@ -197,7 +238,8 @@ class _RegisterTile:
         last = self._columns[-1]
         self._counts = {c: None if columns is None or c < last else columns - last for c in self._columns}
         # Everything is pinned. Left to itself, LLVM keeps a pointer for each row of each round, and spills them.
-        self._rows, self._right = [left.part(i).pinned() for i in self._places], right
+        self._rows = [(left.moved(tables.rows.get(i)) if tables else left.part(i)).pinned() for i in self._places]
+        self._right, self._offsets = right, tables and tables.depth
         self._along_rows, self._panel = Var(0), Var(right.address)
 
     def add_products(self, terms: Value) -> None:
@@ -215,24 +257,26 @@ class _RegisterTile:
     def _round(self) -> None:
         panel = replace(self._right.elsewhere(self._panel.value), bounds=self._right.bounds)
         readable, distance = self._counts[0] if len(self._columns) == 1 else None, self._along_rows.value
+        offset = self._offsets.moved(distance).get(0) if self._offsets else distance
         vectors = {c: panel.at(0, c).read(panel.lanes, readable) for c in self._columns}
         for i, row in enumerate(self._rows):
-            factor = row.moved(distance).broadcast(0)
+            factor = row.moved(offset).broadcast(0)
             for c, vector in vectors.items():
                 total = self._sums[i, c]
                 total.value = (
                     add_pair_products(total.value, factor, vector) if self._paired else total.value + factor * vector
                 )
-        self._along_rows.value = pinned(distance + self._rows[0].strides[0])
+        self._along_rows.value = pinned(distance + (self._offsets or self._rows[0]).strides[0])
         self._panel.value = pinned(self._panel.value + panel.strides[0])
 
     def prefetch(self, out: View) -> None:
         for i, c in self._sums:
             out.prefetch(i, c, near=True)
 
-    def store(self, out: View, add: Value) -> None:
+    def store(self, out: View, add: Value, factor: Value | None = None) -> None:
         with when(add):
             for (i, c), total in self._sums.items():
-                total.value += out.at(self._places[i], c).read(out.lanes, self._counts[c])
+                before = out.at(self._places[i], c).read(out.lanes, self._counts[c])
+                total.value = before + (total.value if factor is None else total.value * factor)
         for (i, c), total in self._sums.items():
             out.at(self._places[i], c).write(total.value, self._counts[c])

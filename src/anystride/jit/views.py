@@ -162,6 +162,10 @@ class View(Region):
         """With only the last stride known when compiling, so that one routine serves every such view."""
         return replace(self, strides=(*map(lift, self.strides[:-1]), self.strides[-1]))
 
+    def as_rows(self, step: Index) -> View:
+        """With a further axis outside the others, whose entries are so many bytes apart."""
+        return replace(self, strides=(step, *self.strides))
+
     def dense(self) -> View:
         """This view, in a branch that has found the elements of its last axis to be neighbours."""
         return replace(self, strides=(*self.strides[:-1], self.dtype.itemsize))

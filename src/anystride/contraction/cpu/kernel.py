@@ -3,11 +3,10 @@
 import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from anystride.contraction.cpu.plan import STREAMED_SUMS
+from anystride.contraction.cpu.arithmetic import Count, Offsets
 from anystride.jit import (
     Coordinate,
     Flag,
@@ -15,8 +14,7 @@ from anystride.jit import (
     Index,
     Int,
     Kernel,
-    MaybeInput,
-    MaybeOutput,
+    MaybeDirect,
     Routine,
     Table,
     Tile,
@@ -27,27 +25,23 @@ from anystride.jit import (
     cases,
     constant,
     fill,
-    gemm,
     lift,
     local,
     loop,
+    maximum,
     minimum,
     rescale,
-    sum_lanes,
-    unravel,
     when,
     where,
 )
-from anystride.jit.parameters import MAX_AXES
+from anystride.jit.boxes import MOST_AXES, BoxWord, Route, extend, find_route
+from anystride.jit.fetching import Queue
+from anystride.jit.routine import call_at
+from anystride.jit.views import CACHE_LINE
 
-_STRIP = 96  # rows of the left tile that stay in the second-level cache while the right tile passes
-
-AxisWord = enum.IntEnum("AxisWord", "SIZE BLOCK PROGRAMS FIRST SECOND RESULT FIRST_TILE SECOND_TILE", start=0)
-"""A row of the table of axes. FIRST to RESULT are the bytes from one block to the next; the last two number each
-operand's tiles. The axes of the result come first, then the summed ones, each fastest first."""
-_MOVING = list(AxisWord)[AxisWord.FIRST :]
-LOOP_WORDS = 5
-"""A row of a nest: a row of the table of axes or -1, a factor, and three strides. Outer loops come first."""
+AxisWord = enum.IntEnum("AxisWord", "SIZE BLOCK PROGRAMS LEFT RIGHT RESULT", start=0)
+"""A row of the table of axes, with strides in bytes. The result's come first, then the summed ones, each fastest first."""
+_STRIDES = AxisWord.LEFT, AxisWord.RIGHT, AxisWord.RESULT
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,27 +53,53 @@ class Axes:
 
 
 @dataclass(frozen=True, eq=False)
-class Loops:
-    loops: Table
-    outer: Int
+class Group:
+    """Some rows of the table of axes, innermost first."""
+
+    axes: Table
+    count: Int
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self.axes.get(n, 0) for n in loop(0, self.count))
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
-    """A tensor's two parts, either of which may be absent; its tile's place in scratch; and the nest that moves it."""
+class Tensor:
+    """A tensor, and its part of the box."""
 
-    real: MaybeInput
-    imaginary: MaybeInput
-    in_place: Flag
-    offset: Int
-    size: Int
-    nest: Loops
+    memory: MaybeDirect
+    mover: Int
+    """The address of its loader or storer, or 0 if it is used in place."""
+    itemsize: Int
+    parts: Int
+    """2 if it is complex. The item is then one part."""
+    conjugated: Flag
+    tile: Tile
+    """A row for each part."""
+    layout: Group
+    """The tile's axes. Each row also has an axis's place in the order of `stored`."""
+    columns: Int
+    """How many of them form one row of the tile, which is padded."""
+    stored: Group
+    """The same axes, in the order of the tensor's memory."""
+    route: Tile
+    lines: Tile
+    most_lines: Int
+    """That are prefetched."""
+    cycles: Int
+    """That moving a tile takes, roughly."""
 
 
 @dataclass(frozen=True, eq=False)
-class Target(Source):
-    real: MaybeOutput
-    imaginary: MaybeOutput
+class Arithmetic:
+    routine: Int
+    """Its address, or 0 for a permutation."""
+    outer: Group
+    rows: Group
+    depth: Group
+    columns: Group
+    offsets: Tile
+    cycles: Int
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,262 +115,290 @@ class Share:
 
 
 @dataclass(frozen=True, eq=False)
-class Mode:
-    is_product: Flag
-    is_copy: Flag
+class Update:
+    """The factors' parts, and the result's old values."""
+
+    alpha_real: Float
+    alpha_imaginary: Float
+    beta_real: Float
+    beta_imaginary: Float
     is_complex: Flag
-    starts_from_zero: Flag
-
-
-@dataclass(frozen=True, eq=False)
-class Factor:
-    real: Float
-    imaginary: Float
+    loader: Int
+    """Its address, or 0 if beta is."""
+    old: Tile
 
 
 @Kernel
 def contract(
-    first: Source,
-    second: Source,
-    result: Target,
-    old: Source,
+    left: Tensor,
+    right: Tensor,
+    result: Tensor,
     axes: Axes,
-    arithmetic: Loops,
+    arithmetic: Arithmetic,
     share: Share,
-    mode: Mode,
-    alpha: Factor,
-    beta: Factor,
-    memory: Tile,
+    update: Update,
+    side: Int,
+    lines: Tile,
     total: Tile,
 ) -> None:
-    """result = beta · result + alpha · Σ first · second, tile by tile.
+    """result = beta · result + alpha · Σ left · right, box by box.
 
     A program owns a few consecutive tiles of the result, or of one split's partial result. It sums each in scratch over
-    its split's steps, and stores it once. An operand's tile is packed again only when it changes. Complex numbers
-    are packed as two real planes, so one real kernel serves every mix of real and complex.
+    its split's steps, and stores it once. An operand's tile is loaded again only when it changes, and the next box is
+    fetched while this one is worked. Complex numbers are two real planes, so one kernel serves every mix of the two.
     """
-    box, packed = _Box(axes), [Var(-1), Var(-1)]
-    words = AxisWord.FIRST, AxisWord.SECOND, AxisWord.RESULT, AxisWord.RESULT
-    sources = zip((first, second, result, old), words, strict=True)
-    a, b, c, before = (_Tensor(x, word, memory.part(0), mode.is_complex, box) for x, word in sources)
-    nest, start = _Nest(arithmetic, box), share.first_step
-    stop = minimum(start + share.steps_per_split, share.steps)
+    box, following, queue = _Box(axes), _Box(axes), Queue(_words(lines).part(0))
+    tensors = [_Part(x, word, box, side) for x, word in zip((left, right, result), _STRIDES, strict=True)]
+    (*operands, sums), counts, edges = tensors, local(torch.int64, len(Count)), Var(-1)
+    start, stop = share.first_step, minimum(share.first_step + share.steps_per_split, share.steps)
+    last_tile, copies = share.first_tile + share.tiles - 1, arithmetic.routine == 0
+    for tensor in tensors:
+        tensor.find_lines((share.tiles > 1) | (stop - start > 1))
+    with when(~right.memory.present & ~copies):
+        right.tile.set((0, 0, 0), 1)
 
-    with when(~second.real.present & ~mode.is_copy):
-        fill(b.tile(0), 1, 1, constant(1, memory.dtype))
-    for tile in loop(share.first_tile, share.first_tile + share.tiles):
-        c.clear(mode.starts_from_zero)
+    for tile in loop(share.first_tile, last_tile + 1):
         for step in loop(start, stop):
-            place, last = box.move_to(tile, step), step + 1 == stop
-            for operand, number, word in zip((a, b), packed, _MOVING[3:], strict=True):
-                with when(number.value != place[word]):
-                    operand.clear(mode.is_product & (box.depth.value != nest.sizes()[1]))
-                    operand.load(place[operand.word])
-                    number.value = place[word]
+            last = step + 1 == stop
+            box.move_to(tile, step)
+            with when(box.edges.value != edges.value):
+                for tensor in tensors:
+                    tensor.lay_out()
+                _tabulate(arithmetic, tensors, box, counts)
+                edges.value = box.edges.value
+
+            queue.clear()
+            with when(~last | (tile < last_tile)):
+                following.move_to(tile + last.to(torch.int64), next_step := where(last, start, step + 1))
+                cycles = arithmetic.cycles + where(last, result.cycles, 0)
+                for x in operands:
+                    x.fetch(queue, following, following.offsets[x.word].value != box.offsets[x.word].value)
+                    cycles += where(x.is_stale, x.given.cycles, 0)
+                sums.fetch(queue, following, next_step + 1 == stop)
+                queue.spread_over(cycles)
+
+            for x in operands:
+                x.load(queue, x.given.tile.unless(copies, result.tile))
             with cases() as case:
-                with case(mode.is_product):
-                    _gemm_tiles(nest, (a, b, c), step != start)
-                with case(~mode.is_copy):
-                    _stream_tiles(nest, (a, b, c), place, alpha.real)
-            carry(c.tile(0), total.part(0), 1, c.elements * c.planes, step + 1 - start, last, share.steps_per_carry)
-            with when(last & ~c.in_place):
-                _finish(c, before, place[c.word], alpha, beta)
+                with case(copies):
+                    operands[0].loaded.value = False  # Its tile is the result's, and is about to change.
+                    with when(left.conjugated):
+                        rescale(result.tile.part(0).at(1), lift(1), sums.elements, constant(-1, total.dtype))
+                    with when(update.is_complex & (left.parts == 1)):
+                        fill(result.tile.part(0).at(1), 1, sums.elements, constant(0, total.dtype))
+                with case():
+                    _compute(arithmetic, tensors, counts, queue, update.is_complex, step == start)
+            planes = update.is_complex.to(torch.int64) + 1
+            carry(
+                result.tile.part(0), total.part(0), planes, sums.elements, step + 1 - start, last, share.steps_per_carry
+            )
+            with when(last & (result.mover != 0)):
+                _finish(sums, update, queue)
+
+
+def _words(tile: View) -> View:
+    """A tile's rows, as 64-bit words."""
+    return replace(tile.part(0), dtype=torch.int64, strides=(tile.strides[1], 8))
 
 
 class _Box:
-    """The current tile's extent along each axis."""
+    """A box's extent along each axis, and its offset in each tensor."""
 
     def __init__(self, axes: Axes) -> None:
-        self._axes, self._free, self._all = axes.table, axes.free, axes.count
-        self._counts = local(torch.int64, MAX_AXES + 1)
-        self._counts.set(0, 1)
-        self.depth = Var(1)
-        """The product of the extents along the summed axes."""
+        self.table, self._axes, self.counts = axes.table, axes, local(torch.int64, MOST_AXES)
+        self.offsets = {word: Var(0) for word in _STRIDES}
+        self.edges = Var(0)
+        """A bit for each axis along which it is cut short."""
 
-    def count(self, axis: Value) -> Value:
-        return self._counts.get(axis + 1)
-
-    def move_to(self, tile: Value, step: Value) -> dict[Any, Value]:
-        """Take the extents of this tile and step, and give its offsets and numbers."""
-        totals, rest = {word: Var(0) for word in _MOVING}, Var(tile)
-        self.depth.value = 1
-        for axis in loop(0, self._all):
-            row = self._axes.part(axis)
-            number = where(axis == self._free, step, rest.value)
-            index, rest.value = number % row.get(AxisWord.PROGRAMS), number // row.get(AxisWord.PROGRAMS)
-            count = minimum(row.get(AxisWord.BLOCK), row.get(AxisWord.SIZE) - index * row.get(AxisWord.BLOCK))
-            self._counts.set(axis + 1, count)
-            self.depth.value *= where(axis >= self._free, count, 1)
-            for word, total in totals.items():
-                total.value += index * row.get(word)
-        return {word: total.value for word, total in totals.items()}
+    def move_to(self, tile: Value, step: Value) -> None:
+        rest = Var(tile)
+        for total in (*self.offsets.values(), self.edges):
+            total.value = 0
+        for axis in loop(0, self._axes.count):
+            size, block, programs, *strides = map(self.table.part(axis).get, AxisWord)
+            number = where(axis == self._axes.free, step, rest.value)
+            first, rest.value = number % programs * block, number // programs
+            self.counts.set(axis, minimum(block, size - first))
+            self.edges.value |= (size - first < block).to(torch.int64) << axis
+            for total, stride in zip(self.offsets.values(), strides, strict=True):
+                total.value += first * stride
 
 
-class _Nest:
-    """Loops over the box. The last three are left to a routine, and `walk` runs the others."""
+class _Part:
+    """A tensor's part of the box: where it lies, and how it gets there."""
 
-    def __init__(self, nest: Loops, box: _Box) -> None:
-        self._loops, self._outer, self._box = nest.loops, nest.outer, box
+    def __init__(self, x: Tensor, word: AxisWord, box: _Box, side: Value) -> None:
+        self.given, self.word, self._box, self._side, self._route = x, word, box, side, _words(x.route).part(0)
+        self.strides = local(torch.int64, MOST_AXES)
+        """In bytes, for each axis: the tile's, or the tensor's if that is used in place."""
+        self.row_step, self._bytes, self._lines = Var(0), Var(0), Var(0)
+        self._edges, self.loaded, self._holds = Var(-1), Var(False), Var(0)
+        self._own = Var(0)
+        for axis in x.layout:
+            self._own.value |= lift(1) << axis
+        for axis in loop(0, MOST_AXES):
+            self.strides.set(axis, 0)
 
-    def _count(self, level: Value) -> Value:
-        return self._box.count(self._loops.get(level, 0)) * self._loops.get(level, 1)
+    @property
+    def elements(self) -> Value:
+        return self._bytes.value // self.given.tile.dtype.itemsize
 
-    def sizes(self) -> list[Value]:
-        return [self._count(self._outer + level) for level in range(3)]
+    @property
+    def is_stale(self) -> Value:
+        return (self.given.mover != 0) & (~self.loaded.value | (self._holds.value != self._offset))
 
-    def strides(self, walked: int) -> list[Value]:
-        return [self._loops.get(self._outer + level, 2 + walked) for level in range(3)]
+    @property
+    def _offset(self) -> Value:
+        return self._box.offsets[self.word].value
 
-    def walk(self) -> Iterator[list[Value]]:
-        """Loop over the outer levels, giving the three offsets."""
-        rounds = Var(1)
-        for level in loop(0, self._outer):
-            rounds.value *= self._count(level)
-        for number in loop(0, rounds.value):
-            offsets, innermost = [Var(0) for _ in range(3)], self._outer - 1
-            for inner, index in unravel(number, self._outer, lambda n: self._count(self._outer - 1 - n)):
-                for walked, offset in enumerate(offsets):
-                    offset.value += index * self._loops.get(innermost - inner, 2 + walked)
-            yield [offset.value for offset in offsets]
+    @property
+    def _memory(self) -> View:
+        return replace(self.given.memory.moved(self._offset).as_view(self.given.tile.dtype), strides=self._flat)
 
+    @property
+    def _flat(self) -> tuple[Index, ...]:
+        return self.given.tile.strides[-1:]
 
-class _Tensor:
-    """A tensor and its tile."""
+    def view(self, part: Value) -> View:
+        in_place = self.given.memory.present & (self.given.mover == 0)
+        return self.given.tile.part(0).part(part).unless(in_place, self._memory.moved(part * self.given.itemsize))
 
-    def __init__(self, x: Source, word: AxisWord, memory: View, is_complex: Value, box: _Box) -> None:
-        self.word, self.parts, self.in_place = word, (x.real, x.imaginary), x.in_place
-        self._memory, self._bytes, self._nest = memory.moved(x.offset), x.size, _Nest(x.nest, box)
-        self.elements, self.planes = x.size // memory.dtype.itemsize, is_complex.to(torch.int64) + 1
+    def lay_out(self) -> None:
+        """The tile is dense in the box's present extents, but for its rows' padding."""
+        x, box, route, size = self.given, self._box, Route(self._route), self.given.tile.dtype.itemsize
+        with when(box.edges.value & self._own.value != self._edges.value):
+            self._edges.value, self.loaded.value, step = box.edges.value & self._own.value, False, Var(size)
+            self.row_step.value, row = size, Var(size)
+            for word, number in zip(BoxWord, (x.parts, x.itemsize, x.tile.strides[1]), strict=True):
+                route.box.set((0, word), number)
+            for n in loop(0, x.layout.count):
+                axis, place = x.layout.axes.get(n, 0), x.layout.axes.get(n, 1)
+                count, stored = box.counts.get(axis), box.table.get(axis, self.word)
+                self.strides.set(axis, where(x.mover == 0, stored, step.value))
+                for word, number in zip(BoxWord, (count, stored, step.value), strict=True):
+                    route.box.set((1 + place, word), number)
+                step.value *= count
+                with when(n + 1 == x.columns):
+                    row.value = step.value
+                    self.row_step.value = step.value = padded_row(step.value)
+            self._bytes.value = step.value
+            with when(x.mover != 0):
+                find_route(self._route, x.layout.count + 1, x.itemsize, lift(size), self._side)
+            if (
+                self.word == AxisWord.RIGHT
+            ):  # The microkernel multiplies the padding too, and subnormal numbers are slow.
+                last = (row.value - 1) // size & -x.tile.lanes
+                for part in loop(0, where((x.mover != 0) & (x.columns > 0), x.parts, 0)):
+                    for start in loop(0, step.value, self.row_step.value):
+                        x.tile.moved(start)[0, part, last] = 0
 
-    def tile(self, part: Index) -> View:
-        return self._memory.moved(part * self._bytes)
+    def find_lines(self, wanted: Value) -> None:
+        """The offsets of a whole box's cache lines, or of as many as there is room for."""
+        x, table = self.given, _words(self.given.lines).part(0)
+        with when(wanted & (x.most_lines > 0)):
+            span, lines = Var(x.itemsize * x.parts), Var(0)
+            table.set(0, 0)
+            for n in loop(0, x.stored.count + 1):
+                within = n < x.stored.count
+                axis = x.stored.axes.get(minimum(n, x.stored.count - 1), 0)
+                count, stride = (
+                    where(within, self._box.table.get(axis, AxisWord.BLOCK), 1),
+                    self._box.table.get(axis, self.word),
+                )
+                joins = within & (lines.value == 0) & (stride >= 0) & (stride <= maximum(span.value, CACHE_LINE))
+                span.value += where(joins, stride * (count - 1), 0)
+                with when(~joins & (lines.value == 0)):
+                    lines.value = minimum((span.value + CACHE_LINE - 2) // CACHE_LINE + 1, x.most_lines)
+                    extend(table, lift(1), lines.value, lift(CACHE_LINE))
+                    table.set(lines.value - 1, span.value - 1)
+                with when(~joins & (stride != 0)):
+                    count = minimum(count, x.most_lines // lines.value)
+                    extend(table, lines.value, count, stride)
+                    lines.value *= count
+            self._lines.value = lines.value
 
-    def clear(self, condition: Value) -> None:
-        with when(condition):
-            fill(self.tile(0), 1, self.elements * self.planes, constant(0, self._memory.dtype))
+    def fetch(self, queue: Queue, box: _Box, wanted: Value) -> None:
+        address = self.given.memory.address + box.offsets[self.word].value
+        queue.add(address, _words(self.given.lines).part(0), where(wanted, self._lines.value, 0))
 
-    def load(self, offset: Value) -> None:
-        with when(~self.in_place):
-            for operand, tiles in self._blocks(offset):
-                operand.load(tiles, *self._nest.sizes())
+    def load(self, queue: Queue, tile: View) -> None:
+        with when(self.is_stale):
+            self.move(self.given.mover, queue, tile)
+            self.loaded.value, self._holds.value = True, self._offset
 
-    def store(self, offset: Value) -> None:
-        for operand, tiles in self._blocks(offset):
-            operand.store(tiles, *self._nest.sizes())
-
-    def _blocks(self, offset: Value) -> Iterator[tuple[Any, View]]:
-        planes, rows, _ = self._nest.strides(1)
-        for stored, packed, _ in self._nest.walk():
-            for part, operand in enumerate(self.parts):
-                with when(operand.present):
-                    tiles = self.tile(part).moved(packed)
-                    yield operand.moved(offset + stored), replace(tiles, strides=(planes, rows, tiles.strides[-1]))
-
-
-def _terms(first: _Tensor, second: _Tensor) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """The real products that make up a complex one: each operand's part, the result's, and whether it is negative."""
-    for a in loop(0, first.parts[1].present.to(torch.int64) + 1):
-        for b in loop(0, second.parts[1].present.to(torch.int64) + 1):
-            yield a, b, a ^ b, (a & b) != 0
-
-
-def _gemm_tiles(nest: _Nest, tensors: Sequence[_Tensor], add: Value) -> None:
-    rows, depth, columns = nest.sizes()
-    (left_row, left_depth, _), (_, right_depth, _), (out_row, _, _) = map(nest.strides, range(3))
-    for a, b, c, negative in _terms(*tensors[:2]):
-        _negate(tensors[0], negative)
-        for offsets in nest.walk():
-            left, right, out = (t.tile(n).moved(x) for t, n, x in zip(tensors, (a, b, c), offsets, strict=True))
-            left = replace(left, strides=(left_row, left_depth))
-            right = replace(right, strides=(right_depth, right.strides[-1]))
-            out = replace(out, strides=(out_row, out.strides[-1]))
-            for top in loop(0, rows, _STRIP):
-                height = minimum(_STRIP, rows - top)
-                gemm(out.at(top), left.at(top), right, height, columns, depth, add=add | ((a | b) != 0))
-        _negate(tensors[0], negative)
-
-
-def _negate(tensor: _Tensor, condition: Value) -> None:
-    with when(condition):
-        rescale(tensor.tile(1), lift(1), tensor.elements, constant(-1, tensor.tile(1).dtype))
-
-
-def _stream_tiles(nest: _Nest, tensors: Sequence[_Tensor], place: dict[Any, Value], alpha: Value) -> None:
-    for *parts, negative in _terms(*tensors[:2]):
-        for offsets in nest.walk():
-            views = []
-            for walked, (tensor, part, offset) in enumerate(zip(tensors, parts, offsets, strict=True)):
-                stored = tensor.parts[0].moved(place[tensor.word]).as_view(alpha.dtype).part(0)
-                view = tensor.tile(part).unless(tensor.in_place, stored).moved(offset)
-                views.append(replace(view, strides=tuple(nest.strides(walked))))
-            (a, b, out), (planes, rows, columns) = views, nest.sizes()
-            final = tensors[2].in_place
-            factor = where(final, alpha, where(negative, constant(-1, alpha.dtype), 1))
-            _stream(a, b, out, planes, rows, columns, factor, final)
+    def move(self, mover: Value, queue: Queue, tile: View) -> None:
+        call_at(mover, self._memory, tile.part(0).part(0), self._route, queue.words)
 
 
-@Routine
-def _stream(
-    a: View, b: View, out: View, planes: Value, rows: Value, columns: Value, factor: Value, overwrite: Value
+def padded_row(size: Index) -> Index:
+    """Rows of an odd number of cache lines spread over all sets."""
+    return ((size + (CACHE_LINE - 1)) // (2 * CACHE_LINE) * 2 + 1) * CACHE_LINE
+
+
+def _tabulate(arithmetic: Arithmetic, tensors: Sequence[_Part], box: _Box, counts: View) -> None:
+    left, right, result = tensors
+    for count, group, tables in (
+        (
+            Count.OUTER,
+            arithmetic.outer,
+            {Offsets.OUTER_LEFT: left, Offsets.OUTER_RIGHT: right, Offsets.OUTER_OUT: result},
+        ),
+        (Count.ROWS, arithmetic.rows, {Offsets.ROWS: left}),
+        (Count.DEPTH, arithmetic.depth, {Offsets.DEPTH_LEFT: left, Offsets.DEPTH_RIGHT: right}),
+        (Count.COLUMNS, arithmetic.columns, {}),
+    ):
+        offsets, length = _words(arithmetic.offsets), Var(1)
+        for table in tables:
+            offsets.set((table, 0), 0)
+        for axis in group:
+            for table, tensor in tables.items():
+                extend(offsets.part(table), length.value, box.counts.get(axis), tensor.strides.get(axis))
+            length.value *= box.counts.get(axis)
+        counts.set(count, length.value)
+    counts.set(Count.RIGHT_STEP, right.row_step.value)
+    counts.set(Count.OUT_STEP, result.row_step.value)
+
+
+def _compute(
+    arithmetic: Arithmetic, tensors: Sequence[_Part], counts: View, queue: Queue, is_complex: Value, first: Value
 ) -> None:
-    """out += factor · a · b, or = if `overwrite`.
-
-    A last stride is that of an element, or 0: for a repeated vector, or for `out` to take the sum of the row.
-    """
-    lanes = out.lanes
-    whole, summed = columns & -lanes, lift(out.strides[-1]) == 0
-    for plane in loop(0, planes):
-        for r in loop(0, rows):
-            x, y, total = (view.part(plane).part(r) for view in (a, b, out))
-
-            def product(c: Index, count: Index | None = None, x: View = x, y: View = y) -> Value:
-                return x.at(c).dense().read(lanes, count) * y.at(c).dense().read(lanes, count)
-
-            with cases() as case:
-                with case(summed):
-                    sums = [Var(constant(0, out.dtype, lanes)) for _ in range(STREAMED_SUMS)]
-                    together = columns & -(STREAMED_SUMS * lanes)
-                    for c in loop(0, together, STREAMED_SUMS * lanes):
-                        for n, partial in enumerate(sums):
-                            partial.value += product(c + n * lanes)
-                    for c in loop(together, columns, lanes):
-                        sums[0].value += product(c, columns - c)
-                    pairs = (sums[0].value + sums[1].value) + (sums[2].value + sums[3].value)
-                    total.set(0, total.get(0) + factor * sum_lanes(pairs))
-                with case(overwrite):
-                    for c in loop(0, whole, lanes):
-                        total.dense()[c] = factor * product(c)
-                    with when(whole < columns):
-                        total.dense().at(whole).write(factor * product(whole, columns - whole), columns - whole)
-                with case():
-                    for c in loop(0, whole, lanes):
-                        total.dense()[c] += factor * product(c)
-                    with when(whole < columns):
-                        total.dense()[whole] += factor * product(whole, columns - whole)
+    """A complex product is up to four real ones."""
+    left, right, result = tensors
+    dtype = result.given.tile.dtype
+    with when(first & is_complex):
+        fill(result.given.tile.part(0), 2, result.elements, constant(0, dtype))
+    for a in loop(0, left.given.parts):
+        for b in loop(0, right.given.parts):
+            negative = (a & b != 0) ^ (left.given.conjugated & (a != 0)) ^ (right.given.conjugated & (b != 0))
+            views, sign = (left.view(a), right.view(b), result.view(a ^ b)), where(negative, constant(-1, dtype), 1)
+            call_at(
+                arithmetic.routine, *views, _words(arithmetic.offsets), counts, queue.words, sign, is_complex | ~first
+            )
 
 
-def _finish(result: _Tensor, old: _Tensor, offset: Value, alpha: Factor, beta: Factor) -> None:
+def _finish(result: _Part, update: Update, queue: Queue) -> None:
     """Apply alpha and beta to the result's tile, and store it."""
-    complex_ = result.planes == 2
-    with when((alpha.real != 1) | (alpha.imaginary != 0)):
-        _scale(result.tile(0), result.tile(1), result.elements, complex_, alpha.real, alpha.imaginary)
-    with when(old.parts[0].present):
-        old.load(offset)
-        _scale(old.tile(0), old.tile(1), old.elements, complex_, beta.real, beta.imaginary)
-        sums, olds = result.tile(0), old.tile(0)
-        for c in loop(0, result.planes * result.elements, sums.lanes):
-            sums[0, c] += olds[0, c]
-    result.store(offset)
+    sums, old, count = result.given.tile, update.old, result.elements
+    with when((update.alpha_real != 1) | (update.alpha_imaginary != 0)):
+        _scale(sums.part(0), count, update.is_complex, update.alpha_real, update.alpha_imaginary)
+    with when(update.loader != 0):
+        result.move(update.loader, queue, old)
+        _scale(old.part(0), count, result.given.parts == 2, update.beta_real, update.beta_imaginary)
+        for part in loop(0, result.given.parts):
+            for c in loop(0, count, sums.lanes):
+                sums[0, part, c] += old[0, part, c]
+    result.move(result.given.mover, queue, sums)
 
 
 @Routine
-def _scale(real: View, imaginary: View, count: Value, complex_: Value, x: Value, y: Value) -> None:
+def _scale(tile: View, count: Value, complex_: Value, x: Value, y: Value) -> None:
     """Multiply a tile by x + iy."""
+    real, imaginary = tile.part(0), tile.part(1)
     for c in loop(0, count, real.lanes):
         with cases() as case:
             with case(~complex_):
-                real[0, c] *= x
+                real[c] *= x
             with case(y == 0):
-                real[0, c], imaginary[0, c] = real[0, c] * x, imaginary[0, c] * x
+                real[c], imaginary[c] = real[c] * x, imaginary[c] * x
             with case():
-                real[0, c], imaginary[0, c] = real[0, c] * x - imaginary[0, c] * y, real[0, c] * y + imaginary[0, c] * x
+                real[c], imaginary[c] = real[c] * x - imaginary[c] * y, real[c] * y + imaginary[c] * x
