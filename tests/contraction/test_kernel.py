@@ -11,7 +11,6 @@ from anystride.contraction.cpu import launches, plan
 from anystride.core import allocation
 from anystride.core.operands import FLOATING
 from anystride.jit import scratch
-from anystride.jit.target import selected
 from anystride.runtime.program import forget
 from anystride.testing.memory import allocations
 from anystride.testing.verify import assert_close
@@ -47,8 +46,7 @@ ROUTES = {
 @contextlib.contextmanager
 def small_tiles(size):
     """Make a small problem take many tiles, steps and splits."""
-    budgets = dict.fromkeys(["_SHALLOW", "_DEEP"], size / selected().cache_bytes)
-    with mock.patch.multiple(plan, _THREAD_CYCLES=1, _SPLIT_CYCLES=1, **budgets):
+    with mock.patch.multiple(plan, _THREAD_CYCLES=1, _SPLIT_CYCLES=1, _MOST_BYTES=size):
         forget()
         try:
             yield

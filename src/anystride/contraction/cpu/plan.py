@@ -1,6 +1,6 @@
 """From sizes and strides to a route and a box. All here is pure.
 
-Blocks are grown by a rough model of cost, which asks for long runs of memory in every large tensor at once.
+Blocks are chosen by a rough model of cost, which asks for long runs of memory in every large tensor at once.
 """
 
 import math
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis
-from anystride.contraction.cpu.costs import Machine, cycles
+from anystride.contraction.cpu.costs import Machine, box_bytes, cycles
 from anystride.contraction.cpu.tiling import Roles, Route, Stored, Tiling, by_stride, exchanged
 from anystride.core.axes import extent
 from anystride.core.division import ceil_div, occupancy, pieces_to_fill
@@ -16,24 +16,24 @@ from anystride.core.layouts import Shape
 
 PARTIAL_BYTES = 8_000_000  # for each thread
 _THREAD_CYCLES, _SPLIT_CYCLES = 15_000, 200_000  # that repay waking a thread, and combining its partial sums
-_SHALLOW, _DEEP = 0.4, 2.0  # of the second-level cache, for a box's tiles
+_MOST_BYTES = 2_000_000  # of a box
 _TASK_CYCLES = 1e9  # Ctrl-C is answered only between tasks
 _MOST_POINTS = 4096  # of a group of axes that has a table, and of one axis
 _LONGEST_CHAIN = 256  # additions to one number within a box, since the kernel carries its sums only between boxes
-_SEED_VECTORS = 2
+_HOPELESS = 1.1  # times the best box's cycles, past which no smaller one is tried
 _CLOSE = 1.15  # times the cycles of the best roles, within which the next best are tried too
 
 
 def plan_tiling(axes: Sequence[Axis], tensors: Sequence[Stored], machine: Machine) -> Tiling:
     """`axes` are merged ones, at least one, with strides in bytes."""
     wholes = [Tiling(x, x.axes, tuple([axis.size for axis in axes])) for x in _candidates(tuple(axes), tuple(tensors))]
-    ranked = sorted([(cycles(tiling, machine), n) for n, tiling in enumerate(wholes)])
+    ranked = sorted([(cycles(tiling, machine, spills=False), n) for n, tiling in enumerate(wholes)])
     least, whole = ranked[0][0], wholes[ranked[0][1]]
     machine = replace(machine, threads=max(1, min(machine.threads, int(least // _THREAD_CYCLES))))
-    if machine.threads == 1 and _fits(whole, machine):
+    if machine.threads == 1 and _fits(whole, machine) and box_bytes(whole, machine) <= machine.cache_bytes // 2:
         return whole
-    grown = [_grown(wholes[n].roles, machine) for count, n in ranked[:2] if count <= _CLOSE * least]
-    tiling = min(grown, key=lambda tiling: _duration(tiling, machine))
+    boxes = [_shrunk(wholes[n], machine) for count, n in ranked[:2] if count <= _CLOSE * least]
+    tiling = min(boxes, key=lambda tiling: _duration(tiling, machine))
     return replace(tiling, threads=machine.threads, num_splits=_num_splits(tiling, machine, cycles(tiling, machine)))
 
 
@@ -66,55 +66,41 @@ def _lane_groups(axes: tuple[Axis, ...]) -> list[Shape]:
     return list(dict.fromkeys(groups))
 
 
-def _grown(roles: Roles, machine: Machine) -> Tiling:
-    """From a few vectors along the lanes and in each tensor, double whichever block gains most for its memory."""
-    tiling = Tiling(roles, roles.axes, (1,) * len(roles.axes))
-    for group in (roles.columns, *roles.stored):
-        for n in group:
-            while tiling.points(group[: group.index(n) + 1]) < _SEED_VECTORS * machine.lanes and (
-                larger := _doubled(tiling, n, machine)
-            ):
-                tiling = larger
+def _shrunk(tiling: Tiling, machine: Machine) -> Tiling:
+    """Halve whichever block loses least for the memory that it frees, and give the best box on the way down."""
+    best, least = tiling, math.inf
+    count, size = cycles(tiling, machine, spills=False), _size(tiling, machine)
     while True:
-        duration, size, gains = _duration(tiling, machine), _box_bytes(tiling, machine), []
-        for larger in filter(None, [_doubled(tiling, n, machine) for n in range(len(roles.axes))]):
-            gains.append(((duration - _duration(larger, machine)) / (_box_bytes(larger, machine) - size + 1), larger))
-        gain, larger = max(gains, key=lambda entry: entry[0], default=(0, tiling))
-        if gain <= 0:
-            return tiling.fitted(roles.axes, machine.lanes)
-        tiling = larger
+        if _fits(tiling, machine):
+            duration = _duration(tiling, machine)
+            if duration > _HOPELESS * least:
+                return best
+            if duration < least:
+                best, least = tiling, duration
+        choices = []
+        for axis, block in enumerate(tiling.blocks):
+            smaller = tiling.halved(axis, machine.lanes) if block > 1 else tiling
+            if (new_size := _size(smaller, machine)) < size:
+                new_count = cycles(smaller, machine, spills=False)
+                choices.append(((new_count - count) / math.log(size / new_size), axis, smaller, new_count, new_size))
+        if not choices:
+            return best
+        _, _, tiling, count, size = min(choices)
 
 
-def _doubled(tiling: Tiling, axis: int, machine: Machine) -> Tiling | None:
-    size, block = tiling.axes[axis].size, tiling.blocks[axis]
-    blocks = *tiling.blocks[:axis], min(2 * block, size), *tiling.blocks[axis + 1 :]
-    return larger if block < size and _fits(larger := Tiling(tiling.roles, tiling.axes, blocks), machine) else None
+def _size(tiling: Tiling, machine: Machine) -> float:
+    """A box's bytes, times the factors by which it exceeds its other limits."""
+    return math.prod([max(x, 1) for x in _excesses(tiling, machine)]) * box_bytes(tiling, machine)
+
+
+def _excesses(tiling: Tiling, machine: Machine) -> list[float]:
+    roles = tiling.roles
+    tabled = *map(tiling.points, (roles.outer, roles.rows, roles.depth)), *[tiling.blocks[n] for n in roles.columns]
+    return [*[x / _MOST_POINTS for x in tabled], tiling.additions(machine.lanes) / _LONGEST_CHAIN]
 
 
 def _fits(tiling: Tiling, machine: Machine) -> bool:
-    """Larger boxes give longer runs of memory and fewer repeats, until they fall out of the caches."""
-    roles = tiling.roles
-    deep = (
-        roles.route is Route.PRODUCT
-        and min(extent(roles.axes[n] for n in x) for x in (roles.rows, roles.columns, roles.depth)) >= 64
-    )
-    return (
-        _box_bytes(tiling, machine) <= (_DEEP if deep else _SHALLOW) * machine.cache_bytes
-        and max(*map(tiling.points, (roles.outer, roles.rows, roles.depth)), *tiling.blocks) <= _MOST_POINTS
-        and tiling.additions(machine.lanes) <= _LONGEST_CHAIN
-    )
-
-
-def _box_bytes(tiling: Tiling, machine: Machine) -> int:
-    total = 0
-    for x, (row, others) in zip(tiling.roles.tensors, tiling.roles.tiles, strict=True):
-        padded = (
-            ceil_div(tiling.points(row), 2 * machine.lanes) * 2 * machine.lanes
-            if row == tiling.roles.columns
-            else tiling.points(row)
-        )
-        total += padded * tiling.points(others) * (1 + x.is_complex)
-    return total * machine.itemsize
+    return box_bytes(tiling, machine) <= _MOST_BYTES and max(_excesses(tiling, machine)) <= 1
 
 
 def _num_splits(tiling: Tiling, machine: Machine, count: float) -> int:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis
 from anystride.contraction.cpu.arithmetic import STREAMED_SUMS
@@ -17,6 +18,8 @@ from anystride.core.division import ceil_div, piece_size
 from anystride.core.layouts import Shape
 from anystride.core.symbolic import sym_min
 from anystride.jit.gemm import DEPTH
+
+_PACKING_VECTORS = 12  # of columns, which repay packing a left factor that is not dense along the depth
 
 
 class Route(enum.Enum):
@@ -95,8 +98,7 @@ class Roles:
             return [others(RESULT, self.columns), ((), ()), others(RESULT, self.columns)]
         if self.route is Route.PRODUCT:
             batch = tuple([n for n in self.outer if self.axes[n].strides[SECOND]])
-            left = others(FIRST, self.stored[FIRST][:1])
-            return [left, (self.columns, (*self.depth, *batch)), (self.columns, (*self.rows, *self.outer))]
+            return [others(FIRST, self.depth), (self.columns, (*self.depth, *batch)), (self.columns, (*self.rows, *self.outer))]
         varies = [tensor == FIRST or any(self.axes[n].strides[tensor] for n in self.columns) for tensor in range(3)]
         return [others(tensor, self.columns if varies[tensor] else ()) for tensor in range(3)]
 
@@ -105,6 +107,10 @@ def by_stride(axes: Sequence[Axis], tensor: int, chosen: Sequence[int], varying:
     """Innermost in a tensor's memory first. Those along which it does not vary come last, or are left out."""
     kept = [n for n in chosen if axes[n].strides[tensor] or not varying]
     return tuple(sorted(kept, key=lambda n: axes[n].strides[tensor] or math.inf))
+
+
+def _even(size: int, pieces: int, about: int, lanes: int) -> int:
+    return piece_size(size, pieces, lanes if about >= lanes else 1)
 
 
 def exchanged(axes: Sequence[Axis]) -> tuple[Axis, ...]:
@@ -139,13 +145,19 @@ class Tiling:
         """How many a box has along these axes."""
         return math.prod([self.blocks[n] for n in axes])
 
+    def halved(self, axis: int, lanes: int) -> "Tiling":
+        """With about twice as many blocks along an axis, of whole vectors where that comes close."""
+        half = ceil_div(self.blocks[axis], 2)
+        block = _even(self.axes[axis].size, ceil_div(self.axes[axis].size, half), half, lanes)
+        return Tiling(self.roles, self.axes, (*self.blocks[:axis], block, *self.blocks[axis + 1 :]))
+
     def fitted(self, axes: Sequence[Axis], lanes: int) -> "Tiling":
         """For axes that are no longer than its own: as many blocks or fewer, of even sizes that are no larger."""
         rows = zip(axes, self.blocks, self.programs, strict=True)
         blocks = [
             axis.size
             if programs == 1
-            else sym_min(block, piece_size(axis.size, programs, lanes if block > lanes else 1))
+            else sym_min(block, _even(axis.size, programs, block, lanes))
             for axis, block, programs in rows
         ]
         return replace(self, axes=tuple(axes), blocks=tuple(blocks))
@@ -168,6 +180,10 @@ class Tiling:
             run *= self.blocks[n]
         return tuple(found)
 
+    def dense_depth(self, lanes: int) -> bool:
+        """Whether the first operand lies in runs along the depth."""
+        return self.points([*takewhile(self.roles.depth.__contains__, self.dense(FIRST))]) >= 2 * lanes
+
     def in_place(self, tensor: int, lanes: int) -> bool:
         """Whether the arithmetic can do without a tile of this tensor."""
         roles, x = self.roles, self.roles.tensors[tensor]
@@ -175,7 +191,8 @@ class Tiling:
         if not x.native or roles.route is Route.COPY or (tensor == RESULT and self.steps > 1):
             return False
         if roles.route is Route.PRODUCT:
-            return tensor == FIRST
+            wide = self.points(roles.columns) >= _PACKING_VECTORS * lanes
+            return tensor == FIRST and (not wide or self.dense_depth(lanes))
         if tensor == RESULT and row and self.points(row) % lanes and self.points(row) < 8 * lanes:
             return False  # Many processors are slow to store part of a vector.
         return not roles.tiles[tensor][0] or (not x.is_complex and tuple(row) == self.dense(tensor)[: len(row)])
