@@ -25,7 +25,7 @@ from anystride.jit.lanes import transpose
 from anystride.jit.routine import Routine, ViewType
 from anystride.jit.target import Target
 from anystride.jit.values import Index, Value, lift, minimum, where
-from anystride.jit.views import View, local
+from anystride.jit.views import CACHE_LINE, View, fence, local
 
 MOST_AXES = 65
 POINTS = 256
@@ -34,9 +34,11 @@ SQUARE_BYTES = 16
 """Of a row of the smallest square."""
 _PIECE = 8  # vectors of a run, between two turns of the queue
 
+Access = enum.IntEnum("Access", "LOAD STORE STREAM")
+"""The last stores runs of whole cache lines past the caches."""
 BoxWord = enum.IntEnum("BoxWord", "COUNT STORED TILE", start=0)
 """A row of a box, whose axes come innermost in the tensor first: an extent, and its strides in bytes."""
-_Word = enum.IntEnum("_Word", "RANK RUN ALONG ACROSS POINTS ALL_POINTS STORED_STEP TILE_STEP SIDE END", start=0)
+_Word = enum.IntEnum("_Word", "RANK RUN ALONG ACROSS POINTS ALL_POINTS STRIDES STORED_STEP TILE_STEP SIDE END", start=0)
 
 
 def route_words(side: int) -> int:
@@ -146,9 +148,10 @@ def find_route(words: View, rank: Value, stored_size: Value, tile_size: Value, s
     for n in loop(0, where(squares, 0, rank)):
         box.set((n, BoxWord.COUNT), saved.get(n))
 
-    tabled, covered, left = Var(1), Var(1), Var(0)
+    tabled, covered, left, bits = Var(1), Var(1), Var(0), Var(0)
     for n in loop(0, rank):
         count, *strides = map(box.part(n).get, BoxWord)
+        bits.value |= where(count > 1, strides[0], 0)
         with when(count > 1), cases() as case:
             with case((tabled.value == covered.value) & (2 * tabled.value <= POINTS)):
                 taken = minimum(count, lift(POINTS) // tabled.value)
@@ -161,7 +164,7 @@ def find_route(words: View, rank: Value, stored_size: Value, tile_size: Value, s
                     box.set((left.value, word), number)
                 left.value += 1
     found = left.value, run.length.value, where(squares, along.length.value, 0), across.length.value
-    for word, number in zip(_Word, (*found, tabled.value, covered.value), strict=False):
+    for word, number in zip(_Word, (*found, tabled.value, covered.value, bits.value), strict=False):
         words.set(word, number)
 
 
@@ -212,6 +215,16 @@ class _Mover:
             for start in (whole, minimum(whole + lanes, length - lanes), length - lanes):
                 self.move([stored.at(start)], [tile.at(start)], lanes)
 
+    def stream_runs(self, length: Value, lanes: int) -> None:
+        """Of whole cache lines, past the caches."""
+        for stored, tile in self.points():
+            for piece in loop(0, length, 2 * _PIECE * lanes):
+                stop = minimum(length, piece + 2 * _PIECE * lanes)
+                self.queue.advance(2 * (stop - piece) // lanes)
+                for start in loop(piece, stop, lanes):
+                    stored.at(start).stream(encode(tile[start], self.stored))
+        fence()
+
     def squares(self, along: Value, across: Value, lanes: int) -> None:
         in_tile, in_tensor = map(self.route.sides.part, range(2))
         for stored, tile in self.points():
@@ -227,11 +240,14 @@ class _Mover:
 
 
 @Routine
-def _move_box(tensor: View, tile: View, words: View, queue: View, *, stored: torch.dtype, stores: bool) -> None:
-    mover = _Mover(tensor, tile, Route(words), Queue(queue), stored, stores)
+def _move_box(tensor: View, tile: View, words: View, queue: View, *, stored: torch.dtype, access: Access) -> None:
+    mover = _Mover(tensor, tile, Route(words), Queue(queue), stored, access != Access.LOAD)
     run, along, across = map(words.get, (_Word.RUN, _Word.ALONG, _Word.ACROSS))
     widths = [tile.lanes >> n for n in range(tile.lanes.bit_length())]
     with cases() as case:
+        if access == Access.STREAM:
+            with case((tensor.address | run * stored.itemsize | words.get(_Word.STRIDES)) & CACHE_LINE - 1 == 0):
+                mover.stream_runs(run, tile.lanes)
         for lanes in widths:
             if lanes * tile.dtype.itemsize >= SQUARE_BYTES:
                 with case(minimum(along, across) >= lanes):
@@ -248,7 +264,7 @@ def flat(dtype: torch.dtype, target: Target) -> ViewType:
 
 
 @functools.cache
-def mover(stored: torch.dtype, stores: bool, dtype: torch.dtype, target: Target) -> int:
-    """The address of a routine of the tensor, the tile, the route's words and the queue's. It loads, or it `stores`."""
+def mover(stored: torch.dtype, access: Access, dtype: torch.dtype, target: Target) -> int:
+    """The address of a routine of the tensor, the tile, the route's words and the queue's."""
     types = [flat(x, target) for x in (raw_type(stored), dtype, torch.int64, torch.int64)]
-    return compiler.link(_move_box.compile(tuple(types), target, stored=stored, stores=stores))
+    return compiler.link(_move_box.compile(tuple(types), target, stored=stored, access=access))

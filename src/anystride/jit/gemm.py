@@ -1,6 +1,6 @@
 """GEMM on tiles, and its register microkernel: the one matrix product of the CPU back end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -107,7 +107,7 @@ def gemm_indirect(
     shapes, vectors = Microkernel.of(current().target).block_tiles, (columns + out.lanes - 1) // out.lanes
     for front in loop(0, depth, DEPTH):
         count = minimum(depth - front, DEPTH)
-        for height, top, bottom in _row_runs(rows, list(shapes)):
+        for height, top, bottom in _row_runs(rows, list(shapes), _tallest(shapes, vectors)):
             for row in loop(top, bottom, height):
                 band = _Tables(row_offsets.at(row), depth_offsets.at(front))
                 for width, first, last in _column_runs(vectors, shapes[height]):
@@ -125,7 +125,13 @@ class _Tables(NamedTuple):
     depth: View
 
 
-def _row_runs(rows: Value, heights: Sequence[int]) -> Iterator[tuple[int, Value, Value]]:
+def _tallest(shapes: Mapping[int, Sequence[int]], vectors: Value) -> Value:
+    """A shorter tile that spans the columns is quicker than a tall one and a single vector beside it."""
+    (tall, (width, *_)), (short, widths), *_ = shapes.items()
+    return where(vectors == width + 1, short if width + 1 in widths else tall, tall)
+
+
+def _row_runs(rows: Value, heights: Sequence[int], tallest: Value | None = None) -> Iterator[tuple[int, Value, Value]]:
     """Each height of a register tile, with the first and the end of the rows that such tiles cover.
 
     A tile that lacks one row is quicker than two shorter tiles. It takes its last row twice.
@@ -134,6 +140,7 @@ def _row_runs(rows: Value, heights: Sequence[int]) -> Iterator[tuple[int, Value,
     for height in heights:
         spare = int(height - 1 not in (0, *heights))
         bottom = top + maximum(rows + spare - top, 0) // height * height
+        bottom = bottom if tallest is None else where(height > tallest, top, bottom)
         yield height, top, bottom
         top = bottom
 

@@ -13,6 +13,7 @@ from anystride.core.division import ceil_div
 from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_max, sym_min
 from anystride.jit import Grid, Scratch, boxes, fetching
+from anystride.jit.boxes import Access
 from anystride.jit.summation import RUN
 from anystride.jit.target import selected
 from anystride.jit.views import CACHE_LINE
@@ -109,6 +110,15 @@ class Stage:
         row = self._active(self._roles.tiles[tensor][0]) if self._roles.route is Route.STREAMING else []
         return all(self._tiling.axes[n].strides[tensor] > 0 for n in row if self._model.blocks[n] > 1)
 
+    def _streams(self) -> bool:
+        """Whether the result is stored past the caches in this call too."""
+        if not costs.streams(self._model, self._machine) or self._problem.update.beta:
+            return False
+        dense = self._model.dense(RESULT)
+        last = self._tiling.axes[dense[-1]]
+        steps = [last.strides[RESULT] * count for count in (last.size, self._tiling.blocks[dense[-1]])]
+        return all(step % CACHE_LINE == 0 for step in steps)
+
     def _active(self, axes: Sequence[int]) -> list[int]:
         return [n for n in axes if self._model.blocks[n] > 1 or n == self._roles.columns[0]]
 
@@ -127,12 +137,13 @@ class Stage:
         row_bytes = kernel.padded_row(model.points(row) * dtype.itemsize) if self._active(row) else dtype.itemsize
         has_tile = x is None or (moves and not (roles.route is Route.COPY and tensor == FIRST))
         runs, span = costs.runs(model, tensor)
-        fetched = x is not None and stored and costs.distance(model, tensor, self._machine) > 0
+        access = Access.LOAD if tensor != RESULT else Access.STREAM if self._streams() else Access.STORE
+        fetched = x is not None and stored and access != Access.STREAM and costs.is_fetched(model, tensor, self._machine)
         lines = runs * (ceil_div(span, CACHE_LINE) + 1) if fetched else 0
         real, parts = (x.dtype.to_real(), 1 + x.dtype.is_complex) if x else (dtype, 1)
         return {
             "memory": x and replace(x, dtype=real, shape=(), strides=(), offset=x.offset * parts, negated=False),
-            "mover": boxes.mover(real, tensor == RESULT, dtype, selected()) if moves else 0,
+            "mover": boxes.mover(real, access, dtype, selected()) if moves else 0,
             "itemsize": real.itemsize,
             "parts": parts,
             "conjugated": bool(x and x.dtype.is_complex and x.conjugated != self._problem.result.conjugated),
@@ -181,6 +192,6 @@ class Stage:
             "beta_real": beta_real,
             "beta_imaginary": beta_imaginary,
             "is_complex": problem.complex,
-            "loader": boxes.mover(result.dtype.to_real(), False, problem.dtype, selected()) if reads else 0,
+            "loader": boxes.mover(result.dtype.to_real(), Access.LOAD, problem.dtype, selected()) if reads else 0,
             "old": sums._replace(planes=int(reads)),
         }

@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 
 from anystride.contraction.axes import FIRST, RESULT
 from anystride.contraction.cpu.tiling import Route, Tiling
 from anystride.core.division import ceil_div
 from anystride.jit.boxes import SQUARE_BYTES
 from anystride.jit.microkernel import TILE_ROWS
+from anystride.jit.parameters import STREAMED_BYTES
 from anystride.jit.views import CACHE_LINE
 
 _NEAR_BYTES = 8 << 20  # of a tensor that the last cache holds
-P = dict(box=500, tile=30, band=10, matrix=20, odd=0.33, term=1.0, store=1.5, row=15, tail=3, srow=6, sq=2.5, sq0=4, strip=8,
-  el=1.5, mv=1.5, run0=0.5, long=6, l0=2, l1=6, l2=11, r0=1, r1=10, r2=50, res=1.5, hidden=0.6, spill=5, room=0.7, strided=1, panel=0.1, fma=0.5, table=1, reuse=2)
+_STREAMS, _LONG_RUN = 8, 4096  # that the processor's own prefetcher follows, and the bytes of each
+P = dict(nt=0.388, evident=0.718, box=100, tile=19, band=2.86, matrix=16.7, odd=0.174, term=1.48, store=0.121, row=5.28, tail=1.66, srow=5.19, sq=2.87, sq0=0.101, strip=1.08, el=2, mv=1.77, run0=3.02, long=6.92, l0=1.46, l1=5.61, l2=10.6, r0=0.631, r1=1.38, r2=0.76, res=1.27, hidden=0.336, spill=0.783, room=0.478, strided=0.301, panel=0.168, fma=0.543, table=2.04, layout=353, spill1=0.349, room1=1.11, scattered=0.267, latency=4.53)
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,23 @@ class Machine:
 def cycles(tiling: Tiling, machine: Machine, spills: bool = True) -> float:
     """Without `spills`, as if the second-level cache held any box."""
     boxes = tiling.tiles * tiling.steps
-    filled = math.prod([axis.size for axis in tiling.axes]) / math.prod(tiling.blocks)  # Edges cost less.
-    working, fetching, lines, held = boxes * P["box"] + filled * computing(tiling, machine), 0.0, 0.0, 0.0
+    working, fetching, lines, held = boxes * (P["box"] + computing(tiling, machine)), 0.0, 0.0, 0.0
     for tensor in range(3):
         if tiling.roles.tensors[tensor].itemsize:
-            visits, move = _visits(tiling, tensor) * filled / boxes, moving(tiling, tensor, machine)
+            filled = tiling.average(tiling.roles.stored[tensor]) / tiling.points(tiling.roles.stored[tensor])
+            visits, move = _visits(tiling, tensor) * filled, moving(tiling, tensor, machine)
             (count, span), level = runs(tiling, tensor), distance(tiling, tensor, machine)
             own = count * (span / CACHE_LINE + 0.75)
             working += visits * move
-            fetching += visits * (own * P[f"l{level}"] * (P["res"] if tensor == RESULT else 1) + count * P[f"r{level}"])
-            lines += own * (visits * (1 + 2 * bool(move)) + (filled if tensor == RESULT else 0))
+            fetching += visits * (own * P[f"l{level}"] * ((P["nt"] if streams(tiling, machine) else P["res"]) if tensor == RESULT else 1) * (1 if is_fetched(tiling, tensor, machine) or not level else P["evident"]) + count * P[f"r{level}"])
+            lines += own * (visits * (1 + 2 * bool(move)) + (boxes * filled if tensor == RESULT else 0))
             held += own * CACHE_LINE * (1 + bool(move))
+    roles = tiling.roles
+    cut = [tiling.programs[n] for n in sorted(roles.order, key=lambda n: not roles.axes[n].summed) if tiling.programs[n] > 1]
+    tables = tiling.points(roles.rows) + 2 * tiling.points(roles.depth) + 3 * tiling.points(roles.outer)
+    working += (2 * boxes / cut[0] if cut else 1) * (P["table"] * tables + P["layout"])
     if spills:
+        working += P["spill1"] * lines * max(0, 1 - P["room1"] * 32768 / held)
         working += P["spill"] * lines * max(0, 1 - P["room"] * machine.cache_bytes / held)
     return working + fetching - P["hidden"] * min(working, fetching)
 
@@ -69,14 +76,18 @@ def computing(tiling: Tiling, machine: Machine) -> float:
     roles = tiling.roles
     if roles.route is Route.COPY:
         return 0
-    outer, rows, depth, columns = map(tiling.points, (roles.outer, roles.rows, roles.depth, roles.columns))
+    outer, depth = map(tiling.average, (roles.outer, roles.depth))
+    rows, columns = map(tiling.points, (roles.rows, roles.columns))
+    outer *= (0.8 * tiling.average((*roles.rows, *roles.columns)) / (rows * columns) + 0.2)
     vectors, terms = ceil_div(columns, machine.lanes), math.prod([1 + x.is_complex for x in roles.tensors[:RESULT]])
     if roles.route is Route.PRODUCT:
         bands = ceil_div(rows, TILE_ROWS)
         # A round of a register tile takes at least a multiply-add's latency.
-        rounds = max((rows + rows % 2) * (vectors + vectors % 2 * P["odd"]) * P["fma"], 4 * bands * ceil_div(vectors, 4))
+        rounds = max((rows + rows % 2) * (vectors + vectors % 2 * (vectors != 3) * P["odd"]) * P["fma"], P["latency"] * bands * ceil_div(vectors, 4))
         if tiling.in_place(FIRST, machine.lanes) and not tiling.dense_depth(machine.lanes):
             rounds += bands * ceil_div(vectors, 2) * P["strided"]
+            if not (dense := tiling.dense(FIRST)) or dense[0] in roles.outer:
+                rounds += rows * ceil_div(vectors, 2) * P["scattered"]
         if min(depth, 256) * vectors * machine.lanes * machine.itemsize > 24000:
             rounds += bands * vectors * P["panel"]
         tiles = bands * (ceil_div(vectors, 2) * P["tile"] + P["band"])
@@ -125,6 +136,23 @@ def runs(tiling: Tiling, tensor: int) -> tuple[int, int]:
         else:
             count *= tiling.blocks[n]
     return count, span
+
+
+def is_fetched(tiling: Tiling, tensor: int, machine: Machine) -> bool:
+    """Whether the kernel prefetches a tensor. A few long runs are left to the processor, if no product could hide them."""
+    count, span = runs(tiling, tensor)
+    evident = tiling.roles.route is not Route.PRODUCT and count <= _STREAMS and span >= _LONG_RUN
+    return distance(tiling, tensor, machine) > 0 and not evident
+
+
+def streams(tiling: Tiling, machine: Machine) -> bool:
+    """Whether the result is large, and stored in runs of whole cache lines."""
+    roles, dense = tiling.roles, tiling.dense(RESULT)
+    x = roles.tensors[RESULT]
+    if roles.elements[RESULT] * x.itemsize < STREAMED_BYTES or x.is_complex or tiling.in_place(RESULT, machine.lanes):
+        return False
+    run = [a for a, b in takewhile(lambda pair: pair[0] == pair[1], zip(dense, roles.tiles[RESULT][0], strict=False))]
+    return bool(run) and tiling.points(run) * x.itemsize % CACHE_LINE == 0
 
 
 def distance(tiling: Tiling, tensor: int, machine: Machine) -> int:

@@ -3,6 +3,7 @@
 Blocks are chosen by a rough model of cost, which asks for long runs of memory in every large tensor at once.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +21,8 @@ _MOST_BYTES = 2_000_000  # of a box
 _TASK_CYCLES = 1e9  # Ctrl-C is answered only between tasks
 _MOST_POINTS = 4096  # of a group of axes that has a table, and of one axis
 _LONGEST_CHAIN = 256  # additions to one number within a box, since the kernel carries its sums only between boxes
-_HOPELESS = 1.1  # times the best box's cycles, past which no smaller one is tried
+_WORTHWHILE = 0.997  # of a box's cycles, under which another is better
+_EXCHANGES = 2  # blocks that may shrink so that another can grow
 _CLOSE = 1.15  # times the cycles of the best roles, within which the next best are tried too
 
 
@@ -32,7 +34,7 @@ def plan_tiling(axes: Sequence[Axis], tensors: Sequence[Stored], machine: Machin
     machine = replace(machine, threads=max(1, min(machine.threads, int(least // _THREAD_CYCLES))))
     if machine.threads == 1 and _fits(whole, machine) and box_bytes(whole, machine) <= machine.cache_bytes // 2:
         return whole
-    boxes = [_shrunk(wholes[n], machine) for count, n in ranked[:2] if count <= _CLOSE * least]
+    boxes = [_best_box(wholes[n].roles, machine) for count, n in ranked[:2] if count <= _CLOSE * least]
     tiling = min(boxes, key=lambda tiling: _duration(tiling, machine))
     return replace(tiling, threads=machine.threads, num_splits=_num_splits(tiling, machine, cycles(tiling, machine)))
 
@@ -66,41 +68,43 @@ def _lane_groups(axes: tuple[Axis, ...]) -> list[Shape]:
     return list(dict.fromkeys(groups))
 
 
-def _shrunk(tiling: Tiling, machine: Machine) -> Tiling:
-    """Halve whichever block loses least for the memory that it frees, and give the best box on the way down."""
-    best, least = tiling, math.inf
-    count, size = cycles(tiling, machine, spills=False), _size(tiling, machine)
+def _best_box(roles: Roles, machine: Machine) -> Tiling:
+    """From short runs along the lanes and in each tensor, take whichever step gains most for its memory."""
+    tiling, lanes = Tiling(roles, roles.axes, (1,) * len(roles.axes)), machine.lanes
+    for group, least in ((roles.columns, 2 * lanes), (roles.depth, 4 * lanes), *[(x, lanes) for x in roles.stored]):
+        for n, axis in enumerate(group):
+            while tiling.points(group[: n + 1]) < least and tiling.programs[axis] > 1:
+                if not _fits(larger := tiling.scaled(axis, 2, lanes), machine):
+                    break
+                tiling = larger
+
+    @functools.cache
+    def measured(blocks: Shape) -> tuple[float, int]:
+        x = Tiling(roles, roles.axes, blocks)
+        return _duration(x, machine) if _fits(x, machine) else math.inf, box_bytes(x, machine)
+
+    def best_of(steps: list[Tiling]) -> Tiling | None:
+        duration, size = measured(tiling.blocks)
+        better = [(x, *measured(x.blocks)) for x in steps if measured(x.blocks)[0] < _WORTHWHILE * duration]
+        return max(better, key=lambda x: (duration - x[1]) / max(x[2] - size, 1))[0] if better else None
+
     while True:
-        if _fits(tiling, machine):
-            duration = _duration(tiling, machine)
-            if duration > _HOPELESS * least:
-                return best
-            if duration < least:
-                best, least = tiling, duration
-        choices = []
-        for axis, block in enumerate(tiling.blocks):
-            smaller = tiling.halved(axis, machine.lanes) if block > 1 else tiling
-            if (new_size := _size(smaller, machine)) < size:
-                new_count = cycles(smaller, machine, spills=False)
-                choices.append(((new_count - count) / math.log(size / new_size), axis, smaller, new_count, new_size))
-        if not choices:
-            return best
-        _, _, tiling, count, size = min(choices)
-
-
-def _size(tiling: Tiling, machine: Machine) -> float:
-    """A box's bytes, times the factors by which it exceeds its other limits."""
-    return math.prod([max(x, 1) for x in _excesses(tiling, machine)]) * box_bytes(tiling, machine)
-
-
-def _excesses(tiling: Tiling, machine: Machine) -> list[float]:
-    roles = tiling.roles
-    tabled = *map(tiling.points, (roles.outer, roles.rows, roles.depth)), *[tiling.blocks[n] for n in roles.columns]
-    return [*[x / _MOST_POINTS for x in tabled], tiling.additions(machine.lanes) / _LONGEST_CHAIN]
+        growing = [axis for axis, count in enumerate(tiling.programs) if count > 1]
+        if not (step := best_of([tiling.scaled(axis, 2, lanes) for axis in growing])):
+            smaller = [tiling.scaled(axis, 0.5, lanes) for axis, block in enumerate(tiling.blocks) if block > 1]
+            smaller = sorted(smaller, key=lambda x: measured(x.blocks))[:_EXCHANGES]
+            if not (step := best_of([*smaller, *[x.scaled(axis, 2, lanes) for x in smaller for axis in growing]])):
+                return tiling
+        tiling = step
 
 
 def _fits(tiling: Tiling, machine: Machine) -> bool:
-    return box_bytes(tiling, machine) <= _MOST_BYTES and max(_excesses(tiling, machine)) <= 1
+    roles = tiling.roles
+    return (
+        max(*map(tiling.points, (roles.outer, roles.rows, roles.depth)), max(tiling.blocks) // 4) <= _MOST_POINTS
+        and tiling.additions(machine.lanes) <= _LONGEST_CHAIN
+        and box_bytes(tiling, machine) <= _MOST_BYTES
+    )
 
 
 def _num_splits(tiling: Tiling, machine: Machine, count: float) -> int:

@@ -109,10 +109,6 @@ def by_stride(axes: Sequence[Axis], tensor: int, chosen: Sequence[int], varying:
     return tuple(sorted(kept, key=lambda n: axes[n].strides[tensor] or math.inf))
 
 
-def _even(size: int, pieces: int, about: int, lanes: int) -> int:
-    return piece_size(size, pieces, lanes if about >= lanes else 1)
-
-
 def exchanged(axes: Sequence[Axis]) -> tuple[Axis, ...]:
     return tuple([Axis(x.size, (x.strides[SECOND], x.strides[FIRST], x.strides[RESULT])) for x in axes])
 
@@ -145,10 +141,14 @@ class Tiling:
         """How many a box has along these axes."""
         return math.prod([self.blocks[n] for n in axes])
 
-    def halved(self, axis: int, lanes: int) -> "Tiling":
-        """With about twice as many blocks along an axis, of whole vectors where that comes close."""
-        half = ceil_div(self.blocks[axis], 2)
-        block = _even(self.axes[axis].size, ceil_div(self.axes[axis].size, half), half, lanes)
+    def average(self, axes: Sequence[int]) -> float:
+        """The same for all boxes, some of which the edges cut short."""
+        return math.prod([self.axes[n].size / self.programs[n] for n in axes])
+
+    def scaled(self, axis: int, factor: float, lanes: int) -> "Tiling":
+        """With a block about so many times as long. Blocks are even, and whole vectors if they are long."""
+        size, block = self.axes[axis].size, math.ceil(self.blocks[axis] * factor)
+        block = piece_size(size, ceil_div(size, block), lanes if block >= 2 * lanes else 1) if block > lanes else min(block, size)
         return Tiling(self.roles, self.axes, (*self.blocks[:axis], block, *self.blocks[axis + 1 :]))
 
     def fitted(self, axes: Sequence[Axis], lanes: int) -> "Tiling":
@@ -157,7 +157,7 @@ class Tiling:
         blocks = [
             axis.size
             if programs == 1
-            else sym_min(block, _even(axis.size, programs, block, lanes))
+            else sym_min(block, piece_size(axis.size, programs, math.gcd(block, lanes)))
             for axis, block, programs in rows
         ]
         return replace(self, axes=tuple(axes), blocks=tuple(blocks))
