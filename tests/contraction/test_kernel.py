@@ -1,13 +1,15 @@
 """Every route, on every layout, type and vector width, with nothing allocated but results."""
 
 import contextlib
+import random
+import string
 from unittest import mock
 
 import pytest
 import torch
 
 import anystride
-from anystride.contraction.cpu import launches, plan
+from anystride.contraction.cpu import costs, launches, plan
 from anystride.core import allocation
 from anystride.core.operands import FLOATING
 from anystride.jit import scratch
@@ -115,6 +117,32 @@ def test_every_layout_of_out(equation, dtype):
                     assert_close(out, expected, 8 * torch.finfo(dtype).eps, name)
                     anystride.einsum(equation, *operands, out=out.fill_(torch.nan), alpha=alpha)
                     assert_close(out, alpha * exact, 8 * torch.finfo(dtype).eps, name)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64, torch.complex128])
+def test_many_short_axes_in_any_order(dtype):
+    """They are gathered into runs, strands and squares of every width, which the boxes' edges then cut short."""
+    rng = random.Random(str(dtype))
+    for case in range(12):
+        holders = rng.choices(rng.choice([["02"], ["02", "0"], ["02", "12", "01"], ["02", "012", "12", "01"]]), k=8)
+        sizes = dict(zip(string.ascii_lowercase, rng.choices([2, 2, 2, 3, 3, 4, 5, 9], k=8), strict=False))
+        terms = [[label for label, held in zip(sizes, holders, strict=True) if n in held] for n in "012"]
+        first, second, result = ("".join(sorted(x, key=lambda c: ord(c) + rng.gauss(0, case / 3))) for x in terms)
+        equation = f"{first},{second}->{result}" if second else f"{first}->{result}"
+        operands = [x.detach() for x in operands_for(equation, sizes, dtype).values()]
+        with small_tiles(rng.choice([2000, 10**6])), anystride.trace() as records:
+            found = anystride.einsum(equation, *operands)
+        assert [record.backend for record in records] == ["cpu"]
+        assert_close(found, formula(equation, *operands), 8 * torch.finfo(dtype).eps, equation)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("start", [0, 1])
+def test_results_that_are_stored_past_the_caches(dtype, start, monkeypatch):
+    monkeypatch.setattr(costs, "STREAMED_BYTES", 0)
+    x, memory = torch.randn(64, 5, 37).to(dtype), torch.zeros(37 * 5 * 64 + 2, dtype=dtype)
+    out = anystride.einsum("abc->cba", x, out=memory[start : start - 2].view(37, 5, 64))
+    assert torch.equal(out, x.permute(2, 1, 0)) and not memory[:start].any() and not memory[start - 2 :].any()
 
 
 def test_a_large_complex_product_goes_to_pytorch_only_if_that_copies_nothing():

@@ -3,6 +3,8 @@
 `find_route` gathers the axes into groups, and each group is then walked as one axis, through a table of offsets::
 
     runs       The axes that are dense alike on both sides. A run is moved in vectors, the last overlapping.
+    strands    Two or three in the tensor's innermost axis, such as a complex number's parts, inside such a run.
+               They are parted in registers.
     squares    Otherwise, some axes are dense in the tensor and others in the tile. They are the two sides of
                squares that are transposed in registers. Twenty axes of size 2 do as well as two long ones.
     points     The next few axes, in the tensor's order. Ordinary loops walk the rest.
@@ -21,15 +23,16 @@ from anystride.jit import compiler
 from anystride.jit.control import Var, cases, loop, repeat, when
 from anystride.jit.conversion import decode, encode, raw_type
 from anystride.jit.fetching import Queue
-from anystride.jit.lanes import transpose
+from anystride.jit.lanes import interleave, transpose
 from anystride.jit.routine import Routine, ViewType
 from anystride.jit.target import Target
-from anystride.jit.values import Index, Value, lift, minimum, where
+from anystride.jit.values import Index, Value, lanes_of, lift, minimum, shuffle, where
 from anystride.jit.views import CACHE_LINE, View, fence, local
 
 MOST_AXES = 65
 POINTS = 256
 """Entries in the table of points, and up to which short axes are gathered into a square's side."""
+STRANDS = 2, 3
 SQUARE_BYTES = 16
 """Of a row of the smallest square."""
 _PIECE = 8  # vectors of a run, between two turns of the queue
@@ -38,7 +41,12 @@ Access = enum.IntEnum("Access", "LOAD STORE STREAM")
 """The last stores runs of whole cache lines past the caches."""
 BoxWord = enum.IntEnum("BoxWord", "COUNT STORED TILE", start=0)
 """A row of a box, whose axes come innermost in the tensor first: an extent, and its strides in bytes."""
-_Word = enum.IntEnum("_Word", "RANK RUN ALONG ACROSS POINTS ALL_POINTS STRIDES STORED_STEP TILE_STEP SIDE END", start=0)
+_Word = enum.IntEnum(
+    "_Word",
+    "RANK POINTS ALL_POINTS STRIDES STORED_STEP TILE_STEP RUN STRANDS STRAND_STEP ALONG ACROSS SIDE END",
+    start=0,
+)
+"""STRIDES has the bits of all the tensor's strides outside a run. The steps lead to the next table of points."""
 
 
 def route_words(side: int) -> int:
@@ -98,74 +106,96 @@ def extend(offsets: View, length: Value, count: Value, stride: Value) -> None:
 
 
 class _Group:
-    """Axes that are dense on one side. One that joins leaves the box, as an axis of size 1."""
+    """Axes that follow on from each other, on one side or both. One that joins leaves the box, as an axis of size 1."""
 
-    def __init__(self, box: View, rank: Value) -> None:
-        self._box, self._rank, self.length, self.open = box, rank, Var(1), Var(True)
+    def __init__(self, box: View, rank: Value, units: dict[BoxWord, Index], limit: Index = 2**62) -> None:
+        self._box, self._rank, self._units, self._limit = box, rank, units, limit
+        self.length, self.open, self.last = Var(1), Var(True), Var(0)
 
-    def grow(self, units: dict[BoxWord, Value], limit: Index, table: View | None = None) -> None:
-        """By the axis that follows on, if there is one. The table is of the other side."""
+    def grow(self, table: View | None = None) -> None:
+        """By the next axis, if there is one. The table gets its offsets on the other side."""
         found = Var(-1)
         for n in loop(0, self._rank):
-            fits = (self._box.get(n, BoxWord.COUNT) > 1) & (
-                self._box.get(n, BoxWord.COUNT) * self.length.value <= limit
-            )
-            for word, unit in units.items():
+            count = self._box.get(n, BoxWord.COUNT)
+            fits = (count > 1) & (count * self.length.value <= self._limit)
+            for word, unit in self._units.items():
                 fits &= self._box.get(n, word) == unit * self.length.value
             found.value = where(fits, n, found.value)
         self.open.value = found.value >= 0
         with when(self.open.value):
-            axis = self._box.part(found.value)
+            axis, self.last.value = self._box.part(found.value), found.value
             if table:
-                other = BoxWord.STORED if BoxWord.TILE in units else BoxWord.TILE
+                other = BoxWord.STORED if BoxWord.TILE in self._units else BoxWord.TILE
                 extend(table, self.length.value, axis.get(BoxWord.COUNT), axis.get(other))
             self.length.value *= axis.get(BoxWord.COUNT)
             axis.set(BoxWord.COUNT, 1)
 
+    def grow_fully(self) -> Value:
+        with repeat(lambda: self.open.value):
+            self.grow()
+        return self.length.value
+
 
 @Routine
-def find_route(words: View, rank: Value, stored_size: Value, tile_size: Value, side: Value) -> None:
-    """For the first `rank` axes of the route's box, which it uses up. The sizes are those of an element."""
+def find_route(words: View, rank: Value, stored_size: Value, side: Value, *, dtype: torch.dtype) -> None:
+    """For the first `rank` axes of the route's box, which it uses up. The tile holds the `dtype`."""
     words.set(_Word.SIDE, side)
-    route, units = Route(words), {BoxWord.STORED: stored_size, BoxWord.TILE: tile_size}
-    box, sides, points = route.box, route.sides, route.points
-    for table in (sides, points):
+    route, counts = Route(words), local(torch.int64, MOST_AXES)
+    box, stored, tile = route.box, {BoxWord.STORED: stored_size}, {BoxWord.TILE: dtype.itemsize}
+    for n in loop(0, rank):
+        counts.set(n, box.get(n, BoxWord.COUNT))
+    for word in (_Word.STRANDS, _Word.ALONG):
+        words.set(word, 0)
+
+    def keep_if(condition: Value, word: _Word, number: Value) -> None:
+        words.set(word, where(condition, number, 0))
+        for n in loop(0, where(condition, 0, rank)):
+            box.set((n, BoxWord.COUNT), counts.get(n))
+
+    words.set(_Word.RUN, run := _Group(box, rank, stored | tile).grow_fully())
+    with when(run == 1):
+        strands = _Group(box, rank, stored, max(STRANDS))
+        strands.grow()
+        length = _Group(box, rank, {BoxWord.STORED: stored_size * strands.length.value} | tile).grow_fully()
+        words.set(_Word.ACROSS, length)
+        words.set(_Word.STRAND_STEP, box.get(strands.last.value, BoxWord.TILE))
+        keep_if(strands.open.value & (length >= lanes_of(dtype)), _Word.STRANDS, strands.length.value)
+    with when((run == 1) & (words.get(_Word.STRANDS) == 0)):
+        along, across = (_Group(box, rank, units, side) for units in (stored, tile))
         for n in range(2):
-            table.set((n, 0), 0)
-    run, along, across = (_Group(box, rank) for _ in range(3))
-    with repeat(lambda: run.open.value):
-        run.grow(units, 2**62)
+            route.sides.set((n, 0), 0)
+        with repeat(lambda: along.open.value | across.open.value), cases() as case:
+            with case(along.open.value & (~across.open.value | (along.length.value <= across.length.value))):
+                along.grow(route.sides.part(0))
+            with case():
+                across.grow(route.sides.part(1))
+        words.set(_Word.ACROSS, across.length.value)
+        shorter = minimum(along.length.value, across.length.value)
+        keep_if(shorter * dtype.itemsize >= SQUARE_BYTES, _Word.ALONG, along.length.value)
+    _tabulate_points(route, rank)
 
-    saved = local(torch.int64, MOST_AXES)
-    for n in loop(0, rank):
-        saved.set(n, box.get(n, BoxWord.COUNT))
-    with repeat(lambda: (run.length.value == 1) & (along.open.value | across.open.value)), cases() as case:
-        with case(along.open.value & (~across.open.value | (along.length.value <= across.length.value))):
-            along.grow({BoxWord.STORED: stored_size}, side, sides.part(0))
-        with case():
-            across.grow({BoxWord.TILE: tile_size}, side, sides.part(1))
-    squares = minimum(along.length.value, across.length.value) * tile_size >= SQUARE_BYTES
-    for n in loop(0, where(squares, 0, rank)):
-        box.set((n, BoxWord.COUNT), saved.get(n))
 
+def _tabulate_points(route: Route, rank: Value) -> None:
+    """The last axis in the table may be there only in part. Those that are not there at all move to the box's front."""
     tabled, covered, left, bits = Var(1), Var(1), Var(0), Var(0)
+    for table in range(2):
+        route.points.set((table, 0), 0)
     for n in loop(0, rank):
-        count, *strides = map(box.part(n).get, BoxWord)
+        count, *strides = map(route.box.part(n).get, BoxWord)
         bits.value |= where(count > 1, strides[0], 0)
         with when(count > 1), cases() as case:
             with case((tabled.value == covered.value) & (2 * tabled.value <= POINTS)):
                 taken = minimum(count, lift(POINTS) // tabled.value)
-                for table, (word, stride) in enumerate(zip((_Word.STORED_STEP, _Word.TILE_STEP), strides, strict=True)):
-                    extend(points.part(table), tabled.value, taken, stride)
-                    words.set(word, taken * stride)
+                for table, word in enumerate((_Word.STORED_STEP, _Word.TILE_STEP)):
+                    extend(route.points.part(table), tabled.value, taken, strides[table])
+                    route.words.set(word, taken * strides[table])
                 tabled.value, covered.value = tabled.value * taken, covered.value * count
             with case():
-                for word, number in zip(BoxWord, (count, *strides), strict=True):
-                    box.set((left.value, word), number)
+                for column, number in zip(BoxWord, (count, *strides), strict=True):
+                    route.box.set((left.value, column), number)
                 left.value += 1
-    found = left.value, run.length.value, where(squares, along.length.value, 0), across.length.value
-    for word, number in zip(_Word, (*found, tabled.value, covered.value, bits.value), strict=False):
-        words.set(word, number)
+    for word, found in zip(_Word, (left, tabled, covered, bits), strict=False):
+        route.words.set(word, found.value)
 
 
 @dataclass(frozen=True)
@@ -225,6 +255,21 @@ class _Mover:
                     stored.at(start).stream(encode(tile[start], self.stored))
         fence()
 
+    def strands(self, count: int, length: Value, step: Value) -> None:
+        lanes, dtype = self.tile.lanes, self.tile.dtype
+        for stored, tile in self.points():
+            rows = [tile.moved(n * step).pinned() for n in range(count)]
+            for piece in loop(0, length, _PIECE * lanes):
+                self.queue.advance(2 * count * _PIECE)
+                for start in loop(piece, minimum(length, piece + _PIECE * lanes), lanes):
+                    x = minimum(start, length - lanes)
+                    if self.stores:
+                        stored.at(count * x).write(encode(interleave([row[x] for row in rows]), self.stored))
+                    else:
+                        woven = decode(stored.at(count * x).read(count * lanes), self.stored, dtype)
+                        for n, row in enumerate(rows):
+                            row[x] = shuffle(woven, woven, range(n, count * lanes, count))
+
     def squares(self, along: Value, across: Value, lanes: int) -> None:
         in_tile, in_tensor = map(self.route.sides.part, range(2))
         for stored, tile in self.points():
@@ -248,6 +293,9 @@ def _move_box(tensor: View, tile: View, words: View, queue: View, *, stored: tor
         if access == Access.STREAM:
             with case((tensor.address | run * stored.itemsize | words.get(_Word.STRIDES)) & CACHE_LINE - 1 == 0):
                 mover.stream_runs(run, tile.lanes)
+        for count in STRANDS:
+            with case(words.get(_Word.STRANDS) == count):
+                mover.strands(count, across, words.get(_Word.STRAND_STEP))
         for lanes in widths:
             if lanes * tile.dtype.itemsize >= SQUARE_BYTES:
                 with case(minimum(along, across) >= lanes):

@@ -36,6 +36,13 @@ def sum_each(vectors: Sequence[Value]) -> list[Value]:
     return fold_each(Value.__add__, vectors)
 
 
+def interleave(vectors: Sequence[Value]) -> Value:
+    """The first lane of each of two to four vectors, then the second of each, and so on."""
+    lanes, (a, b, c, d, *_) = vectors[0].lanes, (*vectors, *vectors)
+    picks = [n * lanes + lane for lane in range(lanes) for n in range(len(vectors))]
+    return shuffle(shuffle(a, b, range(2 * lanes)), shuffle(c, d, range(2 * lanes)), picks)
+
+
 def transpose(vectors: Sequence[Value]) -> list[Value]:
     """Transpose a square of as many vectors as they have lanes.
 

@@ -13,6 +13,7 @@ from anystride.jit import (
     Index,
     Routine,
     Value,
+    Var,
     View,
     accumulators,
     compiler,
@@ -46,10 +47,11 @@ def product(
     left: View, right: View, out: View, offsets: View, counts: View, queue: View, factor: Value, add: Value
 ) -> None:
     """The left factor has a table for its rows and one for the depth. The other two are matrices in scratch."""
-    tables, sizes = map(offsets.part, (Offsets.ROWS, Offsets.DEPTH_LEFT)), (Count.ROWS, Count.COLUMNS, Count.DEPTH)
-    for a, *tiles in _matrices(left, right, out, offsets, counts):
-        b, c = (x.as_rows(counts.get(n)) for x, n in zip(tiles, (Count.RIGHT_STEP, Count.OUT_STEP), strict=True))
-        gemm_indirect(c, a, *tables, b, *map(counts.get, sizes), factor, add, Queue(queue))
+    in_rows, in_depth = map(offsets.part, (Offsets.ROWS, Offsets.DEPTH_LEFT))
+    rows, columns, depth = map(counts.get, (Count.ROWS, Count.COLUMNS, Count.DEPTH))
+    for a, b, c in _matrices(left, right, out, offsets, counts):
+        b, c = b.as_rows(counts.get(Count.RIGHT_STEP)), c.as_rows(counts.get(Count.OUT_STEP))
+        gemm_indirect(c, a, in_rows, in_depth, b, rows, columns, depth, factor, add, Queue(queue))
 
 
 @Routine
@@ -74,7 +76,7 @@ def stream(
     lanes, depth, columns = out.lanes, counts.get(Count.DEPTH), counts.get(Count.COLUMNS)
     together, whole = columns & -(STREAMED_SUMS * lanes), columns & -lanes
 
-    def add_terms(sums: list, a: View, b: View, c: Index, count: Index | None = None) -> None:  # type: ignore[type-arg]
+    def add_terms(sums: list[Var], a: View, b: View, c: Index, count: Index | None = None) -> None:
         for n, total in enumerate(sums):
             x, y = a.at(c + n * lanes), b if repeated else b.at(c + n * lanes)
             term = total.value + x.read(lanes, count) * (y.broadcast(0) if repeated else y.read(lanes, count))
@@ -107,21 +109,21 @@ def stream(
         for n, total in enumerate(sums):
             row.at(c + n * lanes).write(total.value, stored)
 
-    for views in _matrices(left, right, out, offsets, counts):
+    for a, b, row in _matrices(left, right, out, offsets, counts):
         if summed:
-            sum_row(*views)
+            sum_row(a, b, row)
             continue
         for c in loop(0, together, STREAMED_SUMS * lanes):
             Queue(queue).advance(2 * STREAMED_SUMS * depth)
-            sum_vectors(*views, c, STREAMED_SUMS)
+            sum_vectors(a, b, row, c, STREAMED_SUMS)
         for c in loop(together, whole, lanes):
-            sum_vectors(*views, c, 1)
+            sum_vectors(a, b, row, c, 1)
         with when(whole < columns):
-            sum_vectors(*views, whole, 1, columns - whole)
+            sum_vectors(a, b, row, whole, 1, columns - whole)
 
 
 @functools.cache
-def address(routine: Routine, dtype: torch.dtype, target: Target, **constants: bool) -> int:  # type: ignore[type-arg]
+def address(routine: Routine[...], dtype: torch.dtype, target: Target, **constants: bool) -> int:
     words, tables = flat(torch.int64, target), ViewType(torch.int64, (None, 8), target.checked)
     types: tuple[ArgumentType, ...] = *[flat(dtype, target)] * 3, tables, words, words, dtype, torch.bool
     return compiler.link(routine.compile(types, target, **constants))

@@ -6,6 +6,7 @@ from typing import Any
 
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis, Problem
 from anystride.contraction.cpu import arithmetic, costs, kernel
+from anystride.contraction.cpu.box import padded_row
 from anystride.contraction.cpu.plan import plan_tiling
 from anystride.contraction.cpu.tiling import Route, Stored, Tiling, exchanged
 from anystride.core.axes import extent, typical
@@ -20,6 +21,7 @@ from anystride.jit.views import CACHE_LINE
 
 _PROGRAM_CYCLES = 20_000_000
 _PROGRAMS_PER_THREAD = 4
+_MOST_LINES = 1 << 14  # of a tensor's box, that are prefetched
 _SPARE_WORDS = 8  # past the end of a table of lines
 
 
@@ -134,12 +136,10 @@ class Stage:
         model, roles, dtype = self._model, self._roles, self._problem.dtype
         (row, others), moves = roles.tiles[tensor], x is not None and not self._in_place[tensor]
         stored = self._active([*roles.stored[tensor], *[n for n in (*row, *others) if n not in roles.stored[tensor]]])
-        row_bytes = kernel.padded_row(model.points(row) * dtype.itemsize) if self._active(row) else dtype.itemsize
+        pitch = padded_row(model.points(row) * dtype.itemsize) // dtype.itemsize if self._active(row) else 1
         has_tile = x is None or (moves and not (roles.route is Route.COPY and tensor == FIRST))
-        runs, span = costs.runs(model, tensor)
         access = Access.LOAD if tensor != RESULT else Access.STREAM if self._streams() else Access.STORE
-        fetched = x is not None and stored and access != Access.STREAM and costs.is_fetched(model, tensor, self._machine)
-        lines = runs * (ceil_div(span, CACHE_LINE) + 1) if fetched else 0
+        lines = 0 if access == Access.STREAM else self._lines(tensor)
         real, parts = (x.dtype.to_real(), 1 + x.dtype.is_complex) if x else (dtype, 1)
         return {
             "memory": x and replace(x, dtype=real, shape=(), strides=(), offset=x.offset * parts, negated=False),
@@ -147,9 +147,7 @@ class Stage:
             "itemsize": real.itemsize,
             "parts": parts,
             "conjugated": bool(x and x.dtype.is_complex and x.conjugated != self._problem.result.conjugated),
-            "tile": Scratch(
-                int(has_tile), 1 + self._problem.complex, row_bytes // dtype.itemsize * model.points(others)
-            ),
+            "tile": Scratch(int(has_tile), 1 + self._problem.complex, pitch * model.points(others)),
             "layout": self._group((*row, *others), stored),
             "columns": len(self._active(row)),
             "stored": self._group(stored),
@@ -158,6 +156,13 @@ class Stage:
             "most_lines": lines,
             "cycles": int(costs.moving(model, tensor, self._machine)) if x else 0,
         }
+
+    def _lines(self, tensor: int) -> int:
+        """The most that are prefetched for a box."""
+        runs, span = costs.runs(self._model, tensor)
+        if not costs.distance(self._model, tensor, self._machine) or costs.is_foreseen(self._model, runs, span):
+            return 0
+        return min(runs * (ceil_div(span, CACHE_LINE) + 1), _MOST_LINES)
 
     def _arithmetic(self) -> dict[str, Any]:
         roles, dtype, routine = self._roles, self._problem.dtype, 0

@@ -11,7 +11,6 @@ from dataclasses import replace
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis
 from anystride.contraction.cpu.costs import Machine, box_bytes, cycles
 from anystride.contraction.cpu.tiling import Roles, Route, Stored, Tiling, by_stride, exchanged
-from anystride.core.axes import extent
 from anystride.core.division import ceil_div, occupancy, pieces_to_fill
 from anystride.core.layouts import Shape
 
@@ -58,7 +57,7 @@ def _candidates(axes: tuple[Axis, ...], tensors: tuple[Stored, ...]) -> Iterator
 def _lane_groups(axes: tuple[Axis, ...]) -> list[Shape]:
     """Axes that might lie across the lanes together: a tensor's innermost ones, or all that the same tensors hold."""
     kinds = [tuple(map(bool, axis.strides)) for axis in axes]
-    groups = [(n,) for n in range(len(axes)) if not any(kinds[n])]
+    groups: list[Shape] = [(n,) for n in range(len(axes)) if not any(kinds[n])]
     for tensor in range(3):
         order = by_stride(axes, tensor, range(len(axes)), varying=True)
         for kind in dict.fromkeys(kinds[n] for n in order):

@@ -1,7 +1,7 @@
 """How a contraction is cut into boxes, and how each tensor's part of a box lies in scratch. All here is pure.
 
-A box is a block of each axis. An operand's part is permuted as it is loaded, and the result's as it is stored, so nothing
-is ever transposed in memory.
+A box is a block of each axis. An operand's part is permuted as it is loaded, and the result's as it is stored, so
+nothing is ever transposed in memory.
 """
 
 import enum
@@ -80,12 +80,17 @@ class Roles:
 
     @cached_property
     def order(self) -> Shape:
-        """In which boxes are visited: the result's axes and then the summed ones, each closest in memory first."""
+        """The result's axes and then the summed ones, each closest in memory first."""
 
         def distance(n: int) -> float:
             return sum(x * math.log2(stride + 1) for x, stride in zip(self.elements, self.axes[n].strides, strict=True))
 
         return tuple(sorted(range(len(self.axes)), key=lambda n: (self.axes[n].summed, distance(n))))
+
+    @cached_property
+    def fastest_first(self) -> Shape:
+        """A tile of the result takes all its steps before the next begins."""
+        return tuple(sorted(self.order, key=lambda n: not self.axes[n].summed))
 
     @cached_property
     def tiles(self) -> list[tuple[Shape, Shape]]:
@@ -98,7 +103,11 @@ class Roles:
             return [others(RESULT, self.columns), ((), ()), others(RESULT, self.columns)]
         if self.route is Route.PRODUCT:
             batch = tuple([n for n in self.outer if self.axes[n].strides[SECOND]])
-            return [others(FIRST, self.depth), (self.columns, (*self.depth, *batch)), (self.columns, (*self.rows, *self.outer))]
+            return [
+                others(FIRST, self.depth),
+                (self.columns, (*self.depth, *batch)),
+                (self.columns, (*self.rows, *self.outer)),
+            ]
         varies = [tensor == FIRST or any(self.axes[n].strides[tensor] for n in self.columns) for tensor in range(3)]
         return [others(tensor, self.columns if varies[tensor] else ()) for tensor in range(3)]
 
@@ -147,17 +156,16 @@ class Tiling:
 
     def scaled(self, axis: int, factor: float, lanes: int) -> "Tiling":
         """With a block about so many times as long. Blocks are even, and whole vectors if they are long."""
-        size, block = self.axes[axis].size, math.ceil(self.blocks[axis] * factor)
-        block = piece_size(size, ceil_div(size, block), lanes if block >= 2 * lanes else 1) if block > lanes else min(block, size)
+        size, block = self.axes[axis].size, min(math.ceil(self.blocks[axis] * factor), self.axes[axis].size)
+        if block > lanes:
+            block = piece_size(size, ceil_div(size, block), lanes if block >= 2 * lanes else 1)
         return Tiling(self.roles, self.axes, (*self.blocks[:axis], block, *self.blocks[axis + 1 :]))
 
     def fitted(self, axes: Sequence[Axis], lanes: int) -> "Tiling":
         """For axes that are no longer than its own: as many blocks or fewer, of even sizes that are no larger."""
         rows = zip(axes, self.blocks, self.programs, strict=True)
         blocks = [
-            axis.size
-            if programs == 1
-            else sym_min(block, piece_size(axis.size, programs, math.gcd(block, lanes)))
+            axis.size if programs == 1 else sym_min(block, piece_size(axis.size, programs, math.gcd(block, lanes)))
             for axis, block, programs in rows
         ]
         return replace(self, axes=tuple(axes), blocks=tuple(blocks))
