@@ -14,7 +14,7 @@ Shorter runs and sides get narrower vectors, down to single elements. Nothing ou
 
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -108,7 +108,7 @@ def extend(offsets: View, length: Value, count: Value, stride: Value) -> None:
 class _Group:
     """Axes that follow on from each other, on one side or both. One that joins leaves the box, as an axis of size 1."""
 
-    def __init__(self, box: View, rank: Value, units: dict[BoxWord, Index], limit: Index = 2**62) -> None:
+    def __init__(self, box: View, rank: Value, units: Mapping[BoxWord, Index], limit: Index = 2**62) -> None:
         self._box, self._rank, self._units, self._limit = box, rank, units, limit
         self.length, self.open, self.last = Var(1), Var(True), Var(0)
 
@@ -162,8 +162,8 @@ def find_route(words: View, rank: Value, stored_size: Value, side: Value, *, dty
         keep_if(strands.open.value & (length >= lanes_of(dtype)), _Word.STRANDS, strands.length.value)
     with when((run == 1) & (words.get(_Word.STRANDS) == 0)):
         along, across = (_Group(box, rank, units, side) for units in (stored, tile))
-        for n in range(2):
-            route.sides.set((n, 0), 0)
+        for table in range(2):
+            route.sides.set((table, 0), 0)
         with repeat(lambda: along.open.value | across.open.value), cases() as case:
             with case(along.open.value & (~across.open.value | (along.length.value <= across.length.value))):
                 along.grow(route.sides.part(0))

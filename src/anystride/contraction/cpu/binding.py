@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis, Problem
@@ -21,6 +22,8 @@ from anystride.jit.views import CACHE_LINE
 
 _PROGRAM_CYCLES = 20_000_000
 _PROGRAMS_PER_THREAD = 4
+_ALIGNMENTS = 1 << 10, 1 << 12, 1 << 14, 1 << 16
+_SLIGHT_CYCLES = 150  # for each line
 _MOST_LINES = 1 << 14  # of a tensor's box, that are prefetched
 _SPARE_WORDS = 8  # past the end of a table of lines
 
@@ -33,10 +36,12 @@ def typical_tiling(problem: Problem, threads: int) -> Tiling:
             return Stored(0, native=False)
         updated = problem.complex or problem.update.alpha or problem.update.beta or _negates(problem)
         native = x.dtype.to_real() == problem.dtype and not (tensor == RESULT and updated)
-        return Stored(x.dtype.itemsize, x.dtype.is_complex, native)
+        alignments = [_alignment(axis.strides[tensor]) for axis in axes] if x.nbytes >= selected().cache_bytes else []
+        return Stored(x.dtype.itemsize, x.dtype.is_complex, native, tuple(alignments))
 
+    axes = _in_bytes(problem)
     tensors = [stored(tensor, x) for tensor, x in enumerate(problem.tensors)]
-    return plan_tiling(typical(_in_bytes(problem), extent(problem.axes)), tensors, _machine(problem, threads))
+    return plan_tiling(typical(axes, extent(problem.axes)), tensors, _machine(problem, threads))
 
 
 def fitted(model: Tiling, problem: Problem) -> Tiling:
@@ -51,6 +56,10 @@ def _machine(problem: Problem, threads: int) -> costs.Machine:
 def _in_bytes(problem: Problem) -> list[Axis]:
     sizes, axes = [x.dtype.itemsize if x else 0 for x in problem.tensors], problem.axes or [Axis(1, (0, 0, 1))]
     return [Axis(x.size, tuple([a * b for a, b in zip(x.strides, sizes, strict=True)])) for x in axes]
+
+
+def _alignment(stride: int) -> int:
+    return max(takewhile(lambda power: stride % power == 0, _ALIGNMENTS), default=1)
 
 
 def _negates(problem: Problem) -> bool:
@@ -159,10 +168,13 @@ class Stage:
 
     def _lines(self, tensor: int) -> int:
         """The most that are prefetched for a box."""
-        runs, span = costs.runs(self._model, tensor)
-        if not costs.distance(self._model, tensor, self._machine) or costs.is_foreseen(self._model, runs, span):
+        model, machine, (runs, span) = self._model, self._machine, costs.runs(self._model, tensor)
+        lines = runs * (ceil_div(span, CACHE_LINE) + 1)
+        # Beside so much arithmetic their time is slight, and they would only push the tiles out of the cache.
+        slight = costs.computing(model, machine) > _SLIGHT_CYCLES * lines and runs * span > machine.cache_bytes // 4
+        if slight or not costs.distance(model, tensor, machine) or costs.is_foreseen(model, tensor, machine):
             return 0
-        return min(runs * (ceil_div(span, CACHE_LINE) + 1), _MOST_LINES)
+        return min(lines, _MOST_LINES)
 
     def _arithmetic(self) -> dict[str, Any]:
         roles, dtype, routine = self._roles, self._problem.dtype, 0

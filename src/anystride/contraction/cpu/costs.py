@@ -17,19 +17,17 @@ from anystride.jit.microkernel import TILE_ROWS
 from anystride.jit.parameters import STREAMED_BYTES
 from anystride.jit.views import CACHE_LINE
 
-_BOX, _LAYOUT, _ENTRY = 100, 350, 2  # for each box; and where its extents change, with each entry of a table
-_MULTIPLY_ADD, _LATENCY, _REGISTER_TILE = 0.54, 4.5, 20  # for a vector; the least for a round; to begin and store one
-_STRIDED, _FAR_PANEL = (
-    0.3,
-    0.17,
-)  # more in a round: for each load that finds a new line, in the left or the right factor
-_TERM, _ROW = 1.5, 5  # streaming a vector, and beginning a row
-_SQUARE_ROW, _STRAND, _VECTOR, _ELEMENT, _SHORT_RUN, _LONG_RUN = 2.9, 2.5, 1.8, 2, 3, 7  # moving one, or beginning it
-_LINE = 1.6, 5.9, 10.7  # fetching one from the second-level cache, from the last, and from memory
-_WRITTEN, _STREAMED, _FORESEEN = 1.27, 0.4, 0.72  # times as long for such lines
-_HIDDEN = 0.34  # of the shorter of fetching and working, behind the longer
-_FIRST_SPILL, _SECOND_SPILL = 0.35, 0.8  # more for a line that has fallen out of that cache
-_FIRST_CACHE_BYTES, _LAST_CACHE_BYTES = 32 << 10, 8 << 20
+_BOX, _LAYOUT, _ENTRY = 100, 150, 3  # for each box; and where its extents change, with each entry of a table
+_MULTIPLY_ADD, _LATENCY, _REGISTER_TILE = 0.6, 5.5, 22  # for a vector; the least for a round; to begin and store one
+_STRIDED, _CROWDED, _FAR_PANEL = 0.26, 2, 0.13  # more in a round, where the left or the right factor is not at hand
+_TERM, _ROW = 1.6, 6  # streaming a vector, and beginning a row
+_SQUARE_ROW, _STRAND, _VECTOR, _ELEMENT, _SHORT_RUN, _LONG_RUN = 3.4, 1.8, 1.7, 2.2, 3.7, 8  # moving, or beginning one
+_LINE = 1.5, 4.7, 11  # fetching one from the second-level cache, from the last, and from memory
+_WRITTEN, _STREAMED, _FORESEEN = 1.6, 1.1, 0.85  # times as long for such lines
+_REFETCHED, _FIRST_SPILL, _SECOND_SPILL = 2.2, 0.27, 0.25  # more for a line that has fallen out of a cache
+_HIDDEN = 0.27  # of the shorter of fetching and working, behind the longer
+_ROOM = 0.3  # of the second-level cache, which also holds the next box
+_FIRST_CACHE_BYTES, _LAST_CACHE_BYTES, _PAGE_BYTES = 32 << 10, 8 << 20, 4096
 _FORESEEN_RUNS, _FORESEEN_BYTES = 8, 4096  # that the processor's own prefetcher follows, and of each
 
 
@@ -50,22 +48,40 @@ def cycles(tiling: Tiling, machine: Machine, spills: bool = True) -> float:
     entries = tiling.points(roles.rows) + 2 * tiling.points(roles.depth) + 3 * tiling.points(roles.outer)
     layouts = 2 * boxes / tiling.programs[cut[0]] if cut else 1
     working = boxes * (_BOX + computing(tiling, machine)) + layouts * (_LAYOUT + _ENTRY * entries)
-    fetching = touched = held = 0.0
+    fetching, touched, held, room = 0.0, 0.0, 0.0, _ROOM * machine.cache_bytes if spills else math.inf
     for tensor in filter(lambda n: roles.tensors[n].itemsize, range(3)):
-        filled = tiling.average(roles.stored[tensor]) / tiling.points(roles.stored[tensor])
-        kept = math.prod([tiling.programs[n] for n in takewhile(lambda n: n not in roles.stored[tensor], cut)])  # noqa: B023
+        own, level = roles.stored[tensor], distance(tiling, tensor, machine)
+        filled = tiling.average(own) / tiling.points(own)
+        kept = math.prod([tiling.programs[n] for n in takewhile(set(cut).difference(own).__contains__, cut)])
         visits, move, (count, span) = boxes / kept * filled, moving(tiling, tensor, machine), runs(tiling, tensor)
-        lines, line = count * (span / CACHE_LINE + 0.75), _LINE[distance(tiling, tensor, machine)]
+        lines, line = count * (span / CACHE_LINE + 0.75), _LINE[level]
         if tensor == RESULT:
             line *= _STREAMED if streams(tiling, machine) else _WRITTEN
-        working += visits * move
-        fetching += visits * lines * line * (_FORESEEN if is_foreseen(tiling, count, span) else 1)
+        fetching += visits * lines * line * (_FORESEEN if is_foreseen(tiling, tensor, machine) else 1)
+        lost = _spilled(lines * CACHE_LINE * _crowding(tiling, tensor, own, span), room) if level else 0
+        working += visits * (move + lines * lost * _REFETCHED)
         touched += lines * (visits * (3 if move else 1) + (boxes * filled if tensor == RESULT else 0))
         held += lines * CACHE_LINE * (2 if move else 1)
-    if spills:
-        for cost, room in ((_FIRST_SPILL, _FIRST_CACHE_BYTES), (_SECOND_SPILL, machine.cache_bytes / 2)):
-            working += cost * touched * max(0, 1 - room / held)
-    return working + fetching - _HIDDEN * min(working, fetching)
+    far = _spilled(held, room)
+    working += touched * (_FIRST_SPILL * _spilled(held, _FIRST_CACHE_BYTES) * spills + _SECOND_SPILL * far)
+    return working + fetching - _HIDDEN * (1 - 0.7 * far) * min(working, fetching)
+
+
+def _spilled(size: float, room: float) -> float:
+    """The share that does not fit."""
+    return max(0, 1 - room / size)
+
+
+def _crowding(tiling: Tiling, tensor: int, axes: Sequence[int], span: int) -> float:
+    """How many times its size a box takes up in a cache, where its runs of `span` bytes fall into the same sets.
+
+    Only a result is likely to lie in huge pages.
+    """
+    alignments = tiling.roles.tensors[tensor].alignments
+    apart = [
+        alignments[n] for n in axes if alignments and tiling.blocks[n] > 1 and tiling.axes[n].strides[tensor] > span
+    ]
+    return max(1, min(min(apart, default=1), math.inf if tensor == RESULT else _PAGE_BYTES) / max(span, CACHE_LINE))
 
 
 def box_bytes(tiling: Tiling, machine: Machine) -> int:
@@ -99,9 +115,11 @@ def _product(tiling: Tiling, machine: Machine, rows: int, vectors: int, depth: f
     rounds = max((rows + rows % 2) * vectors * _MULTIPLY_ADD, _LATENCY * bands * ceil_div(vectors, 4))
     if vectors % 2 and vectors > 3:  # The last is a tile of its own.
         rounds += bands * _MULTIPLY_ADD
-    if tiling.in_place(FIRST, machine.lanes) and not tiling.dense_depth(machine.lanes):
+    if tiling.in_place(FIRST, machine.lanes) and tiling.dense_depth < 2 * machine.lanes:
         innermost = tiling.dense(FIRST)[:1]
         rounds += _STRIDED * across * (bands if innermost and innermost[0] not in tiling.roles.outer else bands + rows)
+        walked = min(depth, DEPTH) * CACHE_LINE * _crowding(tiling, FIRST, tiling.roles.depth, CACHE_LINE)
+        rounds += _CROWDED * across * bands * _spilled(walked, _FIRST_CACHE_BYTES)
     if min(depth, DEPTH) * vectors * machine.lanes * machine.itemsize > 0.75 * _FIRST_CACHE_BYTES:
         rounds += _FAR_PANEL * bands * vectors
     return depth * rounds + (bands * across + 1) * _REGISTER_TILE
@@ -152,9 +170,12 @@ def runs(tiling: Tiling, tensor: int) -> tuple[int, int]:
     return count, span
 
 
-def is_foreseen(tiling: Tiling, count: int, span: int) -> bool:
-    """Whether such runs are best left to the processor's prefetcher: few and long, with no product to hide them."""
-    return tiling.roles.route is not Route.PRODUCT and count <= _FORESEEN_RUNS and span >= _FORESEEN_BYTES
+def is_foreseen(tiling: Tiling, tensor: int, machine: Machine) -> bool:
+    """Whether a tensor is best left to the processor's prefetcher: it is streamed in place, in a few long runs."""
+    if tiling.roles.route is not Route.STREAMING or not tiling.in_place(tensor, machine.lanes):
+        return False
+    count, span = runs(tiling, tensor)
+    return count <= _FORESEEN_RUNS and span >= _FORESEEN_BYTES
 
 
 def streams(tiling: Tiling, machine: Machine) -> bool:

@@ -19,7 +19,7 @@ from anystride.core.layouts import Shape
 from anystride.core.symbolic import sym_min
 from anystride.jit.gemm import DEPTH
 
-_PACKING_VECTORS = 12  # of columns, which repay packing a left factor that is not dense along the depth
+_PACKING_VECTORS, _LONG_DEPTH = 12, 64  # So many columns repay packing a left factor that lies in shorter runs.
 
 
 class Route(enum.Enum):
@@ -40,6 +40,8 @@ class Stored:
     is_complex: bool = False
     native: bool = True
     """Whether the arithmetic could use them as they are."""
+    alignments: Shape = ()
+    """For each axis, a large power of two that divides its stride, or else 1. Such strides crowd the caches' sets."""
 
 
 @dataclass(frozen=True)
@@ -188,9 +190,10 @@ class Tiling:
             run *= self.blocks[n]
         return tuple(found)
 
-    def dense_depth(self, lanes: int) -> bool:
-        """Whether the first operand lies in runs along the depth."""
-        return self.points([*takewhile(self.roles.depth.__contains__, self.dense(FIRST))]) >= 2 * lanes
+    @property
+    def dense_depth(self) -> int:
+        """The terms that lie side by side in the first operand."""
+        return self.points([*takewhile(self.roles.depth.__contains__, self.dense(FIRST))])
 
     def in_place(self, tensor: int, lanes: int) -> bool:
         """Whether the arithmetic can do without a tile of this tensor."""
@@ -200,7 +203,7 @@ class Tiling:
             return False
         if roles.route is Route.PRODUCT:
             wide = self.points(roles.columns) >= _PACKING_VECTORS * lanes
-            return tensor == FIRST and (not wide or self.dense_depth(lanes))
+            return tensor == FIRST and (not wide or self.dense_depth >= min(self.points(roles.depth), _LONG_DEPTH))
         if tensor == RESULT and row and self.points(row) % lanes and self.points(row) < 8 * lanes:
             return False  # Many processors are slow to store part of a vector.
         return not roles.tiles[tensor][0] or (not x.is_complex and tuple(row) == self.dense(tensor)[: len(row)])
