@@ -115,7 +115,7 @@ class Stretch:
         cost = blocks_in(self.cost, parts)
         return Stretch(self.start + number * cost, minimum(self.start + (number + 1) * cost, self.stop))
 
-    def aligned(self, components: Components, multiple: int, reach: Value) -> "Stretch":
+    def aligned(self, components: Components, multiple: Value, reach: Value) -> "Stretch":
         """Each end moves back to a component whose number is such a multiple, if that is within reach."""
 
         start, stop = Var(self.start), Var(self.stop)

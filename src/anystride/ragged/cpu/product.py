@@ -17,7 +17,6 @@ from anystride.jit.packing import LeftTiles
 from anystride.jit.parameters import Paired
 from anystride.jit.target import selected
 from anystride.ragged.cpu.product_kernel import (
-    BUNDLE,
     GEMV_DEPTH,
     GEMV_ROWS,
     KERNELS,
@@ -29,6 +28,7 @@ from anystride.ragged.cpu.space import TASKS_PER_THREAD, Space, divide
 from anystride.ragged.geometry import COMPONENT, Term, Terms
 
 _BUNDLE_COLUMNS = 64
+_FEW_MEMBERS, _MANY_MEMBERS = 16, 64  # of a bundle, for one cache line or for a run of them
 _BUNDLE_BYTES = 5_000_000  # the most, in scratch
 _NEAR = 4  # elements between components that share cache lines
 _ELEMENT_WORK = 8
@@ -45,10 +45,16 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
     shared = not result.table and not space.component_stride("result")
 
     bundles = right in terms and not heads and not shared
-    right_fits = BUNDLE * space.bound(k) * (_BUNDLE_COLUMNS + 16) * dtype.itemsize
+    member_bytes = space.bound(k) * (_BUNDLE_COLUMNS + 16) * dtype.itemsize
     right_bundle = _bundle_step(space, right) if bundles else 0
-    right_bundle = right_bundle if right_bundle and right_fits <= _BUNDLE_BYTES else 0
+    right_bundle = right_bundle if right_bundle and _FEW_MEMBERS * member_bytes <= _BUNDLE_BYTES else 0
     result_bundle = _bundle_step(space, "result") if bundles else 0
+    many = space.count >= 4 * _MANY_MEMBERS * plan.threads if right_bundle or result_bundle else False
+    members = (
+        _MANY_MEMBERS
+        if many and (not right_bundle or 3 * _MANY_MEMBERS * member_bytes <= _BUNDLE_BYTES)
+        else _FEW_MEMBERS
+    )
     rows = sym_min(space.bound(m), SPLIT_ROWS if result_bundle else MOST_ROWS)
     columns = sym_min(space.bound(n), _BUNDLE_COLUMNS if right_bundle or result_bundle else MOST_COLUMNS)
     depth = sym_min(space.bound(k), DEPTH)
@@ -60,7 +66,7 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
     threads, tasks = divide(work, plan.threads)
     stretches = ceil_div(tasks, windows)
     if (right_bundle or result_bundle) and tasks <= TASKS_PER_THREAD * threads:  # A bundle that is cut moves twice.
-        stretches = sym_min(stretches, sym_max(space.count // BUNDLE, ceil_div(4 * threads, windows)))
+        stretches = sym_min(stretches, sym_max(space.count // members, ceil_div(4 * threads, windows)))
     splits = tasks > 1 and (shared or k != COMPONENT)
     num_splits = sym_max(1, sym_min(stretches, TASKS_PER_THREAD * threads // windows)) if splits else 1
     slots = num_splits * windows if num_splits > 1 else 0
@@ -110,12 +116,13 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
         },
         panels={
             "left": LeftTiles.shapes(1, STRIP_ROWS, depth),
-            "right": Scratch(BUNDLE, space.bound(k), columns) if right_bundle else Scratch(1, depth, columns),
+            "right": Scratch(members, space.bound(k), columns) if right_bundle else Scratch(1, depth, columns),
             "bundle": right_bundle,
+            "members": members,
         },
         gemv=thin,
         result_bundle=result_bundle,
-        sums=Scratch(BUNDLE if result_bundle else 1, rows, columns),
+        sums=Scratch(members if result_bundle else 1, rows, columns),
         total=Scratch(1, rows, columns),
     )
 

@@ -40,8 +40,6 @@ MOST_ROWS, MOST_COLUMNS = 768, 256
 SPLIT_ROWS = 96
 """A costly tile is made no shorter than this. Its sum is split instead."""
 GEMV_ROWS, GEMV_DEPTH = 4, 4096
-BUNDLE = 16
-"""Components that are loaded or stored together, where they share cache lines."""
 
 _LEFT, _RIGHT, _ADDEND, _RESULT = range(4)
 _FIRST_ROWS = 64  # of the next right factor, which are prefetched
@@ -84,6 +82,8 @@ class _Panels:
     right: Tile
     bundle: Int
     """The bytes between the right factor's components if they are bundled, and otherwise 0."""
+    members: Int
+    """Of a bundle: the components that are loaded or stored together, where they share cache lines. A power of two."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +140,7 @@ def grouped_gemm(
     line = Stretch(lift(0), components.before(components.count))
     own, packer = line.part(task.stretch, task.stretches), _Packer(panels, components.count, paired)
     has_bundles = (result_bundle | panels.bundle) != 0
-    own = own.aligned(components, BUNDLE, where(has_bundles, line.cost // task.stretches, 0))
+    own = own.aligned(components, panels.members, where(has_bundles, line.cost // task.stretches, 0))
     split_id = maximum(blocks_in(line.cost, split.num_splits), THREAD_WORK)
     partials = split.partials.as_view(sums.dtype).dense().at(split.first_slot)
     counters = components.report().at(Status.COUNTERS + split.first_slot)
@@ -168,7 +168,7 @@ def grouped_gemm(
             start, stop = components.before(following), components.before(following + 1)
             joins = (
                 (following == part.stop)
-                & (following % BUNDLE != 0)
+                & (following & panels.members - 1 != 0)
                 & (start < own.stop)
                 & (stop - start < 2 * split_id)
             )
@@ -315,8 +315,8 @@ class _Packer:
     def right(self, matrix: Operand, component: Value, front: Value, depth: Value, k: Value, part: _Part) -> View:
         """A bundle is packed for all of K. Like a shared weight, it is packed once for all the tiles that use it."""
         alone, columns = self._panels.bundle == 0, part.columns
-        member = where(alone, 0, component % BUNDLE)
-        members = where(alone, 1, minimum(BUNDLE, self._count - component + member))
+        member = where(alone, 0, component & self._panels.members - 1)
+        members = where(alone, 1, minimum(self._panels.members, self._count - component + member))
         first, depth = where(alone, front, 0), where(alone, depth, k)
         block = _bundled(matrix.at(0, first), member, self._panels.bundle)
         row_stride, column_stride = map(lift, block.strides[1:])
