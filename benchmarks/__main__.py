@@ -19,7 +19,7 @@ from benchmarks import ceilings, report
 from benchmarks.measure import measure_first_call, measure_row, measure_tenfold
 from benchmarks.rows import Row
 
-FAMILIES = ["dense", "attention", "contraction", "pair", "folding", "ragged", "lazy", "scan"]
+FAMILIES = ["dense", "attention", "contraction", "random_contractions", "pair", "folding", "ragged", "lazy", "scan"]
 JOBS = ["jobs", "generation", "dmrg"]  # which download models, or compile with Numba
 _QUICK_ROWS, _QUICK_ROUNDS, _ROUNDS = 2, 3, 11
 
@@ -41,7 +41,8 @@ def _run(name: str, part: str, rounds: int, quick: bool) -> dict[str, Any]:
     rows = [figures for row in track(chosen, name, auto_refresh=False) for figures in measure_row(row, rounds)]
     tenfold = measure_tenfold(family.tenfold, min(rounds, 3)) if family.tenfold and family.tenfold[0] in chosen else []
     first_call = measure_first_call(family.first_call) if family.first_call and not quick else None
-    return {"machine": machine, "first_call": first_call, "rows": rows, "tenfold": tenfold}
+    run = {"machine": machine, "first_call": first_call, "rows": rows, "tenfold": tenfold}
+    return run | {"summarised": True} if family.summarised else run
 
 
 def _quick(row: Row) -> Row:

@@ -63,7 +63,7 @@ def _sized(labels: str, *sizes: int) -> dict[str, int]:
 
 
 def _tccg_row(equation: str, *sizes: int) -> Row:
-    return contraction_row(equation, equation, _sized("abcdefg", *sizes), backward=False, speedup=2, efficiency=0.3)
+    return contraction_row(equation, equation, _sized("abcdefg", *sizes), backward=False, speedup=2, efficiency=0.45)
 
 
 _TCCG_ROWS = [_tccg_row(equation, *sizes) for equation, sizes in _TCCG.items()]

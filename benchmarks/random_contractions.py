@@ -4,7 +4,6 @@ import math
 import os
 import random
 import string
-from collections import Counter
 
 from benchmarks.contraction import contraction_row
 from benchmarks.rows import Family, Row
@@ -20,7 +19,8 @@ def draw(rng: random.Random) -> tuple[str, dict[str, int]]:
         holders = ["02", "12", "01", *rng.choices(list(_HOLDERS), list(_HOLDERS.values()), k=rng.randint(0, 7))]
         terms = [[label for label, x in zip(string.ascii_lowercase, holders, strict=False) if n in x] for n in "012"]
         longest = 2 ** rng.uniform(2, 11)
-        sizes = {label: round(2 * (longest / 2) ** rng.random() ** 0.5) for label in Counter(sum(terms, []))}
+        labels = string.ascii_lowercase[: len(holders)]
+        sizes = {label: round(2 * (longest / 2) ** rng.random() ** 0.5) for label in labels}
         largest, work = max(math.prod(map(sizes.__getitem__, term)) for term in terms), math.prod(sizes.values())
         if max(map(len, terms)) <= 7 and _ELEMENTS[0] <= largest <= _ELEMENTS[1] and _WORK[0] <= work <= _WORK[1]:
             return "{},{}->{}".format(*["".join(rng.sample(term, len(term))) for term in terms]), sizes

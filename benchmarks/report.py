@@ -67,6 +67,19 @@ def _means(rows: list[dict[str, Any]]) -> list[str]:
     ]
 
 
+def _table(rows: list[dict[str, Any]]) -> list[str]:
+    lines = [f"| {' | '.join(cells)} |" for cells in (_COLUMNS, ["---"] * len(_COLUMNS), *map(_cells, rows))]
+    return [*lines, "", *_means([figures for figures in rows if figures["averaged"]])]
+
+
+def _summary(rows: list[dict[str, Any]]) -> list[str]:
+    speedups = sorted(figures["speedup"] for figures in rows)
+    return [
+        f"Over {len(rows)} cases, the speed-up's geometric mean is {geometric_mean(speedups):.2f}×.",
+        f"It runs from {speedups[0]:.2f}× to {speedups[-1]:.1f}×, with {sum(x < 0.95 for x in speedups)} under 0.95×.",
+    ]
+
+
 def _growth(figures: dict[str, Any]) -> str:
     row = f'"{figures["row"]}", {"with backward" if figures["backward"] else "forward"},'
     took = f"{figures['time']:.1f}× the time: {_duration(figures['seconds'])}"
@@ -89,14 +102,12 @@ def markdown(results: dict[str, Any]) -> str:
     for family, run in results.items():
         machine = run["machine"]
         lines += [
-            f"## {family.capitalize()}",
+            f"## {family.replace('_', ' ').capitalize()}",
             "",
             f"{machine['processor']}, {machine['threads']} threads, `{machine['target']}`, PyTorch {machine['torch']}.",
             f"Ceilings: {machine['peak'] / 1e9:.0f} GFLOP/s in float32, and {machine['bandwidth'] / 1e9:.0f} GB/s.",
             "",
-            *(f"| {' | '.join(cells)} |" for cells in (_COLUMNS, ["---"] * len(_COLUMNS), *map(_cells, run["rows"]))),
-            "",
-            *_means([figures for figures in run["rows"] if figures["averaged"]]),
+            *(_summary if run.get("summarised") else _table)(run["rows"]),
             *_first_call(run["first_call"]),
             *map(_growth, run["tenfold"]),
             "",
