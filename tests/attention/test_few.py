@@ -56,3 +56,24 @@ def test_decoding_from_pages(page, routines):
     expected = torch.stack([formula(q[n, :, None], *x)[0][:, 0] for n, x in enumerate(own)])
     torch.testing.assert_close(*[[y, *torch.autograd.grad(y.sin().sum(), (q, k, v))] for y in (found, expected)])
     assert routines
+
+
+def transposed(x):
+    return x.detach().mT.contiguous().mT.requires_grad_()
+
+
+@pytest.mark.parametrize("names", [["key"], ["key", "value"]])
+@pytest.mark.parametrize(
+    ("queries", "width", "value_width", "dtype"), [(1, 64, 40, torch.float32), (7, 5, 77, torch.bfloat16)]
+)
+def test_a_cache_that_is_dense_along_the_sequence(queries, width, value_width, dtype, names, routines):
+    operands = qkv((2, 3), queries, 601, width, value_width, dtype)
+    check(operands | {name: transposed(operands[name]) for name in names}, dropout_p=0.1, window=(-17, 550))
+    assert {kind[:2] for kind in routines} == {(False, True), (True, "value" in names)}
+
+
+@pytest.mark.parametrize("width", [40, 256, 300])
+def test_backward_rounds_transposed_keys_as_forward_did(width):
+    query, key, value = randn(1, 2, 1, width), transposed(randn(1, 2, 70, width)), transposed(randn(1, 2, 70, 24))
+    anystride.scaled_dot_product_attention(query, key, value, scale=1e8).sin().sum().backward()
+    assert not query.grad.any() and not key.grad.any() and value.grad.isfinite().all() and value.grad.any()

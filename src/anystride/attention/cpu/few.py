@@ -13,8 +13,9 @@ import torch
 
 from anystride.attention.space import QUERIES, Space, with_heads_as_queries
 from anystride.core.layouts import Layout
-from anystride.jit import Routine, Value, Var, View, compiler, loop, minimum
+from anystride.jit import Routine, Value, Var, View, compiler, constant, fill, loop, minimum
 from anystride.jit.conversion import decode, raw_type
+from anystride.jit.gemm import DEPTH
 from anystride.jit.gemv import dot_products
 from anystride.jit.routine import ArgumentType, ViewType
 from anystride.jit.target import Target
@@ -30,13 +31,28 @@ def can_read(tensors: Mapping[str, Layout]) -> bool:
     return all(x.strides[-1] == 1 and not x.negated for x in (tensors["key"], tensors["value"]))
 
 
+def can_read_transposed(tensors: Mapping[str, Layout]) -> bool:
+    """Whether the keys are dense along the sequence, and the values one way or the other.
+
+    Backward packs such keys. Its scores are still forward's, since `gemm` sums so few terms in the same order.
+    """
+    key, value = tensors["key"], tensors["value"]
+    if "grad_result" in tensors or "pages" in tensors or key.negated or value.negated:
+        return False
+    return is_transposed(key) and key.shape[-1] <= DEPTH and (value.strides[-1] == 1 or is_transposed(value))
+
+
+def is_transposed(x: Layout) -> bool:
+    return x.strides[-1] != 1 and x.strides[-2] == 1
+
+
 def suits(tensors: Mapping[str, Layout], space: Space) -> bool:
     """It looks only at forward's operands, so that backward's scores are rounded as forward's were."""
     forward = replace(space, operands={name: x for name, x in space.operands.items() if not name.startswith("grad_")})
     return (
         space.sizes[QUERIES] <= MOST_ROWS
         and with_heads_as_queries(forward).sizes[QUERIES] <= MOST_ROWS
-        and can_read(tensors)
+        and (can_read(tensors) or can_read_transposed(tensors))
     )
 
 
@@ -94,8 +110,26 @@ def add_times(
                 add(start, top, height, [d], width - d)
 
 
+@Routine
+def _times_columns(
+    out: View, left: View, keys: View, rows: Value, count: Value, width: Value, _: Value, *, stored: torch.dtype
+) -> None:
+    """`times_transposed` for keys that are dense along the sequence."""
+    fill(out, rows, count, constant(0, out.dtype))
+    add_times(out, left, keys.T, rows, width, count, _CHUNK * keys.strides[1], stored=stored)
+
+
+@Routine
+def _dot_columns(
+    out: View, left: View, values: View, rows: Value, count: Value, width: Value, _: Value, *, stored: torch.dtype
+) -> None:
+    """`add_times` for such values, and an `out` of zeros."""
+    times_transposed(out, left, values.T, rows, width, count, _CHUNK * values.strides[1], stored=stored)
+
+
 @functools.cache
-def address(transposed: bool, stored: torch.dtype, dtype: torch.dtype, target: Target) -> int:
+def address(adds: bool, transposed: bool, stored: torch.dtype, dtype: torch.dtype, target: Target) -> int:
+    """Of `add_times` or `times_transposed`, or of its like for an operand that is stored `transposed`."""
     tile = ViewType(dtype, (None, dtype.itemsize), target.checked)
     types: tuple[ArgumentType, ...] = (
         tile,
@@ -103,4 +137,5 @@ def address(transposed: bool, stored: torch.dtype, dtype: torch.dtype, target: T
         ViewType(raw_type(stored), (None, None), target.checked),
         *[torch.int64] * 4,
     )
-    return compiler.link((times_transposed if transposed else add_times).compile(types, target, stored=stored))
+    routines = (_times_columns, _dot_columns) if transposed else (times_transposed, add_times)
+    return compiler.link(routines[adds].compile(types, target, stored=stored))

@@ -166,17 +166,19 @@ def _block(name: str, tensor: Buffer, strides: Strides, corner: Sequence[int]) -
 
 
 def _few(space: Space, tensors: Mapping[str, Buffer], dtype: torch.dtype) -> dict[str, int]:
-    key, value, backward = tensors["key"].dtype, tensors["value"].dtype, "grad_result" in tensors
-    routines = {
-        "times_keys": (True, True, key),
-        "add_values": (not backward, False, value),
-        "times_values": (backward, True, value),
-        "add_keys": (backward, False, key),
-        "times_results": (backward, True, dtype),
-    }
+    key, value, backward = tensors["key"], tensors["value"], "grad_result" in tensors
+
+    def routine(used: bool, adds: bool, x: Buffer | None) -> int:
+        if not (used and space.few):
+            return 0
+        return few.address(adds, bool(x and few.is_transposed(x)), x.dtype if x else dtype, dtype, selected())
+
     return {
-        name: few.address(*kind, dtype, selected()) if used and space.few else 0
-        for name, (used, *kind) in routines.items()
+        "times_keys": routine(True, False, key),
+        "add_values": routine(not backward, True, value),
+        "times_values": routine(backward, False, value),
+        "add_keys": routine(backward, True, key),
+        "times_results": routine(backward, False, None),
     }
 
 
