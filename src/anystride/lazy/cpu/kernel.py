@@ -27,6 +27,7 @@ from anystride.jit import (
     View,
     any_lane,
     carry,
+    cases,
     constant,
     exp_nonpositive,
     fill,
@@ -44,6 +45,7 @@ from anystride.jit import (
 )
 from anystride.jit.elementary import FORMATS
 from anystride.jit.summation import RUN
+from anystride.lazy.cpu.screen import Screen
 from anystride.lazy.cpu.tiles import COUNTS, CURSOR, LEFT, OTHER, RUNNING, SUMS, TILE_HEIGHT, TOTAL, VALUES, Tiles
 from anystride.lazy.cpu.topk import MOST_INSERTED, buffer_top_k, empty_key, flush_top_k, insert_top_k, recoded
 from anystride.lazy.plan import Schedule, Varies
@@ -79,13 +81,13 @@ class Arguments:
 
 @functools.lru_cache(maxsize=RECENT_KERNELS)
 def kernel_for(
-    schedule: Schedule, dtype: torch.dtype, lanes: int, vectors: int, has_rows: bool
+    schedule: Schedule, dtype: torch.dtype, lanes: int, vectors: int, has_rows: bool, paired: bool
 ) -> tuple[Kernel, Tiles]:
-    kernel = Kernel(reduce_formula, schedule=schedule, vectors=vectors, has_rows=has_rows)
-    return kernel, Tiles(schedule, dtype.itemsize, lanes, vectors, has_rows)
+    kernel = Kernel(reduce_formula, schedule=schedule, vectors=vectors, has_rows=has_rows, paired=paired)
+    return kernel, Tiles(schedule, dtype.itemsize, lanes, vectors, has_rows, paired)
 
 
-def reduce_formula(x: Arguments, *, schedule: Schedule, vectors: int, has_rows: bool) -> None:
+def reduce_formula(x: Arguments, *, schedule: Schedule, vectors: int, has_rows: bool, paired: bool) -> None:
     """A task owns a block of the results, and works through the whole reduction for it, in order.
 
     For each point of the outer reduced axes, it computes what varies only across the lanes. For each block of the
@@ -93,7 +95,7 @@ def reduce_formula(x: Arguments, *, schedule: Schedule, vectors: int, has_rows: 
     block in registers before it adds that to its results. A step takes whole blocks, and leaves all in scratch for the
     next, so the number of steps changes no bit.
     """
-    _, tiles = kernel_for(schedule, x.memory.dtype, x.memory.lanes, vectors, has_rows)
+    _, tiles = kernel_for(schedule, x.memory.dtype, x.memory.lanes, vectors, has_rows, paired)
     _Reduction(x, schedule, tiles).run()
 
 
@@ -114,6 +116,7 @@ class _Reduction:
         self._count = stop - self._first
         self._blocks = Var(0)
         """Of the inner axis, that have been added to the sums."""
+        self._screen = Screen(tiles, self._tile, schedule.keep) if tiles.screened else None
 
     def run(self) -> None:
         x, cursor = self._x, replace(self._tile(CURSOR), strides=(8,), dtype=torch.int64)
@@ -129,6 +132,8 @@ class _Reduction:
             with when((number.value == self._ranges[0]) & (offset.value == 0)):
                 self._stage(Varies.NOWHERE, leaves, (0, 0), (1, 1))
                 self._stage(Varies.LANES, leaves, (0, self._first), (1, self._count))
+                if self._screen:
+                    self._screen.summarise(Varies.LANES, self._count)
             first, stop = self._range(number.value)
             start = first + offset.value
             count = minimum(self._tiles.inner, stop - start)
@@ -161,6 +166,8 @@ class _Reduction:
         self._stage(Varies.ROWS_AND_INNER, leaves, (self._first_row, start), (self._rows, count))
         self._stage(Varies.PAIRS, leaves, (start, self._first), (count, self._count))
         left = self._left_factor(count) if self._schedule.kind == "product" else None
+        if self._screen:
+            self._screen.begin_block(self._blocks.value * self._tiles.inner, count)
         for column in loop(0, self._count, self._panel):
             self._take_panel(column, start, count, left)
         self._blocks.value += 1
@@ -281,7 +288,12 @@ class _Reduction:
     def _take_panel(self, column: Value, start: Value, count: Value, left: View | None) -> None:
         kind, (f, *_), tiles = self._schedule.kind, self._tiles.roots, self._tiles
         for node in tiles.tiled:
-            self._tile_sum(node, column, count)
+            with cases() as case:
+                if self._screen:
+                    with case(self._screen.is_on.value):
+                        self._sum_candidates(self._screen, node, column, count)
+                with case():
+                    self._tile_sum(node, column, count)
         if tiles.early:
             for row in loop(0, count):
                 point = self._point(tiles.early, row, column)
@@ -411,14 +423,27 @@ class _Reduction:
         for within in loop(0, minimum(self._panel, self._count - column), lanes):
             for front in loop(0, terms.width, DEPTH):
                 for top in loop(0, count, TILE_HEIGHT):
-                    points = [self._point([], top + n, column, within, lanes) for n in range(TILE_HEIGHT)]
-                    sums = [Var(constant(0, self._dtype, lanes)) for _ in points]
-                    for entry in loop(front, minimum(front + DEPTH, terms.width)):
-                        for point, total in zip(points, sums, strict=True):
-                            total.value = point.added_to(total.value, terms, entry)
-                    for n, total in enumerate(sums):
-                        place = self._tile(node).at(0, top + n, within)
-                        place.write(where(front > 0, place.read(lanes) + total.value, total.value))
+                    self._sum_rows(node, [top + n for n in range(TILE_HEIGHT)], front, column, within, lanes)
+
+    def _sum_candidates(self, screen: Screen, node: Node, column: Value, count: Value) -> None:
+        for within, listed, found in screen.candidates(column, minimum(self._panel, self._count - column), count):
+            for front in loop(0, node.arguments[0].width, DEPTH):
+                for top in loop(0, found, TILE_HEIGHT):
+                    rows = [listed.get(minimum(top + n, found - 1)) for n in range(TILE_HEIGHT)]
+                    self._sum_rows(node, rows, front, column, within, self._lanes)
+
+    def _sum_rows(self, node: Node, rows: list[Value], front: Value, column: Value, within: Value, lanes: int) -> None:
+        """One register tile of a wide sum, over one block of its entries. A row may be given twice."""
+        (terms,), points = node.arguments, [self._point([], row, column, within, lanes) for row in rows]
+        sums = [Var(constant(0, self._dtype, lanes)) for _ in rows]
+        for entry in loop(front, minimum(front + DEPTH, terms.width)):
+            for point, total in zip(points, sums, strict=True):
+                total.value = point.added_to(total.value, terms, entry)
+        places = [self._tile(node).at(0, row, within) for row in rows]
+        for place, total in zip(places, sums, strict=True):
+            total.value = where(front > 0, place.read(lanes) + total.value, total.value)
+        for place, total in zip(places, sums, strict=True):
+            place.write(total.value)
 
 
 class _Running:

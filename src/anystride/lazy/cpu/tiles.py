@@ -20,10 +20,14 @@ TOTAL = "total"
 """Where a long sum is carried to."""
 CURSOR, COUNTS = "cursor", "counts"
 """How far a task has come, between its steps; and how full the buffers of a top-k are."""
+NORMS, PAIRS = "norms", "pairs"
+"""With a node: what `Screen.summarise` makes of it."""
 
 _LONG, _MOST_EARLY, _MOST_SHARED = 12, 1, 3
 _DIVIDING = "div", "sqrt", "rsqrt"
 _BUDGET = 400_000  # bytes, so that the tiles stay in the second-level cache
+_SCREENED_BUDGET = 1_500_000  # A screen leaves so little arithmetic that staging the points again costs more than misses.
+_SCREENED_WIDTH = 32
 _MOST_INNER = 32 * TILE_HEIGHT
 
 
@@ -38,7 +42,9 @@ class Tile(NamedTuple):
 class Tiles:
     """A task has a block of the lanes' axis, which it takes a panel at a time, and perhaps a block of rows."""
 
-    def __init__(self, schedule: Schedule, itemsize: int, lanes: int, vectors: int, has_rows: bool) -> None:
+    def __init__(
+        self, schedule: Schedule, itemsize: int, lanes: int, vectors: int, has_rows: bool, paired: bool
+    ) -> None:
         self.roots, self._itemsize, self._schedule = from_text(schedule.formula), itemsize, schedule
         self.varies = variation(self.roots, schedule.leaves)
         pairs = [node for node, varies in self.varies.items() if varies == Varies.PAIRS]
@@ -57,12 +63,14 @@ class Tiles:
         self.early = [x for x in fed if x.op != "leaf" and x not in self.tiled][:_MOST_EARLY]
         """Arguments of long functions, which get a pass of their own: the processor overlaps short chains better."""
         self.early += self._sharing_a_division(pairs)
+        self.screened, self.paired = self._screened_sides(), paired
+        """The wide points whose distance is screened: those along the inner axis, and those across the lanes."""
         self.width = max(root.width for root in self.roots)
 
         self.block, self.inner, self.rows = MOST_LANES, _MOST_INNER, MOST_ROWS if has_rows else 1
         self.places: dict[Hashable, Tile] = {}
         self.size = self._lay_out()
-        while self.size > _BUDGET and self._shrink():
+        while self.size > (_SCREENED_BUDGET if self.screened else _BUDGET) and self._shrink():
             self.size = self._lay_out()
         if schedule.kind not in SELECTING:  # It is seldom touched, so it has no part in the budget.
             self.places[TOTAL] = self.places[SUMS]._replace(offset=self.size)
@@ -72,6 +80,15 @@ class Tiles:
         cone = ordered([terms], set(self.stored))
         elementwise = all(x.op == "constant" or (x.op in FUNCTIONS and x.width == terms.width) for x in cone)
         return terms.width > NARROW and elementwise
+
+    def _screened_sides(self) -> dict[Varies, Node]:
+        """Of a selection by Σ (a − b)², or by its root."""
+        total = self.roots[0].arguments[0] if self.roots[0].op == "sqrt" else self.roots[0]
+        if self._schedule.kind not in SELECTING or total not in self.tiled or total.arguments[0].op != "square":
+            return {}
+        (difference,) = total.arguments[0].arguments
+        sides = {self.varies[x]: x for x in difference.arguments if x.width >= _SCREENED_WIDTH}
+        return sides if difference.op == "sub" and sides.keys() == {Varies.INNER, Varies.LANES} else {}
 
     def _sharing_a_division(self, pairs: Sequence[Node]) -> list[Node]:
         """What else the early pass should leave behind, so that none of its divisions or roots is computed again.
@@ -113,6 +130,11 @@ class Tiles:
         for node in self.varies:
             if (spilled := spills(node)) is not None:
                 wanted["spilled", spilled] = spilled.width, 1, self.panel
+        for x in self.screened.values():
+            wanted[NORMS, x], wanted[PAIRS, x] = (
+                (1, *wanted[x][1:]),
+                (self.paired * ceil_div(x.width, 2), *wanted[x][1:]),
+            )
         kind, results = self._schedule.kind, self.width * places_for(self._schedule.keep)
         wanted[SUMS] = results, self.rows, self.block
         wanted[OTHER] = 0 if kind in ("sum", "product") else results, 2, self.block
