@@ -4,9 +4,10 @@ import copy
 import dataclasses
 import importlib
 import inspect
-import itertools
 import pickle
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ OWN = {
 pytestmark = pytest.mark.usefixtures("routed_whatever_the_speed")
 
 
-def tiny(kind):
+def tiny(kind, **sizes):
     """Its text model, with a head if it has one."""
     module = vars(importlib.import_module(f"transformers.models.{kind}.modeling_{kind}"))
     classes = [
@@ -59,12 +60,12 @@ def tiny(kind):
     model = next(x for x in classes if issubclass(x, transformers.PreTrainedModel))
     fields = {field.name for field in dataclasses.fields(model.config_class)}
     return model(
-        model.config_class(**{name: n for name, n in SIZES.items() if name in fields} | OWN.get(kind, {}))
+        model.config_class(**{name: n for name, n in (SIZES | sizes).items() if name in fields} | OWN.get(kind, {}))
     ).eval()
 
 
-def both(kind):
-    stock = tiny(kind)
+def both(kind, **sizes):
+    stock = tiny(kind, **sizes)
     anystride.patch(ours := copy.deepcopy(stock))
     return ours, stock
 
@@ -96,22 +97,70 @@ def test_logits_gradients_and_cached_generation(kind):
     assert ("recurrence" in {x.op for x in launches}) != kind.startswith(("lfm", "liquid", "inkling"))
 
 
-@pytest.mark.parametrize(
-    ("kind", "omitted"),
-    [
-        *[(kind, None) for kind in ARCHITECTURES if kind != "liquid_codec"],
-        *itertools.product(["mamba", "mamba2", "qwen3_5", "kimi_linear"], ["seq_idx", "cu_seq_lens_q"]),
-    ],
-)
-def test_a_packed_batch_gives_what_its_sequences_give(kind, omitted):
-    (ours, stock), lengths, tokens = both(kind), torch.tensor([5, 1, 9]), torch.randint(3, 99, (1, 15))
-    offsets = torch.tensor([0, 5, 6, 15], dtype=torch.int32)
-    packing = {"seq_idx": torch.repeat_interleave(lengths)[None].int(), "cu_seq_lens_q": offsets}
-    packing.pop(omitted, None)
-    positions = torch.cat([torch.arange(n) for n in lengths])[None]
-    found = ours.train()(tokens, position_ids=positions, use_cache=False, **packing)[0]
-    expected = torch.cat([stock(part, use_cache=False)[0] for part in tokens.split(lengths.tolist(), 1)], 1)
-    assert_close(found, expected, rtol=2e-3, atol=2e-4)
+@pytest.mark.parametrize("kind", ["mamba", "mamba2", "qwen3_5"])
+def test_long_prompts_and_wide_states_take_the_prefill_routes(kind):
+    wide = dict.fromkeys(("state_size", "linear_key_head_dim", "linear_value_head_dim"), 16)
+    wide |= {"mamba2": {"num_heads": 4, "head_dim": 16}}.get(kind, {})
+    models, tokens, found = (
+        both(kind, num_hidden_layers=1 + 3 * (kind == "qwen3_5"), **wide),
+        torch.randint(3, 99, (1, 70)),
+        [],
+    )
+    for model in models:
+        logits = model(tokens, use_cache=False).logits
+        found.append((logits, torch.autograd.grad(logits.sin().mean(), [*model.parameters()], materialize_grads=True)))
+    assert_close(*found, rtol=2e-3, atol=2e-4)
+
+
+LENGTHS = [5, 1, 9]
+PACKING = {
+    "seq_idx": torch.tensor([[0] * 5 + [1] + [2] * 9], dtype=torch.int32),
+    "cu_seq_lens_q": torch.tensor([0, 5, 6, 15], dtype=torch.int32),
+    "position_ids": torch.cat([torch.arange(n) for n in LENGTHS])[None],
+}
+
+
+def assert_kept_apart(ours, stock, **options):
+    tokens = torch.randint(3, 99, (1, 15))
+    expected = torch.cat([stock(part, use_cache=False)[0] for part in tokens.split(LENGTHS, 1)], 1)
+    assert_close(ours(tokens, **options)[0], expected, rtol=2e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in ARCHITECTURES if kind != "liquid_codec"])
+def test_a_packed_batch_gives_what_its_sequences_give(kind):
+    """Beside a cache or a mask, transformers itself does not keep the attention layers' sequences apart."""
+    ours, stock = both(kind)
+    assert_kept_apart(ours.train(), stock, **PACKING, use_cache=False)
+    with pytest.raises(ValueError, match="would mix") if kind.startswith("inkling2") else nullcontext():  # Only eager.
+        assert_kept_apart(ours, stock, **PACKING, use_cache=True, attention_mask=torch.ones(1, 15, dtype=torch.int64))
+
+
+def test_eager_attention_takes_a_packed_batch_only_where_it_sees_the_packing():
+    stock = tiny("qwen3_5")
+    stock.set_attn_implementation("eager")
+    anystride.patch(ours := copy.deepcopy(stock))
+    assert_kept_apart(ours, stock, **PACKING, use_cache=False)
+    for change in ({"position_ids": None}, {"use_cache": True}, {"attention_mask": torch.ones(1, 15)}):
+        with pytest.raises(ValueError, match="would mix"):
+            assert_kept_apart(ours, stock, **PACKING | {"use_cache": False} | change)
+
+
+@pytest.mark.parametrize("name", ["seq_idx", "cu_seq_lens_q"])
+@pytest.mark.parametrize("kind", ["mamba", "mamba2", "qwen3_5", "kimi_linear"])
+def test_either_description_of_a_packed_batch_is_enough(kind, name):
+    assert_kept_apart(*both(kind), **{name: PACKING[name]})
+
+
+def test_packing_holds_where_attention_is_left_to_pytorch(monkeypatch):
+    ours, stock = both("qwen3_5")
+    monkeypatch.setattr("anystride.compat._transformers.attention._attend", Mock(side_effect=ValueError("refused")))
+    assert_kept_apart(ours, stock, seq_idx=PACKING["seq_idx"])
+
+
+def test_a_packed_batch_after_cached_keys_is_refused():
+    ours, tokens = both("qwen3_5")[0], torch.randint(3, 99, (1, 15))
+    with pytest.raises(ValueError, match="an empty dynamic cache is expected"):
+        ours(tokens, past_key_values=ours(tokens, use_cache=True).past_key_values, **PACKING)
 
 
 @pytest.mark.parametrize("kind", ["mamba2", "qwen4_exp"])

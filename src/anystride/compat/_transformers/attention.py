@@ -16,9 +16,11 @@ from anystride.attention.problem import Mods
 from anystride.compat._transformers.batching import attend_requests
 from anystride.compat._transformers.keywords import HARMLESS, check_unused
 from anystride.compat._transformers.masks import ADDITIVE_MODELS, PatternMask, Rule
+from anystride.compat._transformers.packing import KEYWORDS, has_scans, sequence_numbers
 from anystride.compat._transformers.sparse import block_mask, selected
 from anystride.compat._transformers.switching import Switched
 from anystride.core import tracing
+from anystride.scan.packing import origins
 
 
 def attend(
@@ -30,9 +32,10 @@ def attend(
         return _attend(module, query, key, value, attention_mask, *options, **keywords)
     if (routing.calls.SLOWER or not query.is_cpu) and _is_switched(module):
         reason = routing.reason_to_leave([query, key, value])
+    packed = _packing_of_scans(module, query, key, keywords) if not keywords.keys().isdisjoint(KEYWORDS) else None
     if reason is None:
         try:
-            return _attend(module, query, key, value, attention_mask, *options, **keywords)
+            return _attend(module, query, key, value, attention_mask, *options, packed=packed, **keywords)
         except (NotImplementedError, TypeError, ValueError) as error:
             if not _is_switched(module) or keywords.get("block_indices") is not None:  # which PyTorch's would ignore
                 raise
@@ -40,7 +43,32 @@ def attend(
     tracing.skip("attention", reason)
     if type(attention_mask) is PatternMask:
         attention_mask, keywords["is_causal"] = _read_pattern(attention_mask, query, key)
+    if packed is not None:
+        causal = attention_mask is None and keywords.get("is_causal", getattr(module, "is_causal", True))
+        attention_mask = _dense_within(packed, attention_mask, causal)
     return sdpa_attention_forward(module, query, key, value, attention_mask, *options, **keywords)
+
+
+def _packing_of_scans(module: Any, query: Tensor, key: Tensor, keywords: dict[str, Any]) -> Tensor | None:
+    """Each token's sequence, where `patch` has let recurrent layers take a packed batch. Attention must follow them."""
+    if not (query.is_cpu and _is_switched(module) and has_scans(module)):
+        return None
+    numbers = sequence_numbers(query.shape[0], query.shape[2], keywords)
+    if numbers is None or numbers.shape != (query.shape[0], query.shape[2]) or query.shape[2] == 1:
+        return None
+    if key.shape[2] != query.shape[2]:
+        raise ValueError(
+            f"the batch is packed and has {query.shape[2]} tokens, but attention has {key.shape[2]} keys: "
+            "an empty dynamic cache is expected, or use_cache=False"
+        )
+    return origins(numbers)
+
+
+def _dense_within(numbers: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
+    same = numbers[:, None, :, None] == numbers[:, None, None]
+    if mask is None:
+        return same.tril() if causal else same
+    return mask & same if mask.dtype == torch.bool else torch.where(same, mask, -torch.inf)
 
 
 def _is_switched(module: Any) -> bool:
@@ -73,6 +101,7 @@ def _attend(
     cu_seq_lens_q: Any = None,
     cu_seq_lens_k: Any = None,
     read_index: Any = None,
+    packed: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, length, head_dim), and gives (batch, length, heads, head_dim) and no weights.
@@ -110,8 +139,13 @@ def _attend(
         mask = selected(indices, key.shape[2]) if mask is None else mask & selected(indices, key.shape[2])
 
     mods = rule and rule.traced
-    if cu_seq_lens_q is not None and not _is_switched(module):  # A patched model keeps the answer that it gave.
-        mods = _within_sequences(rule, cu_seq_lens_q, query, key) or mods
+    # A patched model without scans keeps the answer that it gave.
+    if cu_seq_lens_q is not None and not _is_switched(module) and _are_own(cu_seq_lens_q, query, key):
+        packed = sequence_numbers(1, query.shape[2], {"cu_seq_lens_q": cu_seq_lens_q.to(query.device)})
+    if packed is not None and torch.compiler.is_compiling():
+        mask = _dense_within(packed, mask)
+    elif packed is not None:
+        mods = _within_sequences(rule, packed, query)
     if mods is None:
         result = scaled_dot_product_attention(
             query,
@@ -140,18 +174,20 @@ def _follows_rule(mask: PatternMask, query: Tensor, key: Tensor) -> bool:
     return mask.is_intact() and mask.shape in [(batch, size, queries, key.shape[2]) for size in (1, heads)]
 
 
-def _within_sequences(rule: Rule | None, offsets: Tensor, query: Tensor, key: Tensor) -> Mods | None:
-    """None unless they are this layer's offsets: a model hands them to its other towers too."""
+def _are_own(offsets: Tensor, query: Tensor, key: Tensor) -> bool:
+    """Whether they are this layer's: a model hands them to its other towers too."""
     tokens = query.shape[2]
-    if torch.compiler.is_compiling() or (len(query), key.shape[2]) != (1, tokens) or offsets[-1] != tokens:
-        return None
-    numbers = torch.bucketize(torch.arange(tokens, device=query.device), offsets.to(query.device), right=True)
+    return (
+        not torch.compiler.is_compiling() and (len(query), key.shape[2]) == (1, tokens) and bool(offsets[-1] == tokens)
+    )
 
+
+def _within_sequences(rule: Rule | None, numbers: Tensor, query: Tensor) -> Mods | None:
     def mask_mod(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        same = numbers[q_idx] == numbers[kv_idx]
+        same = numbers[b, q_idx] == numbers[b, kv_idx]
         return same if rule is None else same & rule.function(b, h, q_idx, kv_idx)
 
-    return trace_mods((1, query.shape[1], tokens, tokens), torch.float32, query.device, mask_mod=mask_mod)
+    return trace_mods((*query.shape[:3], query.shape[2]), torch.float32, query.device, mask_mod=mask_mod)
 
 
 def _read_pattern(mask: PatternMask, query: Tensor, key: Tensor) -> tuple[Tensor | None, bool]:

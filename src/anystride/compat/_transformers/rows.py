@@ -19,7 +19,7 @@ from anystride.compat import _mlps
 from anystride.compat._folding import esmfold
 from anystride.compat._rows import Left, Row, defines_forward, has_stock_forward, library_of, replacing
 from anystride.compat._torch import linear_of
-from anystride.compat._transformers import install, scans
+from anystride.compat._transformers import install, packing, scans
 from anystride.compat._transformers.switching import NAME, Switched
 from anystride.core import internals
 
@@ -117,6 +117,7 @@ ROWS = [
     replacing(lambda x: type(x) is NewGELUActivation, gelu_tanh, "PyTorch's gelu"),
     replacing(lambda x: hasattr(x, "variance_epsilon") and _is_rms_norm(type(x).forward), rms_norm, "norm"),
     *scans.ROWS,
+    packing.ROW,
     *esmfold.TABLE.rows,
     *_mlps.rows_for("transformers"),
 ]

@@ -14,6 +14,7 @@ from transformers import Cache
 from anystride import routing, scan
 from anystride.compat._rebinding import names_in, rebound
 from anystride.compat._rows import OWN_FORWARD, library_of, replacing
+from anystride.compat._transformers.packing import KEYWORDS, sequence_numbers
 from anystride.core import backends, tracing
 from anystride.scan.packing import origins
 
@@ -107,14 +108,6 @@ def _reason_to_leave(function: Any, x: Any) -> str | None:
     return None if runs else "the scans have no GPU kernels"
 
 
-def _sequence_numbers(x: Tensor, keywords: dict[str, Any]) -> Tensor | None:
-    """Layers differ in which of a packed batch's two descriptions they pass on, and some pass neither."""
-    seq_idx: Tensor | None = keywords.get("seq_idx")
-    if seq_idx is not None or (offsets := keywords.get("cu_seq_lens_q")) is None:
-        return seq_idx
-    return torch.bucketize(torch.arange(x.shape[:2].numel(), device=x.device).view(x.shape[:2]), offsets, right=True)
-
-
 def _forgetting(cache: Any, seq_idx: Tensor) -> Any:
     """If this is a cache, a shallow copy that clears what earlier sequences than the last leave in a convolution's."""
     if not isinstance(cache, Cache):
@@ -136,10 +129,11 @@ def _forgetting(cache: Any, seq_idx: Tensor) -> Any:
 
 
 def _run(name: str, module: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-    function, x = getattr(type(module), name), arguments[0] if arguments else keywords.get("hidden_states")
+    function = getattr(type(module), name)
+    x: Any = arguments[0] if arguments else keywords.get("hidden_states")
     if reason := _reason_to_leave(function, x):
         tracing.skip("scan", reason)
-    elif (seq_idx := _sequence_numbers(cast(Tensor, x), keywords)) is None:
+    elif (seq_idx := sequence_numbers(x.shape[0], x.shape[1], keywords)) is None:
         function = _copies[function]
     else:
         function, arguments = _with_scans(function, seq_idx), [_forgetting(x, seq_idx) for x in arguments]
@@ -157,7 +151,7 @@ def short_conv(module: Any, *arguments: Any, **keywords: Any) -> Any:
 
 def passing_on(module: Any, *arguments: Any, **keywords: Any) -> Any:
     """For a module that drops a packed batch's description. A shallow copy runs, whose children have that bound."""
-    packing = {name: keywords[name] for name in ("seq_idx", "cu_seq_lens_q") if keywords.get(name) is not None}
+    packing = {name: keywords[name] for name in KEYWORDS if keywords.get(name) is not None}
     if packing:
         module, bound = copy.copy(module), functools.partial(functools.partial, **packing)
         for name in _DROPPING[type(module).__name__]:
