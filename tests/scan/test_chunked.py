@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from anystride import scan
 from anystride.core.operands import FLOATING
 from anystride.scan.cpu import launches
 from tests.scan.cases import along_time, draw, initial_name
@@ -77,3 +78,16 @@ def test_a_later_nan_changes_no_earlier_gradient(name, poisoned, watched):
         x = changed[watched].requires_grad_()
         found.append(torch.autograd.grad(run(name, changed)[0][:, :25].sin().sum(), x)[0][:, :25])
     torch.testing.assert_close(*found)
+
+
+def test_padding_whose_keys_overflow_each_other():
+    (q, k, v), beta = torch.rand(3, 1, 40, 1, 16) / 8, torch.ones(1, 40, 1)
+    k[0, 3:6], beta[0, 3:6] = 1e19, 0
+    kept = beta[0, :, 0].bool()
+
+    def outcome(*tensors):
+        q, k, v, beta = (x.clone().requires_grad_() for x in tensors)
+        state = scan.chunk_gated_delta_rule(q, k, v, None, beta, output_final_state=True)[1]
+        return state, *[x[:, beta[0, :, 0].bool()] for x in torch.autograd.grad(state.sin().sum(), (k, v, beta))]
+
+    torch.testing.assert_close(outcome(q, k, v, beta), outcome(*[x[:, kept] for x in (q, k, v, beta)]))

@@ -1,4 +1,4 @@
-"""A chunk's backward as matrix products, where a step has one decay for the whole state. It forms no state.
+"""A chunk as matrix products, where a step has one decay for the whole state. Backward is here, and forms no state.
 
 With a row for each step, S for the first state, D[i, j] for the decay from just after step j to just after step i,
 γ for that from the start and ρ for that to the end::
@@ -134,6 +134,7 @@ class Backward:
         if not delta_rule:
             return _product(written, x.value, x.step, self._count, rows)
         self._weighted_pairs(Pairs.CORRECT, x.key, 0)
+        clear_idle_pairs(self._pairs[Pairs.CORRECT], x.step, self._count)
         self._read_by_keys(self._predicted, x.state, Steps.FROM_START)
         for t in loop(0, self._count):
             for c in loop(0, rows, errors.lanes):
@@ -195,6 +196,14 @@ class Backward:
             decayed(self._pairs[Pairs.D_CORRECT], decays, self._count, lift(0), -one)
             self._add_lower(d.key, Pairs.D_CORRECT, x.key, self._keys)
             self._add_upper(d.key, Pairs.D_CORRECT, x.key, self._keys)
+
+
+@Routine
+def clear_idle_pairs(correct: View, step: View, count: Value) -> None:
+    """N has no effect between two steps of size 0. Their keys may be padding, whose product can overflow."""
+    for t in loop(0, count):
+        for j in loop(0, where(step.get(t, 0) == 0, t, 0)):
+            correct.set((t, j), where(step.get(j, 0) == 0, 0, correct.get(t, j)))
 
 
 def _is_finite(tile: View, rows: Value, columns: Value) -> Value:

@@ -39,7 +39,8 @@ ByKey = enum.IntEnum("ByKey", "QUERY KEY DECAY", start=0)
 ByRow = enum.IntEnum("ByRow", "STEP VALUE RESULT ERROR SLOPE Z", start=0)
 Fixed = enum.IntEnum("Fixed", "BIAS SKIP", start=0)
 Square = enum.IntEnum("Square", "STATE RATE", start=0)
-"""The planes of the tiles: steps × keys, steps × rows, 1 × rows, and rows × keys. Gradients lie alike."""
+"""The planes of the tiles: steps × keys, steps × rows, 1 × rows, and rows × keys, which `prefill` transposes.
+Gradients lie alike."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,7 +181,10 @@ def _forward(
     state, terms, results = x.tiles.square.at(Square.STATE), x.tiles.terms, x.tiles.by_row.part(ByRow.RESULT)
 
     def store(target: Operand) -> None:
-        (target.T if transposed else target).store(state, 1, *(x.rows, x.keys)[:: -1 if transposed else 1])
+        if transposed:
+            target.T.store(state, 1, x.keys, x.rows)
+        else:
+            target.store(state, 1, x.rows, x.keys)
 
     x.load_parameters(elementwise, transposed)
     for piece in x.chunk.pieces():

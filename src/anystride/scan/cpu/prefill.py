@@ -20,7 +20,7 @@ from anystride.jit import (
 )
 from anystride.jit.transcendental import exp
 from anystride.scan.cpu import elementwise as tilewise
-from anystride.scan.cpu.chunked import BAND, Pairs, Products, Steps, Terms, decayed, find_decays
+from anystride.scan.cpu.chunked import BAND, Pairs, Products, Rows, Steps, Terms, clear_idle_pairs, decayed, find_decays
 
 _PANEL = 4  # vectors of the state's rows, which stay in the first-level cache for a band of steps
 
@@ -35,7 +35,7 @@ def in_products(
     (count, rows, keys), panel = sizes, _PANEL * result.lanes
     keys_by_step, factors, one = scratch.keys_by_step.part(0), scratch.steps.part(0), constant(1, result.dtype)
     decays, read, correct = map(scratch.pairs.part, (Pairs.DECAY, Pairs.READ, Pairs.CORRECT))
-    written, scaled = scratch.by_row.part(0), scratch.by_row.part(1)
+    written, scaled = map(scratch.by_row.part, (Rows.PREDICTED, Rows.SCALED))  # K Sᵀ turns into U.
     for top in loop(0, count, BAND):
         height, query, key = minimum(BAND, count - top), x.query.at(top), x.key.at(top)
         find_decays(decays, factors, x.decay.at(top), height)
@@ -43,6 +43,8 @@ def in_products(
         for pairs, left, sign in ((read, query, one), (correct, key, -one))[: 1 + delta_rule]:
             gemm(pairs, left, keys_by_step, height, height, keys)
             decayed(pairs, decays, height, lift(1), sign)
+        if delta_rule:
+            clear_idle_pairs(correct, x.step.at(top), height)
         for c in loop(0, rows, panel):
             width, state, out = minimum(panel, rows - c), x.state.at(0, c), result.at(top, c)
             along_keys = minimum(where(c + panel < rows, panel, keys), keys - c)
