@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from anystride.contraction.cpu.gemm_plan import can_pair
+from anystride.contraction.cpu.plan import PARTIAL_BYTES
 from anystride.core.division import ceil_div
 from anystride.core.operands import compute_type
 from anystride.core.plan import Plan
@@ -68,10 +69,11 @@ def product(plan: Plan, terms: Terms, padding: float | None) -> None:
     if (right_bundle or result_bundle) and tasks <= TASKS_PER_THREAD * threads:  # A bundle that is cut moves twice.
         stretches = sym_min(stretches, sym_max(space.count // members, ceil_div(4 * threads, windows)))
     splits = tasks > 1 and (shared or k != COMPONENT)
-    num_splits = sym_max(1, sym_min(stretches, TASKS_PER_THREAD * threads // windows)) if splits else 1
-    slots = num_splits * windows if num_splits > 1 else 0
     partial_row = ceil_div(columns, 16) * 16 * dtype.itemsize
     partial = sym_min(rows, SPLIT_ROWS) * partial_row
+    most_slots = sym_max(TASKS_PER_THREAD * threads, PARTIAL_BYTES * threads // sym_max(partial, 1))
+    num_splits = sym_max(1, sym_min(stretches, most_slots // windows)) if splits else 1
+    slots = num_splits * windows if num_splits > 1 else 0
 
     keys, axes = (left, right, "addend", "result"), (m, n, k, *free, *summed)
     components, partials = space.measure(plan, keys, axes, len(free), slots, slots * partial)
