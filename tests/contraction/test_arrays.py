@@ -346,3 +346,16 @@ def test_cotengra_with_sliced_outputs(kind, strip_exponent):
 
 def test_importing_everything_hides_no_builtin():
     assert not {"abs", "max"} & set(anystride.__all__)
+
+
+def test_a_refused_call_does_not_spoil_an_equal_one():
+    a = numpy.ones((3, 3, 1))
+    with pytest.raises(TypeError, match="an axis or a list of axes"):
+        tensordot(a, a, ((1.0, 2), (0, 2)))
+    assert (tensordot(a, a, ((1, 2), (0, 2))) == 3).all()
+
+
+def test_fake_tensors_leave_arrays_alone():
+    a = numpy.ones((30, 40), "f4")
+    with torch._subclasses.FakeTensorMode():
+        assert (einsum("ij,kj", a, a) == 40).all() and (einsum("ij,jk,kl", a, a.T, a) == 1200).all()

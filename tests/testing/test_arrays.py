@@ -134,3 +134,11 @@ def test_forward_is_checked_although_backward_raises():
     with pytest.raises(AssertionError, match="error in backward"):
         exec(opening.reproducer, {"fn": Flatten.apply, "args": (x,), "kwargs": {}})
     assert len(Checker(operands=["grad"]).check_layouts(Flatten.apply, x).failures) == 1
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_a_generator_argument_draws_alike_each_time(make):
+    generator = make(0)
+    assert QUICK.check_layouts(lambda x, g: x.ravel() + g.normal(size=x.size), X, generator).ok
+    assert not QUICK.check_layouts(lambda x, g: x.ravel("K") + g.normal(size=x.size), X, generator).ok
+    assert generator.normal() == make(0).normal()

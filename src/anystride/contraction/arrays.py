@@ -68,14 +68,21 @@ def pair_shortcut(make: Maker) -> Callable[[Array, Any, object, object], Array |
 
     Machine code reads the arrays. It gives None unless kernels can take both as they lie, in just one step.
     """
-    short = _pair_program.array_shortcut(lambda arguments: Request(make, arguments, None))
+
+    def request(arguments: object) -> Request:
+        if not _is_labels(arguments):  # A cache would take (1.0,) for (1,), and keep its error.
+            raise TypeError
+        return Request(make, arguments, None)
+
+    short = _pair_program.array_shortcut(request)
 
     def contract_pair(a: Array, b: Any, backend: object, arguments: object) -> Array | None:
         if type(a) is not ndarray or type(b) is not ndarray:  # quimb, for one, has a subclass
             if not isinstance(b, ndarray) or _is_masked(a) or _is_masked(b):
                 return None
             a, b = numpy.asarray(a), numpy.asarray(b)
-        result: Tensor | None = None if internals.in_func_transform() else short([a, b], backend, arguments)
+        is_watched = internals.in_func_transform() or internals.in_dispatch_mode()
+        result: Tensor | None = None if is_watched else short([a, b], backend, arguments)
         if result is None:
             return None
         if tracing.active:
@@ -85,15 +92,19 @@ def pair_shortcut(make: Maker) -> Callable[[Array, Any, object, object], Array |
     return contract_pair
 
 
+def _is_labels(x: object) -> bool:
+    return all(map(_is_labels, x)) if type(x) is tuple else x is None or type(x) in (int, str)
+
+
 def _unseen(function: Callable[_Parameters, Array]) -> Callable[_Parameters, Array]:
-    """A decorator that hides a call from `torch.compile` and `torch.func`, whose tensors have no memory to view."""
+    """A decorator that hides a call from the compiler, `torch.func` and dispatch modes, whose tensors have no memory."""
 
     @functools.wraps(function)
     def hidden(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> Array:
         if torch.compiler.is_dynamo_compiling():
             result: Array = torch.compiler.disable(hidden)(*arguments, **keywords)
             return result
-        with internals.outside_func_transforms():
+        with internals.outside_func_transforms(), internals.outside_dispatch_modes():
             return function(*arguments, **keywords)
 
     return hidden

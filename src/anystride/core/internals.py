@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.utils import _python_dispatch
 
 EMPTY_STRIDED_CPU: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 in_func_transform = torch._C._are_functorch_transforms_active
+outside_dispatch_modes = _python_dispatch._disable_current_modes
 outside_func_transforms = torch._C._DisableFuncTorch
 """A context in which `torch.func` wraps no new tensor."""
 IN_PROJECTIONS = "_in_projection", "_in_projection_packed"

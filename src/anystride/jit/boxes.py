@@ -46,7 +46,8 @@ _Word = enum.IntEnum(
     "RANK POINTS ALL_POINTS STRIDES STORED_STEP TILE_STEP RUN STRANDS STRAND_STEP ALONG ACROSS SIDE END",
     start=0,
 )
-"""STRIDES has the bits of all the tensor's strides outside a run. The steps lead to the next table of points."""
+"""STRIDES has the bits of all the tensor's strides outside a run. The steps lead to the next table of points. ACROSS
+is the length that is dense in the tile, of a square's side or of a strand."""
 
 
 def route_words(side: int) -> int:
@@ -194,7 +195,7 @@ def _tabulate_points(route: Route, rank: Value) -> None:
                 for column, number in zip(BoxWord, (count, *strides), strict=True):
                     route.box.set((left.value, column), number)
                 left.value += 1
-    for word, found in zip(_Word, (left, tabled, covered, bits), strict=False):
+    for word, found in {_Word.RANK: left, _Word.POINTS: tabled, _Word.ALL_POINTS: covered, _Word.STRIDES: bits}.items():
         route.words.set(word, found.value)
 
 
@@ -230,7 +231,7 @@ class _Mover:
     def short_runs(self, length: Value, lanes: int) -> None:
         """Of one vector or two."""
         for stored, tile in self.points(2):
-            for start in (0, length - lanes)[:lanes]:
+            for start in (0, length - lanes) if lanes > 1 else (0,):
                 self.move([stored.at(start)], [tile.at(start)], lanes)
 
     def long_runs(self, length: Value, lanes: int) -> None:

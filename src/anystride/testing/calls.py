@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anystride.testing.arrays import as_array, as_tensor, copied_result, is_plain_array
-from anystride.testing.conditions import accelerators
+from anystride.testing.conditions import Generator, accelerators
 from anystride.testing.tensors import has_strides
 from anystride.testing.trees import leaves, replaced
 
@@ -50,11 +50,12 @@ class Call:
         self.tensors = {slot: x for slot, x in tensors.items() if isinstance(x, Tensor) and has_strides(x)}
         self.opaque = [slot for slot in tensors if slot not in self.tensors]
         """Tensors and arrays that are passed as they are."""
-        self.generators = [x for x in found.values() if isinstance(x, torch.Generator)]
+        self.generators = [x for x in found.values() if isinstance(x, Generator)]
         self.accelerators = accelerators(self.tensors.values())
         if not self.tensors:
             raise ValueError(
-                f"the arguments of {self.name} hold no dense or nested tensor and no numeric array, but one is needed"
+                f"the arguments of {self.name} hold no dense or nested tensor and no numeric array in native byte "
+                "order, but one is needed"
             )
 
     def __call__(self, tensors: Mapping[Slot, Tensor]) -> dict[str, Tensor]:

@@ -12,6 +12,8 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor
 
+Generator = torch.Generator | np.random.Generator | np.random.RandomState
+
 
 def accelerators(tensors: Iterable[Tensor]) -> list[torch.device]:
     """The devices of these tensors that have a generator and a queue of their own."""
@@ -25,7 +27,7 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 
 @contextmanager
 def same_draws(
-    devices: Iterable[torch.device] = (), seed: int | None = None, generators: Iterable[torch.Generator] = ()
+    devices: Iterable[torch.device] = (), seed: int | None = None, generators: Iterable[Generator] = ()
 ) -> Iterator[Callable[[], bool]]:
     """Rewind every generator afterwards, so that each run of a random function draws alike.
 
@@ -40,6 +42,9 @@ def same_draws(
             np.random.seed(seed % 2**32)
         states: list[Callable[[], Tensor]] = []
         for generator in (torch.default_generator, *generators):
+            if not isinstance(generator, torch.Generator):
+                _reseed(generator, seed, rewind)
+                continue
             rewind.callback(generator.set_state, generator.get_state())
             states.append(generator.get_state)
             if seed is not None:
@@ -52,6 +57,18 @@ def same_draws(
                 module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         start = [state() for state in states]
         yield lambda: not all(torch.equal(old, state()) for old, state in zip(start, states, strict=True))
+
+
+def _reseed(generator: np.random.Generator | np.random.RandomState, seed: int | None, rewind: ExitStack) -> None:
+    if isinstance(generator, np.random.RandomState):
+        rewind.callback(generator.set_state, generator.get_state(legacy=False))
+        if seed is not None:
+            generator.seed(seed % 2**32)
+    else:
+        bits = generator.bit_generator
+        rewind.callback(setattr, bits, "state", bits.state)
+        if seed is not None:
+            bits.state = type(bits)(seed % 2**32).state
 
 
 @contextmanager

@@ -63,6 +63,7 @@ def _alignment(stride: int) -> int:
 
 
 def _negates(problem: Problem) -> bool:
+    """The result's negative bit counts as an operand's does."""
     return sum(x.negated for x in problem.tensors if x) % 2 == 1
 
 
