@@ -19,7 +19,7 @@ REDUCTIONS = {
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)
-def test_new_sizes_and_floats_are_planned_for_a_few_buckets(name):
+def test_new_sizes_and_floats_are_planned_for_a_few_buckets(name, fresh_plans):
     lazily, densely = REDUCTIONS[name]
 
     def run(M, N):

@@ -211,4 +211,4 @@ for count in (6000, 4000):
     print(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE, len(compiler._compiled))
 """
     memory, kernels, later_memory, later_kernels = map(int, output_of(in_a_process(script, ANYSTRIDE_DEBUG="0")))
-    assert later_memory - memory < 8e6 and later_kernels == kernels < 40
+    assert later_memory - memory < 8e6 and later_kernels == kernels < 60

@@ -170,7 +170,7 @@ def test_the_four_forms_of_grouped_mm(backend, a, b, bias):
     subject.verify(operands, torch.ones(()).expand(ragged.grouped_mm(**operands, offs=offs).shape))
 
 
-def test_new_offsets_need_no_new_plan():
+def test_new_offsets_need_no_new_plan(fresh_plans):
     values, weights = randn(40, 8), randn(4, 8, 8)
 
     def step():

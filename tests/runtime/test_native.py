@@ -23,8 +23,8 @@ def _unchecked():
 
 
 @pytest.fixture
-def in_python(monkeypatch):
-    """A list with an entry for each call whose steps Python took."""
+def in_python(monkeypatch, fresh_plans):
+    """A list with an entry for each call whose steps Python took. A full cache would drop its traces midway."""
     calls, finder = [], program.finder
     monkeypatch.setattr(program, "finder", lambda *rules: calls.append(1) or finder(*rules))
     return calls

@@ -92,7 +92,9 @@ def test_logits_gradients_and_cached_generation(kind):
     (ours, stock), tokens = both(kind), torch.randint(3, 99, (2, 11))
     with anystride.trace(skipped=True) as launches:
         found = outcome(ours, tokens)
-    assert_close(found, outcome(stock, tokens), rtol=2e-3, atol=2e-4)
+    expected = outcome(stock, tokens)
+    assert_close(found[:2], expected[:2], rtol=2e-3, atol=2e-4)
+    assert_close(found[2:], expected[2:], rtol=2e-3, atol=1e-3)  # Stock differs by 3e-4 with and without its cache.
     assert_only_our_scans(launches)
     assert ("recurrence" in {x.op for x in launches}) != kind.startswith(("lfm", "liquid", "inkling"))
 

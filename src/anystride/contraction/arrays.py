@@ -97,7 +97,7 @@ def _is_labels(x: object) -> bool:
 
 
 def _unseen(function: Callable[_Parameters, Array]) -> Callable[_Parameters, Array]:
-    """A decorator that hides a call from the compiler, `torch.func` and dispatch modes, whose tensors have no memory."""
+    """Hide a call from the compiler, `torch.func` and dispatch modes, whose tensors have no memory."""
 
     @functools.wraps(function)
     def hidden(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> Array:

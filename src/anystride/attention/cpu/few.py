@@ -13,7 +13,7 @@ import torch
 
 from anystride.attention.space import QUERIES, Space, with_heads_as_queries
 from anystride.core.layouts import Layout
-from anystride.jit import Routine, Value, Var, View, compiler, constant, fill, loop, minimum
+from anystride.jit import Routine, Value, Var, View, compiler, constant, fill, lift, loop, minimum
 from anystride.jit.conversion import decode, raw_type
 from anystride.jit.gemm import DEPTH
 from anystride.jit.gemv import dot_products
@@ -116,7 +116,7 @@ def _times_columns(
 ) -> None:
     """`times_transposed` for keys that are dense along the sequence."""
     fill(out, rows, count, constant(0, out.dtype))
-    add_times(out, left, keys.T, rows, width, count, _CHUNK * keys.strides[1], stored=stored)
+    add_times(out, left, keys.T, rows, width, count, lift(_CHUNK * keys.strides[1]), stored=stored)
 
 
 @Routine
@@ -124,7 +124,7 @@ def _dot_columns(
     out: View, left: View, values: View, rows: Value, count: Value, width: Value, _: Value, *, stored: torch.dtype
 ) -> None:
     """`add_times` for such values, and an `out` of zeros."""
-    times_transposed(out, left, values.T, rows, width, count, _CHUNK * values.strides[1], stored=stored)
+    times_transposed(out, left, values.T, rows, width, count, lift(_CHUNK * values.strides[1]), stored=stored)
 
 
 @functools.cache

@@ -80,8 +80,10 @@ def pull(
     if x.seed is not None:
         keeps = kept(x, sizes, at, i, j).to(weights.dtype)
         used, d_weights = weights * keeps, d_weights * (keeps * numbers.gain)
-    # The product with a hidden value may have overflowed.
-    return used, tl.where(weights == 0, 0, weights * (d_weights - rows[0])), slope
+    d_scores = weights * (d_weights - rows[0])
+    if edge is not None or x.bias is not None or x.mask is not None:  # The product with a hidden value may overflow.
+        d_scores = tl.where(weights == 0, 0, d_scores)
+    return used, d_scores, slope
 
 
 @on_gpu

@@ -26,7 +26,7 @@ NORMS, PAIRS = "norms", "pairs"
 _LONG, _MOST_EARLY, _MOST_SHARED = 12, 1, 3
 _DIVIDING = "div", "sqrt", "rsqrt"
 _BUDGET = 400_000  # bytes, so that the tiles stay in the second-level cache
-_SCREENED_BUDGET = 1_500_000  # A screen leaves so little arithmetic that staging the points again costs more than misses.
+_SCREENED_BUDGET = 1_500_000  # With a screen, staging the points again costs more than the cache misses do.
 _SCREENED_WIDTH = 32
 _MOST_INNER = 32 * TILE_HEIGHT
 
