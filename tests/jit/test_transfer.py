@@ -14,7 +14,7 @@ from anystride.testing.layouts import strided
 from tests.jit.running import run
 from tests.testing.layouts import layouts, permuted
 
-SHAPES = [(1, 1, 1), (3, 5, 7), (1, 16, 32), (17, 2, 33), (2, 35, 1), (19, 18, 21)]
+SHAPES = [(1, 1, 1), (3, 5, 7), (1, 16, 32), (17, 2, 33), (2, 35, 1), (19, 18, 21), (4, 8, 37), (11, 6, 16)]
 
 
 @Kernel

@@ -43,26 +43,34 @@ def interleave(vectors: Sequence[Value]) -> Value:
     return shuffle(shuffle(a, b, range(2 * lanes)), shuffle(c, d, range(2 * lanes)), picks)
 
 
+def concatenate(vectors: Sequence[Value]) -> Value:
+    """A power of two of vectors, end to end."""
+    while len(vectors) > 1:
+        vectors = [shuffle(a, b, range(2 * a.lanes)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
+
+
 def transpose(vectors: Sequence[Value]) -> list[Value]:
-    """Transpose a square of as many vectors as they have lanes.
+    """Transpose a square of as many vectors as they have lanes, or with fewer vectors each square that lies in them.
 
     Interleaving first transposes the squares that fit in 128 bits, then whole 128-bit pieces change places. Each
     shuffle is one instruction on every target.
     """
-    lanes, piece = len(vectors), 16 // vectors[0].dtype.itemsize
+    lanes, side = vectors[0].lanes, len(vectors)
+    piece = min(16 // vectors[0].dtype.itemsize, side)
     rows, half = list(vectors), piece // 2
     low = [lane // piece * piece + lane % piece // 2 + lane % 2 * lanes for lane in range(lanes)]
     high = [pick + half for pick in low]
     for _ in range(piece.bit_length() - 1):
         rows = [
             shuffle(rows[top + row], rows[top + row + half], picks)
-            for top in range(0, lanes, piece)
+            for top in range(0, side, piece)
             for row in range(half)
             for picks in (low, high)
         ]
-    while piece < lanes:
+    while piece < side:
         low = [lanes + lane - piece if lane & piece else lane for lane in range(lanes)]
         high = [pick + piece for pick in low]
-        rows = [shuffle(rows[row & ~piece], rows[row | piece], high if row & piece else low) for row in range(lanes)]
+        rows = [shuffle(rows[row & ~piece], rows[row | piece], high if row & piece else low) for row in range(side)]
         piece *= 2
     return rows

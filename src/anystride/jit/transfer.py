@@ -11,6 +11,7 @@ rows or planes             squares of vectors, transposed in registers
 nothing                    elements; one for a whole row if its stride is 0
 =========================  ===============================================
 
+An axis that is shorter than a vector, such as four heads, is taken in smaller squares, side by side in the registers.
 The loader also takes the first two routes over every other element, which is how a part of a complex tensor lies.
 """
 
@@ -24,7 +25,7 @@ from anystride.jit import compiler
 from anystride.jit.control import cases, loop, when
 from anystride.jit.conversion import decode, encode, raw_type
 from anystride.jit.function import current
-from anystride.jit.lanes import transpose
+from anystride.jit.lanes import concatenate, transpose
 from anystride.jit.microkernel import Microkernel
 from anystride.jit.routine import ArgumentType, Routine, ViewType
 from anystride.jit.target import Target
@@ -53,13 +54,16 @@ class _Codec:
         return -value if self.negated else value
 
     def read(self, place: View, count: Index | None = None) -> Value:
-        place, lanes = place.dense(), self.lanes
+        return self.decode(self.read_raw(place, self.lanes, count))
+
+    def read_raw(self, place: View, lanes: int, count: Index | None = None) -> Value:
+        place = place.dense()
         if self.step == 1:
-            return self.decode(place.read(lanes, count))
+            return place.read(lanes, count)
         # The second vector overlaps the first by a lane, so that it ends on the last element and not in the gap after.
         counts = (None, None) if count is None else (2 * count - 1, 2 * count - lanes)
         low, high = place.read(lanes, counts[0]), self.along(place, 1).at(lanes - 1).read(lanes, counts[1])
-        return self.decode(shuffle(low, high, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]))
+        return shuffle(low, high, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
 
     def along(self, place: View, step: int | None = None) -> View:
         """The last axis alone, with its stride known."""
@@ -99,9 +103,9 @@ class _Block:
         """Whether the columns lie so many elements apart."""
         return (self._column_stride == step * self._operand.dtype.itemsize) | (self.columns == 1)
 
-    def by_rows(self, step: int = 1) -> Value:
-        """Whether the rows do, and are enough: a square that is mostly empty is slower than its few elements."""
-        return (self._row_stride == step * self._operand.dtype.itemsize) & (2 * self.rows >= self._scratch.lanes)
+    def by_rows(self, side: int, step: int = 1) -> Value:
+        """Whether the rows do, and fill a square of this side."""
+        return (self._row_stride == step * self._operand.dtype.itemsize) & (self.rows >= side)
 
     def further(self, lines: View) -> View:
         """The lines that `strips` will come to a little after these."""
@@ -144,15 +148,20 @@ def load(
             _load_vectors(codec, block, cold)
         with case(block.repeated_columns):
             _load_broadcast(codec, block)
-        with case(block.by_rows()):
-            _load_squares(codec, block, cold)
+        for side in _sides(tiles.lanes):
+            with case(block.by_rows(side)):
+                _load_squares(codec, block, cold, side)
         if stored in (torch.float32, torch.float64):
             with case(block.by_columns(2)):
                 _load_vectors(replace(codec, step=2), block, cold)
-            with case(block.by_rows(2)):
-                _load_squares(replace(codec, step=2), block, cold)
+            with case(block.by_rows(side := max(tiles.lanes // 2, 2), 2)):
+                _load_squares(replace(codec, step=2), block, cold, side)
         with case():
             _load_elements(codec, block)
+
+
+def _sides(lanes: int) -> list[int]:
+    return [side for side in (lanes, lanes // 2, lanes // 4) if side > 1]
 
 
 def _masks() -> bool:
@@ -191,30 +200,25 @@ def _load_broadcast(codec: _Codec, block: _Block) -> None:
                 tile[r, c] = where(first_lanes(block.columns - c, codec.lanes), repeated, 0)
 
 
-def _load_squares(codec: _Codec, block: _Block, cold: Value) -> None:
-    lanes, edge = codec.lanes, local(codec.dtype, codec.lanes, codec.lanes)
+def _load_squares(codec: _Codec, block: _Block, cold: Value, side: int) -> None:
+    """A last strip that is not a whole vector wide is first copied to where zeros follow it."""
+    lanes, span = codec.lanes, codec.step * side
+    edge = local(raw_type(codec.stored), lanes, span)
     for source, tile, columns in block.strips():
-        for top in loop(0, block.rows, lanes):
-            r = _overlapping(top, block.rows, lanes)
-            lines, target = source.at(r).T, tile.at(r)
-            with cases() as case:
-                with case((r + lanes <= block.rows) & (lanes <= columns)):
-                    with when(cold):
-                        for j in range(lanes):
-                            block.further(lines).prefetch(j)
-                    for i, vector in enumerate(transpose([codec.read(lines.at(j)) for j in range(lanes)])):
-                        target[i, 0] = vector
-                with case():
-                    height, width = minimum(lanes, block.rows - r), minimum(lanes, columns)
-                    for line in loop(0, where(height == lanes, width, 0)):
-                        edge[line, 0] = codec.read(lines.at(line))
-                    for line in loop(0, where(height == lanes, 0, width)):
-                        edge[line, 0] = codec.read(lines.at(line), height)
-                    for line in loop(width, lanes):
-                        edge[line, 0] = 0
-                    _transpose_in_place(edge)
-                    for row in loop(0, height):
-                        target[row, 0] = edge[row, 0]
+        for top in loop(0, block.rows, side):
+            r = _overlapping(top, block.rows, side)
+            lines = source.at(r).T.dense()
+            with when(columns < lanes):
+                for line in loop(0, lanes):
+                    run = lines.at(minimum(line, columns - 1)).read(span, None if codec.step == 1 else span - 1)
+                    edge.at(line).write(where(line < columns, run, 0))
+            with when(cold):
+                for j in range(lanes):
+                    block.further(lines).prefetch(j)
+            lines = lines.unless(columns < lanes, edge)
+            runs = [codec.read_raw(lines.at(j), side) for j in range(lanes)]
+            for i, vector in enumerate(transpose([codec.decode(concatenate(runs[j::side])) for j in range(side)])):
+                tile[r + i, 0] = vector
 
 
 def _load_elements(codec: _Codec, block: _Block) -> None:
@@ -248,8 +252,9 @@ def _store(
     with cases() as case:
         with case(block.by_columns()):
             _store_vectors(codec, block, add)
-        with case(block.by_rows()):
-            _store_squares(codec, block, add)
+        for side in _sides(tiles.lanes):
+            with case(block.by_rows(side)):
+                _store_squares(codec, block, add, side)
         with case():
             _store_elements(codec, block, add)
     if streams:
@@ -285,19 +290,22 @@ def _store_vectors(codec: _Codec, block: _Block, add: Value) -> None:
                     codec.write(target.at(r, whole), tile[r, whole], add, block.columns - whole)
 
 
-def _store_squares(codec: _Codec, block: _Block, add: Value) -> None:
+def _store_squares(codec: _Codec, block: _Block, add: Value, side: int) -> None:
     lanes = codec.lanes
     per_line = max(lanes, CACHE_LINE // codec.stored.itemsize)
-    squares = local(codec.dtype, lanes, per_line)
+    squares = local(codec.dtype, side, per_line)
 
     def turn(tile: View, top: Value, place: Index) -> None:
-        for j, vector in enumerate(transpose([tile[minimum(top + i, block.rows - 1), 0] for i in range(lanes)])):
+        for j, vector in enumerate(transpose([tile[minimum(top + i, block.rows - 1), 0] for i in range(side)])):
             squares[j, place] = vector
+
+    def turned(line: Value) -> Value:
+        return squares.at(line & (side - 1), line & -side).read(side)
 
     for target, tile, columns in block.strips():
         lines, width = target.T.dense(), minimum(lanes, columns)
         streamed = lift(0)
-        if codec.streams:  # A cache line is written in one go, or it would leave in pieces.
+        if codec.streams and side == lanes:  # A cache line is written in one go, or it would leave in pieces.
             streamed = where(_fills_lines(target, block.rows, lines.strides[0]), block.rows, 0)
             for r in loop(0, streamed, per_line):
                 for place in loop(0, per_line, lanes):
@@ -305,16 +313,16 @@ def _store_squares(codec: _Codec, block: _Block, add: Value) -> None:
                 for line in loop(0, width):
                     for start in range(0, per_line, lanes):
                         lines.at(line, r + start).stream(encode(squares[line, start], codec.stored))
-        for top in loop(streamed, block.rows, lanes):
-            r = where(add, top, _overlapping(top, block.rows, lanes))
+        for top in loop(streamed, block.rows, side):
+            r = where(add, top, _overlapping(top, block.rows, side))
             turn(tile, r, 0)
             with cases() as case:
-                with case(r + lanes <= block.rows):
+                with case(r + side <= block.rows):
                     for line in loop(0, width):
-                        codec.write(lines.at(line, r), squares[line, 0], add)
+                        codec.write(lines.at(line, r), turned(line), add)
                 with case():
                     for line in loop(0, width):
-                        codec.write(lines.at(line, r), squares[line, 0], add, block.rows - r)
+                        codec.write(lines.at(line, r), turned(line), add, block.rows - r)
 
 
 def _store_elements(codec: _Codec, block: _Block, add: Value) -> None:
@@ -324,11 +332,6 @@ def _store_elements(codec: _Codec, block: _Block, add: Value) -> None:
                 for r in loop(top, minimum(top + _ROWS_TOGETHER, block.rows)):
                     for c in loop(left, minimum(left + codec.lanes, block.columns)):
                         codec.write(target.at(r, c), tile.get(r, c), add)
-
-
-def _transpose_in_place(square: View) -> None:
-    for i, vector in enumerate(transpose([square[j, 0] for j in range(square.lanes)])):
-        square[i, 0] = vector
 
 
 def block_types(stored: torch.dtype, dtype: torch.dtype, target: Target) -> tuple[ArgumentType, ...]:
