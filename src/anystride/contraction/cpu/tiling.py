@@ -20,6 +20,7 @@ from anystride.core.symbolic import sym_min
 from anystride.jit.gemm import DEPTH
 
 _PACKING_VECTORS, _LONG_DEPTH = 12, 64  # So many columns repay packing a left factor that lies in shorter runs.
+_INTERLEAVED_BYTES = 32
 
 
 class Route(enum.Enum):
@@ -79,6 +80,12 @@ class Roles:
         largest = max(range(3), key=self.elements.__getitem__)
         rest = set(range(len(self.axes))) - {*self.columns, *self.depth, *self.rows}
         return by_stride(self.axes, largest, sorted(rest))
+
+    @cached_property
+    def is_interleaved(self) -> bool:
+        """Whether the first operand's matrices share their cache lines, so that each would use little of any."""
+        batch = [*takewhile(self.outer.__contains__, self.stored[FIRST])]
+        return extent(self.axes[n] for n in batch) * self.tensors[FIRST].itemsize >= _INTERLEAVED_BYTES
 
     @cached_property
     def order(self) -> Shape:
@@ -203,7 +210,8 @@ class Tiling:
             return False
         if roles.route is Route.PRODUCT:
             wide = self.points(roles.columns) >= _PACKING_VECTORS * lanes
-            return tensor == FIRST and (not wide or self.dense_depth >= min(self.points(roles.depth), _LONG_DEPTH))
+            is_dense = self.dense_depth >= min(self.points(roles.depth), _LONG_DEPTH)
+            return tensor == FIRST and (not wide or is_dense) and not roles.is_interleaved
         if tensor == RESULT and row and self.points(row) % lanes and self.points(row) < 8 * lanes:
             return False  # Many processors are slow to store part of a vector.
         return not roles.tiles[tensor][0] or (not x.is_complex and tuple(row) == self.dense(tensor)[: len(row)])
