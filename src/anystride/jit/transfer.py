@@ -281,13 +281,22 @@ def _store_vectors(codec: _Codec, block: _Block, add: Value) -> None:
                         target.dense().at(r, c).write(encode(tile.at(r, c).read(2 * codec.lanes), codec.stored))
                     for c in loop(doubled, whole, codec.lanes):
                         codec.write(target.dense().at(r, c), tile[r, c], add)
-            with when(whole < block.columns), cases() as case:
-                if not _masks():
-                    with case(~add & (whole > 0)):
-                        last = block.columns - codec.lanes
-                        target.dense().at(r, last).write(encode(tile[r, last], codec.stored))
-                with case():
-                    codec.write(target.at(r, whole), tile[r, whole], add, block.columns - whole)
+            with when(whole < block.columns):
+                _store_edge(codec, target.dense().at(r), tile.at(r), whole, block.columns, add)
+
+
+def _store_edge(codec: _Codec, target: View, tile: View, whole: Value, columns: Value, add: Value) -> None:
+    """What follows a row's whole vectors."""
+    if _masks():
+        return codec.write(target.at(0, whole), tile[0, whole], add, columns - whole)
+    with cases() as case:
+        with case(~add & (whole > 0)):
+            target.at(0, columns - codec.lanes).write(encode(tile[0, columns - codec.lanes], codec.stored))
+        with case():
+            for lanes in [codec.lanes >> n for n in range(1, codec.lanes.bit_length())]:
+                with when(columns & lanes != 0):
+                    start = columns & -2 * lanes
+                    codec.write(target.at(0, start), tile.at(0, start).read(lanes), add)
 
 
 def _store_squares(codec: _Codec, block: _Block, add: Value, side: int) -> None:

@@ -14,6 +14,7 @@ from anystride.core.symbolic import sym_max, sym_min
 from anystride.jit.target import selected
 
 _SHORTEST_SIDE = 5  # Smaller matrices are better taken a lane for each.
+_MANY_POINTS, _FEW_TERMS, _SMALL_MATRIX = 1 << 14, 16, 48  # So are many short vectors against one small matrix.
 _FEW_AXES, _BRIEF_WORK = 6, 1 << 20
 _SHORTEST_FOR_BLAS = 256  # below this, along any side, the tile product is at least as fast
 
@@ -55,6 +56,8 @@ def _is_matrix_product(problem: Problem, threads: int) -> bool:
         expanded = not all(any(axis.strides[:RESULT]) for axis in (*rows, *columns))  # which no tile product takes
         return bool(rows and columns) and (brief or (expanded and extent(depth) <= LONGEST_UNSPLIT))
     sides, (k,) = (extent(rows), extent(columns)), depth
+    if sym_max(*sides) >= _MANY_POINTS and k.size <= _FEW_TERMS and sym_min(*sides) * k.size <= _SMALL_MATRIX:
+        return False
     batch = [axis for axis in problem.axes if not any(axis is x for x in (*rows, *columns, k))]
     for tensor in range(3):
         own = [x.strides[tensor] for x in (*rows, *columns, k) if x.strides[tensor]]
