@@ -31,6 +31,11 @@ class Target:
     checked: bool = False
     """Whether every access is checked against its operand's bounds."""
 
+    @property
+    def pairs_int16(self) -> bool:
+        """Whether products of int16 are summed, two at a time, faster than those of float32."""
+        return self.name == "avx2"
+
     def lanes(self, dtype: torch.dtype) -> int:
         return self.vector_bytes // dtype.itemsize
 

@@ -129,7 +129,13 @@ def multiply_add(a: Value, b: Value, c: Value) -> Value:
 
 
 def add_pair_products(total: Value, a: Value, b: Value) -> Value:
-    """total + a · b, where a and b hold two bfloat16 for each lane of the total. It takes subnormal numbers for 0."""
+    """total + a · b, where a and b hold two numbers for each lane of the total.
+
+    They are int16 if it is an int32. Otherwise they are bfloat16, and subnormal ones are taken for 0.
+    """
+    if total.dtype == torch.int32:
+        halves = [builder().bitcast(x.ir, llvm_type(torch.int16, 2 * total.lanes)) for x in (a, b)]
+        return total + Value(current().call("llvm.x86.avx2.pmadd.wd", total.ir.type, halves))
     arguments = [total.ir, *[builder().bitcast(x.ir, llvm_type(torch.int32, total.lanes)) for x in (a, b)]]
     return Value(current().call("llvm.x86.avx512bf16.dpbf16ps.512", total.ir.type, arguments))
 

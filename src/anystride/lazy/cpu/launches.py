@@ -41,7 +41,7 @@ def reduce(
     roles = plan_reduction(settings, leaves, lanes, blocks is not None)
     across, inner, rows = (1 if axis is None else sizes[axis] for axis in roles.axes)
     usual = across if blocks is None else numpy.diff(blocks.kept[:, :2]).mean()
-    paired = selected().pairs_bfloat16 and dtype == torch.float32
+    paired = (selected().pairs_bfloat16 or selected().pairs_int16) and dtype == torch.float32
     kernel, tiles = kernel_for(roles.schedule, dtype, lanes, 4 if usual > 2 * lanes else 1, rows > 1, paired)
 
     others = [n for n, size in enumerate(sizes) if n not in roles.axes and size > 1]

@@ -132,7 +132,7 @@ class Tiles:
                 wanted["spilled", spilled] = spilled.width, 1, self.panel
         for x in self.screened.values():
             wanted[NORMS, x], wanted[PAIRS, x] = (
-                (1, *wanted[x][1:]),
+                (2, *wanted[x][1:]),
                 (self.paired * ceil_div(x.width, 2), *wanted[x][1:]),
             )
         kind, results = self._schedule.kind, self.width * places_for(self._schedule.keep)
