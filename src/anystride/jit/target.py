@@ -34,7 +34,7 @@ class Target:
     @property
     def pairs_int16(self) -> bool:
         """Whether products of int16 are summed, two at a time, faster than those of float32."""
-        return self.name == "avx2"
+        return self.name == "avx2" and self.vector_bytes == 32
 
     def lanes(self, dtype: torch.dtype) -> int:
         return self.vector_bytes // dtype.itemsize
