@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import anystride
-from anystride.contraction.cpu import costs, launches, plan
+from anystride.contraction.cpu import binding, costs, launches, plan
 from anystride.core import allocation
 from anystride.core.operands import FLOATING
 from anystride.jit import scratch
@@ -86,6 +86,26 @@ def test_a_brief_contraction_is_a_loop_of_matrix_products(equation, dtype):
     operands = operands_for(equation, SIZES, dtype)
     assert route(equation, *operands.values()) == "matrix product"
     subject(equation).verify_layouts(operands)
+
+
+def test_many_short_vectors_stream_past_a_small_matrix():
+    operands = operands_for("ik,kj->ij", {"i": 20_001, "k": 3, "j": 5})
+    assert route("ik,kj->ij", *operands.values()) != "matrix product"
+    subject("ik,kj->ij").verify_layouts(operands)
+
+
+def test_a_left_factor_whose_batch_lies_innermost_is_packed():
+    tilings = []
+
+    def plan_tiling(*arguments):
+        tilings.append(plan.plan_tiling(*arguments))
+        return tilings[-1]
+
+    a, b = torch.randn(2, 40, 40, 50).movedim(3, 1)
+    with mock.patch.object(binding, "plan_tiling", plan_tiling):
+        result = anystride.einsum("bik,bkj->bij", a, b)
+    torch.testing.assert_close(result, (a.double() @ b.double()).float(), rtol=1e-4, atol=1e-4)
+    assert [(x.roles.route.value, x.in_place(0, 8)) for x in tilings] == [("tile product", False)]
 
 
 def test_every_layout_on_the_reference():

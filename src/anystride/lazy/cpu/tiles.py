@@ -26,9 +26,9 @@ NORMS, PAIRS = "norms", "pairs"
 _LONG, _MOST_EARLY, _MOST_SHARED = 12, 1, 3
 _DIVIDING = "div", "sqrt", "rsqrt"
 _BUDGET = 400_000  # bytes, so that the tiles stay in the second-level cache
-_SCREENED_BUDGET = 1_500_000  # With a screen, staging the points again costs more than the cache misses do.
+_SCREENED_BUDGET = 3_000_000  # With a screen, staging the points again costs more than the cache misses do.
 _SCREENED_WIDTH = 32
-_MOST_INNER = 32 * TILE_HEIGHT
+_MOST_INNER, _SCREENED_INNER = 32 * TILE_HEIGHT, 8 * TILE_HEIGHT
 
 
 class Tile(NamedTuple):
@@ -67,7 +67,8 @@ class Tiles:
         """The wide points whose distance is screened: those along the inner axis, and those across the lanes."""
         self.width = max(root.width for root in self.roots)
 
-        self.block, self.inner, self.rows = MOST_LANES, _MOST_INNER, MOST_ROWS if has_rows else 1
+        self.block, self.rows = MOST_LANES, MOST_ROWS if has_rows else 1
+        self.inner = _SCREENED_INNER if self.screened else _MOST_INNER
         self.places: dict[Hashable, Tile] = {}
         self.size = self._lay_out()
         while self.size > (_SCREENED_BUDGET if self.screened else _BUDGET) and self._shrink():
