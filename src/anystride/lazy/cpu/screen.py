@@ -51,8 +51,9 @@ class Screen:
 
     def summarise(self, side: Varies, count: Value) -> None:
         x = self._tiles.screened[side]
-        views, pairs = map(self._matrix, (x, (NORMS, x), (PAIRS, x))), self._tiles.paired
-        _summarise(*views, lift(x.width), count, rounds=pairs and not self._quantised, quantises=self._quantised)
+        views = self._matrix(x), self._matrix((NORMS, x)), self._matrix((PAIRS, x))
+        rounds = self._tiles.paired and not self._quantised
+        _summarise(*views, lift(x.width), count, rounds=rounds, quantises=self._quantised)
 
     def begin_block(self, earlier: Value, count: Value) -> None:
         """After n terms, one in n / K is among the K least so far. A vector passes if any of its lanes does."""
@@ -74,16 +75,16 @@ class Screen:
         sides, products = [tiles.screened[x] for x in (Varies.INNER, Varies.LANES)], self._matrix(node)
         left, right = (self._matrix((PAIRS, x) if tiles.paired else x) for x in sides)
         row_norms, lane_norms = (self._matrix((NORMS, x)) for x in sides)
-        views, sizes = [products, left.T, right.at(0, column)], (count, columns, lift(sides[0].width))
-        if self._quantised:
-            views = [replace(x, dtype=torch.int32) for x in views]
-        gemm_block(*views, *sizes, lift(False), Streams.idle(), paired=tiles.paired)
+        dtype = torch.int32 if self._quantised else products.dtype
+        sums, left, right = (replace(x, dtype=dtype) for x in (products, left.T, right.at(0, column)))
+        sizes = count, columns, lift(sides[0].width)
+        gemm_block(sums, left, right, *sizes, lift(False), Streams.idle(), paired=tiles.paired)
         for c in loop(0, columns, products.lanes):
             worst = recoded(self._tile(SUMS)[self._keep - 1, 0, column + c])
             half = (worst if node is tiles.roots[0] else worst * worst) * 0.5
             found, inside, own = Var(0), first_lanes(columns - c, products.lanes), lane_norms[0, column + c]
             for row in loop(0, count):
-                product = views[0][row, c].to(products.dtype, signed=True)
+                product = sums[row, c].to(products.dtype, signed=True)
                 if self._quantised:
                     product = product * row_norms.broadcast(1, row) * lane_norms[1, column + c]
                 bound = own + row_norms.broadcast(0, row) - product
