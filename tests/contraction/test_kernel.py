@@ -88,9 +88,10 @@ def test_a_brief_contraction_is_a_loop_of_matrix_products(equation, dtype):
     subject(equation).verify_layouts(operands)
 
 
-def test_many_short_vectors_stream_past_a_small_matrix():
-    operands = operands_for("ik,kj->ij", {"i": 20_001, "k": 3, "j": 5})
-    assert route("ik,kj->ij", *operands.values()) != "matrix product"
+@pytest.mark.parametrize("side", [2, 5])
+def test_many_short_vectors_against_a_small_matrix(side):
+    operands = operands_for("ik,kj->ij", {"i": 20_001, "k": side, "j": side})
+    assert route("ik,kj->ij", *operands.values()) in ("streaming", "tile product")
     subject("ik,kj->ij").verify_layouts(operands)
 
 

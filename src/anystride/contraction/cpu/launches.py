@@ -14,7 +14,7 @@ from anystride.core.symbolic import sym_max, sym_min
 from anystride.jit.target import selected
 
 _SHORTEST_SIDE = 5  # Smaller matrices are better taken a lane for each.
-_MANY_POINTS, _FEW_TERMS, _SMALL_MATRIX = 1 << 14, 16, 48  # So are many short vectors against one small matrix.
+_MANY_POINTS, _FEW_TERMS, _SMALL_MATRIX = 1 << 14, 16, 48  # Many short vectors move faster in boxes than in strips.
 _FEW_AXES, _BRIEF_WORK = 6, 1 << 20
 _SHORTEST_FOR_BLAS = 256  # below this, along any side, the tile product is at least as fast
 
