@@ -32,7 +32,7 @@ def attend(
         return _attend(module, query, key, value, attention_mask, *options, **keywords)
     if (routing.calls.SLOWER or not query.is_cpu) and _is_switched(module):
         reason = routing.reason_to_leave([query, key, value])
-    packed = _packing_of_scans(module, query, key, keywords) if not keywords.keys().isdisjoint(KEYWORDS) else None
+    packed = _packing_of_scans(module, query, key, keywords) if any(x in keywords for x in KEYWORDS) else None
     if reason is None:
         try:
             return _attend(module, query, key, value, attention_mask, *options, packed=packed, **keywords)
