@@ -146,8 +146,9 @@ def test_saving(tmp_path, python):
     assert not assert_agree(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), stock)
 
 
-def test_a_compiled_model_is_one_graph(fresh_compiler):
-    (ours, stock), inputs = pair("llama"), batch()
+@pytest.mark.parametrize("keywords", [{}, {"seq_idx": torch.zeros(2, 9, dtype=torch.int32)}], ids=["plain", "seq_idx"])
+def test_a_compiled_model_is_one_graph(keywords, fresh_compiler):
+    (ours, stock), inputs = pair("llama"), batch() | keywords
     with anystride.trace() as launches:
         found = torch.compile(ours, fullgraph=True, backend="aot_eager")(**inputs, use_cache=False).logits
     assert {x.op for x in launches} == {"linear", "gated_mlp", "norm", "attention"}
