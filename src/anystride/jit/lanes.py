@@ -40,7 +40,7 @@ def interleave(vectors: Sequence[Value]) -> Value:
     """The first lane of each of two to four vectors, then the second of each, and so on."""
     lanes, (a, b, c, d, *_) = vectors[0].lanes, (*vectors, *vectors)
     picks = [n * lanes + lane for lane in range(lanes) for n in range(len(vectors))]
-    return shuffle(shuffle(a, b, range(2 * lanes)), shuffle(c, d, range(2 * lanes)), picks)
+    return shuffle(concatenate([a, b]), concatenate([c, d]), picks)
 
 
 def concatenate(vectors: Sequence[Value]) -> Value:

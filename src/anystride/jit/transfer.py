@@ -282,21 +282,22 @@ def _store_vectors(codec: _Codec, block: _Block, add: Value) -> None:
                     for c in loop(doubled, whole, codec.lanes):
                         codec.write(target.dense().at(r, c), tile[r, c], add)
             with when(whole < block.columns):
-                _store_edge(codec, target.dense().at(r), tile.at(r), whole, block.columns, add)
+                _store_edge(codec, target.dense().part(r), tile.part(r), block.columns, add)
 
 
-def _store_edge(codec: _Codec, target: View, tile: View, whole: Value, columns: Value, add: Value) -> None:
+def _store_edge(codec: _Codec, row: View, tile: View, columns: Value, add: Value) -> None:
     """What follows a row's whole vectors."""
+    whole = columns & -codec.lanes
     if _masks():
-        return codec.write(target.at(0, whole), tile[0, whole], add, columns - whole)
+        return codec.write(row.at(whole), tile[whole], add, columns - whole)
     with cases() as case:
         with case(~add & (whole > 0)):
-            target.at(0, columns - codec.lanes).write(encode(tile[0, columns - codec.lanes], codec.stored))
+            row.at(columns - codec.lanes).write(encode(tile[columns - codec.lanes], codec.stored))
         with case():
             for lanes in [codec.lanes >> n for n in range(1, codec.lanes.bit_length())]:
                 with when(columns & lanes != 0):
                     start = columns & -2 * lanes
-                    codec.write(target.at(0, start), tile.at(0, start).read(lanes), add)
+                    codec.write(row.at(start), tile.at(start).read(lanes), add)
 
 
 def _store_squares(codec: _Codec, block: _Block, add: Value, side: int) -> None:

@@ -16,7 +16,7 @@ from anystride.attention.problem import Mods
 from anystride.compat._transformers.batching import attend_requests
 from anystride.compat._transformers.keywords import HARMLESS, check_unused
 from anystride.compat._transformers.masks import ADDITIVE_MODELS, PatternMask, Rule
-from anystride.compat._transformers.packing import KEYWORDS, has_scans, sequence_numbers
+from anystride.compat._transformers.packing import KEYWORDS, has_scans, numbered, sequence_numbers
 from anystride.compat._transformers.sparse import block_mask, selected
 from anystride.compat._transformers.switching import Switched
 from anystride.core import tracing
@@ -141,7 +141,7 @@ def _attend(
     mods = rule and rule.traced
     # A patched model without scans keeps the answer that it gave.
     if cu_seq_lens_q is not None and not _is_switched(module) and _are_own(cu_seq_lens_q, query, key):
-        packed = sequence_numbers(1, query.shape[2], {"cu_seq_lens_q": cu_seq_lens_q.to(query.device)})
+        packed = numbered(1, query.shape[2], cu_seq_lens_q.to(query.device))
     if packed is not None and torch.compiler.is_compiling():
         mask = _dense_within(packed, mask)
     elif packed is not None:

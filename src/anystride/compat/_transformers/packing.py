@@ -19,6 +19,11 @@ def sequence_numbers(batch: int, length: int, keywords: Mapping[str, Any]) -> Te
     seq_idx: Tensor | None = keywords.get("seq_idx")
     if seq_idx is not None or (offsets := keywords.get("cu_seq_lens_q")) is None:
         return seq_idx
+    return numbered(batch, length, offsets)
+
+
+def numbered(batch: int, length: int, offsets: Tensor) -> Tensor:
+    """The same from the sequences' offsets."""
     return torch.bucketize(torch.arange(batch * length, device=offsets.device).view(batch, length), offsets, right=True)
 
 

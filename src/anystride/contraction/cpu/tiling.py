@@ -20,7 +20,7 @@ from anystride.core.symbolic import sym_min
 from anystride.jit.gemm import DEPTH
 
 _PACKING_VECTORS, _LONG_DEPTH = 12, 64  # So many columns repay packing a left factor that lies in shorter runs.
-_INTERLEAVED_BYTES = 32
+_INTERLEAVED_BYTES = 32  # of a batch that lies innermost, from which the left factor is always packed
 
 
 class Route(enum.Enum):

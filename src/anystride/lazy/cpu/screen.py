@@ -23,11 +23,11 @@ from anystride.jit import (
     local,
     loop,
     minimum,
+    sqrt,
     when,
     where,
 )
 from anystride.jit.conversion import encode
-from anystride.jit.elementary import sqrt
 from anystride.jit.function import current
 from anystride.jit.gemm import DEPTH, gemm_block
 from anystride.jit.pairs import paired_words
@@ -133,4 +133,4 @@ def _summarise(
             norms[1, c], scale = length * (1 / _LENGTH), _LENGTH / length
             for word, *both in entries(c):
                 first, second = ((x * scale + _ROUNDER).bits_as(torch.int32) for x in both)
-                word.write((first & 0xFFFF | second << 16).bits_as(points.dtype))
+                word.write(paired_words(first & 0xFFFF, second, lift(True)))
