@@ -5,6 +5,7 @@ The default device is the CPU here, as it is in most programs, and no function m
 
 import dataclasses
 import functools
+import inspect
 
 import pytest
 import torch
@@ -118,13 +119,19 @@ def recorded(function, operands):
         return graph, step(function, operands)
 
 
-def test_a_graph_replays_forward_and_backward_on_new_values():
-    graph, captured = recorded(layer, operands := drawn())
+def smoothed(query, key):
+    return (-LazyTensor(query[..., None, :]).sqdist(LazyTensor(key[..., None, :, :])) / 70.5).exp().sum(-2)
+
+
+@pytest.mark.parametrize("function", [layer, smoothed])
+def test_a_graph_replays_forward_and_backward_on_new_values(function):
+    operands = {name: x for name, x in drawn().items() if name in inspect.signature(function).parameters}
+    graph, captured = recorded(function, operands)
     with torch.no_grad():
         for x in operands.values():
             x.normal_()
     graph.replay()
-    torch.testing.assert_close(captured, step(layer, operands), rtol=0, atol=0)
+    torch.testing.assert_close(captured, step(function, operands), rtol=0, atol=0)
 
 
 def experts(x, weights, offsets):

@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import anystride
 from anystride import LazyTensor, Pm, Vi, Vj
 from anystride.expr import graph
+from anystride.lazy import tensor
 from anystride.runtime import program
 
 REDUCTIONS = {
@@ -33,6 +35,23 @@ def test_new_sizes_and_floats_are_planned_for_a_few_buckets(name, fresh_plans):
         for N in range(33, 129):
             run(M, N)
     assert program.traces - traces <= 4 and graph.from_text.cache_info().misses == parsed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("M", "N"), [(5, 7), (1, 5000), (0, 3), (3, 0)])
+@pytest.mark.parametrize("side", [1, 2])
+def test_a_sum_that_needs_no_gradient_goes_the_short_way_to_the_same_bits(side, M, N, dtype, monkeypatch):
+    x, y, weights = (torch.randn(shape, dtype=dtype) for shape in ((2, 3, M), (N, 3), (3,)))
+    formula = (-(LazyTensor(x.mT[:, :, None]) * Pm(weights)).sqdist(Vi(y).t()) / 0.7).exp() * Pm([1.5, -2.5])
+    exponents = -((x.mT * weights)[:, :, None].double() - y).square().sum(-1, keepdim=True) / 0.7
+    with torch.device("cpu"):  # which watches every call
+        long = formula.sum(side)
+    monkeypatch.setattr(tensor, "bind", None)
+    with anystride.trace() as launches:
+        short = formula.sum(side)
+    assert torch.equal(short, long) and short.is_contiguous() and torch.equal(formula.sum(side), short)
+    assert_close(short, (exponents.exp() * torch.tensor([1.5, -2.5])).sum(side).to(dtype))
+    assert [(x.op, x.backend, x.copied) for x in launches] == [("lazy_sum", "cpu", 0)]
 
 
 def test_a_function_keeps_no_argument_alive():

@@ -19,14 +19,21 @@ def reduce(leaves: Sequence[Tensor], blocks: Blocks | None, settings: Settings) 
     return run_once(_plan, leaves, settings, blocks)  # type: ignore[no-any-return]
 
 
-def _plan(plan: Plan, given: Buffers, settings: Settings, blocks: Blocks | None = None) -> Sequence[Buffer]:
-    leaves, backend = list(filter(None, given)), backend_named(settings.backend)
+def _plan(plan: Plan, given: Buffers, settings: Settings, blocks: Blocks | None = None) -> tuple[Buffer, ...]:
+    results = tuple(map(plan.empty, settings.layouts))
+    plan_into(plan, list(filter(None, given)), results, settings, blocks)
+    return results
+
+
+def plan_into(
+    plan: Plan, leaves: Sequence[Buffer], results: Sequence[Buffer], settings: Settings, blocks: Blocks | None = None
+) -> None:
+    backend = backend_named(settings.backend)
     check(leaves, settings, plan.device)
-    results = list(map(plan.empty, settings.layouts))
     if blocks is not None or 0 in settings.sizes:
         plan.then(clear, results, settings.kind)
     if 0 in settings.sizes or (blocks is not None and not len(blocks.kept)):
-        return results
+        return
     sizes, splits = settings.sizes, 1
     if blocks is None and settings.reduced:
         axis = max(settings.reduced, key=sizes.__getitem__)
@@ -37,7 +44,6 @@ def _plan(plan: Plan, given: Buffers, settings: Settings, blocks: Blocks | None 
         _plan_split_k(plan, leaves, results, settings, axis, splits)
     else:
         backend.reduce(plan, leaves, results, blocks, settings)
-    return results
 
 
 def _plan_split_k(

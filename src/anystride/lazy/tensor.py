@@ -16,6 +16,7 @@ from anystride.lazy.dispatch import TENSOR_ON_THE_LEFT, dispatch
 from anystride.lazy.expression import Expression
 from anystride.lazy.reductions import SELECTIONS, Call, Options, check_out, reduction_named
 from anystride.lazy.sharded import sharded_reduction
+from anystride.lazy.shortcut import short_sum
 from anystride.lazy.solve import System
 from anystride.lazy.variables import PARAMETER, Bound, Formulas, Source, Variable, bind, given, spaced, spanned
 
@@ -316,19 +317,26 @@ class Deferred:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         formula, name = self._formula, self._name
         options = formula._options({**self._keywords, **keywords})
-        tensors = formula._given(self.placeholders, arguments)
-        bound = bind(self._graph, formula._sizes, tensors, options.double)
-        out = None if options.out is None else type(formula)._destination(options.out)
-        if out is not None:
-            check_out(out, bound, name, self._side, self._keep, self._last)
-
-        if is_sharded(*bound.leaves):
-            result = sharded_reduction(self._reduce, bound, options, self._side, name)
-        else:
-            result = self._reduce(bound, options)
+        result, out = None if arguments else self._short(options), None
+        if result is None:
+            bound = bind(self._graph, formula._sizes, formula._given(self.placeholders, arguments), options.double)
+            if options.out is not None:
+                out = type(formula)._destination(options.out)
+                check_out(out, bound, name, self._side, self._keep, self._last)
+            if is_sharded(*bound.leaves):
+                result = sharded_reduction(self._reduce, bound, options, self._side, name)
+            else:
+                result = self._reduce(bound, options)
         if self._last == ():
             result = result[..., 0]
         return type(formula)._returned(result if out is None else out.copy_(result), options.out)
+
+    def _short(self, options: Options) -> Any:
+        if self._name != "sum" or self._side is None or self._last == (0,) or torch.compiler.is_compiling():
+            return None
+        if self.placeholders or options.ranges or options.double or options.out is not None:
+            return None
+        return short_sum(self._graph, self._formula._sizes, self._side, options.backend)
 
     def _reduce(self, bound: Bound, options: Options) -> Any:
         call, name = Call(bound, self._side, options), self._name

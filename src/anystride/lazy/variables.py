@@ -28,6 +28,7 @@ from anystride.lazy.integers import EXACT_BELOW, exact_types
 PARAMETER = 2
 """The kind of a variable that is indexed by neither i (0) nor j (1)."""
 MOST_TENSORS, MOST_NODES, MOST_DEPTH = 32, 4000, 1000
+_MOST_FILLED = 32
 
 
 @dataclass(eq=False)
@@ -41,6 +42,11 @@ class Source:
     kind: int = PARAMETER
     whole: bool = False
     """Whether the numbers were given as integers."""
+
+    @property
+    def is_large(self) -> bool:
+        """Whether float32 might round its integers."""
+        return self.whole and max(map(abs, self.numbers)) >= EXACT_BELOW[torch.float32]
 
 
 class Variable(NamedTuple):
@@ -134,7 +140,7 @@ def bind(formulas: Formulas, sizes: Shape, tensors: Mapping[Source, Tensor], dou
             integers = integers or view.dtype in INTEGERS
         else:
             plain += source.numbers
-            integers = integers or (source.whole and max(map(abs, source.numbers)) >= EXACT_BELOW[torch.float32])
+            integers = integers or source.is_large
     if len(views) > MOST_TENSORS:
         raise ValueError(f"the formula has {len(views)} tensors, but at most {MOST_TENSORS} are expected")
     dtype, device = _common([*views.values(), *tensors.values()])
@@ -146,10 +152,16 @@ def bind(formulas: Formulas, sizes: Shape, tensors: Mapping[Source, Tensor], dou
     rank = len(sizes) + 1
     leaves = [_placed(x, device, rank) for x in views.values()]
     if plain or not leaves:
-        constants = torch.tensor(plain or [0.0], dtype=torch.float64, device=CPU).to(compute_dtype)
-        leaves.append(_placed(constants.view(*[1] * (rank - 1), -1), device, rank))
-        text = _with_numbers_last(text, tuple([x in views for x in formulas.variables]))
+        leaves.append(_numbers_on(device, plain or [0.0], compute_dtype).view(*[1] * (rank - 1), -1))
+        text = with_numbers_last(text, tuple([x in views for x in formulas.variables]))
     return Bound(text, [root.width for root in formulas.roots], leaves, list(views), sizes, dtype, compute_dtype)
+
+
+def _numbers_on(device: torch.device, numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
+    """A GPU is given a few as the arguments of kernels, since a CUDA graph cannot replay a copy from freed memory."""
+    if device.type == "cuda" and len(numbers) <= _MOST_FILLED:
+        return torch.stack([torch.full((), x, dtype=torch.float64, device=device) for x in numbers]).to(dtype)
+    return torch.tensor(numbers, dtype=torch.float64, device=CPU).to(dtype).to(device, non_blocking=True)
 
 
 def _placed(x: Tensor, device: torch.device, rank: int) -> Tensor:
@@ -158,7 +170,7 @@ def _placed(x: Tensor, device: torch.device, rank: int) -> Tensor:
 
 
 @cached_text
-def _with_numbers_last(text: str, is_tensor: tuple[bool, ...]) -> str:
+def with_numbers_last(text: str, is_tensor: tuple[bool, ...]) -> str:
     """The leaves that aren't tensors become slices of one last leaf."""
     roots = from_text(text)
     widths = {x.detail: x.width for x in ordered(roots) if x.op == "leaf"}
