@@ -1,5 +1,6 @@
-"""The quick loop and the panels, which only long calls take."""
+"""The quick loop, the panels and split-K, which only long calls take."""
 
+import itertools
 import math
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest
 
 import anystride
-from anystride.attention.gpu import launches, panels
+from anystride.attention.gpu import launches, panels, plan
 from anystride.testing.verify import assert_close
 from tests.attention.cases import check_vast_hidden, formula, qkv, randn, subject
 from tests.testing.layouts import LAYOUTS
@@ -83,11 +84,11 @@ def test_vast_hidden_keys_and_values_change_no_gradient(queries, hide):
 @pytest.fixture
 def cuts(monkeypatch, fresh_plans):
     """The strips, and those of a panel, for each sweep that is planned in panels during a test."""
-    found, plan = [], panels.launch_in_panels
+    found, launch = [], panels.launch_in_panels
 
     def noted(*call):
         found.append((int(call[1].strips), int(call[1].per_panel)))
-        plan(*call)
+        launch(*call)
 
     monkeypatch.setattr(panels, "LEAST_SCORES", 0)
     monkeypatch.setattr(panels, "launch_in_panels", noted)
@@ -128,3 +129,65 @@ def test_the_greatest_score_on_either_side_of_the_moderate_ones(score):
     _, found = anystride.flex_attention(query, key, key, scale=1.0, return_aux=wanted, backend="triton")
     assert_close(found.max_scores, torch.full_like(found.lse, score), 1e-6)
     assert_close(found.lse, torch.full_like(found.lse, score + math.log(256)), 1e-6)
+
+
+@pytest.fixture
+def splits(monkeypatch, fresh_plans):
+    """For each gradient that is planned with split-K during a test: what is cut, and into how many splits."""
+    found, machine_for = {}, launches.machine_for
+
+    def noted(*call):
+        sweep = plan.with_split_k(*call)
+        for name, counter in itertools.product(sweep.partials, plan.SPLIT_COUNTERS):
+            if counter in sweep.space.operands:
+                found[name.removeprefix("grad_")] = counter.removesuffix("_split"), int(sweep.splits)
+        return sweep
+
+    monkeypatch.setattr(launches, "machine_for", lambda device: machine_for(device)._replace(processors=6))
+    monkeypatch.setattr(launches, "with_split_k", noted)
+    return found
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"window": (None, 500)}, {"dropout_p": 0.3}, {"attn_mask": torch.arange(900) > 200}]
+)
+def test_a_few_queries_share_out_their_keys_in_backward(options, splits):
+    terms = {"bias": randn(2, 9, 900)} | {name: x for name, x in options.items() if name == "attn_mask"}
+    check(qkv((2,), 9, 900) | terms, **{name: x for name, x in options.items() if name not in terms})
+    assert splits == {"query": ("walk", 3)}
+
+
+@pytest.mark.parametrize(("keys", "options"), [(20, {"window": (600, None)}), (130, {})])
+def test_a_few_keys_share_out_their_queries_in_backward(keys, options, splits):
+    query, key, value = qkv((), 800, keys, 24, 24, HALF).values()
+    check({"query": query, "key": LAYOUTS["transposed"](key.detach()).requires_grad_(), "value": value}, **options)
+    assert splits == dict.fromkeys(("key", "value"), ("walk", 3))
+
+
+def test_operands_that_a_batch_shares_are_summed_in_splits(splits):
+    check({"query": randn(5, 8), "key": randn(13, 7, 8), "value": randn(7, 3), "bias": randn(5, 7)}, dropout_p=0.2)
+    assert splits == dict.fromkeys(("query", "value", "bias"), ("point", 3))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (130, 1), (140,)])
+def test_a_small_bias_is_summed_in_splits(shape, splits):
+    check(qkv((3,), 130, 140) | {"bias": randn(*shape)}, is_causal=True)
+    assert splits["bias"][1] > 1
+
+
+def test_the_splits_of_a_bias_have_quick_and_careful_points(splits, monkeypatch):
+    monkeypatch.setattr(plan, "_SHORTEST_PART", 64)
+    operands, mask = long((5,), 128, 128), torch.ones(5, 128, 1, dtype=torch.bool)
+    mask[3, 70] = False
+    check({name: x.detach() for name, x in operands.items()} | {"attn_mask": mask, "bias": randn(128, 128, dtype=HALF)})
+    assert splits == {"bias": ("point", 3)}
+
+
+def test_a_gradient_of_no_elements_may_be_split(splits):
+    check(qkv((), 1, 900, 0, 3), scale=1.0)
+    assert splits == {"query": ("walk", 3)}
+
+
+def test_splits_of_a_sweep_in_panels(cuts, splits):
+    check(qkv((2,), 9, 900) | {"attn_mask": torch.randn(9, 900, 2).movedim(-1, 0).requires_grad_()})
+    assert splits == {"query": ("walk", 3)} and len(cuts) == 4

@@ -168,6 +168,24 @@ def test_the_quick_loops_are_short_and_keep_the_matrix_unit_running():
         assert reads_ahead_in_vectors(opcodes) and count(opcodes, "WARPGROUP.DEPBAR") < count(opcodes, "HGMMA") / 2
 
 
+@pytest.mark.parametrize(("queries", "keys", "kernel"), [(128, 8192, "query_gradient"), (8192, 128, "key_gradients")])
+def test_a_backward_of_few_programs_is_split_until_it_fills_the_device(queries, keys, kernel):
+    script = f"""if True:
+        import json, torch, anystride
+        from tests.gpu import absent_device, ahead_of_time
+
+        grids = {{}}
+        absent_device.Driver.launcher_cls = lambda _, __, x: lambda programs, *_: grids.update({{x.name: programs}})
+        ahead_of_time.pretend("sm_90")
+        call = lambda new: [anystride.scaled_dot_product_attention(new(4, {queries}, 64), *new(2, 4, {keys}, 64))]
+        for kernel in ahead_of_time.compiled_by(call, torch.bfloat16):
+            if kernel.name == {kernel!r}:
+                print(json.dumps([grids[kernel.name], ahead_of_time.loops_of(kernel)[0]]))
+    """
+    ((programs, opcodes),) = printed("-c", script)
+    assert programs >= TARGETS["sm_90"][2] and reads_ahead_in_vectors(Counter(opcodes))
+
+
 @pytest.mark.parametrize(
     "operands", ["'adb,cd->cba', new(64, 64, 64), new(96, 64)", "'dac,bcd->ba', *new(2, 64, 64, 64)"]
 )

@@ -5,7 +5,8 @@ from torch import Tensor
 
 def add_partials(result: Tensor, partials: Tensor, accumulate: bool = False) -> None:
     """result = Σ partials, over their first axis; or += if `accumulate`. The first partial result is overwritten."""
-    total, *others = partials
+    # On a GPU each addition would be a launch. PyTorch's sum has a fixed order too, but allocates its result.
+    total, *others = [partials.sum(0)] if partials.is_cuda else partials
     for other in others:
         total += other
     if accumulate:

@@ -1,7 +1,8 @@
 """What the attention kernels take.
 
 A launch divides the batch's axes in two groups. A program has one point of those that its output varies along, its
-`own`, and sums over the `shared` ones in order. So no two programs write one element.
+`own`, and sums over the `shared` ones in order. So no two programs write one element. For split-K in backward, one
+more own axis numbers the splits, and each has a copy of the gradient.
 """
 
 from typing import Any, NamedTuple
@@ -50,6 +51,8 @@ class Sizes(NamedTuple):
     """Dropout's."""
     shift: int
     """As in `Space`."""
+    splits: int | Any
+    """None without split-K."""
 
 
 class Sequences(NamedTuple):
@@ -74,6 +77,9 @@ class Views(NamedTuple):
     batch_index: Strides | Any = None
     head_index: Strides | Any = None
     query_index: Strides | Any = None
+    point_split: Strides | Any = None
+    walk_split: Strides | Any = None
+    """These number a program's split: of the shared points, or of the queries or keys that it walks."""
     captured: Any = None
     """The table of `mods.table_of`. Each view's strides are its axes' sizes and strides in turn."""
     numbers: Any = None

@@ -2,7 +2,7 @@
 
     dS = P (W · G Vᵀ - delta)        dQ = scale dS K        dK = scale dSᵀ Q        dV = (P W)ᵀ G
 
-Each forms the tiles of P and dS that it needs anew, so that every gradient is summed by one program, in one order.
+Each forms the tiles of P and dS that it needs anew, so that every gradient is summed in one order, with no atomics.
 """
 
 from typing import Any
@@ -10,7 +10,14 @@ from typing import Any
 import triton.language as tl
 
 from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sequences, Sizes, Span, Views
-from anystride.attention.gpu.score_gradients import is_live, pull, row_numbers, statistic, store_bias_gradients
+from anystride.attention.gpu.score_gradients import (
+    is_live,
+    pull,
+    row_numbers,
+    share_of,
+    statistic,
+    store_bias_gradients,
+)
 from anystride.attention.gpu.scores import (
     MODERATE,
     aligned,
@@ -106,13 +113,14 @@ def query_gradient(
     i, total = indices(first_query, C.tile.rows, C.types), tl.zeros((C.tile.rows, C.depth), C.types.accumulator)
     sums = total, total
 
-    for point in range(count(sizes.shared, C.types)):
+    points = share_of(0 * number, count(sizes.shared, C.types), x.point_split, own, sizes, 1)
+    for point in range(points[0], points[1]):
         at = Place(own, coordinates(0 * number + point, sizes.shared), Span(*span))
         query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
         live = is_live(x, at, i, C)
         grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
         start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, at.span.low, at.span.high, at.span.keys, C), C)
-        start = aligned(start, stop, C)
+        start, stop = share_of(aligned(start, stop, C), stop, x.walk_split, own, sizes, C.tile.columns)
         gap = 0 * start, 0 * start
         if C.quick:
             lse = statistic(x.delta, at, i, 1, C)
@@ -197,14 +205,15 @@ def key_gradients(
     d_value = tl.zeros((C.tile.rows, C.value_depth), C.types.accumulator)
     sums = d_key, d_key, d_value, d_value
 
-    for point in range(count(sizes.shared, C.types)):
+    points = share_of(0 * number, count(sizes.shared, C.types), x.point_split, own, sizes, 1)
+    for point in range(points[0], points[1]):
         at = Place(own, coordinates(0 * number + point, sizes.shared), Span(*span))
         key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
         value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
         start, stop = in_band(first_key, C.tile.rows, -at.span.high, -at.span.low, at.span.queries, C)
         seen = unpadded(x, at, first_key, tl.minimum(first_key + C.tile.rows, at.span.keys), C)
         stop = tl.where(seen[0] < seen[1], stop, 0)
-        start = aligned(start, stop, C)
+        start, stop = share_of(aligned(start, stop, C), stop, x.walk_split, own, sizes, C.tile.columns)
         gap = 0 * start, 0 * start
         if C.quick:
             end = _moderate_until(x, at, start, stop, C)

@@ -5,7 +5,14 @@ from typing import Any
 import triton.language as tl
 
 from anystride.attention.gpu.arguments import Block, Numbers, Order, Place, Sequences, Sizes, Span, Views
-from anystride.attention.gpu.score_gradients import is_live, pull, row_numbers, statistic, store_bias_gradients
+from anystride.attention.gpu.score_gradients import (
+    is_live,
+    pull,
+    row_numbers,
+    share_of,
+    statistic,
+    store_bias_gradients,
+)
 from anystride.attention.gpu.scores import (
     MODERATE,
     fetch,
@@ -57,16 +64,17 @@ def bias_gradient(
         start, stop = in_band(first_query, C.tile.rows, sizes.low, sizes.high, span[3], C)
         points = tl.where((first_key < stop) & (first_key + C.tile.columns > start), points, 0)
 
-    total, done = tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator), 0 * number
+    first, last = share_of(0 * number, points * query_blocks * key_blocks, x.point_split, own, sizes, 1)
+    total, done = tl.zeros((C.tile.rows, C.tile.columns), C.types.accumulator), first
     blocks, corner = (key_blocks, query_blocks, points), (first_query, first_key)
     if C.quick and strides.key is not None and strides.query is not None:  # What lies past an end is never stored.
         done = _moderate_points(x, sizes, own, Span(*span), first_query, points, C)
         done = tl.where((numbers.scale > 0) & (numbers.scale < MODERATE), done, 0)
         if C.banded:
             done = tl.where(is_edge(first_query, C.tile.rows, first_key, C.tile.columns, Span(*span), C), 0, done)
-        total = _walk_points(total, x, sizes, own, Span(*span), corner, blocks, (0 * done, done), True, numbers, C)
-    steps = done, points * query_blocks * key_blocks
-    total = _walk_points(total, x, sizes, own, Span(*span), corner, blocks, steps, False, numbers, C)
+        done = tl.maximum(tl.minimum(done, last), first)
+        total = _walk_points(total, x, sizes, own, Span(*span), corner, blocks, (first, done), True, numbers, C)
+    total = _walk_points(total, x, sizes, own, Span(*span), corner, blocks, (done, last), False, numbers, C)
 
     if strides.query is None:
         total = tl.sum(total, 0)[None, :]

@@ -9,6 +9,7 @@ from anystride.attention.gpu.scores import (
     MODERATE,
     aligned,
     around,
+    cut,
     fetch,
     fetch_cached,
     in_band,
@@ -73,10 +74,8 @@ def attend(
     i, features = indices(first_query, C.tile.rows, C.types), indices(piece * C.depth, C.depth, C.types)
     query = Block(x.query, *fetch(x.query, at, i, i < at.span.queries, features, sizes.width, C))
     start, stop = unpadded(x, at, *in_band(first_query, C.tile.rows, at.span.low, at.span.high, at.span.keys, C), C)
-    start = aligned(start, stop, C)
-    length = tl.cdiv(tl.maximum(stop - start, 0), parts * C.tile.columns) * C.tile.columns
-    start += part * length
-    stop, gap = tl.minimum(start + length, stop), (0 * start, 0 * start)
+    start, stop = cut(aligned(start, stop, C), stop, part, parts, C.tile.columns)
+    gap = 0 * start, 0 * start
     zeros = tl.zeros((C.tile.rows,), C.types.accumulator)
     row_max, row_sum, total = zeros - INFINITY, zeros, tl.zeros((C.tile.rows, C.value_depth), C.types.accumulator)
     if C.quick:

@@ -8,15 +8,24 @@ from typing import Any
 
 from anystride.attention import dropout
 from anystride.attention.gpu import arguments, backward_kernels, bias_kernel, forward_kernels, mods, panels
-from anystride.attention.gpu.plan import Step, Sweep, plan_backward, plan_forward, tiling_for
+from anystride.attention.gpu.plan import (
+    SPLIT_COUNTERS,
+    Step,
+    Sweep,
+    plan_backward,
+    plan_forward,
+    tiling_for,
+    with_split_k,
+)
 from anystride.attention.mods import Mod, captured_sums, table_of
 from anystride.attention.problem import Settings
 from anystride.attention.space import BIASES, COUNTERS, GRAD_CAPTURED, KEYS, QUERIES, Space
 from anystride.core.axes import Axis, merged
 from anystride.core.division import ceil_div
-from anystride.core.layouts import Layout
+from anystride.core.layouts import dense
 from anystride.core.operands import compute_type
 from anystride.core.plan import Buffer, Plan
+from anystride.core.splitk import add_partials
 from anystride.core.symbolic import sym_max, sym_min
 from anystride.gpu.launch import Launch
 from anystride.gpu.machine import INTERPRETED, machine_for, types_for
@@ -36,7 +45,8 @@ QUICK_LENGTH = 128
 """The fewest queries and keys for which a quick loop is worth compiling."""
 
 _TEMPORARIES = ("delta", "part_result", "part_statistics")
-_SCORED = ("query", "key", "value", "mask", "bias", "seed", "row", *COUNTERS)
+_COUNTED = ("row", *COUNTERS, *SPLIT_COUNTERS)
+_SCORED = ("query", "key", "value", "mask", "bias", "seed", *_COUNTED)
 _READ = {
     Step.ATTEND: (*_SCORED, "sinks"),
     Step.MERGE: ("part_result", "part_statistics"),
@@ -67,29 +77,33 @@ class Binding:
         machine = machine_for(plan.device)
         self._plan, self._settings, self._machine = plan, settings, machine
         self._sums, self._packed, self._mask = sums, longest, settings.mask_rule(tensors.get("mask"))
+        self._slow, modded = panels.slow_terms(space, tensors), bool(settings.score_mod or settings.mask_mod)
         factors = [tensors[name].dtype for name in ("query", "key", "value")]
-        modded = bool(settings.score_mod or settings.mask_mod)
-        rows, blocks = math.prod(space.sizes[:KEYS]), math.prod(ceil_div(n, 16) for n in space.sizes[QUERIES:])
-        steps = math.prod(space.sizes[:QUERIES]) * blocks if longest is None else 0
-        self._slow = panels.slow_terms(space, tensors)
-        padded = math.prod(n + panels.UNIT for n in space.sizes[QUERIES:]) if self._slow else 0
-        sequences = tensors["query_segments"].shape[0] if longest else 0
-        counts = steps, sum(space.sizes[QUERIES:]), 2 * rows, padded, sequences * math.prod(space.sizes[:QUERIES]) * 128
+        counts = self._counts(space, tensors["query_segments"].shape[0] if longest else 0)
         types = types_for(machine, settings.dtype, factors, tensors.values(), counts, usual="tf32x3")
         self._types = types._replace(flushes=not modded)
         two_loops = machine.nvidia or INTERPRETED  # AMD's compiler aborts on some kernels that have them.
         self._quick = two_loops and types.coarse and not modded and sym_min(*self._longest(space)) >= QUICK_LENGTH
         if "grad_result" in tensors:
-            self._sweeps = list(plan_backward(space, self._quick, self._slow))
+            sweeps = plan_backward(space, self._quick, self._slow)
+            self._sweeps = [x if longest else with_split_k(x, machine, self._slow) for x in sweeps]
         else:
             self._sweeps = plan_forward(space, machine, longest is not None)
-        space, accumulator = self._sweeps[0].space, compute_type(settings.dtype)
-        temporaries = {
-            name: plan.empty(Layout((math.prod(space.sizes[:KEYS]) * space.operands[name].width,), (1,), accumulator))
-            for name in _TEMPORARIES
-            if name in space.operands
-        }
-        self._tensors = {**tensors, **temporaries}
+        self._given, self._tensors = tensors, {**tensors, **self._temporaries()}
+
+    def _counts(self, space: Space, sequences: int) -> Sequence[int]:
+        """The greatest numbers that the kernels count to, other than offsets into the tensors."""
+        batch, lengths = math.prod(space.sizes[:QUERIES]), space.sizes[QUERIES:]
+        steps = 0 if self._packed else batch * math.prod(ceil_div(n, 16) for n in lengths)
+        padded = math.prod(n + panels.UNIT for n in lengths) if self._slow else 0
+        return steps, sum(lengths), 2 * batch * lengths[0], padded, sequences * batch * 128
+
+    def _temporaries(self) -> dict[str, Buffer]:
+        space, dtype = self._sweeps[0].space, compute_type(self._settings.dtype)
+        rows = math.prod(space.sizes[:KEYS])
+        sizes = {name: rows * space.operands[name].width for name in _TEMPORARIES if name in space.operands}
+        sizes |= {name: x.splits * x.space.operands[name].along[0] for x in self._sweeps for name in x.partials}
+        return {name: self._plan.empty(dense((size,), dtype)) for name, size in sizes.items()}
 
     def launch(self) -> None:
         slow = [{name: self._tensors[name] for name in self._names(x) if name in self._slow} for x in self._sweeps]
@@ -109,6 +123,10 @@ class Binding:
                 panels.launch_in_panels(self._plan, cut, step, self._tensors, scratch, self._types)
             else:
                 self._plan.steps.append(step)
+            for name in sweep.partials:
+                gradient, stride = self._given[name], space.operands[name].along[0]
+                copies = self._tensors[name].strided((stride, *gradient.strides), 0, (sweep.splits, *gradient.shape))
+                self._plan.then(add_partials, gradient, copies)
 
     def _is_padded(self, space: Space) -> bool:
         if self._mask not in ("boolean", "lengths"):
@@ -126,12 +144,13 @@ class Binding:
         band = (
             (space.low, space.high) if settings.from_end else (sym_min(space.low, keys), sym_max(space.high, -queries))
         )
-        sizes = arguments.Sizes(own, shared, queries, keys, *widths, *band, threshold, space.shift)
+        splits = sweep.splits if sweep.partials else None
+        sizes = arguments.Sizes(own, shared, queries, keys, *widths, *band, threshold, space.shift, splits)
         slices = ceil_div(widths[1] if step is Step.MERGE else max(widths), tiling.depth)
         depths = side(widths[0], tiling.depth), side(widths[1], tiling.depth)
         banded = (settings.left, settings.right) != (None, None) if settings.from_end else space.banded
         flags = banded, self._is_padded(space), settings.from_end, self._quick, *self._mods(step)
-        types = self._types.summing(self._additions(sweep, math.prod(shared)))
+        types = self._types.summing(self._additions(sweep, math.prod(shared)) // sweep.splits)
         mode = arguments.Mode(types, tiling, *depths, slices, self._mask, *flags)
 
         table, blocks = None, ceil_div(keys if step is Step.KEY else queries, tiling.rows)
@@ -204,7 +223,7 @@ class Binding:
 
     def _names(self, sweep: Sweep) -> list[str]:
         """Of what a sweep reads, writes and counts."""
-        counted = [name for name in ("row", *COUNTERS) if name in sweep.space.operands]
+        counted = [name for name in _COUNTED if name in sweep.space.operands]
         return [name for name in (*_READ[sweep.step], *sweep.written) if name in self._tensors or name in counted]
 
     def _views(self, sweep: Sweep, cut: panels.Panels | None, scratch: Mapping[str, Buffer]) -> _Viewed:

@@ -5,15 +5,19 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from anystride.attention.space import GRAD_CAPTURED, KEYS, QUERIES, Space, Strides, with_heads_as_queries
+import torch
+
+from anystride.attention.space import BIASES, GRAD_CAPTURED, KEYS, QUERIES, Space, Strides, with_heads_as_queries
 from anystride.core.division import ceil_div
-from anystride.core.layouts import dense_strides
-from anystride.core.symbolic import sym_min
+from anystride.core.layouts import Layout, dense_strides
+from anystride.core.symbolic import sym_max, sym_min
 from anystride.gpu.machine import Machine, Types
 from anystride.gpu.tiling import Tiling, side
 
 _SHORTEST_PART, _PARTS_ELEMENTS = 256, 2_000_000  # keys, and numbers held for all parts together
 _HOPPER_BYTES = 227 * 1024  # of shared memory
+_USUAL_SIDE = 64  # of a tile
+SPLIT_COUNTERS = _BY_POINTS, _BY_WALK = "point_split", "walk_split"
 
 
 class Step(enum.Enum):
@@ -28,6 +32,12 @@ class Sweep:
     space: Space
     written: tuple[str, ...]
     own: tuple[int, ...]
+    partials: tuple[str, ...] = ()
+    """With split-K, the gradients of which each split writes a copy. The first axis then numbers the splits."""
+
+    @property
+    def splits(self) -> int:
+        return self.space.sizes[0] if self.partials else 1
 
     @property
     def points(self) -> int:
@@ -37,7 +47,7 @@ class Sweep:
 def plan_forward(space: Space, machine: Machine, packed: bool) -> list[Sweep]:
     space = space if packed else with_heads_as_queries(space)
     batch, written = range(len(space.sizes) - 2), ("result", "statistics")
-    programs = math.prod(space.sizes[:QUERIES]) * ceil_div(space.sizes[QUERIES], 64)
+    programs = math.prod(space.sizes[:QUERIES]) * ceil_div(space.sizes[QUERIES], _USUAL_SIDE)
     elements = math.prod(space.sizes[:KEYS]) * (space.operands["value"].width + 2)
     parts = sym_min(
         2 * machine.processors // programs, space.sizes[KEYS] // _SHORTEST_PART, _PARTS_ELEMENTS // elements
@@ -82,6 +92,42 @@ def plan_backward(space: Space, quick: bool, packed: Collection[str]) -> Iterato
         yield Sweep(Step.KEY, space, tuple([name for name in of_keys if own(name) == axes]), axes)
     for name in biases:
         yield Sweep(Step.BIAS, space, (name,), own(name))
+
+
+def with_split_k(sweep: Sweep, machine: Machine, packed: Collection[str]) -> Sweep:
+    """If a gradient has too few programs to fill the device, cut each one's sum among several."""
+    space, step = sweep.space, sweep.step
+    summed = tuple([name for name in sweep.written if step is Step.BIAS or name not in BIASES])
+    if step is Step.DELTA or not summed or summed[0] in packed:
+        return sweep
+    moves = space.operands[summed[0]].along
+    owned = {Step.QUERY: [QUERIES], Step.KEY: [KEYS], Step.BIAS: [n for n in (QUERIES, KEYS) if moves[n]]}[step]
+    programs = sweep.points * math.prod(ceil_div(space.sizes[n], _USUAL_SIDE) for n in owned)
+    if programs > machine.processors:
+        return sweep
+    points = math.prod(size for n, size in enumerate(space.sizes[:QUERIES]) if n not in sweep.own)
+    tiles = math.prod(ceil_div(space.sizes[n], _USUAL_SIDE) for n in (QUERIES, KEYS) if n not in owned)
+    if step is Step.BIAS:  # whose one loop runs over both
+        points, tiles = points * tiles, 1
+    strides = {name: ceil_div(_extent(space, name), 16) * 16 for name in summed}
+    splits = sym_min(
+        2 * machine.processors // programs,
+        sym_max(points, tiles),
+        points * tiles * _USUAL_SIDE // _SHORTEST_PART,
+        _PARTS_ELEMENTS // sum(strides.values()),
+    )
+    if splits < 2:
+        return sweep
+    space = space.reordered([None, *range(len(space.sizes))])
+    moving = {name: replace(x, along=(strides.get(name, 0), *x.along[1:])) for name, x in space.operands.items()}
+    moving[_BY_POINTS if points >= tiles else _BY_WALK] = Strides((1, *[0] * len(sweep.space.sizes)))
+    space = replace(space, sizes=(splits, *space.sizes[1:]), operands=moving)
+    return Sweep(step, space, sweep.written, (0, *[n + 1 for n in sweep.own]), summed)
+
+
+def _extent(space: Space, name: str) -> int:
+    x = space.operands[name]
+    return Layout((*space.sizes, sym_max(x.width, 1)), (*x.along, x.feature), torch.float32).extent
 
 
 def _with_rows(space: Space, name: str, width: int) -> Space:

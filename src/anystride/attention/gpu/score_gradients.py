@@ -1,5 +1,7 @@
 """The steps that the backward kernels share: from a tile of products to the weights and the scores' gradient."""
 
+from typing import Any
+
 import triton.language as tl
 
 from anystride.attention.gpu.arguments import Numbers, Place, Sizes, Views
@@ -7,6 +9,7 @@ from anystride.attention.gpu.scores import (
     MODERATE,
     below,
     bias_pointers,
+    cut,
     kept,
     pointers_to,
     quick_scores,
@@ -17,10 +20,21 @@ from anystride.gpu.language import (
     finite_max,
     fma,
     load,
+    offset,
     on_gpu,
     store,
 )
 from anystride.gpu.views import View
+
+
+@on_gpu
+def share_of(
+    start: tl.tensor, stop: tl.tensor, counter: "Any", own: "Any", sizes: Sizes, unit: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A program's split of a range. It takes all of it if there is no counter."""
+    if counter is not None:
+        start, stop = cut(start, stop, offset(own, counter.own), sizes.splits, unit)
+    return start, stop
 
 
 @on_gpu

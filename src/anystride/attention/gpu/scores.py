@@ -384,6 +384,16 @@ def aligned(start: tl.tensor, stop: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @on_gpu
+def cut(
+    start: tl.tensor, stop: tl.tensor, number: tl.tensor, splits: tl.tensor, unit: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One of so many splits of a range, in whole units."""
+    length = tl.cdiv(tl.maximum(stop - start, 0), splits * unit) * unit
+    start += number * length
+    return start, tl.minimum(start + length, stop)
+
+
+@on_gpu
 def kept(x: Views, sizes: Sizes, at: Place, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     """Whether dropout keeps each weight: `dropout.row_keys` and `dropout.bits`, in unsigned numbers."""
     row = x.row
