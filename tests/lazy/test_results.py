@@ -137,6 +137,23 @@ def test_other_empty_results(call, shape):
     assert not any(z.any() for z in torch.autograd.grad(found.sum(), (x, y), materialize_grads=True))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.uint8, torch.int8])
+def test_a_centroid_is_summed_in_a_wide_dtype(dtype):
+    x, labels = torch.randint(50, 120, (70_001, 2)).to(dtype), (torch.arange(70_001) == 0).int()
+    _, centroids, counts = clusters.cluster_ranges_centroids(x, labels)
+    expected = torch.stack([x[1:].double().mean(0), x[0].double()])
+    torch.testing.assert_close(centroids, expected.to(dtype if dtype.is_floating_point else torch.float32))
+    assert counts.tolist() == [70_000, 1]
+
+
+@pytest.mark.parametrize(("scalar", "others"), [(torch.float64, torch.float32), (torch.float16, torch.float64)])
+def test_a_single_number_has_no_say_in_a_formula_s_dtype(scalar, others):
+    x = torch.randn(5, 2, dtype=others)
+    formula = (-LazyTensor(torch.tensor([2.0], dtype=scalar)) * Vi(x).sqdist(Vj(x))).exp()
+    assert formula.dtype == torch.sum(formula, 1, dtype=others).dtype == others
+    assert formula.solve(torch.ones(5, 1, dtype=torch.int64), alpha=1).dtype == others
+
+
 @contextlib.contextmanager
 def default_dtype(dtype):
     before = torch.get_default_dtype()

@@ -1,5 +1,6 @@
 """Grouping points into clusters, and making block-sparse `ranges` of the pairs of clusters that matter."""
 
+import functools
 from typing import Any
 
 import torch
@@ -39,15 +40,18 @@ def cluster_centroids(
 ) -> Tensor:
     weights = x.new_ones(len(x)) if weights is None else weights.flatten()
     totals = _by_cluster(weights, lab) if weights_c is None else weights_c.flatten()
-    return _by_cluster(x * weights[:, None], lab) / totals[:, None]
+    dtype = functools.reduce(torch.promote_types, [y.dtype for y in (x, weights, weights_c) if y is not None])
+    centroids = _by_cluster(_widened(x) * _widened(weights)[:, None], lab) / totals[:, None]
+    return centroids.to(dtype if dtype.is_floating_point else torch.get_default_dtype())
 
 
 def cluster_ranges_centroids(
     x: Tensor, lab: Tensor, weights: Tensor | None = None, min_weight: float = 1e-9
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each cluster's range, centroid and total weight."""
+    """Each cluster's range, centroid and total weight. That has at least 32 bits, since it may be a large count."""
     weights = x.new_ones(len(x)) if weights is None else weights.flatten().clamp(min=min_weight)
-    return cluster_ranges(lab), cluster_centroids(x, lab, weights=weights), _by_cluster(weights, lab)
+    dtype = torch.promote_types(weights.dtype, torch.float32 if weights.is_floating_point() else torch.int32)
+    return cluster_ranges(lab), cluster_centroids(x, lab, weights=weights), _by_cluster(weights, lab).to(dtype)
 
 
 def from_matrix(ranges_i: Tensor, ranges_j: Tensor, keep: Tensor) -> tuple[Tensor, ...]:
@@ -58,6 +62,10 @@ def from_matrix(ranges_i: Tensor, ranges_j: Tensor, keep: Tensor) -> tuple[Tenso
     return tuple(y for own, met, kept in sides for y in (own, kept.sum(1).cumsum(0), met[kept.nonzero()[:, 1]]))
 
 
+def _widened(x: Tensor) -> Tensor:
+    return x.to(summing_type(x) if x.is_floating_point() else torch.int64)
+
+
 def _by_cluster(x: Tensor, lab: Tensor) -> Tensor:
-    terms, count = x.to(summing_type(x)), int(lab.max()) + 1 if len(lab) else 0
-    return terms.new_zeros(count, *x.shape[1:]).index_add(0, lab.flatten().long(), terms).to(x.dtype)
+    terms, count = _widened(x), int(lab.max()) + 1 if len(lab) else 0
+    return terms.new_zeros(count, *x.shape[1:]).index_add(0, lab.flatten().long(), terms)

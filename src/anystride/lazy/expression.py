@@ -19,7 +19,7 @@ from anystride.expr.graph import Node, apply, constant, leaf, least, ordered, sp
 from anystride.lazy import arithmetic, calculus, display
 from anystride.lazy.arithmetic import ZERO, Parts, add, both, divide, modulus, multiply, subtract, turn
 from anystride.lazy.ranges import are_equal, swap_axes
-from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, spaced
+from anystride.lazy.variables import MOST_DEPTH, PARAMETER, Source, Variable, floating_type, spaced
 
 _Self = TypeVar("_Self", bound="Expression")
 
@@ -163,9 +163,9 @@ class Expression:
     @property
     def dtype(self) -> Any:
         """None until the formula holds a tensor."""
-        tensors = [x.detail.source.tensor for x in ordered(self._parts) if x.op == "leaf"]
-        dtypes = [x.dtype for x in tensors if x is not None]
-        dtype = next((x.to_real() for x in dtypes if x.is_floating_point or x.is_complex), None)
+        sources = [x.detail.source for x in ordered(self._parts) if x.op == "leaf"]
+        tensors = [x.tensor.real for x in sources if x.tensor is not None]
+        dtype = floating_type(tensors)
         return torch.promote_types(dtype, torch.complex64) if dtype and len(self._parts) > 1 else dtype
 
     def __repr__(self) -> str:

@@ -196,5 +196,11 @@ def _common(tensors: Sequence[Tensor]) -> tuple[torch.dtype, torch.device]:
     dtypes = {x.dtype for x in deciding if x.dtype in FLOATING} or {x.dtype for x in tensors if x.dtype in FLOATING}
     if len(dtypes) > 1 and deciding is not tensors and not autocast_type(device.type):
         raise TypeError(f"the variables have the dtypes {sorted(map(str, dtypes))}, but one floating dtype is expected")
-    widest = torch.float64 if torch.float64 in dtypes else torch.float32
-    return dtypes.pop() if len(dtypes) == 1 else widest if dtypes else torch.get_default_dtype(), device
+    return floating_type(tensors) or torch.get_default_dtype(), device
+
+
+def floating_type(tensors: Sequence[Tensor]) -> torch.dtype | None:
+    """That of a formula on these real tensors, if any is floating."""
+    floating = [x for x in tensors if x.dtype in FLOATING]
+    dtypes = {x.dtype for x in floating if x.numel() != 1} or {x.dtype for x in floating}
+    return next(iter(dtypes), None) if len(dtypes) < 2 else torch.float64 if torch.float64 in dtypes else torch.float32
