@@ -20,7 +20,9 @@ lint: .venv/installed
 quick: lint
 	$(PYTEST) @tests/quick.txt
 
+# Many tests start a process, and Python may have been told not to keep bytecode.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(PYTEST)
 
 # Under Wine and QEMU, on x86-64 Linux.

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import importlib.util
 import itertools
 import os
@@ -79,6 +80,14 @@ def _products_round_alike_everywhere():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+            importlib.import_module("tests.interpreter").quicken(patch)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _same_start():
     threads = torch.get_num_threads()
@@ -136,3 +145,13 @@ def pytest_collection_modifyitems(items):
     for item, (pattern, missing) in itertools.product(items, needs.items()):
         if re.search(pattern, " ".join([item.name, *getattr(item, "fixturenames", ())])):
             item.add_marker(pytest.mark.skip(reason=f"it needs {missing}"))
+
+
+def pytest_collection_finish():
+    """The garbage collector need not walk all the libraries that the tests have imported, again and again."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()

@@ -15,6 +15,7 @@ from anystride import scaled_dot_product_attention as attention
 from anystride.testing.verify import assert_close
 from tests.attention.cases import formula, qkv, randn
 from tests.testing.layouts import LAYOUTS
+from tests.testing.subjects import assert_opcheck
 
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])
 OPTIONS = {"softcap": 1.5, "window": (2, 1), "enable_gqa": True}
@@ -43,10 +44,10 @@ def test_opcheck(backend, layout):
     tensors.append(torch.tensor(7))
     settings = None, 2.0, 2, None, 0.25, torch.float32, backend, None, True, "", "", [], False
     forward, backward = torch.ops.anystride.attention.default, torch.ops.anystride.attention_backward.default
-    assert set(torch.library.opcheck(forward, (*tensors, *settings)).values()) == {"SUCCESS"}
+    assert_opcheck(forward, (*tensors, *settings), backend)
     result, statistics = (x.detach() for x in forward(*tensors, *settings))
     arguments = *tensors, result, statistics, randn(*result.shape), *settings, [True, True, False, True, True, False]
-    assert set(torch.library.opcheck(backward, arguments).values()) == {"SUCCESS"}
+    assert_opcheck(backward, arguments, backend)
 
 
 @both

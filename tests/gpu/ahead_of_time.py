@@ -140,12 +140,12 @@ def pretend(target):
     torch.cuda.device = lambda _: contextlib.nullcontext()
 
 
-def main():
+def main(words=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--types", nargs="+", default=["bfloat16", "float32"])
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=list(CALLS))
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     pretend(arguments.target)
     for dtype in arguments.types:
         for name in arguments.calls:

@@ -1,7 +1,6 @@
 """These tests run on the GPU if there is one, and otherwise under Triton's interpreter."""
 
 import os
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from tests.testing.subjects import Subject
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)
@@ -22,24 +21,6 @@ def device():
             yield chosen
     else:
         yield torch.device("cpu")
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _quicker_interpreter():
-    """It patches the whole language again for each call of a function, and forms overflow checks that it ignores."""
-    if not triton.knobs.runtime.interpret:
-        yield
-        return
-    from triton.runtime.interpreter import InterpretedFunction, _patch_lang, interpreter_builder
-
-    def call(self, *arguments, **keywords):
-        return self.rewrite()(*arguments, **keywords)
-
-    _patch_lang(triton.language.standard.sum.fn)  # once, for Triton's own functions, which use `core`
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False))
-        patch.setattr(InterpretedFunction, "__call__", call)
-        yield
 
 
 @pytest.fixture

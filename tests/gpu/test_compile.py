@@ -1,15 +1,15 @@
 """Every kernel compiles for GPUs that need not be there, and its machine code is of the intended kind."""
 
+import concurrent.futures
 import json
+import multiprocessing
 import os
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from tests.gpu.absent_device import TARGETS
+from tests.gpu.scripts import output_of
 
 KERNELS = {
     *("attend", "merge_parts", "row_deltas", "query_gradient", "key_gradients", "bias_gradient"),
@@ -20,18 +20,20 @@ KERNELS = {
 WALKING = "attend", "query_gradient", "key_gradients"
 
 
-def printed(*arguments):
-    environment, root = os.environ | {"TRITON_INTERPRET": "0"}, Path(__file__).parents[2]
-    done = subprocess.run([sys.executable, *arguments], env=environment, cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
+def printed(script):
+    """Run a script with no interpreter, in a process of its own. That is forked from one which has imported PyTorch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return [json.loads(line) for line in pool.submit(output_of, script, environment).result().splitlines()]
 
 
 @pytest.mark.parametrize(
     ("target", "dtype"), [*[(x, "bfloat16") for x in TARGETS], *[(x, "float32") for x in ("sm_86", "sm_90", "gfx942")]]
 )
 def test_every_kernel_compiles(target, dtype):
-    kernels = printed("-m", "tests.gpu.ahead_of_time", target, "--types", dtype)
+    kernels = printed(f"from tests.gpu import ahead_of_time; ahead_of_time.main({[target, '--types', dtype]})")
     assert {x["kernel"] for x in kernels} == KERNELS
     assert [x for x in kernels if x["shared"] > TARGETS[target][1] or x["atomics"]] == []
     products = [x for x in kernels if x["products"]]
@@ -53,7 +55,7 @@ def test_programmable_attention_compiles(target):
         for kernel in ahead_of_time.compiled_by(ahead_of_time.programmable, torch.bfloat16):
             print(json.dumps(ahead_of_time.describe(kernel)))
     """
-    kernels = printed("-c", script)
+    kernels = printed(script)
     assert {x["kernel"] for x in kernels} >= {"attend", "row_deltas", "query_gradient", "key_gradients"}
     assert all(x["matrix"] == x["products"] and x["atomics"] == (x["kernel"] == "query_gradient") for x in kernels)
 
@@ -72,7 +74,7 @@ def test_float64_beside_narrower_operands_compiles():
         for kernel in ahead_of_time.compiled_by(calls, torch.float64):
             print(json.dumps(kernel.name))
     """
-    assert printed("-c", script) == ["contract", "attend"]
+    assert printed(script) == ["contract", "attend"]
 
 
 def test_a_formula_keeps_denormals():
@@ -85,7 +87,7 @@ def test_a_formula_keeps_denormals():
         (kernel,) = ahead_of_time.compiled_by(lambda _: [(x.sqrt() + x.log()).dense()], torch.float32)
         print(json.dumps([word for word in kernel.asm["ptx"].split() if "ftz" in word or "sqrt." in word]))
     """
-    assert set(*printed("-c", script)) == {"sqrt.rn.f32"}
+    assert set(*printed(script)) == {"sqrt.rn.f32"}
 
 
 def test_tf32_is_obeyed_and_a_launch_shrinks_until_it_fits():
@@ -101,7 +103,7 @@ def test_tf32_is_obeyed_and_a_launch_shrinks_until_it_fits():
         calls = lambda new: [anystride.einsum("adb,cd->cba", new(64, 64, 64), new(128, 64)).detach()]
         print(json.dumps(ahead_of_time.describe(*ahead_of_time.compiled_by(calls, torch.float32))))
     """
-    (kernel,) = printed("-c", script)
+    (kernel,) = printed(script)
     assert kernel["matrix"] and 0 < kernel["shared"] <= 40_000
 
 
@@ -121,7 +123,7 @@ def test_no_product_may_be_fused_with_a_sum_and_long_sums_compile():
         for kernel in ahead_of_time.compiled_by(calls, torch.float32):
             print(json.dumps(re.findall(r"\\b(?:add|sub)(?:\\.rn)?\\.f32", kernel.asm["ptx"])))
     """
-    assert {word for words in printed("-c", script) for word in words} == {"add.rn.f32", "sub.rn.f32"}
+    assert {word for words in printed(script) for word in words} == {"add.rn.f32", "sub.rn.f32"}
 
 
 def loops(call):
@@ -136,7 +138,7 @@ def loops(call):
             for loop in ahead_of_time.loops_of(kernel)[:1]:
                 print(json.dumps([kernel.name, collections.Counter(loop)]))
     """
-    return [(name, Counter(opcodes)) for name, opcodes in printed("-c", script)]
+    return [(name, Counter(opcodes)) for name, opcodes in printed(script)]
 
 
 def count(opcodes, prefix):
@@ -182,7 +184,7 @@ def test_a_backward_of_few_programs_is_split_until_it_fills_the_device(queries, 
             if kernel.name == {kernel!r}:
                 print(json.dumps([grids[kernel.name], ahead_of_time.loops_of(kernel)[0]]))
     """
-    ((programs, opcodes),) = printed("-c", script)
+    ((programs, opcodes),) = printed(script)
     assert programs >= TARGETS["sm_90"][2] and reads_ahead_in_vectors(Counter(opcodes))
 
 
@@ -215,5 +217,5 @@ def test_a_repeated_launch_is_given_what_triton_would_give_it():
             anystride.einsum("ij->ji", memory[start:][: 32 * length].view(32, -1), out=out[:length], backend="triton")
             print(json.dumps([len(found), launched[-1]]))
     """
-    counts, (first, replayed, fresh, *_) = zip(*printed("-c", script), strict=True)
+    counts, (first, replayed, fresh, *_) = zip(*printed(script), strict=True)
     assert counts == (1, 1, 2, 3, 4) and first != replayed == fresh

@@ -18,8 +18,10 @@ INF, NAN = math.inf, math.nan
 
 
 @pytest.fixture(autouse=True)
-def _small_chunks(monkeypatch):
-    monkeypatch.setattr(reference, "_CHUNK", 50_000)
+def _small_chunks(monkeypatch, request):
+    """So that the reference takes every size in several."""
+    large = "sizes" in request.fixturenames and request.getfixturevalue("sizes") is SIZES[1]
+    monkeypatch.setattr(reference, "_CHUNK", 1_000_000 if large else 50_000)
 
 
 def scalar(x, y, b, p):

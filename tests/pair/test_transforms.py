@@ -11,6 +11,7 @@ import anystride
 from anystride.pair.problem import PAIR_BIAS, UPDATE
 from anystride.testing.verify import assert_close
 from tests.pair import cases
+from tests.testing.subjects import assert_opcheck
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 SMALL = {
@@ -99,11 +100,11 @@ def test_opcheck(name, backend):
     given, names = (cases.pair_bias_operands(), PAIR_BIAS) if name == "pair_bias" else (cases.update_operands(), UPDATE)
     tensors, settings = [given[n] for n in names], (0.1, torch.float32, backend, True, True, "")
     forward, backward = (getattr(torch.ops.anystride, name + suffix).default for suffix in ("", "_backward"))
-    assert set(torch.library.opcheck(forward, (*tensors, *settings)).values()) == {"SUCCESS"}
+    assert_opcheck(forward, (*tensors, *settings), backend)
     results = forward(*tensors, *settings)
     result, *saved = (x.detach() for x in (results if isinstance(results, tuple) else [results]))
     arguments = *tensors, *saved, torch.randn_like(result), *settings, [x.requires_grad for x in tensors]
-    assert set(torch.library.opcheck(backward, arguments).values()) == {"SUCCESS"}
+    assert_opcheck(backward, arguments, backend)
 
 
 @each

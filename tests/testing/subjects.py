@@ -130,6 +130,13 @@ def assert_matches(
         assert_close(tensor, expected[name], tolerance, name, size)
 
 
+def assert_opcheck(operator, arguments, backend):
+    """A compiler sees the same opaque operator on any back end, so its slow check is not repeated for `reference`."""
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    found = torch.library.opcheck(operator, arguments, test_utils=checks[: 3 if backend == "reference" else 4])
+    assert set(found.values()) == {"SUCCESS"}
+
+
 def _variations(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, dict[str, Tensor]]]:
     for name, tensor in tensors.items():
         for layout, arranged in layouts(tensor):
