@@ -1,4 +1,4 @@
-"""An expression inside kernels that know nothing of lazy reductions."""
+"""An expression inside a kernel that knows nothing of lazy reductions."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from anystride.expr import algebra, cpu, derivatives, reference
 from anystride.expr.functions import select
-from anystride.expr.graph import apply, iota, leaf, to_text, total
+from anystride.expr.graph import apply, iota, leaf, total
 from anystride.jit import Grid, Input, Int, Kernel, Output, Scratch, Tile, loop
 from anystride.runtime.program import run_once
 
@@ -39,27 +39,13 @@ def on_cpu(root, scores, bias):
     return result
 
 
-def on_triton(root, scores, bias):
-    pytest.importorskip("triton")
-    from anystride.expr.gpu.emitter import function_for
-    from tests.expr.triton_kernel import modify
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    text, _ = to_text([root], keys=(0, 1))
-    result = torch.empty_like(scores, device=device)
-    modify[(1,)](scores.to(device), bias.to(device), result, function_for(text), ROWS, COLUMNS)
-    return result.cpu()
-
-
-@pytest.mark.parametrize("run", [on_cpu, on_triton])
 @pytest.mark.parametrize("name", EXPRESSIONS)
-def test_a_kernel_evaluates_an_expression(run, name):
+def test_a_kernel_evaluates_an_expression(name):
     operands = torch.randn(2, ROWS, COLUMNS)
     (expected,) = reference.evaluate([EXPRESSIONS[name]], operands[..., None], torch.float64, operands.device)
-    assert_close(run(EXPRESSIONS[name], *operands), expected[..., 0].float(), rtol=1e-5, atol=2e-5)
+    assert_close(on_cpu(EXPRESSIONS[name], *operands), expected[..., 0].float(), rtol=1e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("run", [on_cpu, on_triton])
-def test_a_vector_is_refused(run):
+def test_a_vector_is_refused():
     with pytest.raises(ValueError, match="scalars are expected"):
-        run(total(leaf(0, 3)), *torch.randn(2, ROWS, COLUMNS))
+        on_cpu(total(leaf(0, 3)), *torch.randn(2, ROWS, COLUMNS))

@@ -15,10 +15,13 @@ from anystride.jit import (
     Input,
     Int,
     Kernel,
+    MaybeOutput,
     Output,
     Tile,
+    carry,
     constant,
     kernel,
+    loop,
     slices,
     threads,
     when,
@@ -112,6 +115,34 @@ def test_the_debug_mode_stops_stray_accesses(place, offset):
             run(stray, torch.float32, {}, {"x": memory[16:32]}, offset=offset, **arguments)
         assert not memory.any()
         run(stray, torch.float32, {}, {"x": memory[16:32]}, offset=15, **arguments)
+
+
+def test_the_debug_mode_stops_a_store_to_an_absent_operand():
+    @Kernel
+    def careless(x: MaybeOutput, tiles: Tile):
+        x.store(tiles, 1, 1, 1)
+
+    with select(dataclasses.replace(selected(), checked=True)), pytest.raises(IndexError, match="made 1 accesses"):
+        run(careless, torch.float32, {}, {}, x=None, tiles=Scratch(1, 1, 1))
+
+
+def summed_without_a_var(tiles: Tile, n: Int):
+    total = tiles[0, 0, 0]
+    for r in loop(0, n):
+        total = total + tiles[0, r, 0]
+    tiles[0, 0, 0] = total
+
+
+def carried_in_three_axes(tiles: Tile, n: Int):
+    carry(tiles, tiles, 1, 1, n, False)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"), [(summed_without_a_var, "keep it in a `Var`"), (carried_in_three_axes, "given 2 indices")]
+)
+def test_a_kernel_s_slips_raise(source, message):
+    with select(dataclasses.replace(selected(), checked=True)), pytest.raises((TypeError, IndexError), match=message):
+        run(Kernel(source), torch.float32, {}, {}, tiles=Scratch(1, 1, 1), n=1)
 
 
 def test_a_run_time_value_cannot_steer_python():

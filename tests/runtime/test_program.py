@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anystride
-from anystride import Vi, Vj, ragged
+from anystride import Vi, Vj, ragged, scan
 from anystride.core.symbolic import bucket, sym_max, sym_min
 from anystride.jit import compiler
 from anystride.runtime import program
@@ -100,6 +100,10 @@ CALLS = {
     "packed attention": lambda n: ragged.varlen_attention(
         new(5, 1, 4), *[new(n, 1, 4)] * 2, torch.tensor([0, 2, 5]), torch.tensor([0, n // 3, n])
     ),
+    "scan": lambda n: scan.selective_scan_fn(new(1, 2, n), new(1, 2, n), -new(2, 3), new(1, 3, n), new(1, 3, n)),
+    "ragged softmax": lambda n: ragged.softmax(
+        torch.nested.nested_tensor_from_jagged(new(n, 4), torch.tensor([0, n // 3, n])), 1
+    ).values(),
     "lazy": lambda n: (-Vi(new(20, 3)).sqdist(Vj(new(n, 3))) / (n + 0.5)).exp().sum(1),
 }
 

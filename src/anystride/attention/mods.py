@@ -107,9 +107,9 @@ class Mod:
 
 def gradient_terms(root: Node, targets: Sequence[Node]) -> dict[Node, Node]:
     """Each target's part of the GRADIENT leaf. A hidden score has no gradient, and the mod may well be NaN there."""
-    incoming = leaves()[Leaf.GRADIENT]
-    found = pulled_back(root, incoming, targets)
-    return {x: y if y is incoming else apply("where", apply("ne", incoming, 0), y, 0) for x, y in found.items()}
+    grad_output = leaves()[Leaf.GRADIENT]
+    found = pulled_back(root, grad_output, targets)
+    return {x: y if y is grad_output else apply("where", apply("ne", grad_output, 0), y, 0) for x, y in found.items()}
 
 
 def table_of(tensors: Mapping[str, Buffer], sums: Mapping[int, Buffer]) -> list[Buffer | None]:

@@ -134,7 +134,7 @@ def jagged_attention(query: Tensor, key: Tensor, value: Tensor, options: Options
 
 def _check_ranks(operands: dict[str, Tensor], paged: bool) -> None:
     for position, (name, x) in enumerate(operands.items()):
-        axes = ["pages", "tokens", "heads", "width"][not (paged and position) :]
+        axes = ["pages", "tokens", "heads", "head_dim"][not (paged and position) :]
         if x.ndim != len(axes):
             raise ValueError(f"{name} has shape {tuple(x.shape)}, but ({', '.join(axes)}) is expected")
 
@@ -144,7 +144,7 @@ def _attend(operands: dict[str, Tensor], queries: Tensor, keys: Tensor, pages: T
     dtype = result_type({name: x.dtype for name, x in operands.items()}, autocast_type(q.device.type))
     _check_ranks(operands, pages is not None)
     if k.shape[-1] != q.shape[2]:
-        raise ValueError(f"{k_name} has width {k.shape[-1]}, but is expected to match {q_name}'s, {q.shape[2]}")
+        raise ValueError(f"{k_name} has head_dim {k.shape[-1]}, but is expected to match {q_name}'s, {q.shape[2]}")
     if v.shape[:-1] != k.shape[:-1]:
         raise ValueError(f"{v_name} has tokens and heads {tuple(v.shape[:-1])}, but {tuple(k.shape[:-1])} is expected")
     heads, shared = q.shape[1], k.shape[-2]

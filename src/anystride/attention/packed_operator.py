@@ -87,9 +87,9 @@ def _formula(operands: Tensors, settings: Settings) -> Tensors:
 
 
 def _gradient_formula(operands: Tensors, grad_result: Tensor, settings: Settings) -> Tensors:
-    named, incoming = by_name(PACKED_OPERANDS, operands[:-1]), (grad_result, operands[-1])
+    named, grad_outputs = by_name(PACKED_OPERANDS, operands[:-1]), (grad_result, operands[-1])
     found = [
-        (rows, columns, at.gradients(*[x if x is None else x[rows].transpose(0, 1) for x in incoming]))  # type: ignore[arg-type]
+        (rows, columns, at.gradients(*[x if x is None else x[rows].transpose(0, 1) for x in grad_outputs]))  # type: ignore[arg-type]
         for rows, columns, at in _each_sequence(named, settings)
     ]
     query = named["query"]

@@ -68,10 +68,8 @@ class Settings(NamedTuple):
     def of_sequence(self, queries: int, keys: int) -> "Settings":
         """With the band counted from the start."""
         shift = keys - queries if self.from_end else 0
-        left, right = (
-            None if self.left is None else self.left - shift,
-            None if self.right is None else self.right + shift,
-        )
+        left = None if self.left is None else self.left - shift
+        right = None if self.right is None else self.right + shift
         return self._replace(left=left, right=right, from_end=False)
 
     def scale_for(self, width: int) -> float:
@@ -163,7 +161,7 @@ def scores_shape(query: Shape, key: Shape, value: Shape, grouped: bool = True) -
     """The shape (..., queries, keys), after checking that the three fit together."""
     for name, shape in (("query", query), ("key", key), ("value", value)):
         if len(shape) < 2:
-            raise ValueError(f"{name} has shape {shape}, but at least two axes are expected: (..., length, width)")
+            raise ValueError(f"{name} has shape {shape}, but at least two axes are expected: (..., length, head_dim)")
     if key[-1] != query[-1]:
         raise ValueError(f"key has shape {key}, but its last size is expected to match that of query, {query}")
     if value[-2] != key[-2]:

@@ -79,10 +79,8 @@ def with_heads_as_queries(space: Space) -> Space:
     """If one query sees all its keys, let the heads that share those keys take its place."""
     if space.sizes[QUERIES] > 1 or space.banded:
         return space
-    batch, keyed = (
-        range(len(space.sizes) - 2),
-        [x for name, x in space.operands.items() if name in (*ALONG_KEYS, "seed")],
-    )
+    batch = range(len(space.sizes) - 2)
+    keyed = [x for name, x in space.operands.items() if name in (*ALONG_KEYS, "seed")]
     sharing = [axis for axis in batch if not any(x.along[axis] for x in keyed)]
     if not sharing:
         return space

@@ -147,14 +147,14 @@ def _checked(family: Pair, device: torch.device) -> tuple[bool, str]:
     exact = [torch.randn(shape[::-1], dtype=torch.float64, generator=generator) for shape in shapes]
     exact = [anystride.transpose(x).requires_grad_() for x in exact]
     expected = formula(*exact)
-    incoming = torch.randn(expected.shape, dtype=torch.float64, generator=generator)
+    grad_output = torch.randn(expected.shape, dtype=torch.float64, generator=generator)
     try:
         operands = [x.detach().to(device, torch.float32).requires_grad_() for x in exact]
         with anystride.trace() as launches, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # A fallback shows in the back end's name.
             result = operator(*operands)
-            found = result, *torch.autograd.grad(result, operands, incoming.to(result))
-        pairs = zip(found, (expected, *torch.autograd.grad(expected, exact, incoming)), strict=True)
+            found = result, *torch.autograd.grad(result, operands, grad_output.to(result))
+        pairs = zip(found, (expected, *torch.autograd.grad(expected, exact, grad_output)), strict=True)
         error = torch.stack([(a.cpu() - b).norm() / b.norm() for a, b in pairs]).max().item()
     except Exception as failure:
         return False, f"{type(failure).__name__}: {_first_line(failure)}"

@@ -4,13 +4,14 @@ import importlib
 
 __all__ = ["install"]
 
+PROGRAMS = {name: f"_folding.{name}" for name in ("boltz", "openfold3", "protenix")}
 ADAPTERS = {
     "transformers": "_transformers",
     "cuequivariance_torch": "_cuequivariance",
     "pykeops": "_pykeops",
     "flash_attn": "_flash_attn",
     "xformers": "_xformers",
-    **{program: f"_folding.{program}" for program in ("boltz", "openfold3", "protenix")},
+    **PROGRAMS,
 }
 
 

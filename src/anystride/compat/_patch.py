@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from torch.nn import Module
 
+from anystride.compat import PROGRAMS
 from anystride.compat._rows import OWN_FORWARD, Left, Row, library_of, restore
 
 _TABLES = {"transformers": "_transformers.rows", "timm": "_timm", "diffusers": "_diffusers", "torch": "_torch"}
-_TABLES |= {program: f"_folding.{program}" for program in ("boltz", "openfold3", "protenix")}
+_TABLES |= PROGRAMS
 """The module with each library's `ROWS`."""
 
 

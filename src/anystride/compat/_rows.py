@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from anystride.compat import PROGRAMS
 from anystride.core import internals
 from anystride.core.operators import evaluated_while_compiling
 
@@ -41,16 +42,7 @@ def library_of(x: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _is_stock(forward: Any) -> bool:
-    return library_of(forward) in (
-        "torch",
-        "transformers",
-        "timm",
-        "diffusers",
-        "einops",
-        "boltz",
-        "openfold3",
-        "protenix",
-    )
+    return library_of(forward) in ("torch", "transformers", "timm", "diffusers", "einops", *PROGRAMS)
 
 
 @evaluated_while_compiling

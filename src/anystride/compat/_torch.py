@@ -79,7 +79,7 @@ def _attend(
         or (is_causal and mask is None)
     ):
         raise ValueError("the arguments do not fit together")
-    batched, length_first = query.ndim == 3, query.ndim == 3 and not module.batch_first
+    length_first = query.ndim == 3 and not module.batch_first
     heads = [x.unflatten(-1, (module.num_heads, module.head_dim)) for x in _projections(module, query, key, value)]
     q, k, v = (x.movedim(0, 2) if length_first else x.transpose(-3, -2) for x in heads)
     scores = (*q.shape[:-1], k.shape[-2])
@@ -96,13 +96,13 @@ def _attend(
         for term in (x for x in (mask, padding) if x is not None):
             weights = weights + _additive(term, weights.dtype)
         weights = functional.dropout(weights.softmax(-1).to(q.dtype), dropout_p)
-        mixed, weights = dense.matmul(weights, v), weights.mean(-3) if average else weights
+        output, weights = dense.matmul(weights, v), weights.mean(-3) if average else weights
     else:
         mask = ~mask if mask is not None and mask.dtype == torch.bool else mask
         bias = None if padding is None else _additive(padding, q.dtype)
-        mixed = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, bias=bias)
-    mixed = mixed.movedim(2, 0) if length_first and batched else mixed.transpose(-3, -2)
-    return dense.linear(mixed.flatten(-2), module.out_proj.weight, module.out_proj.bias), weights
+        output = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, bias=bias)
+    output = output.movedim(2, 0) if length_first else output.transpose(-3, -2)
+    return dense.linear(output.flatten(-2), module.out_proj.weight, module.out_proj.bias), weights
 
 
 def _projections(module: Any, *sources: Tensor) -> list[Tensor]:

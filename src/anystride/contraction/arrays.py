@@ -21,8 +21,7 @@ from anystride.contraction.problem import OPERANDS, Settings, label_sizes
 from anystride.contraction.promotion import category
 from anystride.core import backends, internals, tracing
 from anystride.core.allocation import CPU, allocate
-from anystride.core.arrays import DTYPES, Array, Viewed, view, view_or_copy
-from anystride.core.layouts import may_overlap
+from anystride.core.arrays import DTYPES, Array, Viewed, check_writeable, may_share_memory, view, view_or_copy
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.runtime.program import Program, cached_by_shape
 
@@ -33,7 +32,6 @@ _THREADED_WORK = 1 << 24
 """Below this, about half a millisecond, a pair takes one thread. In a NumPy program BLAS's idle threads spin on the
 other cores, and waiting for one of those can take longer than the whole call."""
 _ELEMENT_WORK = 16
-_OVERLAP_WORK = 100_000  # after which two arrays are taken to overlap
 
 
 def has_array(operands: Sequence[Any]) -> bool:
@@ -227,25 +225,10 @@ def _check_writable(out: Any, operands: Sequence[Array]) -> None:
     if not isinstance(out, ndarray):
         raise TypeError(f"out is of type {type(out).__name__}, but a NumPy array is expected, as the operands are")
     _check_values("out", out)
-    if out.size and _overlaps_itself(out):
-        raise ValueError(
-            f"out has shape {out.shape} and strides {out.strides}, which overlaps itself, but distinct elements are "
-            "expected"
-        )
-    if not out.flags.writeable:
-        raise ValueError("out is a read-only array, but a writeable one is expected")
+    check_writeable(out)
     for position, x in enumerate(operands):
-        try:
-            shared = numpy.shares_memory(out, x, _OVERLAP_WORK)  # type: ignore[arg-type]
-        except numpy.exceptions.TooHardError:
-            shared = True
-        if shared:
+        if may_share_memory(out, x):
             raise ValueError(f"out overlaps operand {position}, but is expected to have memory of its own")
-
-
-def _overlaps_itself(x: Array) -> bool:
-    """An element's bytes are one more axis."""
-    return may_overlap((*x.shape, x.itemsize), (*map(abs, x.strides), 1))
 
 
 def _check_fits(out: Array, shape: tuple[int, ...], dtype: numpy.dtype[Any]) -> None:

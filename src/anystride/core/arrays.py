@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anystride.core.layouts import Layout, layout_of
+from anystride.core.layouts import Layout, layout_of, may_overlap
 
 Array: TypeAlias = NDArray[Any]
 
@@ -70,3 +70,20 @@ def view_or_copy(x: Array, fallback: numpy.dtype[Any]) -> Viewed:
     native = x.dtype.newbyteorder("=")
     copy = x.astype(native if native in DTYPES else fallback, order="C")
     return Viewed(torch.from_numpy(copy), (), copy.nbytes)
+
+
+def check_writeable(out: Array) -> None:
+    """An element's bytes count as one more axis."""
+    if out.size and may_overlap((*out.shape, out.itemsize), (*map(abs, out.strides), 1)):
+        layout = f"shape {out.shape} and strides {out.strides}"
+        raise ValueError(f"out has {layout}, which overlaps itself, but distinct elements are expected")
+    if not out.flags.writeable:
+        raise ValueError("out is a read-only array, but a writeable one is expected")
+
+
+def may_share_memory(a: Array, b: Array) -> bool:
+    """Exact, so that interleaved views of one buffer pass, unless that would take long. It reads nothing."""
+    try:
+        return numpy.shares_memory(a, b, 100_000)  # type: ignore[arg-type]
+    except numpy.exceptions.TooHardError:
+        return True

@@ -1,6 +1,7 @@
 """The arithmetic of dividing work into pieces and among threads."""
 
 import itertools
+from typing import Any, TypeVar
 
 from anystride.core.symbolic import sym_max, sym_min
 
@@ -8,8 +9,13 @@ THREAD_WORK = 100_000
 """Multiply-adds that repay waking a thread."""
 
 
-def ceil_div(a: int, b: int) -> int:
-    return (a + (b - 1)) // b
+_Size = TypeVar("_Size", bound=Any)
+
+
+def ceil_div(a: _Size, b: Any) -> _Size:
+    """Of ints, symbols or a kernel's values."""
+    quotient: _Size = (a + (b - 1)) // b
+    return quotient
 
 
 def piece_size(size: int, pieces: int, multiple: int = 1) -> int:

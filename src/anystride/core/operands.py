@@ -12,6 +12,7 @@ from typing import Any, SupportsIndex, TypeVar
 import numpy
 import torch
 
+from anystride.core.arrays import may_share_memory
 from anystride.core.layouts import layout_of, may_overlap
 from anystride.core.operators import has_memory, is_jit_tracing
 
@@ -70,8 +71,6 @@ def check_writable(name: str, out: torch.Tensor, operands: Mapping[str, torch.Te
 
 
 def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Exact, so that interleaved views of one buffer pass. NumPy reasons about the addresses and reads nothing."""
-
     def array(x: torch.Tensor) -> Any:
         strides = tuple(stride * x.itemsize for stride in x.stride())
         view = {"data": (x.data_ptr(), True), "shape": tuple(x.shape), "strides": strides, "typestr": f"|V{x.itemsize}"}
@@ -82,8 +81,8 @@ def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     if first.data_ptr() + spanned <= second.data_ptr():
         return False
     try:
-        return numpy.shares_memory(array(a), array(b), 100_000)  # type: ignore[arg-type]
-    except (numpy.exceptions.TooHardError, ValueError):  # the latter: more axes than NumPy takes
+        return may_share_memory(array(a), array(b))
+    except ValueError:  # more axes than NumPy takes
         return True
 
 
@@ -98,6 +97,12 @@ def real_number(name: str, number: object) -> float:
     if not -math.inf < number < math.inf:
         raise ValueError(f"{name} is {number}, but a finite number is expected")
     return number
+
+
+def checked_eps(eps: object) -> float:
+    if (small := real_number("eps", eps)) < 0:
+        raise ValueError(f"eps is {small}, but a number that is not negative is expected")
+    return small
 
 
 def _refuse_traced(name: str, number: object) -> None:
@@ -183,6 +188,11 @@ def result_type(dtypes: Mapping[str, torch.dtype], autocast: torch.dtype | None)
 def compute_type(result: torch.dtype) -> torch.dtype:
     """Half types are computed and accumulated in float32."""
     return torch.float64 if result == torch.float64 else torch.float32
+
+
+def upcast(tensors: Sequence[torch.Tensor | None], result: torch.dtype) -> list[Any]:
+    """For a reference formula: in the type that such a result is computed in."""
+    return [None if x is None else x.to(compute_type(result)) for x in tensors]
 
 
 def summing_type(x: torch.Tensor) -> torch.dtype:

@@ -209,16 +209,20 @@ def settings_from(kind: Callable[..., _Settings], given: Sequence[Any]) -> _Sett
     return kind(*[tuple(x) if isinstance(x, list) else x for x in given])
 
 
-def one_by_one(
-    operator: Operator, size: int, axes: Sequence[int | None], tensors: Tensors, settings: Sequence[Any]
-) -> Results:
-    """For a `batch` rule: a call for each sample. An empty batch makes one call on zeros, to learn the shapes."""
+def samples(size: int, axes: Sequence[int | None], tensors: Tensors) -> list[list[Any]]:
+    """The tensors of each sample under `vmap`. An empty batch has one sample of zeros, to learn the shapes from."""
 
     def sample(x: torch.Tensor | None, axis: int | None, number: int) -> torch.Tensor | None:
         return x if x is None or axis is None else x.select(axis, number) if size else x.sum(axis, dtype=x.dtype)
 
-    calls = [[sample(*pair, number) for pair in zip(tensors, axes, strict=True)] for number in range(max(size, 1))]
-    results = [operator.as_tuple(operator.overload(*call, *settings)) for call in calls]
+    return [[sample(*pair, number) for pair in zip(tensors, axes, strict=True)] for number in range(max(size, 1))]
+
+
+def one_by_one(
+    operator: Operator, size: int, axes: Sequence[int | None], tensors: Tensors, settings: Sequence[Any]
+) -> Results:
+    """For a `batch` rule: a call for each sample."""
+    results = [operator.as_tuple(operator.overload(*call, *settings)) for call in samples(size, axes, tensors)]
     return tuple(torch.stack(parts)[:size] for parts in zip(*results, strict=True))
 
 

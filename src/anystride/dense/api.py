@@ -11,7 +11,7 @@ from anystride.contraction import problem as contraction
 from anystride.contraction.programs import plan_fresh
 from anystride.core.allocation import check_fits
 from anystride.core.layouts import Shape, broadcast, dense
-from anystride.core.operands import FLOATING, HALF, autocast_type, check_operands, real_number, remembered
+from anystride.core.operands import FLOATING, HALF, autocast_type, check_operands, checked_eps, real_number, remembered
 from anystride.core.plan import Buffer, Buffers, Plan
 from anystride.core.sharding import is_sharded
 from anystride.dense import composed, problem, reference
@@ -141,8 +141,7 @@ def _linear_options(dtype: Any, activation: object, _: bool = False) -> Settings
 @remembered
 def _mlp_options(dtype: Any, activation: object, norm: object, eps: object, recorded: bool = False) -> Settings:
     kind = "" if norm is None else _one_of("norm", norm, ["layer", "rms"])
-    if (small := real_number("eps", eps)) < 0:
-        raise ValueError(f"eps is {small}, but a number that is not negative is expected")
+    small = checked_eps(eps)
     return Settings(dtype, _one_of("activation", activation, list(ACTIVATIONS)), kind, small, saves=recorded)
 
 

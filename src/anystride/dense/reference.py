@@ -1,11 +1,10 @@
 """The operators and their gradients in plain PyTorch: the specification, and the source of higher derivatives."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from anystride.core.operands import compute_type
+from anystride.core.operands import upcast
 from anystride.core.operators import Tensors
 from anystride.dense.activations import ACTIVATIONS, pulled_back
 from anystride.dense.problem import Settings
@@ -27,10 +26,6 @@ def _through(name: str, x: Tensor, gradient: Tensor) -> Tensor:
     return _at(pulled_back(name, _X, _GRADIENT), x, gradient) if name else gradient
 
 
-def _cast(tensors: Tensors, settings: Settings) -> Sequence[Any]:
-    return [None if x is None else x.to(compute_type(settings.dtype)) for x in tensors]
-
-
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
@@ -46,13 +41,13 @@ def _summed(gradient: Tensor, operand: Tensor | None) -> Tensor | None:
 
 
 def linear(operands: Tensors, settings: Settings) -> Tensors:
-    x, weight, bias = _cast(operands, settings)
+    x, weight, bias = upcast(operands, settings.dtype)
     before = _affine(x @ weight.mT, None, bias)
     return _activated(settings.activation, before), before if settings.activation else None
 
 
 def linear_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
-    x, weight, bias, g = _cast([*operands, grad_output], settings)
+    x, weight, bias, g = upcast([*operands, grad_output], settings.dtype)
     if settings.activation:
         g = _through(settings.activation, _affine(x @ weight.mT, None, bias), g)
     return g @ weight, _outer(g, x), _summed(g, bias)
@@ -66,12 +61,12 @@ def _standardised(x: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
 
 
 def norm(operands: Tensors, settings: Settings) -> Sequence[Tensor]:
-    x, weight, bias = _cast(operands, settings)
+    x, weight, bias = upcast(operands, settings.dtype)
     return [_affine(_standardised(x, settings)[0], weight, bias)]
 
 
 def norm_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
-    x, weight, bias, g = _cast([*operands, grad_output], settings)
+    x, weight, bias, g = upcast([*operands, grad_output], settings.dtype)
     (unit, factor), d_unit = _standardised(x, settings), _affine(g, weight, None)
     d_x = d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)
     d_x = d_x - d_unit.mean(-1, keepdim=True) if settings.norm == "layer" else d_x
@@ -79,7 +74,7 @@ def norm_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -
 
 
 def gated_mlp(operands: Tensors, settings: Settings) -> Tensors:
-    x, gate_weight, up_weight, down_weight, *of_norm = _cast(operands, settings)
+    x, gate_weight, up_weight, down_weight, *of_norm = upcast(operands, settings.dtype)
     h = norm([x, *of_norm], settings)[0] if settings.norm else x
     gate, up = h @ gate_weight.mT, h @ up_weight.mT
     result = (_activated(settings.activation, gate) * up) @ down_weight.mT
@@ -87,7 +82,7 @@ def gated_mlp(operands: Tensors, settings: Settings) -> Tensors:
 
 
 def gated_mlp_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
-    x, gate_weight, up_weight, down_weight, *of_norm, g = _cast([*operands, grad_output], settings)
+    x, gate_weight, up_weight, down_weight, *of_norm, g = upcast([*operands, grad_output], settings.dtype)
     h = norm([x, *of_norm], settings)[0] if settings.norm else x
     gate, up, d_hidden = h @ gate_weight.mT, h @ up_weight.mT, g @ down_weight
     activated = _activated(settings.activation, gate)

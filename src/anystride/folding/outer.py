@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anystride.contraction.axes import Update
 from anystride.contraction.programs import plan_contraction
-from anystride.core.layouts import Layout, broadcast, dense, dense_strides
+from anystride.core.layouts import broadcast, dense
 from anystride.core.operands import INTEGERS, compute_type
 from anystride.core.operators import Tensors, unwatched
 from anystride.core.plan import Buffer, Buffers, Plan
@@ -126,8 +126,7 @@ def _contract(plan: Plan, tensors: Buffers, labels: Any, settings: Settings, add
 
 def _outer(plan: Plan, a: Buffer, b: Buffer, settings: Settings) -> Buffer:
     shape = a.shape[1], b.shape[1], a.shape[2], b.shape[2]
-    strides = dense_strides(shape, (0, 2, 1, 3))
-    return plan.empty(Layout(shape, strides, settings.dtype))
+    return plan.empty(dense(shape, settings.dtype, (0, 2, 1, 3)))
 
 
 def _plan_block(plan: Plan, tensors: Any, settings: Settings) -> None:

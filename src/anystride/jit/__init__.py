@@ -5,7 +5,7 @@ as it runs; `loop`, `when`, `cases` and `Var` exist at run time. LLVM is spoken 
 """
 
 from anystride.jit.control import Var, cases, loop, repeat, unravel, when
-from anystride.jit.elementary import exp_nonpositive, finite_max, sigmoid, sqrt, tanh
+from anystride.jit.elementary import exp_nonpositive, finite_max, sigmoid, softmax_step, sqrt, tanh
 from anystride.jit.function import computed_in
 from anystride.jit.gemm import gemm
 from anystride.jit.grid import Grid, at_most
@@ -33,7 +33,7 @@ from anystride.jit.prefetch import Lines
 from anystride.jit.routine import Routine
 from anystride.jit.scratch import Scratch
 from anystride.jit.summation import carry
-from anystride.jit.tiles import accumulators, fill, rescale, vectors_of
+from anystride.jit.tiles import accumulators, fill, multiply, rescale, vectors_of
 from anystride.jit.values import (
     Index,
     Number,
@@ -97,9 +97,11 @@ __all__ = [
     "loop",
     "maximum",
     "minimum",
+    "multiply",
     "repeat",
     "rescale",
     "sigmoid",
+    "softmax_step",
     "sqrt",
     "sum_lanes",
     "tanh",

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from anystride.jit.function import BYTE, INDEX, POINTER, builder, current
-from anystride.jit.values import Index, Value, lift
+from anystride.jit.function import INDEX, builder, current
+from anystride.jit.values import Index, Value
 
-SYMBOL = "anystride_stray_accesses"
 _WIDEST_ACCESS = 256
 # The first word counts stray accesses, and the rest receives them.
 _strays = (ctypes.c_int64 * (1 + _WIDEST_ACCESS // 8))()
@@ -27,13 +26,14 @@ class Bounds(NamedTuple):
 
 def guard(pointer: ir.Value, size: Index, bounds: Bounds) -> ir.Value:
     """`pointer` if `size` bytes from there are within bounds, and otherwise the harmless place."""
-    b, module = builder(), current().module
-    strays = module.globals.get(SYMBOL) or ir.GlobalVariable(module, BYTE, SYMBOL)
+    b, function = builder(), current()
     address = Value(b.ptrtoint(pointer, INDEX))
-    within = (address >= bounds.start) & (address + size <= bounds.stop) | (lift(size) == 0)
-    with b.if_then((~within).ir, likely=False):
-        b.atomic_rmw("add", b.bitcast(strays, INDEX.as_pointer()), INDEX(1), "monotonic")
-    return b.select(within.ir, pointer, b.bitcast(b.gep(strays, [INDEX(8)]), POINTER))
+    within = (address >= bounds.start) & (address + size <= bounds.stop)
+    if not isinstance(size, int):
+        within |= size == 0
+    counter, harmless = function.strays
+    b.store(b.add(b.load(counter), b.zext((~within).ir, INDEX)), counter)
+    return b.select(within.ir, pointer, harmless)
 
 
 def raise_on_strays(kernel: str) -> None:

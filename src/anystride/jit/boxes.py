@@ -24,7 +24,7 @@ from anystride.jit.control import Var, cases, loop, repeat, when
 from anystride.jit.conversion import decode, encode, raw_type
 from anystride.jit.fetching import Queue
 from anystride.jit.lanes import interleave, transpose
-from anystride.jit.routine import Routine, ViewType
+from anystride.jit.routine import Routine, view_type
 from anystride.jit.target import Target
 from anystride.jit.values import Index, Value, lanes_of, lift, minimum, shuffle, where
 from anystride.jit.views import CACHE_LINE, View, fence, local
@@ -308,12 +308,8 @@ def _move_box(tensor: View, tile: View, words: View, queue: View, *, stored: tor
                 mover.short_runs(run, lanes)
 
 
-def flat(dtype: torch.dtype, target: Target) -> ViewType:
-    return ViewType(dtype, (dtype.itemsize,), target.checked)
-
-
 @functools.cache
 def mover(stored: torch.dtype, access: Access, dtype: torch.dtype, target: Target) -> int:
     """The address of a routine of the tensor, the tile, the route's words and the queue's."""
-    types = [flat(x, target) for x in (raw_type(stored), dtype, torch.int64, torch.int64)]
+    types = [view_type(x, 1, target) for x in (raw_type(stored), dtype, torch.int64, torch.int64)]
     return compiler.link(_move_box.compile(tuple(types), target, stored=stored, access=access))

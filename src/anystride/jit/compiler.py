@@ -23,7 +23,7 @@ from llvmlite import ir
 from anystride.core import process
 from anystride.jit import bounds, cache
 from anystride.jit.cache import Code
-from anystride.jit.function import VOID, Function, writing
+from anystride.jit.function import STRAYS, VOID, Function, writing
 from anystride.jit.target import Target
 
 FOREIGN = "anystride_c_"
@@ -36,7 +36,7 @@ _LINKS_IN_ONE_BLOCK = os.name != "nt"
 
 _lock = threading.RLock()
 _compiled: dict[str, Code] = {}
-_addresses: dict[str, int] = {bounds.SYMBOL: bounds.ADDRESS}
+_addresses: dict[str, int] = {STRAYS: bounds.ADDRESS}
 _libraries: list[object] = []  # code is unloaded when these are freed
 _numbers = itertools.count()  # A library's name cannot be used again, even if linking it was interrupted.
 _kernels: "dict[str, tuple[weakref.ref[Loaded], Any]]" = {}
@@ -120,7 +120,7 @@ def load(code: Code) -> Loaded:
 
 def _linked(code: Code) -> Any:
     library = llvm.JITLibraryBuilder().add_object_img(code.image).export_symbol(code.symbol)
-    for name in (bounds.SYMBOL, *code.callees):
+    for name in (STRAYS, *code.callees):
         library.import_symbol(name, link(name))
     try:
         return library.link(_linker(), f"library{next(_numbers)}")
@@ -181,9 +181,18 @@ def _compile(text: str, target: Target) -> bytes:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.data_layout = str(machine.target_data)
     if target.checked:
-        module.verify()
+        _verify(module)
     _tidy(module, machine)
     return bytes(machine.emit_object(module))
+
+
+def _verify(module: Any) -> None:
+    try:
+        module.verify()
+    except RuntimeError as error:
+        if "does not dominate" not in str(error):
+            raise
+        raise TypeError("a value is used after the loop or the branch that computed it: keep it in a `Var`") from error
 
 
 def _tidy(module: Any, machine: Any) -> None:

@@ -58,6 +58,12 @@ def finite_max(row_max: Value) -> Value:
     return where(row_max == -math.inf, 0, row_max)
 
 
+def softmax_step(before: Value, row_max: Value) -> tuple[Value, Value]:
+    """When a row's maximum has risen: what to subtract from its new scores, and the factor on its earlier sums."""
+    shift = finite_max(row_max)
+    return shift, exp_nonpositive(before - shift)
+
+
 def sqrt(x: Value) -> Value:
     return intrinsic("sqrt", x)
 

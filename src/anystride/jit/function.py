@@ -1,5 +1,6 @@
 """The LLVM function that the kernel language is writing into."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from anystride.jit.target import Target
 VOID, BIT, BYTE, INT32, INDEX = ir.VoidType(), ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 # Typed pointers parse in every supported LLVM; opaque ones fail in LLVM 15.
 POINTER = BYTE.as_pointer()
+STRAYS = "anystride_stray_accesses"
+"""The symbol of the memory in which `bounds` counts them."""
 
 
 class Function:
@@ -39,8 +42,19 @@ class Function:
             ir.Function(self.module, ir.FunctionType(result, [argument.type for argument in arguments]), name)
         return self.builder.call(self.module.globals[name], arguments)
 
+    @functools.cached_property
+    def strays(self) -> tuple[ir.Value, ir.Value]:
+        """For the debug mode: this call's count of stray accesses, and the place that receives them."""
+        counter = self.prologue.alloca(INDEX)
+        self.prologue.store(INDEX(0), counter)
+        return counter, self.prologue.gep(ir.GlobalVariable(self.module, BYTE, STRAYS), [INDEX(8)])
+
     def finish(self) -> str:
         """Close the function, and return its module as text."""
+        if STRAYS in self.module.globals:
+            b, count = self.builder, self.builder.load(self.strays[0])
+            with b.if_then(b.icmp_signed("!=", count, INDEX(0)), likely=False):
+                b.atomic_rmw("add", b.bitcast(self.module.globals[STRAYS], INDEX.as_pointer()), count, "monotonic")
         self.builder.ret_void() if self.returned is None else self.builder.ret(self.returned)
         self.prologue.branch(self.definition.blocks[1])
         return str(self.module)

@@ -65,27 +65,6 @@ def gemm(
         _gemm(out, *block, lift(add) | (front > 0), lines.memory, where(front > 0, 0, lines.runs), lift(lines.length))
 
 
-def gemm_block(
-    out: View,
-    left: View,
-    right: View,
-    rows: Value,
-    columns: Value,
-    depth: Value,
-    add: Value,
-    streams: Streams,
-    *,
-    paired: bool,
-) -> None:
-    """`gemm` for blocks that fill the second-level cache. If `paired`, both factors have two terms in a word.
-
-    A few rows of `left` stay in the first-level cache while all of `right` passes by them. On a target that `masks`,
-    the rows of `out` need no padding.
-    """
-    words = depth + 1 >> 1 if paired else depth
-    _gemm_block(out, left, right, rows, columns, words, add, streams.table, paired=paired)
-
-
 def gemm_indirect(
     out: View,
     left: View,
@@ -180,7 +159,7 @@ def _gemm(
 
 
 @Routine
-def _gemm_block(
+def gemm_block(
     out: View,
     left: View,
     right: View,
@@ -192,7 +171,13 @@ def _gemm_block(
     *,
     paired: bool,
 ) -> None:
+    """`gemm` for blocks that fill the second-level cache. If `paired`, both factors have two terms in a word.
+
+    A few rows of `left` stay in the first-level cache while all of `right` passes by them. On a target that `masks`,
+    the rows of `out` need no padding. The `table` is that of some `Streams`.
+    """
     kernel, vectors = Microkernel.of(current().target), (columns + out.lanes - 1) // out.lanes
+    depth = depth + 1 >> 1 if paired else depth
     # While a band of rows passes the columns, the next band is fetched, a line of each row after every so many rounds.
     # Rows that follow each other closely are fetched by the processor itself.
     line, streams = CACHE_LINE // left.dtype.itemsize, Streams(table)

@@ -6,7 +6,6 @@ place.
 """
 
 import functools
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -18,9 +17,9 @@ from anystride.jit.function import current
 from anystride.jit.lanes import sum_each
 from anystride.jit.microkernel import Microkernel
 from anystride.jit.pairs import paired_words
-from anystride.jit.routine import ArgumentType, Routine, ViewType
+from anystride.jit.routine import ArgumentType, Routine, view_type
 from anystride.jit.target import Target
-from anystride.jit.tiles import fill
+from anystride.jit.tiles import fill, vectors_of
 from anystride.jit.values import Index, Value, add_pair_products, constant, lift, maximum, minimum, where
 from anystride.jit.views import CACHE_LINE, View
 
@@ -161,27 +160,17 @@ def _along_rows(
                 out[r, place] += total
 
     whole = columns & -(_VECTORS * lanes)
-    for front, terms in _fronts(depth, lines, per_word):
+    for front, terms in vectors_of(depth, per_word, lines // per_word):
         for c in loop(0, whole, _VECTORS * lanes):
             add_products(front, terms, c, _VECTORS, None)
         for c in loop(whole, columns, lanes):
             add_products(front, terms, c, 1, columns - c)
 
 
-def _fronts(depth: Value, lines: int, per_word: int) -> Iterator[tuple[Value, int]]:
-    """Whole groups of lines, and then the rest word by word."""
-    whole = depth & -lines
-    yield from ((front, lines) for front in loop(0, whole, lines))
-    yield from ((front, per_word) for front in loop(whole, depth, per_word))
-
-
 @functools.cache
 def address(along_k: bool, stored: torch.dtype, paired: bool, dtype: torch.dtype, target: Target) -> int:
     """Of the routine for such a matrix, which `call_at` takes."""
-    tile, matrix = (
-        ViewType(dtype, (None, dtype.itemsize), target.checked),
-        ViewType(raw_type(stored), (None, None), target.checked),
-    )
+    tile, matrix = view_type(dtype, 2, target), view_type(raw_type(stored), 2, target, dense=False)
     types: tuple[ArgumentType, ...] = tile, tile, matrix, torch.int64, torch.int64, torch.int64, torch.bool
     routine = _along_k if along_k else _along_rows
     return compiler.link(routine.compile(types, target, stored=stored, paired=paired))

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from anystride.jit.bounds import guard
+from anystride.jit.control import cases
 from anystride.jit.routine import call_at
-from anystride.jit.values import Index, Value, lanes_of, lift
+from anystride.jit.values import Index, Number, Value, lanes_of, lift
 from anystride.jit.views import Region, View
 
 
@@ -25,10 +27,19 @@ class Operand(Region):
 
     def load(self, tiles: View, planes: Index, rows: Index, columns: Index, prefetched: bool = False) -> None:
         """Copy a block into scratch, and fill the rest of each row's last vector with zeros."""
-        call_at(self.mover, self, tiles, planes, rows, columns, not prefetched)
+        self._move(tiles, planes, rows, columns, not prefetched)
 
     def store(self, tiles: View, planes: Index, rows: Index, columns: Index) -> None:
-        call_at(self.mover, self, tiles, planes, rows, columns, self.adds)
+        self._move(tiles, planes, rows, columns, self.adds)
+
+    def _move(self, *arguments: View | Number) -> None:
+        if self.bounds is None:
+            return call_at(self.mover, self, *arguments)
+        with cases() as case:
+            with case(self.present):
+                call_at(self.mover, self, *arguments)
+            with case():  # An absent operand has no memory, so this counts as a stray access.
+                guard(self.pointer, 1, self.bounds)
 
     def as_view(self, dtype: torch.dtype) -> View:
         """Direct access, for an operand whose type is fixed."""

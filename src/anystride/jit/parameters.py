@@ -112,7 +112,7 @@ class Kind:
 
 
 class _Int(Kind):
-    takes, expected = _INTEGERS, "an integer that is the same in all programs"
+    takes, expected = _INTEGERS, "an integer that is the same in all programs, unlike a Coordinate,"
 
 
 class _Flag(Kind):

@@ -29,6 +29,11 @@ class ViewType(NamedTuple):
 ArgumentType: TypeAlias = ViewType | torch.dtype
 
 
+def view_type(dtype: torch.dtype, rank: int, target: Target, dense: bool = True) -> ViewType:
+    """Its strides arrive at run time, but for the last if it is `dense`."""
+    return ViewType(dtype, (*[None] * (rank - 1), dtype.itemsize if dense else None), target.checked)
+
+
 class Routine(Generic[_P]):
     """A decorator. Positional arguments are views and scalars, passed at run time; keywords are constants.
 

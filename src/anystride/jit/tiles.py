@@ -35,3 +35,10 @@ def rescale(tile: View, rows: Index, columns: Index, factor: Value) -> None:
     for r in loop(0, rows):
         for c in loop(0, columns, tile.lanes):
             tile[r, c] *= factor
+
+
+@Routine
+def multiply(out: View, a: View, b: View, rows: Index, columns: Index) -> None:
+    for r in loop(0, rows):
+        for c in loop(0, columns, out.lanes):
+            out[r, c] = a[r, c] * b[r, c]

@@ -27,7 +27,7 @@ from anystride.jit.conversion import decode, encode, raw_type
 from anystride.jit.function import current
 from anystride.jit.lanes import concatenate, transpose
 from anystride.jit.microkernel import Microkernel
-from anystride.jit.routine import ArgumentType, Routine, ViewType
+from anystride.jit.routine import ArgumentType, Routine, view_type
 from anystride.jit.target import Target
 from anystride.jit.values import Index, Value, first_lanes, join, lift, maximum, minimum, shuffle, where
 from anystride.jit.views import CACHE_LINE, View, fence, local
@@ -345,8 +345,7 @@ def _store_elements(codec: _Codec, block: _Block, add: Value) -> None:
 
 
 def block_types(stored: torch.dtype, dtype: torch.dtype, target: Target) -> tuple[ArgumentType, ...]:
-    block = ViewType(raw_type(stored), (None, None, None), target.checked)
-    tiles = ViewType(dtype, (None, None, dtype.itemsize), target.checked)
+    block, tiles = view_type(raw_type(stored), 3, target, dense=False), view_type(dtype, 3, target)
     return block, tiles, torch.int64, torch.int64, torch.int64, torch.bool
 
 

@@ -92,10 +92,15 @@ class View(Region):
         return lanes_of(self.dtype)
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Value:
-        return self.at(*_as_tuple(index)).read(self.lanes)
+        return self._element(index).read(self.lanes)
 
     def __setitem__(self, index: Index | tuple[Index, ...], vector: Number) -> None:
-        self.at(*_as_tuple(index)).write(lift(vector, self.dtype, self.lanes))
+        self._element(index).write(lift(vector, self.dtype, self.lanes))
+
+    def _element(self, index: Index | tuple[Index, ...]) -> View:
+        if (count := len(_as_tuple(index))) != len(self.strides):
+            raise IndexError(f"a view has {len(self.strides)} axes, but is given {count} indices: `part` drops an axis")
+        return self.at(*_as_tuple(index))
 
     def get(self, *index: Index) -> Value:
         """One element, through any strides."""

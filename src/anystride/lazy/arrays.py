@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anystride.core.layouts import may_overlap
+from anystride.core.arrays import check_writeable
 from anystride.lazy.tensor import LazyTensor
 
 
@@ -38,13 +38,7 @@ class NumpyLazyTensor(LazyTensor):
     def _destination(out: Any) -> Any:
         if not isinstance(out, numpy.ndarray):
             return out
-        if not out.flags.writeable:
-            raise ValueError("out is a read-only array, but a writeable one is expected")
-        if out.size and may_overlap(out.shape, tuple([abs(n) // out.itemsize for n in out.strides])):
-            raise ValueError(
-                f"out has shape {out.shape} and strides {out.strides}, which overlaps itself, but distinct elements "
-                "are expected"
-            )
+        check_writeable(out)
         return to_tensors(out)
 
     @staticmethod

@@ -29,7 +29,7 @@ import torch
 from torch import Tensor
 
 from anystride.core.allocation import check_fits
-from anystride.core.layouts import Layout, Shape, dense, dense_strides
+from anystride.core.layouts import Layout, Shape, dense
 from anystride.expr.graph import from_text, ordered
 
 SLOTS = 48
@@ -58,7 +58,7 @@ class Settings(NamedTuple):
     def layouts(self) -> tuple[Layout, ...]:
         roots, kept = from_text(self.formula), [1 if n in self.reduced else size for n, size in enumerate(self.sizes)]
         shape = (*kept, self.keep * max(root.width for root in roots))
-        first = Layout(shape, dense_strides(shape, self.order or None), self.dtype)
+        first = dense(shape, self.dtype, self.order or None)
         if self.kind in EXPONENTIAL:
             shape = (*kept, roots[0].width)
             return first, dense(shape, self.compute_dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core.operators import Tensors, pull_back, push_forward
+from anystride.core.operators import Tensors, pull_back, push_forward, samples
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,5 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], system: System, *tensors: Tensor) -> tuple[Tensor, int]:
-        def sample(x: Tensor, axis: int | None, number: int) -> Tensor:
-            return x if axis is None else x.select(axis, number) if info.batch_size else x.sum(axis, dtype=x.dtype)
-
-        # An empty batch solves one system with zeros, to learn the shape.
-        samples = [[sample(*x, n) for x in zip(tensors, axes[1:], strict=True)] for n in range(info.batch_size or 1)]
-        return torch.stack([system.solve(b, rest) for b, *rest in samples])[: info.batch_size], 0
+        solutions = [system.solve(b, rest) for b, *rest in samples(info.batch_size, axes[1:], tensors)]
+        return torch.stack(solutions)[: info.batch_size], 0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anystride.core import backends
-from anystride.core.operands import HALF, REAL, autocast_type, check_operands, real_number, result_type
+from anystride.core.operands import HALF, REAL, autocast_type, check_operands, result_type
 
 
 def check_tensors(
@@ -41,10 +41,3 @@ def check_rank(name: str, tensor: Tensor, axes: str) -> None:
 def check_shape(name: str, tensor: Tensor | None, axes: str, *sizes: int) -> None:
     if tensor is not None and tuple(tensor.shape) != sizes:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {axes} = {sizes} is expected")
-
-
-def checked_eps(eps: float) -> float:
-    eps = real_number("eps", eps)
-    if eps < 0:
-        raise ValueError(f"eps is {eps}, but a number that is not negative is expected")
-    return eps

@@ -10,10 +10,10 @@ from anystride.attention import problem
 from anystride.attention.autograd import attention
 from anystride.contraction.autograd import contract
 from anystride.core.layouts import Shape
-from anystride.core.operands import compute_type, flag, integer, real_number
+from anystride.core.operands import checked_eps, compute_type, flag, integer, real_number
 from anystride.core.sharding import is_sharded
 from anystride.pair.autograd import pair_bias
-from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps
+from anystride.pair.checks import check_rank, check_shape, check_tensors
 from anystride.pair.problem import Settings, product_type
 from anystride.pair.sharded import sharded_pair_bias
 

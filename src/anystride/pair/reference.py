@@ -6,21 +6,21 @@ import math
 import torch
 from torch import Tensor
 
-from anystride.core.operands import compute_type, deep_sum_type
+from anystride.core.operands import deep_sum_type, upcast
 from anystride.core.operators import Tensors
 from anystride.pair.problem import BRANCH, PROJECTION, Settings, triangle_labels, update_steps
 
 
 def pair_bias(operands: Tensors, settings: Settings) -> Tensors:
-    return [_Branch(_widened(operands, settings), settings).result.movedim(-1, -3)]
+    return [_Branch(upcast(operands, settings.dtype), settings).result.movedim(-1, -3)]
 
 
 def pair_bias_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
-    return _Branch(_widened(operands, settings), settings).gradients(grad_output.movedim(-3, -1))
+    return _Branch(upcast(operands, settings.dtype), settings).gradients(grad_output.movedim(-3, -1))
 
 
 def projection(operands: Tensors, settings: Settings) -> Tensors:
-    widened = _widened(operands, settings)
+    widened = upcast(operands, settings.dtype)
     return [(_Gated(widened, settings) if _has_gate(operands) else _Branch(widened[: len(BRANCH)], settings)).result]
 
 
@@ -30,9 +30,9 @@ def _has_gate(operands: Tensors) -> bool:
 
 def projection_gradients(operands: Tensors, grad_output: Tensor, settings: Settings) -> Tensors:
     if not _has_gate(operands):
-        found = _Branch(_widened(operands[: len(BRANCH)], settings), settings).gradients(grad_output)
+        found = _Branch(upcast(operands[: len(BRANCH)], settings.dtype), settings).gradients(grad_output)
         return *found, *[None] * (len(PROJECTION) - len(BRANCH))
-    of_value, of_gate, of_mask = _Gated(_widened(operands, settings), settings).gradients(grad_output)
+    of_value, of_gate, of_mask = _Gated(upcast(operands, settings.dtype), settings).gradients(grad_output)
     if operands[len(BRANCH)] is None:  # The gate reads the value's source.
         of_value[0] = of_value[0] + of_gate[0]
     return *of_value, *of_gate, of_mask
@@ -55,16 +55,12 @@ def update_gradients(operands: Tensors, grad_output: Tensor, settings: Settings)
 
 
 def _update(operands: Tensors, settings: Settings) -> tuple["_Gated", Tensor, "_Gated"]:
-    operands = _widened(operands, settings)
+    operands = upcast(operands, settings.dtype)
     entering = _Gated(update_steps(operands, None)[0], settings)
     a, b = entering.result.tensor_split(2, -1)
     of_a, of_b, of_t = triangle_labels(a.ndim, settings.incoming)
     t = torch.einsum(a, of_a, b, of_b, of_t)
     return entering, t, _Gated(update_steps(operands, t)[1], settings)
-
-
-def _widened(operands: Tensors, settings: Settings) -> Tensors:
-    return [None if x is None else x.to(compute_type(settings.dtype)) for x in operands]
 
 
 class _Branch:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from anystride.contraction.autograd import contract
-from anystride.core.operands import compute_type, flag, integer, without_autocast
+from anystride.core.operands import checked_eps, compute_type, flag, integer, without_autocast
 from anystride.pair import pair_bias as shared
 from anystride.pair.autograd import pair_bias
-from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps
+from anystride.pair.checks import check_rank, check_shape, check_tensors
 from anystride.pair.problem import Settings
 
 

@@ -8,10 +8,10 @@ from anystride.attention import problem
 from anystride.attention.autograd import attention
 from anystride.attention.sharded import sharded_attention
 from anystride.core.layouts import broadcast
-from anystride.core.operands import INTEGERS, check_operands, flag, real_number
+from anystride.core.operands import INTEGERS, check_operands, checked_eps, flag, real_number
 from anystride.core.sharding import is_sharded
 from anystride.pair.autograd import triangle_update
-from anystride.pair.checks import check_rank, check_shape, check_tensors, checked_eps
+from anystride.pair.checks import check_rank, check_shape, check_tensors
 from anystride.pair.problem import UPDATE, Settings
 from anystride.pair.sharded import sharded_update
 

@@ -20,6 +20,7 @@ from anystride.ragged.backend import backend_named
 from anystride.ragged.geometry import COMPONENT, UNPACKED, Term
 from anystride.ragged.problem import ABSENT, OPERANDS, TABLES, Settings, present
 from anystride.runtime import Program
+from anystride.runtime.program import device_of
 
 _COUNT = len(OPERANDS)
 _RUN_TIME = ("shape", "padding")
@@ -82,19 +83,15 @@ def _sharded(tensors: Tensors, settings: Settings) -> Tensor:
     return on_shards(local, list(zip(tensors, [*labels[:_COUNT], *[()] * len(TABLES)], strict=True)), labels[-1:])[0]
 
 
-def _device(tensors: Tensors) -> torch.device:
-    return next(x.device for x in tensors if x is not None)
-
-
 def _fake(tensors: Tensors, settings: Sequence[Any]) -> Results:
-    return (allocate(settings_from(Settings, settings).layout, _device(tensors)),)
+    return (allocate(settings_from(Settings, settings).layout, device_of(tensors)),)
 
 
 def _compute(tensors: Tensors, given: Sequence[Any]) -> Results:
     settings = settings_from(Settings, given)
     if settings.backend != "reference":
         return (_forward(tensors[:-1], settings),)
-    result, copied = reference.product(tensors, settings, _device(tensors))
+    result, copied = reference.product(tensors, settings, device_of(tensors))
     if tracing.active:
         tracing.record("ragged_product", settings.backend, OPERANDS, tensors[:_COUNT], copied)
     return (result,)

@@ -38,9 +38,8 @@ def _fuses_attention(
     if any(x is not None and (x.is_nested or not internals.is_ordinary(x)) for x in tensors):
         return True
     if (dtype := autocast_type("cuda")) and any(x is not None and x.dtype not in (dtype, torch.bool) for x in tensors):
-        return attn_mask is None or attn_mask.stride()[-1:] == (
-            1,
-        )  # It chooses after casting, which we cannot ask about.
+        # It chooses after casting, which we cannot ask about.
+        return attn_mask is None or attn_mask.stride()[-1:] == (1,)
     call = cuda.SDPAParams(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
     kernels = cuda.can_use_cudnn_attention, cuda.can_use_flash_attention, cuda.can_use_efficient_attention
     return any([can_use(call) for can_use in kernels])  # noqa: C419

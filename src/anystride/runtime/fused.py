@@ -1,5 +1,6 @@
 """Operators with a kernel for forward and one for backward, whose other derivatives come from plain formulas."""
 
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from anystride.core.operators import (
     unwatched,
 )
 from anystride.core.plan import Buffer, Buffers, Plan
-from anystride.runtime.program import Program
+from anystride.runtime.program import Program, device_of
 
 
 class _Common(Protocol):
@@ -80,6 +81,11 @@ class Definition(Generic[_Settings]):
 
 
 def register(definition: Definition[_Settings]) -> Operator:
+    fields = list(inspect.signature(definition.settings).parameters)
+    if (named := re.findall(r" (\w+)(?:=[^,]*)?(?:,|$)", definition.schema)) != fields:
+        raise ValueError(f"the schema has the settings {named}, but {fields} are expected, in that order")
+    if missing := {"dtype", "backend", *definition.run_time}.difference(fields):
+        raise ValueError(f"the settings are {fields}, but {sorted(missing)} are expected among them")
     return _Fused(definition).forward
 
 
@@ -205,7 +211,7 @@ class _Fused(Generic[_Settings]):
 
     def _compute_gradients(self, tensors: Tensors, given: Sequence[Any]) -> Results:
         found = self._wanted_gradients(tensors, self._settings(given[:-1]), tuple(given[-1]))
-        return tuple([allocate(NO_GRADIENT, _device(tensors)) if x is None else x for x in found])
+        return tuple([allocate(NO_GRADIENT, device_of(tensors)) if x is None else x for x in found])
 
     def _second_backward(self, call: Call, cotangents: Tensors, needed: Sequence[bool]) -> Tensors:
         self._record("_double_backward", "reference", call.tensors, self._settings(call.settings[:-1]))
@@ -218,7 +224,7 @@ class _Fused(Generic[_Settings]):
         return [zero if x is None else x for x, zero in zip(found, zeros, strict=True)]
 
     def _formula(self, settings: _Settings, tensors: Tensors) -> Tensors:
-        with without_autocast(_device(tensors).type):
+        with without_autocast(device_of(tensors).type):
             result, *saved = self._definition.formula(tensors, settings)
         assert result is not None
         return result.to(settings.dtype), *saved
@@ -247,13 +253,8 @@ def _layouts(tensors: Tensors) -> list[Layout | None]:
     return [None if x is None else layout_of(x) for x in tensors]
 
 
-def _device(tensors: Tensors) -> torch.device:
-    assert tensors[0] is not None
-    return tensors[0].device
-
-
 def _allocated(layouts: Sequence[Layout], beside: Tensors) -> Results:
-    return tuple(allocate(layout, _device(beside)) for layout in layouts)
+    return tuple(allocate(layout, device_of(beside)) for layout in layouts)
 
 
 def _filled(results: Results, values: Tensors) -> Results:

@@ -159,7 +159,7 @@ class Program(Generic[_Settings]):
             _programs.add(self)
 
     def __call__(self, tensors: Tensors, settings: _Settings = None) -> Any:  # type: ignore[assignment]
-        machine = selected() if settings is None or settings.backend == "cpu" else _gpu_machine()(_device(tensors))
+        machine = selected() if settings is None or settings.backend == "cpu" else _gpu_machine()(device_of(tensors))
         latest, its_machine, site = self._latest
         if settings is not latest or machine is not its_machine:
             _, _, site = self._latest = settings, machine, self._site(settings, machine)
@@ -221,7 +221,7 @@ class Program(Generic[_Settings]):
             if (setting := getattr(settings, name)) is not None:
                 symbol = _next(symbols, len(setting)) if type(setting) is tuple else next(symbols)
                 settings = settings._replace(**{name: symbol})
-        plan, buffers = Plan(_device(tensors), threads), []
+        plan, buffers = Plan(device_of(tensors), threads), []
         for x in tensors:
             if x is None:
                 buffers.append(plan.given(None))
@@ -268,7 +268,7 @@ def _is_simple(option: object) -> bool:
 
 def run_once(function: Callable[..., Any], tensors: Tensors, *arguments: Any) -> Any:
     """Plan and run `function(plan, buffers, *arguments)` with no trace, for a plan that rests on a tensor's values."""
-    plan, buffers, held = Plan(_device(tensors), torch.get_num_threads()), [], list(tensors)
+    plan, buffers, held = Plan(device_of(tensors), torch.get_num_threads()), [], list(tensors)
     for x in tensors:
         if x is not None:
             _check_storage("a tensor", layout_of(x), x.storage_offset(), x.untyped_storage().nbytes())  # type: ignore[arg-type]
@@ -316,7 +316,7 @@ def _next(symbols: Iterator[Any], count: int) -> Shape:
     return tuple([next(symbols) for _ in range(count)])
 
 
-def _device(tensors: Tensors) -> torch.device:
+def device_of(tensors: Tensors) -> torch.device:
     return next((x.device for x in tensors if isinstance(x, torch.Tensor)), CPU)
 
 

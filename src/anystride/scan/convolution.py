@@ -54,10 +54,8 @@ def causal_conv1d_fn(
         initial_states=(initial_states, "batch channels history"),
         final_states_out=(final_states_out, "batch channels history"),
     )
-    settings, returns = (
-        _settings(x, sizes, activation, dilation, backend),
-        flag("return_final_states", return_final_states),
-    )
+    settings = _settings(x, sizes, activation, dilation, backend)
+    returns = flag("return_final_states", return_final_states)
     if final_states_out is not None:
         if not returns:
             raise ValueError("final_states_out is given, so return_final_states is expected to be True")

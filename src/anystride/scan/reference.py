@@ -122,5 +122,5 @@ def gradients(
     """The tensors are the operands, and then the final state's gradient."""
     *operands, grad_final = tensors
     needed = [x is not None and x.is_floating_point() for x in operands]
-    incoming = grad_result.to(compute_type(settings.dtype)), grad_final
-    return pull_back(lambda given: formula(given, settings)[:2], operands, incoming, needed)
+    grad_outputs = grad_result.to(compute_type(settings.dtype)), grad_final
+    return pull_back(lambda given: formula(given, settings)[:2], operands, grad_outputs, needed)

@@ -122,7 +122,7 @@ class _Gradient:
         self._operand, self.members, self._direct = operand, members, Var(False)
 
     def lines(self, tile: ScoreTile, member: Value) -> Lines:
-        """A member's share of the lines of a term's gradient that this tile will be stored to."""
+        """A member's share of the lines of a bias's gradient that this tile will be stored to."""
         return Lines.of(self._operand.at(0, tile.top, tile.left), member, self.members, tile.height, tile.width)
 
     def clear(self, rows: Value, columns: Value) -> None:
@@ -172,10 +172,8 @@ class _Backward:
             return _Gradient(extent.of_keys(operand), sums, where(shared, 1, self._members))
 
         self._d_query = _Gradient(extent.of_queries(gradients.query), tiles.d_queries, self._members)
-        self._d_key, self._d_value = (
-            along_keys(gradients.key, tiles.d_keys),
-            along_keys(gradients.value, tiles.d_values),
-        )
+        self._d_key = along_keys(gradients.key, tiles.d_keys)
+        self._d_value = along_keys(gradients.value, tiles.d_values)
         self._d_mask, self._d_bias = (
             _Gradient(x, tiles.d_scores, self._members) for x in (gradients.mask, gradients.bias)
         )
@@ -195,12 +193,10 @@ class _Backward:
     def _find_deltas(self, result: Operand, top: Value, height: Value) -> None:
         """They are the diagonal of a product, so that they round as the weights' gradients do. Where one key has all
         the weight, the two then cancel exactly, however large the scale that follows."""
-        results, spare, width, routine = (
-            self._tiles.results,
-            self.scores.tile,
-            self._value_width,
-            self._few.times_results,
-        )
+        results = self._tiles.results
+        spare = self.scores.tile
+        width = self._value_width
+        routine = self._few.times_results
         with cases() as case:
             with case(routine == 0):
                 result.T.load(results, self._members, width, height)
@@ -209,11 +205,9 @@ class _Backward:
         for member in loop(0, self._members):
             step = where(routine == 0, spare.lanes, 1)
             for r in loop(0, height, step):
-                count, rows, own = (
-                    minimum(step, height - r),
-                    self._grad_output.part(member).at(top + r),
-                    results.part(member),
-                )
+                count = minimum(step, height - r)
+                rows = self._grad_output.part(member).at(top + r)
+                own = results.part(member)
                 with cases() as case:
                     with case(routine == 0):
                         gemm(spare, rows, own.at(0, r), count, count, width)

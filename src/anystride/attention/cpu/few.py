@@ -17,7 +17,7 @@ from anystride.jit import Routine, Value, Var, View, compiler, constant, fill, l
 from anystride.jit.conversion import decode, raw_type
 from anystride.jit.gemm import DEPTH
 from anystride.jit.gemv import dot_products
-from anystride.jit.routine import ArgumentType, ViewType
+from anystride.jit.routine import ArgumentType, view_type
 from anystride.jit.target import Target
 from anystride.jit.values import join
 
@@ -130,12 +130,7 @@ def _dot_columns(
 @functools.cache
 def address(adds: bool, transposed: bool, stored: torch.dtype, dtype: torch.dtype, target: Target) -> int:
     """Of `add_times` or `times_transposed`, or of its like for an operand that is stored `transposed`."""
-    tile = ViewType(dtype, (None, dtype.itemsize), target.checked)
-    types: tuple[ArgumentType, ...] = (
-        tile,
-        tile,
-        ViewType(raw_type(stored), (None, None), target.checked),
-        *[torch.int64] * 4,
-    )
+    tile, operand = view_type(dtype, 2, target), view_type(raw_type(stored), 2, target, dense=False)
+    types: tuple[ArgumentType, ...] = tile, tile, operand, *[torch.int64] * 4
     routines = (_times_columns, _dot_columns) if transposed else (times_transposed, add_times)
     return compiler.link(routines[adds].compile(types, target, stored=stored))

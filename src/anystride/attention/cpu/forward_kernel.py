@@ -24,12 +24,12 @@ from anystride.jit import (
     constant,
     exp_nonpositive,
     fill,
-    finite_max,
     first_lanes,
     local,
     loop,
     maximum,
     minimum,
+    softmax_step,
     when,
     where,
 )
@@ -71,7 +71,7 @@ def attend_forward(scoring: Scoring, tiles: Tiles, sinks: MaybeInput, result: Ou
         for member in loop(0, members):
             for r in loop(0, queries, numbers.lanes):
                 sink = numbers[member, ROW_MAX, r]
-                numbers[member, ROW_SUM, r] = exp_nonpositive(sink - finite_max(sink))
+                numbers[member, ROW_SUM, r] = softmax_step(sink, sink)[1]
 
     for start, count, number, last in scores.key_blocks():
         packed = Var(False)
@@ -124,8 +124,8 @@ def _exponentiate(
             square[r, 0] = highest.value
         inside, before = first_lanes(count, lanes), statistics[ROW_MAX, top]
         statistics[ROW_MAX, top] = row_max = where(inside, maximum(_across(maximum, square), before), before)
-        numbers[0, 0] = shift = finite_max(row_max)
-        numbers[1, 0] = decay = exp_nonpositive(before - shift)
+        shift, decay = softmax_step(before, row_max)
+        numbers[0, 0], numbers[1, 0] = shift, decay
 
         for r in loop(0, count):
             Streams(streams).advance()
@@ -150,7 +150,7 @@ def _across(combine: Callable[[Value, Value], Value], square: View) -> Value:
 def _catch_up(total: View, numbers: View, statistics: View, rows: Value, width: Value) -> None:
     """Rescale what was carried from the maxima of that time, which are in `numbers`, to the present ones."""
     for r in loop(0, rows):
-        decay = exp_nonpositive(numbers.broadcast(ROW_MAX, r) - finite_max(statistics.broadcast(ROW_MAX, r)))
+        _, decay = softmax_step(numbers.broadcast(ROW_MAX, r), statistics.broadcast(ROW_MAX, r))
         for d in loop(0, width, total.lanes):
             total[r, d] *= decay
         numbers.set((ROW_SUM, r), numbers.get(ROW_SUM, r) * decay[0])
@@ -166,20 +166,15 @@ def _normalise(output: View, statistics: View, rows: Value, width: Value) -> Non
 
 
 @Kernel
-def merge_splits(results: Direct, statistics: Direct, num_splits: Int, width: Int) -> None:
+def merge_splits(outputs: Direct, numbers: Direct, num_splits: Int, width: Int) -> None:
     """Merge the results that splits of the keys gave for one row, in order, into the first split's place."""
-    outputs, numbers = (x.as_view(computed_in()).part(0).dense() for x in (results, statistics))
-    _merge(outputs, numbers, num_splits, width)
-
-
-def _merge(results: View, statistics: View, num_splits: Value, width: Value) -> None:
+    results, statistics = (x.as_view(computed_in()).part(0).dense() for x in (outputs, numbers))
     row_max, row_sum = Var(constant(-math.inf, results.dtype)), Var(constant(0, results.dtype))
     for split_id in loop(0, num_splits):
         row_max.value = maximum(statistics.get(split_id, ROW_MAX), row_max.value)
     for split_id in loop(0, num_splits):
-        share = statistics.get(split_id, ROW_SUM) * exp_nonpositive(
-            statistics.get(split_id, ROW_MAX) - finite_max(row_max.value)
-        )
+        _, decay = softmax_step(statistics.get(split_id, ROW_MAX), row_max.value)
+        share = statistics.get(split_id, ROW_SUM) * decay
         statistics.set((split_id, ROW_SUM), share)
         row_sum.value += share
     for d in loop(0, width, results.lanes):

@@ -149,7 +149,7 @@ def _merge(plan: Plan, results: Buffer, statistics: Buffer) -> None:
     (num_splits, *rows, width), grid = results.shape, Grid()
     row = grid.axis(math.prod(rows))
     results, statistics = (x.strided((x.strides[0], 1), row * x.shape[-1]) for x in (results, statistics))
-    arguments = {"results": results, "statistics": statistics, "num_splits": num_splits, "width": width}
+    arguments = {"outputs": results, "numbers": statistics, "num_splits": num_splits, "width": width}
     merge_splits.launch(plan, grid, results.dtype, num_splits * width, 1, **arguments)
 
 

@@ -26,7 +26,7 @@ from anystride.jit import (
     when,
     where,
 )
-from anystride.jit.routine import ArgumentType, ViewType
+from anystride.jit.routine import ArgumentType, view_type
 from anystride.jit.target import Target
 
 
@@ -110,12 +110,12 @@ def add_gradients(
 ) -> None:
     """Add to the captured tensors' gradients. A hoisted value's gradient is summed first, and passed on once."""
     tile, mod = _tile(d_scores, rest, variant), Mod.of(text)
-    loads, incoming = mod.loads(slots), leaves()[Leaf.GRADIENT]
+    loads, grad_output = mod.loads(slots), leaves()[Leaf.GRADIENT]
 
     def offset(load: Node) -> Node:
         return tile.offset(SUMS + load.detail, (leaves()[Leaf.SPLIT], *load.arguments))
 
-    hoisted = [x for x in tile.frontier([mod.value]) if pulled_back(x, incoming, loads)]
+    hoisted = [x for x in tile.frontier([mod.value]) if pulled_back(x, grad_output, loads)]
     of_scores = gradient_terms(mod.value, [*hoisted, *[x for x in loads if tile.stage(x) is Stage.SCORE]])
     direct = {x: offset(x) for x in of_scores if x not in hoisted}
     later = {
@@ -154,7 +154,7 @@ def add_gradients(
 
 @functools.lru_cache(maxsize=1024)
 def address(routine: Any, dtype: torch.dtype, target: Target, **constants: Any) -> int:
-    tile, words = ViewType(dtype, (None, dtype.itemsize), target.checked), ViewType(torch.int64, (8,), False)
-    place, table = words._replace(bounded=target.checked), ViewType(torch.int64, (None, 8), False)
+    tile, place = view_type(dtype, 2, target), view_type(torch.int64, 1, target)
+    words, table = (view_type(torch.int64, rank, target)._replace(bounded=False) for rank in (1, 2))
     types: tuple[ArgumentType, ...] = tile, tile, tile, tile, torch.int64, torch.int64, place, words, table
     return compiler.link(routine.compile(types, target, **constants))

@@ -12,14 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from anystride.attention.cpu.tiling import (
-    KEY_MULTIPLE,
-    MEMBERS,
-    SCRATCH_BYTES,
-    Tiling,
-    largest_tiling,
-    multiple_along,
-)
+from anystride.attention.cpu.tiling import KEY_MULTIPLE, MEMBERS, SCRATCH_BYTES, Tiling, largest_tiling, multiple_along
 from anystride.attention.problem import FORWARD_RESULTS, GRADIENTS
 from anystride.attention.space import (
     ALONG_KEYS,

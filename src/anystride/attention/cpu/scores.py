@@ -45,7 +45,7 @@ from anystride.jit.microkernel import block_bytes
 from anystride.jit.streams import Streams
 
 Rule = enum.IntEnum("Rule", "ADDITIVE BOOLEAN PENALTY LENGTHS", start=0)
-"""What a term's numbers mean. The last two are made additive as they are loaded."""
+"""What a bias's numbers mean. The last two are made additive as they are loaded."""
 
 
 class Bias:
@@ -56,13 +56,13 @@ class Bias:
         self._penalty, self._first_key = scoring.options.penalty, scoring.position.first_key
         self._hiding = where(boolean, constant(0, tiles.dtype), -math.inf)
         self._weight = where(boolean, constant(0, tiles.dtype), 1)
-        # Along an axis where the term is shared, it is loaded once, and stays shared in scratch.
+        # Along an axis where the bias is shared, it is loaded once, and stays shared in scratch.
         self._shared = [lift(stride) == 0 for stride in self.operand.strides[:2]]
         strides = [where(shared, 0, stride) for shared, stride in zip(self._shared, tiles.strides, strict=False)]
         self._tiles = replace(tiles, strides=(*strides, tiles.strides[-1]))
 
     def load(self, tile: ScoreTile, members: Value, visible: Var) -> None:
-        """Load the term's part of a tile that is still `visible`, and clear that if the term hides all of it."""
+        """Load the bias's part of a tile that is still `visible`, and clear that if the bias hides all of it."""
         with when(self.operand.present & visible.value):
             planes, rows = where(self._shared[0], 1, members), where(self._shared[1], 1, tile.height)
             with when(~self._in_place(tile)):
@@ -110,11 +110,9 @@ class Scores:
         self.key = Cache(x.key, x.paging.key_stride, x.tiling.width, x, self.extent)
         self.value = Cache(x.value, x.paging.value_stride, x.tiling.value_width, x, self.extent)
         self._times_keys = x.few.times_keys
-        self.scaled_queries, self.tile, self._keys = (
-            tiles.queries,
-            tiles.scores.part(0),
-            tiles.keys_transposed,
-        )
+        self.scaled_queries = tiles.queries
+        self.tile = tiles.scores.part(0)
+        self._keys = tiles.keys_transposed
         shift = where(x.options.from_end, self.extent.shift, 0)
         self._low, self._high = x.position.band_low + shift, x.position.band_high + shift
         self.mods, self._routines = Modding(x.mods, self.extent.number, x.position.first_key, self.extent.shift), x.mods
@@ -152,7 +150,7 @@ class Scores:
             yield KeyBlock(start, minimum(size, stop - start), number.value, start + size >= stop)
 
     def tiles(self, start: Value, count: Value) -> Iterator[tuple[ScoreTile, Value]]:
-        """The tiles of a block of keys, trimmed to the band, and whether the terms leave any of each visible."""
+        """The tiles of a block of keys, trimmed to the band, and whether the masks leave any of each visible."""
         bottom = minimum(start + count - self._low, self.queries)
         for top in loop(maximum(start - self._high, 0), bottom, self.tiling.tile_rows):
             height = minimum(self.tiling.tile_rows, bottom - top)
@@ -200,7 +198,7 @@ class Scores:
         self.mods.run(routine, views, member, tile.top, tile.left, tile.height, tile.width)
 
     def next_lines(self, bias_like: Operand, tile: ScoreTile, member: Value) -> Lines:
-        """A member's share of the lines of a term that the tile below this one will load."""
+        """A member's share of the lines of a bias that the tile below this one will load."""
         top = tile.top + tile.height
         rows = minimum(tile.height, self.queries - top)
         return Lines.of(bias_like.at(0, top, tile.left), member, self.members, rows, tile.width)
@@ -234,11 +232,11 @@ def _make_additive(
 
 @Routine
 def _add_bias(scores: View, bias_like: View, rows: Value, columns: Value, hiding: Value, weight: Value) -> None:
-    """Where the term equals `hiding` the score is hidden, whatever it was: just as if the tile had been skipped."""
+    """Where the bias equals `hiding` the score is hidden, whatever it was: just as if the tile had been skipped."""
     for r in loop(0, rows):
         for c, lanes in vectors_of(columns, scores.lanes):
-            score, term = (x.at(r, c).read(lanes) for x in (scores, bias_like))
-            scores.at(r, c).write(where(term == hiding, -math.inf, score + term * weight))
+            score, bias = (x.at(r, c).read(lanes) for x in (scores, bias_like))
+            scores.at(r, c).write(where(bias == hiding, -math.inf, score + bias * weight))
 
 
 @Routine

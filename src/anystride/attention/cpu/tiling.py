@@ -8,6 +8,7 @@ from anystride.attention.cpu.hoisting import MOST_COLUMNS, MOST_ROWS
 from anystride.attention.space import GRAD_CAPTURED, KEYS, QUERIES, Space
 from anystride.core.division import ceil_div, piece_size
 from anystride.core.symbolic import sym_min
+from anystride.jit.microkernel import TILE_ROWS
 from anystride.jit.scratch import Scratch
 from anystride.jit.summation import RUN
 
@@ -15,8 +16,8 @@ MEMBERS = -3
 """The batch axis of which a program takes several entries side by side."""
 
 SCRATCH_BYTES = 6_000_000
-ROW_MULTIPLE, KEY_MULTIPLE = 6, 16  # whole register tiles and whole vectors, on every target
-_TILE_ROWS, _KEY_BLOCK = 48, MOST_COLUMNS
+ROW_MULTIPLE, KEY_MULTIPLE = TILE_ROWS, 16  # whole register tiles and whole vectors, on every target
+_QUERY_BLOCK, _KEY_BLOCK = 48, MOST_COLUMNS
 _MASKED = MOST_ROWS, 128  # a tile that divides PyTorch's usual blocks, so that it seldom lies across two
 _KEY_BYTES = 1536  # a key and its value, in a full block; wider ones get shorter blocks
 
@@ -86,7 +87,7 @@ def largest_tiling(space: Space, group: int, dtype: torch.dtype) -> Tiling:
     width, value_width = space.operands["query"].width, space.operands["value"].width
     # A block of keys and values should stay in the second-level cache. With many queries it is reused for each
     # member in turn; with few, it is used once, and all the members' blocks should stay.
-    rows, block = _TILE_ROWS, _KEY_BLOCK // 2 if "grad_result" in space.operands or group > 1 else _KEY_BLOCK
+    rows, block = _QUERY_BLOCK, _KEY_BLOCK // 2 if "grad_result" in space.operands or group > 1 else _KEY_BLOCK
     rows, block = _MASKED if space.masked else (rows, block)
     key_bytes = (
         (width + value_width)

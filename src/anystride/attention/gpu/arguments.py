@@ -24,7 +24,7 @@ class Strides(NamedTuple):
     eights: int | None = None
     """1 if the width and all strides but the features' are multiples of 8. Triton itself notices only 16."""
     panel: tuple[int, int, int] | None = None
-    """Of a packed term: the strips in a panel, the elements of one, and the stride along the axis that they cut."""
+    """Of a packed bias: the strips in a panel, the elements of one, and the stride along the axis that they cut."""
 
 
 class Order(NamedTuple):

@@ -23,6 +23,7 @@ from anystride.attention.gpu.scores import (
     aligned,
     around,
     below,
+    biases_of,
     endless,
     fetch,
     fetch_cached,
@@ -36,21 +37,10 @@ from anystride.attention.gpu.scores import (
     products,
     put,
     run_mod,
-    terms_of,
     tile_of,
     unpadded,
 )
-from anystride.gpu.language import (
-    LOG2E,
-    carry,
-    coordinates,
-    count,
-    gemm,
-    indices,
-    on_gpu,
-    program,
-    with_carried,
-)
+from anystride.gpu.language import LOG2E, carry, coordinates, count, gemm, indices, on_gpu, program, with_carried
 
 _SCAN = tl.constexpr(2048)  # queries whose log-sum-exps are read at once
 
@@ -101,7 +91,7 @@ def query_gradient(
     gain: tl.float64,
     C: tl.constexpr,
 ) -> None:
-    """A program owns a block of dQ, and walks the keys. It also writes dS for a term that nothing shares, and adds
+    """A program owns a block of dQ, and walks the keys. It also writes dS for a bias that nothing shares, and adds
     to the captured tensors' gradients."""
     number, numbers = program(first_program, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
     piece = number % C.slices
@@ -166,10 +156,10 @@ def _walk_keys(
             key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
             value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
             edge = None if gap is None else is_edge(first_query, C.tile.rows, first_key, C.tile.columns, at.span, C)
-            terms = terms_of(x, at, i[:, None], j[None, :], C)
+            biases = biases_of(x, at, i[:, None], j[None, :], C)
             dots, d_weights = products(query, key, C), products(grad_output, value, C)
             _, d_scores, slope = pull(
-                dots, d_weights, terms, rows, x, sizes, at, i[:, None], j[None, :], edge, numbers, C
+                dots, d_weights, biases, rows, x, sizes, at, i[:, None], j[None, :], edge, numbers, C
             )
             total = gemm(d_scores * slope, key.tile, total, C.types)
             total, carried = carry(total, carried, done // C.tile.columns, C.types)
@@ -269,16 +259,14 @@ def _walk_queries(
         first_query = queries[0] + done if gap is None else around(queries[0] + done, gap)
         i = indices(first_query, C.tile.columns, C.types)
         if C.mask_mod is None or is_seen(x, at, i[None, :], j, C):
-            rows, live = (
-                row_numbers(x, at, i[None, :], gap is None, C),
-                below(i, at.span.queries) if gap is None else is_live(x, at, i, C),
-            )
+            rows = row_numbers(x, at, i[None, :], gap is None, C)
+            live = below(i, at.span.queries) if gap is None else is_live(x, at, i, C)
             query = Block(x.query, *fetch(x.query, at, i, below(i, at.span.queries), features, sizes.width, C))
             grad_output = Block(x.grad_result, *fetch(x.grad_result, at, i, live, value_features, sizes.value_width, C))
             edge = None if gap is None else is_edge(first_query, C.tile.columns, first_key, C.tile.rows, at.span, C)
-            terms = terms_of(x, at, i[None, :], j, C)
+            biases = biases_of(x, at, i[None, :], j, C)
             dots, d_weights = products(key, query, C, True), products(value, grad_output, C, True)
-            used, d_scores, slope = pull(dots, d_weights, terms, rows, x, sizes, at, i[None, :], j, edge, numbers, C)
+            used, d_scores, slope = pull(dots, d_weights, biases, rows, x, sizes, at, i[None, :], j, edge, numbers, C)
             if x.grad_value is not None:
                 d_value = gemm(used, grad_output.tile, d_value, C.types)
                 d_value, carried_value = carry(d_value, carried_value, done // C.tile.columns, C.types)

@@ -15,6 +15,7 @@ from anystride.attention.gpu.score_gradients import (
 )
 from anystride.attention.gpu.scores import (
     MODERATE,
+    biases_of,
     fetch,
     fetch_cached,
     in_band,
@@ -22,17 +23,8 @@ from anystride.attention.gpu.scores import (
     locate,
     numbers_of,
     products,
-    terms_of,
 )
-from anystride.gpu.language import (
-    carry,
-    coordinates,
-    count,
-    indices,
-    on_gpu,
-    program,
-    with_carried,
-)
+from anystride.gpu.language import carry, coordinates, count, indices, on_gpu, program, with_carried
 
 
 @on_gpu
@@ -48,7 +40,7 @@ def bias_gradient(
     C: tl.constexpr,
 ) -> None:
     """A program owns a tile of a mask's or a bias's gradient, and sums dS over all that shares it: points of the
-    batch, and blocks of the queries or the keys if the term doesn't vary along those."""
+    batch, and blocks of the queries or the keys if the bias doesn't vary along those."""
     number, numbers = program(first_program, C.types), Numbers(*numbers_of(scale, penalty, gain, C))
     strides = x.grad_bias.strides if x.grad_bias is not None else x.grad_mask.strides
     query_blocks, key_blocks = tl.cdiv(sizes.queries, C.tile.rows), tl.cdiv(sizes.keys, C.tile.columns)
@@ -125,8 +117,8 @@ def _walk_points(
         key = Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C))
         value = Block(x.value, *fetch_cached(x, True, at, j, value_features, sizes.value_width, C))
         edge = None if quick else is_edge(top, C.tile.rows, left, C.tile.columns, span, C)
-        terms = terms_of(x, at, i[:, None], j[None, :], C)
+        biases = biases_of(x, at, i[:, None], j[None, :], C)
         dots, d_weights = products(query, key, C), products(grad_output, value, C)
-        total += pull(dots, d_weights, terms, rows, x, sizes, at, i[:, None], j[None, :], edge, numbers, C)[1]
+        total += pull(dots, d_weights, biases, rows, x, sizes, at, i[:, None], j[None, :], edge, numbers, C)[1]
         total, carried = carry(total, carried, step, C.types)
     return with_carried(total, carried, C.types)

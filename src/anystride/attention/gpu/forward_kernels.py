@@ -9,6 +9,7 @@ from anystride.attention.gpu.scores import (
     MODERATE,
     aligned,
     around,
+    biases_of,
     cut,
     fetch,
     fetch_cached,
@@ -24,7 +25,6 @@ from anystride.attention.gpu.scores import (
     put,
     quick_scores,
     scores_of,
-    terms_of,
     tile_of,
     unpadded,
 )
@@ -127,16 +127,16 @@ def _walk(
         first_key = keys[0] + done if gap is None else around(keys[0] + done, gap)
         j = indices(first_key, C.tile.columns, C.types)
         if C.mask_mod is None or is_seen(x, at, i, j[None, :], C):
-            terms = terms_of(x, at, i, j[None, :], C)
+            biases = biases_of(x, at, i, j[None, :], C)
             dots = products(query, Block(x.key, *fetch_cached(x, False, at, j, features, sizes.width, C)), C)
             if gap is None:
-                scores, unit = quick_scores(dots, terms, x, j[None, :], numbers, C)
+                scores, unit = quick_scores(dots, biases, x, j[None, :], numbers, C)
                 higher = tl.maximum(row_max, tl.max(scores, 1) * unit)
                 weights, factor = tl.exp2(fma(scores, unit, -higher[:, None])), tl.exp2(row_max - higher)
                 row_max = higher
             else:
                 edge = is_edge(first_query, C.tile.rows, first_key, C.tile.columns, at.span, C)
-                scores = scores_of(dots, terms, x, at, i, j[None, :], edge, numbers, C)[0]
+                scores = scores_of(dots, biases, x, at, i, j[None, :], edge, numbers, C)[0]
                 weights, factor, row_max = softmax_step(scores, row_max)
             row_sum = row_sum * factor + tl.sum(weights, 1)
             if x.seed is not None:
@@ -160,10 +160,8 @@ def merge_parts(
     i, features = indices(first_query, C.tile.rows, C.types), indices(piece * C.value_depth, C.value_depth, C.types)
     inside = i < span[1]
 
-    row_max, row_sum = (
-        tl.full((C.tile.rows,), -INFINITY, C.types.accumulator),
-        tl.zeros((C.tile.rows,), C.types.accumulator),
-    )
+    row_max = tl.full((C.tile.rows,), -INFINITY, C.types.accumulator)
+    row_sum = tl.zeros((C.tile.rows,), C.types.accumulator)
     total = tl.zeros((C.tile.rows, C.value_depth), C.types.accumulator)
     for part in range(sizes.shared[0]):
         at = Place(own, (0 * number + part,), Span(*span))

@@ -77,7 +77,7 @@ class Binding:
         machine = machine_for(plan.device)
         self._plan, self._settings, self._machine = plan, settings, machine
         self._sums, self._packed, self._mask = sums, longest, settings.mask_rule(tensors.get("mask"))
-        self._slow, modded = panels.slow_terms(space, tensors), bool(settings.score_mod or settings.mask_mod)
+        self._slow, modded = panels.slow_biases(space, tensors), bool(settings.score_mod or settings.mask_mod)
         factors = [tensors[name].dtype for name in ("query", "key", "value")]
         counts = self._counts(space, tensors["query_segments"].shape[0] if longest else 0)
         types = types_for(machine, settings.dtype, factors, tensors.values(), counts, usual="tf32x3")
@@ -157,10 +157,8 @@ class Binding:
         if self._packed:
             query, key = (segments_of(self._tensors[f"{name}_segments"]) for name in ("query", "key"))
             own_table = key if step is Step.KEY else query
-            table, blocks = (
-                arguments.Sequences(query, key, own_table, self._tensors["query"].shape[1]),
-                blocks + query.size,
-            )
+            table = arguments.Sequences(query, key, own_table, self._tensors["query"].shape[1])
+            blocks += query.size
         each = {Step.ATTEND: slices * shared[0], Step.DELTA: 1}.get(step, slices)
         if step is Step.BIAS:
             by_query, by_key = space.operands[sweep.written[0]].along[QUERIES:]
@@ -169,11 +167,7 @@ class Binding:
         if cut:
             outside = cut.strips // cut.along
             order = arguments.Order(cut.height // tiling.rows, sweep.points // outside, cut.along)
-        reals = (
-            settings.scale_for(widths[0]),
-            float(settings.penalty or 0),
-            dropout.gain(settings.dropout_p),
-        )
+        reals = (settings.scale_for(widths[0]), float(settings.penalty or 0), dropout.gain(settings.dropout_p))
         scalars = () if step in (Step.MERGE, Step.DELTA) else reals
         return sweep.points * order.blocks * order.strips * each, (views, sizes, table, order, *scalars, mode)
 
@@ -234,8 +228,8 @@ class Binding:
         ]
         inner = merged(axes[n] for n in sweep.own if n not in outer)
         # Programs that read the same part of a mask run together, so that it comes from memory once.
-        terms = [names.index(x) for x in ("mask", "bias") if x in names and all(operands[x].along[QUERIES:])]
-        own = sorted(inner, key=lambda x: any(x.strides[n] for n in terms)) + [axes[n] for n in outer]
+        biases = [names.index(x) for x in ("mask", "bias") if x in names and all(operands[x].along[QUERIES:])]
+        own = sorted(inner, key=lambda x: any(x.strides[n] for n in biases)) + [axes[n] for n in outer]
         shared = merged(x for n, x in enumerate(axes) if n not in sweep.own)
         views = self._unplaced(sweep.step)
         for position, name in enumerate(names):

@@ -20,6 +20,7 @@ from anystride.gpu.language import converted, on_gpu
 from anystride.gpu.views import View
 
 _PARAMETERS = "score, gradient, at, tensors, numbers, real: tl.constexpr"
+_LEAVES = {Leaf.SCORE: "score", Leaf.GRADIENT: "gradient"}
 _BY_TYPE = "div", "pow", "atan2", "fmod"  # whose functions do not widen one argument to the other's type
 _HALF, _TAG = 1 << 32, (1 << 40) + 1
 _LARGEST, _ON_DEVICE_TAG = tl.constexpr(LARGEST), tl.constexpr(_TAG)
@@ -89,13 +90,7 @@ class _Source:
     def _expression(self, node: Node) -> str:
         op, detail, arguments = node.op, node.detail, [self._names[x] for x in node.arguments]
         if op == "leaf":
-            return (
-                "score"
-                if detail == Leaf.SCORE
-                else "gradient"
-                if detail == Leaf.GRADIENT
-                else f"at[{int(detail) - Leaf.BATCH}]"
-            )
+            return _LEAVES.get(detail) or f"at[{int(detail) - Leaf.BATCH}]"
         if op == "constant":
             return f"tl.full((1, 1), float('{float(detail)!r}'), real)"
         if op in ("integer", "double", "real"):
@@ -113,9 +108,8 @@ class _Source:
         return ROWS[op].triton.format(*arguments)
 
     def compiled(self) -> Any:
-        name = (
-            "mod_" + hashlib.sha256(repr(self.lines).encode()).hexdigest()[:16]
-        )  # Triton tells functions apart by name.
+        # Triton tells functions apart by name.
+        name = "mod_" + hashlib.sha256(repr(self.lines).encode()).hexdigest()[:16]
         helpers = {"number": number, "element": element, "cast": cast, "narrowed": narrowed, "add": add}
         return compiled(definition(name, _PARAMETERS, self.lines), [name], **helpers)[0]
 

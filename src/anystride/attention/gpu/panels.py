@@ -1,7 +1,7 @@
 """Packing a mask or a bias that tiles cannot read in whole vectors, such as one whose heads are innermost.
 
 A tile of one head would use 2 bytes of each 32 that it fetches. So, as a GEMM does with its operands, a sweep takes
-such a term a panel at a time: it is transposed into scratch, and the programs that read it are launched. A gradient
+such a bias a panel at a time: it is transposed into scratch, and the programs that read it are launched. A gradient
 goes the other way.
 
 A strip is a run of a sweep's own queries or keys, at one point of the axes that lie outside those in memory. Its
@@ -35,10 +35,10 @@ LEAST_SCORES = 1 << 24
 UNIT = 128
 """Both sides of a strip are multiples of this, and so of any tile's."""
 
-_LEAST_READS, _TILE = 4, 4096  # of a term that is merely unaligned; and the elements that a program moves
+_LEAST_READS, _TILE = 4, 4096  # of a bias that is merely unaligned; and the elements that a program moves
 
 
-def slow_terms(space: Space, tensors: Mapping[str, Buffer]) -> list[str]:
+def slow_biases(space: Space, tensors: Mapping[str, Buffer]) -> list[str]:
     """The masks, biases and their gradients that are worth packing."""
     if math.prod(space.sizes) < LEAST_SCORES:
         return []
@@ -59,7 +59,7 @@ def slow_terms(space: Space, tensors: Mapping[str, Buffer]) -> list[str]:
 
 @dataclass(frozen=True)
 class Panels:
-    """How a sweep is cut into strips, and how its packed terms lie in the scratch."""
+    """How a sweep is cut into strips, and how its packed biases lie in the scratch."""
 
     sweep: Sweep
     outer: Sequence[int]
@@ -90,20 +90,20 @@ class Panels:
         return self.per_panel, self.elements[name], self.packed[name].along[self.axis]
 
 
-def panels_for(sweep: Sweep, terms: Mapping[str, Buffer]) -> Panels | None:
-    """None if there are no terms, or if not even the shortest strip fits."""
+def panels_for(sweep: Sweep, biases: Mapping[str, Buffer]) -> Panels | None:
+    """None if there are no biases, or if not even the shortest strip fits."""
     space, axis = sweep.space, KEYS if sweep.step is Step.KEY else QUERIES
-    if not terms or not space.operands[(sweep.written or ("delta",))[0]].along[axis]:  # or a program walks both ways
+    if not biases or not space.operands[(sweep.written or ("delta",))[0]].along[axis]:  # or a program walks both ways
         return None
-    moves = [space.operands[name].along for name in terms]
+    moves = [space.operands[name].along for name in biases]
     outer = [n for n in sweep.own if all(x[n] > sym_min(*x[QUERIES:]) for x in moves)]
     within = {
         name: [n for n in range(len(space.sizes) - 2) if space.operands[name].along[n] and n not in outer]
-        for name in terms
+        for name in biases
     }
     length, walked = (ceil_div(space.sizes[n], UNIT) for n in (axis, KEYS + QUERIES - axis))
     copies = {name: math.prod(space.sizes[n] for n in axes) for name, axes in within.items()}
-    units = SCRATCH_BYTES // (UNIT * UNIT * walked * sum(copies[name] * x.dtype.itemsize for name, x in terms.items()))
+    units = SCRATCH_BYTES // (UNIT * UNIT * walked * sum(copies[name] * x.dtype.itemsize for name, x in biases.items()))
     if units < 1:
         return None
     height = ceil_div(length, ceil_div(length, units))
@@ -116,12 +116,12 @@ def panels_for(sweep: Sweep, terms: Mapping[str, Buffer]) -> Panels | None:
             along[n], stride = stride, stride * (sides[n] if n < 0 else space.sizes[n])
         return Strides(tuple(along))
 
-    elements = {name: copies[name] * math.prod(sides.values()) for name in terms}
-    return Panels(sweep, outer, height * UNIT, per_panel, {name: packed(name) for name in terms}, elements)
+    elements = {name: copies[name] * math.prod(sides.values()) for name in biases}
+    return Panels(sweep, outer, height * UNIT, per_panel, {name: packed(name) for name in biases}, elements)
 
 
 def scratch_for(plan: Plan, panels: Sequence[Panels], tensors: Mapping[str, Buffer]) -> dict[str, Buffer]:
-    """For each term. The sweeps take turns with it."""
+    """For each bias. The sweeps take turns with it."""
     sizes: dict[str, int] = {}
     for x in panels:
         sizes |= {name: sym_max(sizes.get(name, 0), n * x.per_panel) for name, n in x.elements.items()}
@@ -161,7 +161,7 @@ class _Mode(NamedTuple):
     unpacks: bool
 
 
-def _mover(plan: Plan, panels: Panels, name: str, term: Buffer, scratch: Buffer, types: Types) -> Launch:
+def _mover(plan: Plan, panels: Panels, name: str, bias: Buffer, scratch: Buffer, types: Types) -> Launch:
     space = panels.sweep.space
     given, packed = space.operands[name].along, panels.packed[name].along
     own, walked = panels.axis, KEYS + QUERIES - panels.axis
@@ -171,7 +171,7 @@ def _mover(plan: Plan, panels: Panels, name: str, term: Buffer, scratch: Buffer,
     sizes = _Axes(sizes_of(inner), sizes_of(outer), space.sizes[own], space.sizes[walked])
     views = [
         view_of(x, _Axes(strides_of(inner, n), strides_of(outer, n), along[own], along[walked]))
-        for n, (x, along) in enumerate(((term, given), (scratch, packed)))
+        for n, (x, along) in enumerate(((bias, given), (scratch, packed)))
     ]
     depth = side(extent(inner), 16, 1) if inner and inner[0].strides[0] < sym_min(*given[QUERIES:]) else 1
 
@@ -191,14 +191,14 @@ def _mover(plan: Plan, panels: Panels, name: str, term: Buffer, scratch: Buffer,
 @on_gpu
 def move_panel(
     first_program: tl.tensor,
-    term: View,
+    bias: View,
     scratch: View,
     sizes: _Axes,
     blocks: "tuple[tl.tensor, ...]",
     strips: "tuple[tl.tensor, ...]",
     C: tl.constexpr,
 ) -> None:
-    """Copy a tile's bits into the scratch, with zeros past the term's ends, or out of it."""
+    """Copy a tile's bits into the scratch, with zeros past the bias's ends, or out of it."""
     inner, walked, own, strip = coordinates(program(first_program, C.types), blocks)
     height, along, per_panel, elements = strips
     own = indices(own * C.tile.rows, C.tile.rows, C.types)[:, None, None]
@@ -208,8 +208,8 @@ def move_panel(
     packed = scratch.pointer + strip % per_panel * elements + offset(index, scratch.strides.inner)
     packed += own * scratch.strides.own + walked * scratch.strides.walked
     own += strip % along * height
-    given = term.pointer + offset(coordinates(strip // along, sizes.outer), term.strides.outer)
-    given += offset(index, term.strides.inner) + own * term.strides.own + walked * term.strides.walked
+    given = bias.pointer + offset(coordinates(strip // along, sizes.outer), bias.strides.outer)
+    given += offset(index, bias.strides.inner) + own * bias.strides.own + walked * bias.strides.walked
     inside = present & (own < sizes.own) & (walked < sizes.walked)
     if C.unpacks:
         tl.store(given, tl.load(packed, present), inside)

@@ -64,7 +64,7 @@ def plan_forward(space: Space, machine: Machine, packed: bool) -> list[Sweep]:
 
 
 def plan_backward(space: Space, quick: bool, packed: Collection[str]) -> Iterator[Sweep]:
-    """`packed` are the terms that pass through panels."""
+    """`packed` are the biases that pass through panels."""
     *along, _ = dense_strides((*space.sizes[:KEYS], 1))
     delta = Strides((*along, 0), 1 + quick, math.prod(space.sizes[:KEYS]))
     space = replace(space, operands={**space.operands, "delta": delta})

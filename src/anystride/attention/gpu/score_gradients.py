@@ -15,15 +15,7 @@ from anystride.attention.gpu.scores import (
     quick_scores,
     scores_of,
 )
-from anystride.gpu.language import (
-    exp,
-    finite_max,
-    fma,
-    load,
-    offset,
-    on_gpu,
-    store,
-)
+from anystride.gpu.language import exp, finite_max, fma, load, offset, on_gpu, store
 from anystride.gpu.views import View
 
 
@@ -69,7 +61,7 @@ def is_live(x: Views, at: Place, i: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def pull(
     dots: tl.tensor,
     d_weights: tl.tensor,
-    terms: "tuple[tl.tensor, tl.tensor]",
+    biases: "tuple[tl.tensor, tl.tensor]",
     rows: "tuple[tl.tensor, ...]",
     x: Views,
     sizes: Sizes,
@@ -82,13 +74,13 @@ def pull(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weights that dropout kept, before its gain; dS; and the scores' slope. The quick loop has no `edge`."""
     if edge is None:
-        scores, unit = quick_scores(dots, terms, x, j, numbers, C)
+        scores, unit = quick_scores(dots, biases, x, j, numbers, C)
         powers, slope = fma(scores, unit, -rows[1]), tl.full((1, 1), 1, C.types.accumulator)
         if x.bias is not None or (x.mask is not None and (C.mask == "additive" or C.mask == "penalty")):
             powers = tl.maximum(powers, -MODERATE)  # which drops NaN. In a moderate row, only a hidden score is NaN.
         weights = tl.exp2(powers)
     else:
-        scores, slope = scores_of(dots, terms, x, at, i, j, edge, numbers, C)
+        scores, slope = scores_of(dots, biases, x, at, i, j, edge, numbers, C)
         weights = exp(scores - rows[1]) * rows[2]
     used = weights
     if x.seed is not None:

@@ -1,6 +1,7 @@
 """The steps that the attention kernels share: finding a program's work, and forming a tile of scores.
 
-Indices `i` and `j` are two-dimensional and broadcast against each other, so a tile may lie either way round.
+`biases` are the call's bias and its mask. Indices `i` and `j` are two-dimensional and broadcast against each other,
+so a tile may lie either way round.
 
 Where factors are coarse, a kernel has two loops. The quick one takes the tiles that reach past no edge, and forms a
 weight as 2 ** (score · log₂e - shift), in two instructions. That needs rows whose greatest score is moderate, since
@@ -40,11 +41,7 @@ MODERATE = tl.constexpr(1024.0)
 @on_gpu
 def numbers_of(scale: tl.tensor, penalty: tl.tensor, gain: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, ...]:
     accumulator: tl.constexpr = C.types.accumulator
-    return (
-        tl.full((), scale, accumulator),
-        tl.full((), penalty, accumulator),
-        tl.full((), gain, accumulator),
-    )
+    return (tl.full((), scale, accumulator), tl.full((), penalty, accumulator), tl.full((), gain, accumulator))
 
 
 @on_gpu
@@ -230,7 +227,7 @@ def is_seen(x: Views, at: Place, i: tl.tensor, j: tl.tensor, C: tl.constexpr) ->
 
 
 @on_gpu
-def terms_of(x: Views, at: Place, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def biases_of(x: Views, at: Place, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A tile of the bias and of the mask, as they are stored. Either is a placeholder if it is absent.
 
     Called before the scores' product, its loads are under way while that runs.
@@ -246,7 +243,7 @@ def terms_of(x: Views, at: Place, i: tl.tensor, j: tl.tensor, C: tl.constexpr) -
 @on_gpu
 def scores_of(
     dots: tl.tensor,
-    terms: "tuple[tl.tensor, tl.tensor]",
+    biases: "tuple[tl.tensor, tl.tensor]",
     x: Views,
     at: Place,
     i: tl.tensor,
@@ -262,7 +259,7 @@ def scores_of(
         dots, scale = tl.broadcast_to(changed, dots.shape), tl.full((), 1, C.types.accumulator)
         if C.sloped:
             slope = derivative
-    scores, unit, infinite = _with_terms(dots, scale, terms, x, j, numbers, C)
+    scores, unit, infinite = _with_biases(dots, scale, biases, x, j, numbers, C)
     if C.mask_mod is not None:
         infinite = infinite | ~run_mod(C.mask_mod, scores, scores, x, at, i, j, C)[0]
     scores = tl.where(infinite, -INFINITY, scores * unit)
@@ -278,18 +275,18 @@ def scores_of(
 
 @on_gpu
 def quick_scores(
-    dots: tl.tensor, terms: "tuple[tl.tensor, tl.tensor]", x: Views, j: tl.tensor, numbers: Numbers, C: tl.constexpr
+    dots: tl.tensor, biases: "tuple[tl.tensor, tl.tensor]", x: Views, j: tl.tensor, numbers: Numbers, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Numbers, and a factor that makes them the scores times log₂e. A term of -inf leaves a NaN as it is."""
-    scores, unit, _ = _with_terms(dots, numbers.scale, terms, x, j, numbers, C)
+    """Numbers, and a factor that makes them the scores times log₂e. A bias of -inf leaves a NaN as it is."""
+    scores, unit, _ = _with_biases(dots, numbers.scale, biases, x, j, numbers, C)
     return scores, unit * LOG2E
 
 
 @on_gpu
-def _with_terms(
+def _with_biases(
     scores: tl.tensor,
     unit: tl.tensor,
-    terms: "tuple[tl.tensor, tl.tensor]",
+    biases: "tuple[tl.tensor, tl.tensor]",
     x: Views,
     j: tl.tensor,
     numbers: Numbers,
@@ -298,13 +295,13 @@ def _with_terms(
     """Apply the bias and the mask to scores · unit. Gives the same two factors again, and where the score is -inf."""
     infinite, one = tl.zeros((1, 1), tl.int1), tl.full((), 1, C.types.accumulator)
     if x.bias is not None:
-        bias = value_of(x.bias, terms[0], C.types.accumulator)
+        bias = value_of(x.bias, biases[0], C.types.accumulator)
         scores, unit, infinite = fma(scores, unit, bias), one, bias == -INFINITY
     if C.mask == "boolean" or C.mask == "lengths":
-        seen = terms[1] != 0 if C.mask == "boolean" else j < value_of(x.mask, terms[1], tl.int64)
+        seen = biases[1] != 0 if C.mask == "boolean" else j < value_of(x.mask, biases[1], tl.int64)
         scores, infinite = tl.where(seen, scores, -INFINITY), infinite | ~seen
     elif x.mask is not None:
-        mask = value_of(x.mask, terms[1], C.types.accumulator)
+        mask = value_of(x.mask, biases[1], C.types.accumulator)
         if C.mask == "penalty":
             if x.mask.pointer.dtype.element_ty == tl.int1:
                 mask = tl.where(mask != 0, 0, -numbers.penalty)

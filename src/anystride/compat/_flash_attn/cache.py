@@ -82,16 +82,12 @@ def flash_attn_with_kvcache(
         spans = [(page, slice(*span)) for page, *span in torch.stack([pages[:, 0], cache_leftpad, lengths], 1).tolist()]
         result, lse = _one_by_one(q, [(k_cache[span], v_cache[span]) for span in spans], options)
     else:
-        offsets, operands = (
-            torch.arange(batch + 1, device=q.device) * q.shape[1],
-            {"q": q.flatten(0, 1), "k_cache": k_cache, "v_cache": v_cache},
-        )
+        offsets = torch.arange(batch + 1, device=q.device) * q.shape[1]
+        operands = {"q": q.flatten(0, 1), "k_cache": k_cache, "v_cache": v_cache}
         found = attend_packed(operands, offsets, None, lengths, pages, options)
         result, lse = found if options.return_lse else (found, None)
-        result, lse = (
-            result.unflatten(0, q.shape[:2]),
-            lse if lse is None else lse.unflatten(1, q.shape[:2]).transpose(0, 1),
-        )
+        result = result.unflatten(0, q.shape[:2])
+        lse = lse if lse is None else lse.unflatten(1, q.shape[:2]).transpose(0, 1)
     return (result, lse) if options.return_lse else result
 
 

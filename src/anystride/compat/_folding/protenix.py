@@ -92,9 +92,7 @@ def _scaled_already(q: Tensor, k: Tensor, v: Tensor, attn_bias: Tensor | None = 
 
 
 @TABLE.fuses(
-    "modules.primitives.Attention",
-    children="linear_q linear_k linear_v linear_o linear_g? sigmoid?",
-    runs="attention",
+    "modules.primitives.Attention", children="linear_q linear_k linear_v linear_o linear_g? sigmoid?", runs="attention"
 )
 def attention(
     module: Any,

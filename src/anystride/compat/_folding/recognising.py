@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from anystride import routing
+from anystride.compat import PROGRAMS
 from anystride.compat._rows import OWN_FORWARD, Left, Row, has_stock_forward, is_pristine, library_of, replacing
 from anystride.compat._torch import linear_of
 from anystride.core import internals
@@ -17,7 +18,6 @@ from anystride.folding.blocks import Heads
 from anystride.folding.layers import Linear, Norm
 
 UNKNOWN = "anystride does not know this version of it"
-_PROGRAMS = "boltz", "openfold3", "protenix"
 _NORMS = "LayerNorm", "OpenFoldLayerNorm", "FusedLayerNorm"
 _CHANGED = "a child has a hook or a wrapper, or has been replaced"
 
@@ -27,7 +27,7 @@ def _adds_methods(kind: type) -> bool:
     own = [
         x
         for x in kind.__mro__
-        if library_of(x) not in (*_PROGRAMS, "transformers", "torch", "einops", "abc", "builtins")
+        if library_of(x) not in (*PROGRAMS, "transformers", "torch", "einops", "abc", "builtins")
     ]
     return any(callable(value) and name != "__init__" for x in own for name, value in vars(x).items())
 
@@ -41,7 +41,7 @@ def _is_unchanged(kind: Any) -> bool:
 @evaluated_while_compiling
 def _only_multiplies(kind: Any) -> bool:
     """Other libraries' subclasses may quantise."""
-    return issubclass(kind, nn.Linear) and (kind.forward is nn.Linear.forward or library_of(kind.forward) in _PROGRAMS)
+    return issubclass(kind, nn.Linear) and (kind.forward is nn.Linear.forward or library_of(kind.forward) in PROGRAMS)
 
 
 def stock(module: Any, *names: str) -> Any:

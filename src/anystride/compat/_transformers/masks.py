@@ -143,10 +143,8 @@ def _described(request: dict[str, Any], shape: tuple[int, ...]) -> Tensor | None
     """The dense mask, if its function cannot be traced."""
     # A static cache goes on to advance its offset in place.
     request = {name: x.clone() if isinstance(x, Tensor) else x for name, x in request.items()}
-    function, build = (
-        request.get("mask_function", causal_mask_function),
-        partial(sdpa_mask, **request, allow_is_causal_skip=False),
-    )
+    function = request.get("mask_function", causal_mask_function)
+    build = partial(sdpa_mask, **request, allow_is_causal_skip=False)
     padding = prepare_padding_mask(request.get("attention_mask"), shape[3], request["kv_offset"])
 
     def mask_mod(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:

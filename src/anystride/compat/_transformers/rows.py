@@ -99,10 +99,8 @@ def _is_rms_norm(forward: Any) -> bool:
         "hidden_states",
     ):
         return False
-    x, weight = (
-        torch.linspace(-1, 2, 24, dtype=torch.float32, device="cpu").view(2, 3, 4),
-        torch.tensor([1.0, -2, 3, 5], dtype=torch.float32, device="cpu"),
-    )
+    x = torch.linspace(-1, 2, 24, dtype=torch.float32, device="cpu").view(2, 3, 4)
+    weight = torch.tensor([1.0, -2, 3, 5], dtype=torch.float32, device="cpu")
     try:
         found = forward(types.SimpleNamespace(weight=weight, variance_epsilon=0.25), x)
         return torch.allclose(found, functional.rms_norm(x, (4,), weight, 0.25))

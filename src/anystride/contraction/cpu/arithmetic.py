@@ -23,10 +23,9 @@ from anystride.jit import (
     when,
     where,
 )
-from anystride.jit.boxes import flat
 from anystride.jit.fetching import Queue
 from anystride.jit.gemm import gemm_indirect
-from anystride.jit.routine import ArgumentType, ViewType
+from anystride.jit.routine import ArgumentType, view_type
 from anystride.jit.target import Target
 
 STREAMED_SUMS = 4  # vectors that are summed side by side
@@ -124,6 +123,6 @@ def stream(
 
 @functools.cache
 def address(routine: Routine[...], dtype: torch.dtype, target: Target, **constants: bool) -> int:
-    words, tables = flat(torch.int64, target), ViewType(torch.int64, (None, 8), target.checked)
-    types: tuple[ArgumentType, ...] = *[flat(dtype, target)] * 3, tables, words, words, dtype, torch.bool
+    words, tables = view_type(torch.int64, 1, target), view_type(torch.int64, 2, target)
+    types: tuple[ArgumentType, ...] = *[view_type(dtype, 1, target)] * 3, tables, words, words, dtype, torch.bool
     return compiler.link(routine.compile(types, target, **constants))

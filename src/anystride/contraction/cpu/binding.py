@@ -7,7 +7,6 @@ from typing import Any
 
 from anystride.contraction.axes import FIRST, RESULT, SECOND, Axis, Problem
 from anystride.contraction.cpu import arithmetic, costs, kernel
-from anystride.contraction.cpu.box import padded_row
 from anystride.contraction.cpu.plan import plan_tiling
 from anystride.contraction.cpu.tiling import Route, Stored, Tiling, exchanged
 from anystride.core.axes import extent, typical
@@ -16,6 +15,7 @@ from anystride.core.plan import Buffer, Plan
 from anystride.core.symbolic import sym_max, sym_min
 from anystride.jit import Grid, Scratch, boxes, fetching
 from anystride.jit.boxes import Access
+from anystride.jit.scratch import padded_row
 from anystride.jit.summation import RUN
 from anystride.jit.target import selected
 from anystride.jit.views import CACHE_LINE

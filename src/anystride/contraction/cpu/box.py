@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import torch
 
@@ -27,11 +26,11 @@ from anystride.jit import (
 from anystride.jit.boxes import MOST_AXES, BoxWord, Route, extend, find_route
 from anystride.jit.fetching import Queue
 from anystride.jit.routine import call_at
+from anystride.jit.scratch import padded_row
 from anystride.jit.views import CACHE_LINE
 
 AxisWord = enum.IntEnum("AxisWord", "SIZE BLOCK PROGRAMS LEFT RIGHT RESULT", start=0)
 """A row of the table of axes, with strides in bytes. The result's come first, and then the summed ones."""
-_Size = TypeVar("_Size", int, Value)
 STRIDES = AxisWord.LEFT, AxisWord.RIGHT, AxisWord.RESULT
 
 
@@ -211,8 +210,3 @@ class Part:
 
     def move(self, mover: Value, queue: Queue, tile: View) -> None:
         call_at(mover, self._memory, tile.part(0).part(0), self._route, queue.words)
-
-
-def padded_row(size: _Size) -> _Size:
-    """Rows of an odd number of cache lines spread over all sets."""
-    return ((size + (CACHE_LINE - 1)) // (2 * CACHE_LINE) * 2 + 1) * CACHE_LINE

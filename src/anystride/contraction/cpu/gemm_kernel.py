@@ -37,7 +37,7 @@ from anystride.jit.gemm import gemm_block
 from anystride.jit.microkernel import STRIP_ROWS, block_bytes
 from anystride.jit.packing import LeftTiles, fetch_strip, left_block, loaded, reads_right_in_place, writes_in_place
 from anystride.jit.parameters import Following
-from anystride.jit.routine import ArgumentType, ViewType, call_at
+from anystride.jit.routine import ArgumentType, call_at, view_type
 from anystride.jit.streams import Streams
 from anystride.jit.target import Target
 
@@ -149,7 +149,8 @@ def matrix_product(
                 with when(~fetched & last & ~in_place):
                     streams.start(2, result.at(0, top), shape.items, height, shape.columns)
                 for n in loop(0, shape.items):
-                    gemm_block(sums.part(n), factor.part(n), panel.part(n), *sizes, number > 0, streams, paired=paired)
+                    blocks = sums.part(n), factor.part(n), panel.part(n)
+                    gemm_block(*blocks, *sizes, number > 0, streams.table, paired=paired)
             for n in loop(0, shape.items):
                 total = scratch.total.part(n).at(top)
                 carry(sums.part(n), total, height, shape.columns, number + 1, last, shape.blocks_per_carry)
@@ -209,6 +210,6 @@ def _apply(sums: View, extras: View, rows: Value, columns: Value, *scalars: Valu
 
 @functools.cache
 def epilogue_address(text: str, inputs: int, dtype: torch.dtype, target: Target) -> int:
-    views = [ViewType(dtype, (*[None] * outer, dtype.itemsize), target.checked) for outer in (1, 2)]
+    views = [view_type(dtype, rank, target) for rank in (2, 3)]
     types: tuple[ArgumentType, ...] = *views, torch.int64, torch.int64, *[dtype] * SCALARS
     return compiler.link(_apply.compile(types, target, text=text, inputs=inputs))

@@ -301,10 +301,8 @@ def _launch(
 
 def _scratch(problem: Matrices, route: Route, tiling: Tiling, extras: int) -> dict[str, object]:
     items, columns, strip = tiling.items, tiling.columns, sym_min(tiling.rows, STRIP_ROWS)
-    words, further_blocks = (
-        ceil_div(tiling.depth, 1 + (route is Route.PAIRED)),
-        ceil_div(problem.depth.size, tiling.depth) * problem.layers.size - 1,
-    )
+    words = ceil_div(tiling.depth, 1 + (route is Route.PAIRED))
+    further_blocks = ceil_div(problem.depth.size, tiling.depth) * problem.layers.size - 1
     own_planes = items if problem.batch and problem.batch[0].strides[SECOND] else 1
     packs = items if route in (Route.PLAIN, Route.PAIRED) else 0
     return {

@@ -16,7 +16,7 @@ from anystride.jit.target import selected
 _SHORTEST_SIDE = 5  # Smaller matrices are better taken a lane for each.
 _MANY_POINTS, _FEW_TERMS, _SMALL_MATRIX = 1 << 14, 16, 48  # Many short vectors move faster in boxes than in strips.
 _FEW_AXES, _BRIEF_WORK = 6, 1 << 20
-_SHORTEST_FOR_BLAS = 256  # below this, along any side, the tile product is at least as fast
+_SHORTEST_FOR_BLAS = 256  # below this, along any side, our GEMM is at least as fast
 
 
 def contract(plan: Plan, problem: Problem) -> None:
@@ -53,7 +53,7 @@ def _is_matrix_product(problem: Problem, threads: int) -> bool:
         return False
     if max(len(rows), len(columns), len(depth)) > 1:  # Loops over its further axes cost less than planning tiles would.
         brief = len(problem.axes) <= _FEW_AXES and extent(problem.axes) <= _BRIEF_WORK
-        expanded = not all(any(axis.strides[:RESULT]) for axis in (*rows, *columns))  # which no tile product takes
+        expanded = not all(any(axis.strides[:RESULT]) for axis in (*rows, *columns))  # which no GEMM takes
         return bool(rows and columns) and (brief or (expanded and extent(depth) <= LONGEST_UNSPLIT))
     sides, (k,) = (extent(rows), extent(columns)), depth
     if sym_max(*sides) >= _MANY_POINTS and k.size <= _FEW_TERMS and sym_min(*sides) * k.size <= _SMALL_MATRIX:

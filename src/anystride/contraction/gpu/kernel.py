@@ -136,13 +136,7 @@ def summed(terms: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 @on_gpu
 def add_terms(
-    first: View,
-    second: "View | None",
-    sizes: Groups,
-    tile: Tile,
-    start: tl.tensor,
-    stop: tl.tensor,
-    C: tl.constexpr,
+    first: View, second: "View | None", sizes: Groups, tile: Tile, start: tl.tensor, stop: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The real and imaginary parts of the products along a range of the depth, added up."""
     real, imaginary, carried_real, carried_imaginary = no_terms(C), no_terms(C), no_terms(C), no_terms(C)

@@ -151,10 +151,8 @@ def gated_mlp(plan: Plan, operands: Any, results: Any, settings: Settings) -> No
 
 def _whole_mlp(plan: Plan, tensors: Any, settings: Settings) -> None:
     x, gate_weight, up_weight, down_weight, _, _, result, gate, up = tensors
-    h, hidden = (
-        _normed(plan, tensors[:6], settings),
-        plan.empty(dense((*x.shape[:-1], gate_weight.shape[0]), settings.dtype)),
-    )
+    h = _normed(plan, tensors[:6], settings)
+    hidden = plan.empty(dense((*x.shape[:-1], gate_weight.shape[0]), settings.dtype))
     gated = ACTIVATIONS[settings.activation](given(0)) * SUM
     _product(plan, h, gate_weight, gate or hidden, settings)
     epilogue = Epilogue([gated, SUM], [gate], [up]) if gate else Epilogue([gated], [hidden])

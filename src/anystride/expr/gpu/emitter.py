@@ -5,7 +5,7 @@ asked for one entry at a time, which is a constant where widths are small and a 
 The text is made of the table's templates, generated names and numbers. Nothing that a user wrote reaches it.
 """
 
-import functools
+import abc
 import hashlib
 import itertools
 import linecache
@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 from anystride.expr.functions import FUNCTIONS
 from anystride.expr.gpu import support
-from anystride.expr.graph import ALONG_WIDTH, PRODUCTS, Node, Places, from_text, ordered
+from anystride.expr.graph import ALONG_WIDTH, PRODUCTS, Node, Places, ordered
 from anystride.gpu.language import on_gpu
 
 _UNROLLED = 8  # entries
@@ -57,20 +57,6 @@ Steps: TypeAlias = Generator[tuple[Node, Entry], str, str]
 """Yields the entries that it needs, is sent their names, and returns its own."""
 
 
-@functools.lru_cache(maxsize=256)
-def function_for(text: str) -> Any:
-    """A Triton function `(leaves, like)` of a scalar expression, for a kernel to take as a constant.
-
-    `leaves` is a tuple with a tile for each scalar leaf. The result has the shape and the dtype of the tile `like`.
-    """
-    (root,) = from_text(text)
-    if any(x.width > 1 for x in ordered([root]) if x is root or x.op == "leaf"):
-        raise ValueError("an expression or one of its leaves is a vector, but scalars are expected")
-    writer = Writer([root])
-    writer.body.lines.append(f"return tl.broadcast_to({writer.value(root, 0)}, like.shape)")
-    return compiled(definition("expression", "leaves, like", writer.body.lines), ["expression"])[0]
-
-
 def definition(name: str, parameters: str, lines: Iterable[str]) -> str:
     return f"def {name}({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
 
@@ -85,13 +71,11 @@ def compiled(source: str, functions: Sequence[str], **helpers: Any) -> list[Any]
     return [on_gpu(names[name]) for name in functions]
 
 
-class Writer:
-    """Appends to `body` the lines that compute nodes.
+class Writer(abc.ABC):
+    """Appends to `body` the lines that compute nodes. A kernel's subclass says how it loads leaves, and where."""
 
-    A kernel that loads its own leaves, or computes some nodes in a loop, overrides `leaf`, `scope_of` and `shape_of`.
-    """
-
-    dtype, zero = "like.dtype", "0"
+    dtype: str
+    zero: str
     """The source of the dtype computed in, and of 0 in the dtype of indices."""
 
     def __init__(self, roots: Sequence[Node]) -> None:
@@ -104,14 +88,14 @@ class Writer:
             if node.width == 1:
                 self.value(node, 0)
 
-    def leaf(self, number: int, entry: Entry) -> str:
-        return f"leaves[{number}]"
+    @abc.abstractmethod
+    def leaf(self, number: int, entry: Entry) -> str: ...
 
-    def scope_of(self, node: Node) -> Scope:
-        return self.body
+    @abc.abstractmethod
+    def scope_of(self, node: Node) -> Scope: ...
 
-    def shape_of(self, node: Node, entry: Entry) -> str:
-        return "like.shape"
+    @abc.abstractmethod
+    def shape_of(self, node: Node, entry: Entry) -> str: ...
 
     def value(self, node: Node, entry: Entry) -> str:
         """The name of an entry of a node. A stack of generators stands in for recursion, since formulas are deep."""

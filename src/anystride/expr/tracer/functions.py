@@ -98,17 +98,13 @@ def _rebuilt(function: Callable[..., Any], *given: Any) -> Any:
     return function(*given[::-1])
 
 
+_PRIMITIVES = "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "asin", "acos", "atan2", "tanh", "sigmoid", "erf"
 _REAL: dict[str, Callable[..., Node]] = {
-    **{
-        name: functools.partial(lambda op, _, *x: apply(op, *x), name)
-        for name in ("exp", "log", "sqrt", "sin", "cos", "asin", "acos", "atan2", "tanh", "sigmoid", "erf")
-    },
-    "log1p": lambda _, x: apply("log1p", x),
+    **{name: functools.partial(lambda op, _, *x: apply(op, *x), name) for name in _PRIMITIVES},
     "ndtr": lambda _, x: apply("normal_cdf", x),
     "rsqrt": lambda c, x: c(1) / apply("sqrt", x),
     "reciprocal": lambda c, x: c(1) / x,
     "exp2": lambda c, x: apply("pow", c(2), x),
-    "expm1": lambda _, x: apply("expm1", x),
     "log2": _log2,
     "log10": lambda c, x: apply("log", x) / apply("log", c(10)),
     "tan": lambda _, x: apply("sin", x) / apply("cos", x),

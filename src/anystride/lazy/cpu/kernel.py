@@ -39,14 +39,16 @@ from anystride.jit import (
     maximum,
     minimum,
     repeat,
+    softmax_step,
     unravel,
     when,
     where,
 )
 from anystride.jit.elementary import FORMATS
+from anystride.jit.microkernel import TILE_ROWS
 from anystride.jit.summation import RUN
 from anystride.lazy.cpu.screen import Screen
-from anystride.lazy.cpu.tiles import COUNTS, CURSOR, LEFT, OTHER, RUNNING, SUMS, TILE_HEIGHT, TOTAL, VALUES, Tiles
+from anystride.lazy.cpu.tiles import COUNTS, CURSOR, LEFT, OTHER, RUNNING, SUMS, TOTAL, VALUES, Tiles
 from anystride.lazy.cpu.topk import MOST_INSERTED, buffer_top_k, empty_key, flush_top_k, insert_top_k, recoded
 from anystride.lazy.plan import Schedule, Varies
 from anystride.lazy.problem import SELECTING
@@ -345,7 +347,7 @@ class _Reduction:
                 highest[entry] = where(hides_nan, math.nan, highest[entry])
         for entry in entries(self._tiles.width):
             own = entry if f.width > 1 else 0
-            decay = exp_nonpositive(shifts.at(own).read(panel) - finite_max(highest[own]))
+            _, decay = softmax_step(shifts.at(own).read(panel), highest[own])
             recent, carried = (self._tile(key).at(entry, 0, column) for key in (SUMS, TOTAL))
             recent.write(recent.read(panel) * decay)
             with when(self._blocks.value >= RUN):
@@ -422,14 +424,14 @@ class _Reduction:
         lanes = min(self._panel, 2 * self._lanes)
         for within in loop(0, minimum(self._panel, self._count - column), lanes):
             for front in loop(0, terms.width, DEPTH):
-                for top in loop(0, count, TILE_HEIGHT):
-                    self._sum_rows(node, [top + n for n in range(TILE_HEIGHT)], front, column, within, lanes)
+                for top in loop(0, count, TILE_ROWS):
+                    self._sum_rows(node, [top + n for n in range(TILE_ROWS)], front, column, within, lanes)
 
     def _sum_candidates(self, screen: Screen, node: Node, column: Value, count: Value) -> None:
         for within, listed, found in screen.candidates(column, minimum(self._panel, self._count - column), count):
             for front in loop(0, node.arguments[0].width, DEPTH):
-                for top in loop(0, found, TILE_HEIGHT):
-                    rows = [listed.get(minimum(top + n, found - 1)) for n in range(TILE_HEIGHT)]
+                for top in loop(0, found, TILE_ROWS):
+                    rows = [listed.get(minimum(top + n, found - 1)) for n in range(TILE_ROWS)]
                     self._sum_rows(node, rows, front, column, within, self._lanes)
 
     def _sum_rows(self, node: Node, rows: list[Value], front: Value, column: Value, within: Value, lanes: int) -> None:

@@ -78,7 +78,7 @@ class Screen:
         dtype = torch.int32 if self._quantised else products.dtype
         sums, left, right = (replace(x, dtype=dtype) for x in (products, left.T, right.at(0, column)))
         sizes = count, columns, lift(sides[0].width)
-        gemm_block(sums, left, right, *sizes, lift(False), Streams.idle(), paired=tiles.paired)
+        gemm_block(sums, left, right, *sizes, lift(False), Streams.idle().table, paired=tiles.paired)
         for c in loop(0, columns, products.lanes):
             worst = recoded(self._tile(SUMS)[self._keep - 1, 0, column + c])
             half = (worst if node is tiles.roots[0] else worst * worst) * 0.5

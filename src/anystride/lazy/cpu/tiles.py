@@ -8,12 +8,12 @@ from anystride.core.layouts import Shape
 from anystride.expr.cpu import NARROW, spills
 from anystride.expr.functions import FUNCTIONS
 from anystride.expr.graph import Node, from_text, ordered
+from anystride.jit.microkernel import TILE_ROWS
 from anystride.jit.views import CACHE_LINE
 from anystride.lazy.cpu.topk import places_for
 from anystride.lazy.plan import MOST_LANES, MOST_ROWS, Schedule, Varies, variation
 from anystride.lazy.problem import SELECTING
 
-TILE_HEIGHT = 6
 SUMS, OTHER, VALUES, RUNNING, LEFT = "sums", "other", "values", "running", "left"
 """The tiles of the two results; of the first formula and of a block's sums, over a panel; and of a left factor."""
 TOTAL = "total"
@@ -28,7 +28,7 @@ _DIVIDING = "div", "sqrt", "rsqrt"
 _BUDGET = 400_000  # bytes, so that the tiles stay in the second-level cache
 _SCREENED_BUDGET = 3_000_000  # With a screen, staging the points again costs more than the cache misses do.
 _SCREENED_WIDTH = 32
-_MOST_INNER, _SCREENED_INNER = 32 * TILE_HEIGHT, 8 * TILE_HEIGHT
+_MOST_INNER, _SCREENED_INNER = 32 * TILE_ROWS, 8 * TILE_ROWS
 
 
 class Tile(NamedTuple):
@@ -112,7 +112,7 @@ class Tiles:
     def _shrink(self) -> bool:
         """Halve the side that saves most."""
         savings = []
-        for side, least in (("block", self.panel), ("inner", TILE_HEIGHT), ("rows", 1)):
+        for side, least in (("block", self.panel), ("inner", TILE_ROWS), ("rows", 1)):
             if (before := getattr(self, side)) // 2 >= least:
                 setattr(self, side, before // 2)
                 savings.append((self.size - self._lay_out(), side))

@@ -22,6 +22,7 @@ from anystride.gpu.language import (
     rescaled,
     softmax_step,
     store,
+    with_carried,
 )
 from anystride.gpu.machine import Types
 from anystride.gpu.tiling import Tiling
@@ -89,7 +90,7 @@ def product(first_program: tl.tensor, x: Problem, before: tl.constexpr, within: 
     pointers = _pointers(x.result, at) + entry[None, :] * x.result.strides.entry
     if x.result.strides.rows is not None:
         pointers += row[None, :] * x.result.strides.rows
-    store(x.result, pointers, inside & (columns < width)[None, :], sums + carried)
+    store(x.result, pointers, inside & (columns < width)[None, :], with_carried(sums, carried, C.types))
 
 
 @on_gpu

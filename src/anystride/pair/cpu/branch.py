@@ -30,6 +30,7 @@ from anystride.jit import (
     loop,
     maximum,
     minimum,
+    multiply,
     sqrt,
     sum_lanes,
     when,
@@ -148,7 +149,8 @@ class DifferentiatedBranch(Branch):
         super().pack()
         with when(self.present):
             self._load_weights()
-            _scale_columns(self._by_result.part(0), self._norm.part(0).part(_GAMMA), self._width, self.features)
+            weights, gamma = self._by_result.part(0), self._norm.part(0).part(_GAMMA)
+            multiply(weights, weights, gamma.as_rows(0), self._width, self.features)
             fill(self._d_weights.part(0), self._width, self.features, constant(0, self.tile.dtype))
             fill(self._biases.part(0).at(_D_BIAS), 1, self._width, constant(0, self.tile.dtype))
 
@@ -214,11 +216,9 @@ def _centre(out: View, source: View, scales: View, rows: Value, features: Value,
     whole, inside = features & -lanes, first_lanes(features % lanes, lanes)
     for top in loop(0, rows, ROWS_TOGETHER):
         group = [source.part(minimum(top + r, rows - 1)).pinned() for r in range(ROWS_TOGETHER)]
-        outs, sums, squares = (
-            [out.part(top + r).pinned() for r in range(ROWS_TOGETHER)],
-            accumulators(source, ROWS_TOGETHER),
-            accumulators(source, ROWS_TOGETHER),
-        )
+        outs = [out.part(top + r).pinned() for r in range(ROWS_TOGETHER)]
+        sums = accumulators(source, ROWS_TOGETHER)
+        squares = accumulators(source, ROWS_TOGETHER)
         for c in loop(0, features, lanes):
             for row, total in zip(group, sums, strict=True):
                 total.value += row[c]
@@ -273,10 +273,3 @@ def _sum_and_scale(tile: View, scales: View, sums: View, rows: Value, columns: V
             total.value += tile[r, c]
             tile[r, c] *= scales.broadcast(r)
         sums[c] += total.value
-
-
-@Routine
-def _scale_columns(tile: View, factors: View, rows: Value, columns: Value) -> None:
-    for r in loop(0, rows):
-        for c in loop(0, columns, tile.lanes):
-            tile[r, c] *= factors[c]

@@ -2,26 +2,9 @@
 
 import triton.language as tl
 
-from anystride.gpu.language import (
-    coordinates,
-    gemm,
-    indices,
-    load,
-    on_gpu,
-    program,
-    store,
-)
+from anystride.gpu.language import coordinates, gemm, indices, load, on_gpu, program, store
 from anystride.gpu.views import View
-from anystride.pair.gpu.branch import (
-    Source,
-    linear,
-    normed,
-    opening,
-    pointers_to,
-    scaled,
-    unit,
-    weights,
-)
+from anystride.pair.gpu.branch import Source, linear, normed, opening, pointers_to, scaled, unit, weights
 from anystride.pair.gpu.projection import Positions, Projection, by_output, folded_branches, measured, tile_count
 
 

@@ -4,26 +4,9 @@ from typing import Any
 
 import triton.language as tl
 
-from anystride.gpu.language import (
-    carry,
-    coordinates,
-    gemm,
-    indices,
-    load,
-    on_gpu,
-    program,
-    store,
-    with_carried,
-)
+from anystride.gpu.language import carry, coordinates, gemm, indices, load, on_gpu, program, store, with_carried
 from anystride.gpu.views import View
-from anystride.pair.gpu.branch import (
-    Branch,
-    Source,
-    scaled,
-    unit,
-    vector,
-    weights,
-)
+from anystride.pair.gpu.branch import Branch, Source, scaled, unit, vector, weights
 from anystride.pair.gpu.projection import Positions, Projection, by_output, folded_branches, measured, tile_count
 
 
@@ -42,15 +25,11 @@ def parameter_sums(
     )
     outputs = indices(block * C.tile.columns, C.tile.columns, C.types)
     features = indices(0 if S.padded == S.depth else piece * S.depth, S.depth, C.types)
-    moment, total = (
-        tl.zeros((C.tile.columns, S.depth), C.types.accumulator),
-        tl.zeros_like(outputs).to(C.types.accumulator),
-    )
-    of_value, of_gate, held = (
-        (moment, moment, total, total),
-        (moment, moment, total, total),
-        folded_branches(x, outputs, C),
-    )
+    moment = tl.zeros((C.tile.columns, S.depth), C.types.accumulator)
+    total = tl.zeros_like(outputs).to(C.types.accumulator)
+    of_value = (moment, moment, total, total)
+    of_gate = (moment, moment, total, total)
+    held = folded_branches(x, outputs, C)
     for number in tl.range(split_id, tile_count(x, C), num_splits, num_stages=C.tile.stages):
         index, inside, value, gate = measured(x, 0 * split_id + number, eps, C)
         at = Positions(index, inside, Source(x.value.source, *value), Source(x.gate_source, *gate))

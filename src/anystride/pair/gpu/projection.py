@@ -8,26 +8,11 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from anystride.core.layouts import Shape
-from anystride.gpu.language import (
-    coordinates,
-    count,
-    indices,
-    load,
-    on_gpu,
-)
+from anystride.gpu.language import coordinates, count, indices, load, on_gpu
 from anystride.gpu.machine import Types
 from anystride.gpu.tiling import Tiling
 from anystride.gpu.views import View
-from anystride.pair.gpu.branch import (
-    Branch,
-    Slices,
-    Source,
-    fold,
-    linear_by_output,
-    measure,
-    opening,
-    pointers_to,
-)
+from anystride.pair.gpu.branch import Branch, Slices, Source, fold, linear_by_output, measure, opening, pointers_to
 
 
 class Projection(NamedTuple):

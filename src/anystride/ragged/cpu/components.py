@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from anystride.attention.segments import Form, entry, next_segment
+from anystride.core.division import ceil_div
 from anystride.jit import (
     Direct,
     Flag,
@@ -50,10 +51,6 @@ Status = enum.IntEnum("Status", "INVALID COVERED COUNTERS", start=0)
 """What `measure` reports. COVERED counts the result's elements that belong to a component."""
 TILE_COST = 2000
 """What starting a tile costs, in multiply-adds."""
-
-
-def blocks_in(size: Value, block: Index) -> Value:
-    return (size + (block - 1)) // block
 
 
 def cost_per_term(rows: Value, columns: Value) -> Value:
@@ -112,7 +109,7 @@ class Stretch:
         return self.stop - self.start
 
     def part(self, number: Value, parts: Value) -> "Stretch":
-        cost = blocks_in(self.cost, parts)
+        cost = ceil_div(self.cost, parts)
         return Stretch(self.start + number * cost, minimum(self.start + (number + 1) * cost, self.stop))
 
     def aligned(self, components: Components, multiple: Value, reach: Value) -> "Stretch":
@@ -139,8 +136,8 @@ class Stretch:
         first, stop = Var(0), Var(count)
         with when((self.start > spread.start) | (self.stop < spread.stop)):
             spacing = maximum(spread.cost // maximum(count, 1), 1)
-            first.value = clamp(blocks_in(self.start - spread.start, spacing), 0, count)
-            stop.value = clamp(blocks_in(self.stop - spread.start, spacing), 0, count)
+            first.value = clamp(ceil_div(self.start - spread.start, spacing), 0, count)
+            stop.value = clamp(ceil_div(self.stop - spread.start, spacing), 0, count)
         return loop(first.value, stop.value)
 
 

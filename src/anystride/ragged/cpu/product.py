@@ -17,14 +17,7 @@ from anystride.jit.microkernel import STRIP_ROWS
 from anystride.jit.packing import LeftTiles
 from anystride.jit.parameters import Paired
 from anystride.jit.target import selected
-from anystride.ragged.cpu.product_kernel import (
-    GEMV_DEPTH,
-    GEMV_ROWS,
-    KERNELS,
-    MOST_COLUMNS,
-    MOST_ROWS,
-    SPLIT_ROWS,
-)
+from anystride.ragged.cpu.product_kernel import GEMV_DEPTH, GEMV_ROWS, KERNELS, MOST_COLUMNS, MOST_ROWS, SPLIT_ROWS
 from anystride.ragged.cpu.space import TASKS_PER_THREAD, Space, divide
 from anystride.ragged.geometry import COMPONENT, Term, Terms
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from anystride.core.division import THREAD_WORK
+from anystride.core.division import THREAD_WORK, ceil_div
 from anystride.jit import (
     Coordinate,
     Direct,
@@ -34,7 +34,7 @@ from anystride.jit.packing import LeftTiles, fetch_strip, left_block, reads_righ
 from anystride.jit.routine import call_at
 from anystride.jit.streams import Streams
 from anystride.jit.views import fence
-from anystride.ragged.cpu.components import Components, K, M, N, Status, Stretch, Word, blocks_in, cost_per_term
+from anystride.ragged.cpu.components import Components, K, M, N, Status, Stretch, Word, cost_per_term
 
 MOST_ROWS, MOST_COLUMNS = 768, 256
 SPLIT_ROWS = 96
@@ -141,7 +141,7 @@ def grouped_gemm(
     own, packer = line.part(task.stretch, task.stretches), _Packer(panels, components.count, paired)
     has_bundles = (result_bundle | panels.bundle) != 0
     own = own.aligned(components, panels.members, where(has_bundles, line.cost // task.stretches, 0))
-    split_id = maximum(blocks_in(line.cost, split.num_splits), THREAD_WORK)
+    split_id = maximum(ceil_div(line.cost, split.num_splits), THREAD_WORK)
     partials = split.partials.as_view(sums.dtype).dense().at(split.first_slot)
     counters = components.report().at(Status.COUNTERS + split.first_slot)
     held = Var(0)  # finished tiles that wait in `sums` for the rest of their bundle
@@ -220,8 +220,8 @@ def _cut(size: Value, most: Value | int, multiple: int) -> tuple[Value, Value]:
     """The number and the length of about equal blocks, none longer than `most`."""
     count, length = Var(1), Var(size)
     with when(size > most):
-        length.value = blocks_in(blocks_in(size, blocks_in(size, most)), multiple) * multiple
-        count.value = blocks_in(size, length.value)
+        length.value = ceil_div(ceil_div(size, ceil_div(size, most)), multiple) * multiple
+        count.value = ceil_div(size, length.value)
     return count.value, length.value
 
 
@@ -241,7 +241,7 @@ def _accumulate(
     block, streams = where(thin, GEMV_DEPTH, DEPTH * (1 + packer.paired)), Streams.idle()
     for component in terms.components(components, part.component, part.stop):
         row, k = components.row(component), components.size(component, K)
-        blocks = where(tensors.left.present, blocks_in(k, block), 0)
+        blocks = where(tensors.left.present, ceil_div(k, block), 0)
         spread = Stretch(components.before(component), components.before(component + 1))
         following = minimum(component + 1, components.count - 1)
         ahead = components.matrix(tensors.right, _RIGHT, following, (K, N)).at(0, 0, part.left)
@@ -268,15 +268,13 @@ def _accumulate(
                     panel = packer.right(right, component, front, depth, k, part)
                     for top in loop(0, part.rows, STRIP_ROWS):
                         height = minimum(STRIP_ROWS, part.rows - top)
-                        sizes, below = (
-                            (height, part.columns, depth),
-                            components.size(component, M) - part.top - top - height,
-                        )
+                        sizes = (height, part.columns, depth)
+                        below = components.size(component, M) - part.top - top - height
                         strip, as_stored = packer.left(left.at(0, top), *sizes)
                         fetch_strip(streams, left.at(0, top + height), 1, where(as_stored, 0, below), depth)
                         with when(below <= 0):
                             streams.start(1, ahead, 1, first_rows, part.columns)
-                        gemm_block(out.at(top), strip, panel, *sizes, started, streams, paired=packer.paired)
+                        gemm_block(out.at(top), strip, panel, *sizes, started, streams.table, paired=packer.paired)
             added.value += 1
             carry(out, total, part.rows, part.columns, added.value, False)
     carry(out, total, part.rows, part.columns, added.value + 1, True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from anystride.core.division import ceil_div
 from anystride.core.operands import compute_type
 from anystride.core.plan import Plan
 from anystride.jit import (
@@ -33,14 +34,15 @@ from anystride.jit import (
     loop,
     maximum,
     minimum,
+    softmax_step,
     sum_lanes,
     when,
     where,
 )
+from anystride.jit.scratch import padded_row
 from anystride.jit.summation import two_sum
 from anystride.jit.values import rounded_mul
-from anystride.jit.views import CACHE_LINE
-from anystride.ragged.cpu.components import Components, M, N, Stretch, Word, blocks_in
+from anystride.ragged.cpu.components import Components, M, N, Stretch, Word
 from anystride.ragged.cpu.space import Space, divide
 from anystride.ragged.geometry import COMPONENT, Terms
 
@@ -98,7 +100,7 @@ def softmax_lines(
         line_stride, stride = map(lift, components.matrix(target, 2, component, (M, N)).strides[1:])
         across = (lines < 4) | ((length >= 16) & (stride < line_stride))
         most = where(across, _LINES_ACROSS, _LINES_BESIDE)
-        down, spread = blocks_in(lines, most), Stretch(components.before(component), components.before(component + 1))
+        down, spread = ceil_div(lines, most), Stretch(components.before(component), components.before(component + 1))
         for tile in own.items(where(length > 0, down * components.row(component).get(Word.FREE), 0), spread):
             head, top = tile // down, tile % down * most
             matrices = [components.matrix(x, n, component, (M, N), head) for n, x in enumerate((first, second, target))]
@@ -116,8 +118,8 @@ def _softmax_tile(
         return replace(x, strides=(plane, where(across, line, step), where(across, step, line)))
 
     block = minimum(lift(_TILE) // where(across, lines, (lines + 15) & -16) & -16, length)
-    row = blocks_in(where(across, block, lines) * memory.dtype.itemsize, CACHE_LINE) | 1
-    tiles = replace(memory, strides=(memory.strides[0], row * CACHE_LINE, memory.dtype.itemsize))
+    row = padded_row(where(across, block, lines) * memory.dtype.itemsize)
+    tiles = replace(memory, strides=(memory.strides[0], row, memory.dtype.itemsize))
     fill(numbers.at(_ROW_MAX), 1, lines, constant(-math.inf, tiles.dtype))
     fill(numbers.at(_TOTAL), 2, lines, constant(0, tiles.dtype))
     for writes in loop(0, 2):
@@ -202,8 +204,8 @@ def _pass(
                 for place, inside in lines.places():
                     row_max.value = maximum(where(inside, first[place], -math.inf), row_max.value)
                 highest = lines.row_max(row_max.value)
-                shift = finite_max(highest)
+                shift, decay = softmax_step(lines.get(_ROW_MAX), highest)
                 for place, inside in lines.places():
                     total.value += where(inside, exp_nonpositive(first[place] - shift), 0)
-                lines.add(total.value, exp_nonpositive(lines.get(_ROW_MAX) - shift))
+                lines.add(total.value, decay)
                 lines.set(_ROW_MAX, highest)

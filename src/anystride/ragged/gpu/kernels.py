@@ -18,6 +18,7 @@ from anystride.gpu.language import (
     rescaled,
     softmax_step,
     store,
+    with_carried,
 )
 from anystride.gpu.views import Slot, View
 from anystride.ragged.gpu.tables import Listed
@@ -51,7 +52,7 @@ def grouped_gemm(
         if addend is not None:
             total += load(addend, _pointers(addend, row, tile, C), inside, C.types.accumulator)
         total, carried = carry(total, carried, component - begin, C.types)
-    store(result, _pointers(result, table + begin * words, tile, C), inside, total + carried)
+    store(result, _pointers(result, table + begin * words, tile, C), inside, with_carried(total, carried, C.types))
 
 
 @on_gpu
@@ -74,10 +75,8 @@ def softmax(
     row = table + component * words
     own = Groups(*_groups(sizes, row, C))
     tile, length = Tile(*tile_at(number, own, C)), own.depth[0]
-    row_max, total = (
-        tl.full((C.tile.rows,), -INFINITY, C.types.accumulator),
-        tl.zeros((C.tile.rows,), C.types.accumulator),
-    )
+    row_max = tl.full((C.tile.rows,), -INFINITY, C.types.accumulator)
+    total = tl.zeros((C.tile.rows,), C.types.accumulator)
     carried = tl.zeros_like(total)
     for final in tl.static_range(2):
         for start in range(0, length, C.tile.depth):
@@ -98,7 +97,7 @@ def softmax(
                 weights, factor, row_max = softmax_step(tl.where(inside, x, -INFINITY), row_max)
                 total, carried = total * factor + tl.sum(weights, 1), rescaled(carried, factor, C.types)
                 total, carried = carry(total, carried, start // C.tile.depth, C.types)
-        total += carried
+        total = with_carried(total, carried, C.types)
 
 
 @on_gpu

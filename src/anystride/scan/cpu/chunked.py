@@ -29,6 +29,7 @@ from anystride.jit import (
     lift,
     loop,
     minimum,
+    multiply,
     rescale,
     sum_lanes,
     where,
@@ -132,7 +133,7 @@ class Backward:
         """Find E and U, by forward substitution."""
         x, errors, written, rows = self._x, self._errors, self._written, self._rows
         if not delta_rule:
-            return _product(written, x.value, x.step, self._count, rows)
+            return multiply(written, x.value, x.step, self._count, rows)
         self._weighted_pairs(Pairs.CORRECT, x.key, 0)
         clear_idle_pairs(self._pairs[Pairs.CORRECT], x.step, self._count)
         self._read_by_keys(self._predicted, x.state, Steps.FROM_START)
@@ -144,7 +145,7 @@ class Backward:
             gemm(errors.at(top), correct.at(top), written, height, rows, top, add=True)
             for t in loop(top, top + height):
                 gemm(errors.at(t), correct.at(t, top), written.at(top), 1, rows, t - top, add=True)
-                _product(written.at(t), errors.at(t), x.step.at(t), lift(1), rows)
+                multiply(written.at(t), errors.at(t), x.step.at(t), lift(1), rows)
 
     def _through_writes(self, d_result: View, delta_rule: bool) -> None:
         """The gradients of the steps and of the values, by backward substitution. U's lies in the steps' at first."""
@@ -153,7 +154,7 @@ class Backward:
         _add_dots(self._steps[Steps.EARLIER], self._written, d.step, constant(1, d.step.dtype), count, rows)
         self._add_upper(d.step, Pairs.READ, d_result, rows)
         if not delta_rule:
-            _product(d.value, d.step, x.step, count, rows)
+            multiply(d.value, d.step, x.step, count, rows)
         else:
             correct = self._pairs[Pairs.CORRECT]
             for done, height in self._bands():
@@ -162,8 +163,8 @@ class Backward:
                 for later in loop(0, height):
                     t = end - 1 - later
                     gemm(d.step.at(t), correct.at(t + 1, t).T, d.value.at(t + 1), 1, rows, later, add=True)
-                    _product(d.value.at(t), d.step.at(t), x.step.at(t), lift(1), rows)
-        tilewise.multiply(d.step, self._errors if delta_rule else x.value, count, rows)
+                    multiply(d.value.at(t), d.step.at(t), x.step.at(t), lift(1), rows)
+        multiply(d.step, d.step, self._errors if delta_rule else x.value, count, rows)
 
     def _through_state(self, d_result: View, delta_rule: bool) -> Value:
         """Through the first and the last state. Gives what every decay's gradient gets from the one to the other."""
@@ -262,13 +263,6 @@ def _scale_rows(out: View, tile: View, factors: View, sign: Value, rows: Value, 
         factor = factors.broadcast(r) * sign
         for c in loop(0, columns, tile.lanes):
             out[r, c] = tile[r, c] * factor
-
-
-@Routine
-def _product(out: View, a: View, b: View, rows: Value, columns: Value) -> None:
-    for r in loop(0, rows):
-        for c in loop(0, columns, out.lanes):
-            out[r, c] = a[r, c] * b[r, c]
 
 
 @Routine

@@ -165,7 +165,7 @@ def convolve_backward(
     grad_x: MaybeOutput,
     grad_initial: MaybeOutput,
     grad_weights: MaybeOutput,
-    incoming: Tile,
+    grad_output: Tile,
     d_inputs: Tile,
     d_weights: Tile,
 ) -> None:
@@ -178,11 +178,11 @@ def convolve_backward(
     with when(grad_final.present):
         top = clamp(length - first + x.stale, 0, x.kept + count)
         grad_final.at(0, top - (length - first)).load(d_inputs.at(0, top), 1, x.kept + count - top, x.channels)
-    grad_result.at(0, first).load(incoming, 1, steps, x.channels)
+    grad_result.at(0, first).load(grad_output, 1, steps, x.channels)
     for t in loop(0, steps):
         first_tap = x.first_tap(t)
-        for c, lanes in vectors_of(x.channels, incoming.lanes, 2):
-            d = Var(incoming.at(0, t, c).read(lanes))
+        for c, lanes in vectors_of(x.channels, grad_output.lanes, 2):
+            d = Var(grad_output.at(0, t, c).read(lanes))
             with when(x.silu):
                 total = x.convolved(t, first_tap, c, lanes)
                 d.value *= silu_slope(total, sigmoid(total))
@@ -280,7 +280,7 @@ def backward(
         sums = plan.zero(plan.empty(dense((channels, width + 1), torch.float64, (1, 0))))
     sweep.launch(
         convolve_backward,
-        {"incoming": "inputs", "d_inputs": "inputs", "d_weights": "weights"},
+        {"grad_output": "inputs", "d_inputs": "inputs", "d_weights": "weights"},
         grad_result=sweep.block(grad_result),
         grad_final=sweep.block(saved[0]),
         grad_x=sweep.block(grad_x),

@@ -101,9 +101,9 @@ def through_gate(gradient: View, z: View, rows: Value, columns: Value) -> None:
     """Leave the gradient before the gate; and in z, what the ungated result is multiplied by to give z's gradient."""
     for r in loop(0, rows):
         for c in loop(0, columns, z.lanes):
-            incoming, x = gradient[r, c], z[r, c]
+            grad_output, x = gradient[r, c], z[r, c]
             opening = sigmoid(x)
-            gradient[r, c], z[r, c] = incoming * x * opening, incoming * silu_slope(x, opening)
+            gradient[r, c], z[r, c] = grad_output * x * opening, grad_output * silu_slope(x, opening)
 
 
 @Routine
@@ -113,13 +113,6 @@ def transposed(out: View, tile: View, rows: Value, columns: Value) -> None:
         for c in loop(0, columns, lanes):
             for n, vector in enumerate(transpose([tile[r + n, c] for n in range(lanes)])):
                 out[c + n, r] = vector
-
-
-@Routine
-def multiply(tile: View, factors: View, rows: Value, columns: Value) -> None:
-    for r in loop(0, rows):
-        for c in loop(0, columns, tile.lanes):
-            tile[r, c] *= factors[r, c]
 
 
 @Routine

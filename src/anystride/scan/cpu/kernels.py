@@ -26,6 +26,7 @@ from anystride.jit import (
     lift,
     loop,
     minimum,
+    multiply,
     rescale,
     when,
     where,
@@ -319,15 +320,15 @@ def _store_gradients(x: Scan, d: Tiles, gradients: Gradients, piece: Piece, elem
             _through_head_rate(x, d, count)
             _store(gradients.rate, d.square.at(Square.RATE), 1, 1)
 
-    tilewise.multiply(d_steps, by_row.part(ByRow.SLOPE), count, x.rows)
+    multiply(d_steps, d_steps, by_row.part(ByRow.SLOPE), count, x.rows)
     tilewise.sum_rows(d.fixed.part(Fixed.BIAS).part(0), d_steps, count, x.rows)
     with when(x.skip.present):  # which comes with a scale of 1
         d_skip, skip = (tiles.fixed.part(Fixed.SKIP).part(0) for tiles in (d, x.tiles))
-        d_values, incoming = d.by_row.part(ByRow.VALUE), d.by_row.part(ByRow.RESULT)
-        tilewise.through_skip(d_values, d_skip, incoming, by_row.part(ByRow.VALUE), skip, count, x.rows)
+        d_values, grad_output = d.by_row.part(ByRow.VALUE), d.by_row.part(ByRow.RESULT)
+        tilewise.through_skip(d_values, d_skip, grad_output, by_row.part(ByRow.VALUE), skip, count, x.rows)
     with when(gradients.z.present):
         x.finish(count, lift(False))
-        tilewise.multiply(by_row.part(ByRow.Z), by_row.part(ByRow.RESULT), count, x.rows)
+        multiply(by_row.part(ByRow.Z), by_row.part(ByRow.Z), by_row.part(ByRow.RESULT), count, x.rows)
     for gradient, tile in (
         (gradients.step, d.by_row.at(ByRow.STEP)),
         (gradients.value, d.by_row.at(ByRow.VALUE)),

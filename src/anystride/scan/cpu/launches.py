@@ -37,10 +37,8 @@ class _Sweep:
     def __init__(self, plan: Plan, tensors: Mapping[str, Buffer], settings: Recurrence, backward: bool) -> None:
         self._plan, self._tensors, self._settings, self._backward = plan, tensors, settings, backward
         self.sizes = sizes_of(RECURRENCE, tensors)
-        self.dtype, self.table = (
-            compute_type(settings.dtype),
-            table_for(plan, tensors, self.sizes["b"], self.sizes["t"]),
-        )
+        self.dtype = compute_type(settings.dtype)
+        self.table = table_for(plan, tensors, self.sizes["b"], self.sizes["t"])
         self.empty = 0 in [self.sizes[axis] for axis in "bthv"]
         if not self.empty:
             self._divide()

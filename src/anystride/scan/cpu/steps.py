@@ -145,8 +145,8 @@ def retreat(
             q, k, a, of_key, own = query[c], key[c], decay[c], d_key[c], numbers.pinned()
             of_query = of_prediction = of_decay = constant(0, states.dtype, lanes)
             for r in range(lanes):
-                state, incoming = before[r * lanes], own.broadcast(0, r)
-                d = gradient[r * lanes] + incoming * q
+                state, grad_output = before[r * lanes], own.broadcast(0, r)
+                d = gradient[r * lanes] + grad_output * q
                 of_key += own.broadcast(1, r) * d
                 if delta_rule:
                     of_prediction += own.broadcast(2, r) * state
@@ -158,7 +158,7 @@ def retreat(
                     d_rate[r * lanes] += d * state * step.broadcast(r)
                 else:
                     of_decay += d * state
-                of_query += incoming * state
+                of_query += grad_output * state
                 gradient[r * lanes] = d * a
             d_query[c] += k * read_back + (of_query if elementwise else of_query * a)
             d_key[c] = of_key + of_prediction * a if delta_rule else of_key
