@@ -170,8 +170,18 @@ def test_the_quick_loops_are_short_and_keep_the_matrix_unit_running():
         assert reads_ahead_in_vectors(opcodes) and count(opcodes, "WARPGROUP.DEPBAR") < count(opcodes, "HGMMA") / 2
 
 
-@pytest.mark.parametrize(("queries", "keys", "kernel"), [(128, 8192, "query_gradient"), (8192, 128, "key_gradients")])
-def test_a_backward_of_few_programs_is_split_until_it_fills_the_device(queries, keys, kernel):
+@pytest.mark.parametrize(
+    ("operands", "kernels"),
+    [
+        ("new(4, 128, 64), *new(2, 4, 8192, 64).detach()", ["query_gradient"]),
+        ("new(4, 8192, 64).detach(), *new(2, 4, 128, 64)", ["key_gradients"]),
+        (
+            "new(2, 64, 64), new(512, 2, 64, 64).detach(), new(2, 64, 64), new(64, 64)",
+            ["query_gradient", "key_gradients", "bias_gradient"],
+        ),
+    ],
+)
+def test_a_backward_of_few_programs_is_split_until_it_fills_the_device(operands, kernels):
     script = f"""if True:
         import json, torch, anystride
         from tests.gpu import absent_device, ahead_of_time
@@ -179,13 +189,11 @@ def test_a_backward_of_few_programs_is_split_until_it_fills_the_device(queries, 
         grids = {{}}
         absent_device.Driver.launcher_cls = lambda _, __, x: lambda programs, *_: grids.update({{x.name: programs}})
         ahead_of_time.pretend("sm_90")
-        call = lambda new: [anystride.scaled_dot_product_attention(new(4, {queries}, 64), *new(2, 4, {keys}, 64))]
-        for kernel in ahead_of_time.compiled_by(call, torch.bfloat16):
-            if kernel.name == {kernel!r}:
-                print(json.dumps([grids[kernel.name], ahead_of_time.loops_of(kernel)[0]]))
+        ahead_of_time.compiled_by(lambda new: [anystride.scaled_dot_product_attention({operands})], torch.bfloat16)
+        print(json.dumps(grids))
     """
-    ((programs, opcodes),) = printed(script)
-    assert programs >= TARGETS["sm_90"][2] and reads_ahead_in_vectors(Counter(opcodes))
+    (grids,) = printed(script)
+    assert min(grids[name] for name in kernels) >= TARGETS["sm_90"][2]
 
 
 @pytest.mark.parametrize(

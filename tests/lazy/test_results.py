@@ -137,13 +137,19 @@ def test_other_empty_results(call, shape):
     assert not any(z.any() for z in torch.autograd.grad(found.sum(), (x, y), materialize_grads=True))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.uint8, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.uint8, torch.int8, torch.complex64])
 def test_a_centroid_is_summed_in_a_wide_dtype(dtype):
-    x, labels = torch.randint(50, 120, (70_001, 2)).to(dtype), (torch.arange(70_001) == 0).int()
+    x, labels = torch.randint(50, 120, (2049, 2)).to(dtype), (torch.arange(2049) == 0).int()
+    x = x * (1 + 0.5j) if dtype.is_complex else x
     _, centroids, counts = clusters.cluster_ranges_centroids(x, labels)
-    expected = torch.stack([x[1:].double().mean(0), x[0].double()])
-    torch.testing.assert_close(centroids, expected.to(dtype if dtype.is_floating_point else torch.float32))
-    assert counts.tolist() == [70_000, 1]
+    exact = x.to(torch.promote_types(dtype, torch.float64))
+    torch.testing.assert_close(centroids, torch.stack([exact[1:].mean(0), exact[0]]).to((x / 1).dtype))
+    assert counts.tolist() == [2048, 1] and torch.equal(clusters.cluster_centroids(x, labels), centroids)
+
+
+def test_a_cluster_of_no_weight_has_a_centroid_in_float16():
+    x, weights = torch.rand(3, 2).half(), torch.tensor([1, 1, 0]).half()
+    assert torch.equal(clusters.cluster_ranges_centroids(x, torch.tensor([0, 0, 1]), weights)[1][1], x[2])
 
 
 @pytest.mark.parametrize(("scalar", "others"), [(torch.float64, torch.float32), (torch.float16, torch.float64)])

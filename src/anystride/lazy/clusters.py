@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anystride.core.operands import compute_type, summing_type
+from anystride.core.operands import INTEGERS, compute_type, summing_type
 
 
 def grid_cluster(x: Tensor, size: Any) -> Tensor:
@@ -40,18 +40,18 @@ def cluster_centroids(
 ) -> Tensor:
     weights = x.new_ones(len(x)) if weights is None else weights.flatten()
     totals = _by_cluster(weights, lab) if weights_c is None else weights_c.flatten()
-    dtype = functools.reduce(torch.promote_types, [y.dtype for y in (x, weights, weights_c) if y is not None])
-    centroids = _by_cluster(_widened(x) * _widened(weights)[:, None], lab) / totals[:, None]
-    return centroids.to(dtype if dtype.is_floating_point else torch.get_default_dtype())
+    return _centroids(x, lab, weights, totals, [y.dtype for y in (weights, weights_c) if y is not None])
 
 
 def cluster_ranges_centroids(
     x: Tensor, lab: Tensor, weights: Tensor | None = None, min_weight: float = 1e-9
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each cluster's range, centroid and total weight. That has at least 32 bits, since it may be a large count."""
-    weights = x.new_ones(len(x)) if weights is None else weights.flatten().clamp(min=min_weight)
-    dtype = torch.promote_types(weights.dtype, torch.float32 if weights.is_floating_point() else torch.int32)
-    return cluster_ranges(lab), cluster_centroids(x, lab, weights=weights), _by_cluster(weights, lab).to(dtype)
+    """Each cluster's range, centroid and total weight."""
+    dtype = x.dtype if weights is None else torch.result_type(weights, min_weight)
+    weights = x.new_ones(len(x)) if weights is None else _widened(weights.flatten()).clamp(min=min_weight)
+    totals = _by_cluster(weights, lab)
+    centroids = _centroids(x, lab, weights, totals, [dtype])
+    return cluster_ranges(lab), centroids, totals if dtype in INTEGERS else totals.to(dtype)
 
 
 def from_matrix(ranges_i: Tensor, ranges_j: Tensor, keep: Tensor) -> tuple[Tensor, ...]:
@@ -62,8 +62,15 @@ def from_matrix(ranges_i: Tensor, ranges_j: Tensor, keep: Tensor) -> tuple[Tenso
     return tuple(y for own, met, kept in sides for y in (own, kept.sum(1).cumsum(0), met[kept.nonzero()[:, 1]]))
 
 
+def _centroids(x: Tensor, lab: Tensor, weights: Tensor, totals: Tensor, dtypes: list[torch.dtype]) -> Tensor:
+    """In the dtype of a quotient of x and tensors of these dtypes. Only the last step rounds to that."""
+    centroids = _by_cluster(_widened(x) * _widened(weights)[:, None], lab) / totals[:, None]
+    dtype = functools.reduce(torch.promote_types, dtypes, x.dtype)
+    return centroids if dtype in INTEGERS else centroids.to(dtype)
+
+
 def _widened(x: Tensor) -> Tensor:
-    return x.to(summing_type(x) if x.is_floating_point() else torch.int64)
+    return x.to(torch.int64 if x.dtype in INTEGERS else summing_type(x))
 
 
 def _by_cluster(x: Tensor, lab: Tensor) -> Tensor:
