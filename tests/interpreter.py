@@ -1,9 +1,10 @@
-"""Makes Triton's interpreter quicker, with no change to what it computes."""
+"""Makes Triton's interpreter quicker. What it computes changes only where it differs from a GPU."""
 
 import dataclasses
 import functools
 import operator
 
+import numpy
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -19,6 +20,9 @@ def quicken(patch):
     interpreter._patch_lang(tl.standard.sum.fn)  # once, for Triton's own functions, which use `core`
     patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     patch.setattr(interpreter.InterpretedFunction, "__call__", call)
+
+    # In Triton 3.6 its maximum keeps a NaN.
+    patch.setattr(builder, "create_maxnumf", lambda a, b: builder.binary_op(a, b, numpy.fmax))
 
     block_fields, tensor_fields = _fields_of(tl.block_type), _fields_of(tl.tensor)
 

@@ -140,7 +140,7 @@ FUNCTIONS: dict[str, Function] = {
         (lambda g, _, x: g * (1 / math.sqrt(2 * math.pi)) * apply("exp", x * x * -0.5),),
     ),
     "floor": Function(torch.floor, transcendental.floor, "tl.floor({0})", 8),
-    "round": Function(torch.round, transcendental.rint, "libdevice.rint({0})", 6),
+    "round": Function(torch.round, transcendental.rint, "libdevice.nearbyint({0})", 6),
     "inverse_binade": Function(_inverse_binade, transcendental.inverse_binade, "inverse_binade({0})", 5),
     "less": _comparison(operator.lt, "<"),
     "at_most": _comparison(operator.le, "<="),

@@ -17,7 +17,7 @@ _STAND_INS = {
     "asin": numpy.arcsin,
     "atan2": numpy.arctan2,
     "pow": numpy.power,
-    "rint": numpy.rint,
+    "nearbyint": numpy.rint,  # Triton 3.6 has no rint for ROCm.
     "fmod": numpy.fmod,
     "log1p": numpy.log1p,
     "expm1": numpy.expm1,
