@@ -40,7 +40,8 @@ _CLAIM = 1_000_000  # the least work worth a visit to the shared task counter
 _Header = enum.IntEnum(
     "_Header",
     "NEXT_TASK NEXT_THREAD SCRATCH BOOKMARKS "  # which change as the launch runs
-    "POSITION THREADS SCRATCH_PER_THREAD CLOCK PROGRAMS_PER_LOOK TASKS STEPS TASKS_PER_CLAIM SHARES RANK SIZES",
+    "POSITION THREADS SCRATCH_PER_THREAD CLOCK PROGRAMS_PER_LOOK TASKS STEPS TASKS_PER_CLAIM SHARES "
+    "RANK SIZES MOVING",
     start=0,
 )
 
@@ -98,8 +99,9 @@ class Kernel:
         brief = bool(sym_max(tasks // threads, 1) * steps <= brief_work(dtype) // work)
         timing = (0, 0) if brief else (slices.clock(), slice_work(dtype) // _LOOKS // work)
         shares = 2 * threads if grid.even else tasks + 1  # A thread claims one share of what is left, or the least.
-        sizes = plan.place(*[grid.sizes[axis] for axis in grid.order])
-        division = tasks * sym_min(steps, 1), steps, claim, shares, len(grid.sizes), sizes
+        sizes = plan.place(*[grid.sizes[axis] for axis in grid.order])  # The coordinates' steps follow them.
+        plan.place(*[x.steps.get(axis, 0) for x in binding.moving for axis in grid.order])
+        division = tasks * sym_min(steps, 1), steps, claim, shares, len(grid.sizes), sizes, len(binding.moving)
         position = plan.place(0, 0, 0, 0, len(plan.words), threads, binding.scratch_bytes, *timing, *division, *words)
         if (dtype, binding.target) not in self._loaded:
             self._loaded[dtype, binding.target] = compiler.load(self.compile(dtype, binding.target))
@@ -167,7 +169,9 @@ def _programs(header: View) -> Iterator[ProgramId]:
             task, step, rank = bookmark.get(Bookmark.TASK), bookmark.get(Bookmark.STEP), header.get(_Header.RANK)
             for axis, index in unravel(task * header.get(_Header.STEPS) + step, rank, sizes.get):
                 coordinates.set(axis, index)
-            yield ProgramId(frame, scratch, coordinates, rank, sizes, task + 1 < bookmark.get(Bookmark.STOP_TASK))
+            continues, steps = task + 1 < bookmark.get(Bookmark.STOP_TASK), sizes.at(rank).as_rows(8 * rank)
+            program = ProgramId(frame, scratch, coordinates, rank, sizes, continues, steps)
+            yield program.with_distances(header.get(_Header.MOVING))
             _advance(header, bookmark)
 
 

@@ -44,6 +44,7 @@ from anystride.jit.values import Index, Value, minimum, where
 from anystride.jit.views import View, bounds_of, local
 
 MAX_AXES = 64  # of more than one program each, which no 64-bit count of programs can exceed
+MAX_COORDINATES = 256
 STREAMED_BYTES = 48 << 20
 """A result this large would leave the caches before anything read it, so its old lines need not be fetched."""
 
@@ -71,6 +72,8 @@ class Binding:
     dtype: torch.dtype
     target: Target
     scratch_bytes: int = 0
+    moving: list[Affine] = dataclasses.field(default_factory=lambda: [Affine(0)])
+    """The coordinates that depend on the program, after one that stands for all the others."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,25 @@ class ProgramId:
     sizes: View
     continues: Value
     """Whether this thread will run the next program too."""
+    steps: View
+    """For each of `Binding.moving`, a row with its step along each axis."""
+    distances: View | None = None
+
+    def distance(self, row: Value) -> Value:
+        """How far a coordinate has moved from its value in the first program."""
+        if self.distances is not None:
+            return self.distances.get(row)
+        total = Var(0)
+        for axis in loop(0, self.rank):
+            total.value += self.coordinates.get(axis) * self.steps.get(row, axis)
+        return total.value
+
+    def with_distances(self, count: Value) -> "ProgramId":
+        """A kernel may have dozens of coordinates. A loop for each would be a fifth of its time to compile."""
+        distances = local(torch.int64, MAX_COORDINATES)
+        for row in loop(0, count):
+            distances.set(row, self.distance(row))
+        return replace(self, distances=distances)
 
     def following(self) -> "ProgramId":
         coordinates, carried = local(torch.int64, MAX_AXES), Var(1)
@@ -92,7 +114,7 @@ class ProgramId:
             wraps = index == self.sizes.get(axis)
             coordinates.set(axis, where(wraps, 0, index))
             carried.value = wraps.to(torch.int64)
-        return replace(self, coordinates=coordinates)
+        return replace(self, coordinates=coordinates, distances=None)
 
 
 class Kind:
@@ -134,13 +156,15 @@ class _Coordinate(Kind):
 
     def write(self, binding: Binding, argument: Any) -> Sequence[Any]:
         x = argument if isinstance(argument, Affine) else Affine(argument)
-        return x.start, binding.plan.place(*[x.steps.get(axis, 0) for axis in binding.grid.order]), x.most
+        if not x.steps:
+            return x.start, 0, x.most
+        if len(binding.moving) == MAX_COORDINATES:
+            raise ValueError(f"a kernel's arguments are expected to hold fewer than {MAX_COORDINATES} coordinates")
+        binding.moving.append(x)
+        return x.start, len(binding.moving) - 1, x.most
 
     def read(self, program: ProgramId, words: View) -> Value:
-        total, steps = Var(words.get(0)), program.frame.at(words.get(1))
-        for axis in loop(0, program.rank):
-            total.value += program.coordinates.get(axis) * steps.get(axis)
-        return minimum(total.value, words.get(2))
+        return minimum(words.get(0) + program.distance(words.get(1)), words.get(2))
 
 
 class _Tile(Kind):
