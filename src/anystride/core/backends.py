@@ -109,14 +109,15 @@ def obstacle(name: str, device_type: str, index: int | None) -> str | None:
 def _against_triton(device_type: str, index: int | None) -> str | None:
     try:
         import triton
-    except ImportError:
-        return "Triton is not installed: it comes with anystride's 'triton' extra"
+    except ImportError as error:
+        return f"Triton is not installed, or is broken ({error}). On Linux it comes with anystride's 'triton' extra"
     if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
         return f"Triton {triton.__version__} is installed, but 3.6 or later is needed"
     if triton.knobs.runtime.interpret and device_type in ("cpu", "cuda"):
         return None
     if device_type != "cuda":
-        return f"the operands are on {device_type}" + ", and TRITON_INTERPRET is not 1" * (device_type == "cpu")
+        hint = ", and TRITON_INTERPRET is not 1: set it before Python starts"
+        return f"the operands are on {device_type}" + hint * (device_type == "cpu")
     try:
         with torch.cuda.device(index):
             target = triton.runtime.driver.active.get_current_target()
